@@ -1,0 +1,1 @@
+"""Block-sparse matrices: their layouts, conversions, files and products."""

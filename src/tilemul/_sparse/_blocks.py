@@ -1,0 +1,50 @@
+"""Moving blocks between dense matrices and lists of blocks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemul._sparse._layout import Layout, Pair, block_grid
+
+
+def as_tiles(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
+    """A matrix as (block row, block column, row, column): a view, unless edges need padding."""
+    height, width = matrix.shape
+    grid = block_grid((height, width), block)
+    padding = (0, -height % block[0]), (0, -width % block[1])
+    if padding != ((0, 0), (0, 0)):
+        matrix = np.pad(matrix, padding)
+    return matrix.reshape(grid[0], block[0], grid[1], block[1]).swapaxes(1, 2)
+
+
+def to_dense(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
+    grid, block = layout._grid, layout.block
+    padded = np.zeros((grid[0] * block[0], grid[1] * block[1]), values.dtype)
+    as_tiles(padded, block)[layout.rows, layout.cols] = values
+    return np.ascontiguousarray(padded[: layout.shape[0], : layout.shape[1]])
+
+
+def clear_overhang(layout: Layout, values: NDArray[Any]) -> None:
+    """Zero, in place, whatever the last block row and column hold beyond the shape."""
+    height, width = layout.shape
+    last_row, kept_rows = divmod(height, layout.block[0])
+    last_col, kept_cols = divmod(width, layout.block[1])
+    values[layout.rows == last_row, kept_rows:, :] = 0
+    values[layout.cols == last_col, :, kept_cols:] = 0
+
+
+def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
+    """Values for `target`: those of the blocks that it shares with `source`, and zeros."""
+    for name in ("shape", "block"):
+        old, new = getattr(source, name), getattr(target, name)
+        if old != new:
+            raise ValueError(f"the new layout has {name} {new}, but the matrix has {name} {old}")
+    _, old_places, new_places = np.intersect1d(
+        source._positions(), target._positions(), assume_unique=True, return_indices=True
+    )
+    moved = np.zeros(target._values_shape, values.dtype)
+    moved[new_places] = values[old_places]
+    return moved

@@ -1,0 +1,144 @@
+"""The layout generators that `tilemul.layouts` exports."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tilemul._sparse._layout import (
+    Indices,
+    Layout,
+    Pair,
+    PairLike,
+    as_block,
+    as_shape,
+    block_grid,
+    count_at_density,
+)
+
+
+def _grid(shape: PairLike, block: PairLike) -> Pair:
+    return block_grid(as_shape(shape), as_block(block))
+
+
+def _count(value: int, name: str, least: int, most: int | None = None) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} can be at most {most} for this shape and block, not {value}")
+    return value
+
+
+def _from_spans(starts: Indices, stops: Indices, shape: PairLike, block: PairLike) -> Layout:
+    """Block row i holds the block columns from starts[i] up to stops[i]."""
+    lengths = np.maximum(stops - starts, 0)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    cols = np.arange(len(rows)) + (starts - (np.cumsum(lengths) - lengths))[rows]
+    return Layout.from_blocks(rows, cols, block, shape=shape)
+
+
+def _from_graph(edges: list[Pair], shape: PairLike, block: PairLike) -> Layout:
+    """The adjacency matrix of an undirected graph, and its diagonal.
+
+    There is a node per block of the longer side; on the shorter, neighbouring nodes share one.
+    """
+    height, width = _grid(shape, block)
+    nodes = np.arange(max(height, width))
+    first, second = np.array(edges, np.int64).reshape(-1, 2).T
+    rows = np.concatenate([first, second, nodes]) * height // len(nodes)
+    cols = np.concatenate([second, first, nodes]) * width // len(nodes)
+    rows, cols = np.divmod(np.unique(rows * width + cols), width)
+    return Layout.from_blocks(rows, cols, block, shape=shape)
+
+
+def _node_count(shape: PairLike, block: PairLike) -> int:
+    grid = _grid(shape, block)
+    if min(grid) == 0:
+        raise ValueError(f"a graph needs at least one block, and shape {shape} has none")
+    return max(grid)
+
+
+def random(shape: PairLike, density: float, *, block: PairLike = 32, seed: Any = None) -> Layout:
+    """Blocks drawn uniformly, as many as come nearest to `density`."""
+    grid = _grid(shape, block)
+    count = count_at_density(density, grid)
+    drawn = np.random.default_rng(seed).choice(grid[0] * grid[1], count, False, shuffle=False)
+    return Layout._from_positions(np.sort(drawn), as_block(block), as_shape(shape))
+
+
+def banded(shape: PairLike, width: int, *, block: PairLike = 32, seed: Any = None) -> Layout:
+    """The diagonal of blocks, and `width` more diagonals on each side of it."""
+    grid = _grid(shape, block)
+    width = min(_count(width, "width", 0), max(grid))
+    rows = np.arange(grid[0])
+    return _from_spans(
+        np.maximum(rows - width, 0), np.minimum(rows + width + 1, grid[1]), shape, block
+    )
+
+
+def block_diagonal(
+    shape: PairLike, groups: int, *, block: PairLike = 32, seed: Any = None
+) -> Layout:
+    """`groups` full rectangles of blocks along the diagonal, as equal in size as can be."""
+    height, width = _grid(shape, block)
+    groups = _count(groups, "groups", 1, min(height, width))
+    group = np.arange(height) * groups // height
+    first_cols = -(-np.arange(groups + 1) * width // groups)  # rounded as the rows are
+    return _from_spans(first_cols[group], first_cols[group + 1], shape, block)
+
+
+def barabasi_albert(shape: PairLike, m: int, *, block: PairLike = 32, seed: Any = None) -> Layout:
+    """A scale-free graph, whose first block rows and columns are hubs, and the diagonal.
+
+    It grows from a star of `m + 1` nodes. Each further node links to `m` older ones, drawn in
+    proportion to the links that they have.
+    """
+    nodes = _node_count(shape, block)
+    m = _count(m, "m", 1, nodes - 1)
+    rng = np.random.default_rng(seed)
+    edges = [(0, leaf) for leaf in range(1, m + 1)]
+    for node in range(m + 1, nodes):
+        chosen: set[int] = set()
+        while len(chosen) < m:
+            # A uniform draw among the ends of all edges is one in proportion to degree.
+            ends = rng.integers(2 * len(edges), size=m - len(chosen)).tolist()
+            chosen.update(edges[end // 2][end % 2] for end in ends)
+        edges.extend((older, node) for older in sorted(chosen))
+    return _from_graph(edges, shape, block)
+
+
+def watts_strogatz(
+    shape: PairLike, k: int, p: float, *, block: PairLike = 32, seed: Any = None
+) -> Layout:
+    """A small-world graph, and the diagonal.
+
+    Nodes on a ring link to the `k // 2` nearest on each side; then each link moves its far end to
+    a random node with probability `p`.
+    """
+    nodes = _node_count(shape, block)
+    k = _count(k, "k", 0, nodes)
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must lie between 0 and 1, not {p}")
+    rng = np.random.default_rng(seed)
+    ring = [(node, (node + hop) % nodes) for hop in range(1, k // 2 + 1) for node in range(nodes)]
+    linked = [{node} for node in range(nodes)]
+    for near, far in ring:
+        linked[near].add(far)
+        linked[far].add(near)
+    for edge in np.flatnonzero(rng.random(len(ring)) < p):
+        near, far = ring[edge]
+        if len(linked[near]) == nodes or far not in linked[near]:
+            continue
+        new = near
+        while new in linked[near]:
+            new = int(rng.integers(nodes))
+        linked[near] ^= {far, new}
+        linked[far].remove(near)
+        linked[new].add(near)
+    return _from_graph([(a, b) for a in range(nodes) for b in linked[a] if a < b], shape, block)

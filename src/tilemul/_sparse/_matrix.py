@@ -1,0 +1,209 @@
+"""The block-sparse matrix: a layout, and one array of all its blocks."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import tilemul
+from tilemul._sparse import _blocks, _pruning
+from tilemul._sparse._layout import Layout, Pair, PairLike, as_block, count_at_density
+
+_TYPE_CODES = "fdFDe" + np.typecodes["AllInteger"]
+
+
+def _check_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.char not in _TYPE_CODES and dtype.type.__name__ != "bfloat16":
+        raise TypeError(f"a BlockSparse cannot hold {dtype}; convert it to a type such as float32")
+
+
+def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
+    values = np.asarray(values)
+    if values.shape != layout._values_shape:
+        raise ValueError(
+            f"values must have shape {layout._values_shape} (blocks, rows, columns) "
+            f"for this layout, not {values.shape}"
+        )
+    _check_dtype(values.dtype)
+    return values
+
+
+def _check_layout(layout: object) -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, not {type(layout).__name__}")
+
+
+class BlockSparse:
+    """A matrix that stores only the blocks of a layout.
+
+    `values[i]` is the block at (`layout.rows[i]`, `layout.cols[i]`). The array is shared with the
+    caller, so the next product sees whatever is written to it.
+    """
+
+    __slots__ = ("__weakref__", "_conjugated", "_stored", "_transposed", "_values")
+    __array_ufunc__ = None  # makes `array @ matrix` defer to __rmatmul__
+
+    def __init__(self, layout: Layout, values: ArrayLike) -> None:
+        _check_layout(layout)
+        self._stored = layout
+        self._values = _checked_values(layout, values)
+        self._transposed = self._conjugated = False
+
+    @classmethod
+    def from_dense(
+        cls, a: ArrayLike, block: PairLike = (32, 32), *, density: float | None = None
+    ) -> BlockSparse:
+        """Copy the blocks of `a` that are not all zero, or the strongest up to `density`."""
+        a, block = np.asarray(a), as_block(block)
+        if a.ndim != 2:
+            raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
+        _check_dtype(a.dtype)
+        tiles = _blocks.as_tiles(a, block)
+        if density is None:
+            positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in tiles])
+        else:
+            count = count_at_density(density, (tiles.shape[0], tiles.shape[1]))
+            positions = _pruning.strongest(tiles, count)
+        layout = Layout._from_positions(positions, block, (a.shape[0], a.shape[1]))
+        return cls(layout, np.ascontiguousarray(tiles[layout.rows, layout.cols]))
+
+    @classmethod
+    def from_scipy(cls, s: Any, block: PairLike | None = None) -> BlockSparse:
+        """Copy a SciPy sparse matrix of any format.
+
+        The default block is that of a BSR input, or else the largest square that is mostly full.
+        """
+        from tilemul._sparse import _scipy
+
+        return cls(*_scipy.from_scipy(s, block))
+
+    @classmethod
+    def load(cls, path: Any) -> BlockSparse:
+        """Read a file written by `save` or by `scipy.sparse.save_npz`."""
+        from tilemul._sparse import _storage
+
+        return _storage.load(path, cls)
+
+    @property
+    def layout(self) -> Layout:
+        """Where this matrix has blocks. That of `w.T` is the transpose of that of `w`."""
+        return self._stored._transpose[0] if self._transposed else self._stored
+
+    @property
+    def values(self) -> NDArray[Any]:
+        """The blocks. Those of `w.T` and `w.H` are `w.values` itself."""
+        return self._values
+
+    @values.setter
+    def values(self, values: ArrayLike) -> None:  # `w.values -= step` assigns
+        self._values = _checked_values(self._stored, values)
+
+    @property
+    def shape(self) -> Pair:
+        shape = self._stored._shape
+        return shape[::-1] if self._transposed else shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._values.dtype
+
+    @property
+    def T(self) -> BlockSparse:
+        """The transpose, as a view."""
+        return self._flipped(self._conjugated)
+
+    @property
+    def H(self) -> BlockSparse:
+        """The conjugate transpose, as a view."""
+        return self._flipped(not self._conjugated)
+
+    def _flipped(self, conjugated: bool) -> BlockSparse:
+        view = object.__new__(type(self))
+        view._stored, view._values = self._stored, self._values
+        view._transposed, view._conjugated = not self._transposed, conjugated
+        return view
+
+    def _resolved_values(self) -> NDArray[Any]:
+        """A copy of the blocks in the order and orientation of `layout`, zero beyond the shape."""
+        if self._transposed:
+            values = self._values.swapaxes(1, 2).take(self._stored._transpose[1], axis=0)
+        else:
+            values = self._values.copy()
+        if self._conjugated and values.dtype.kind == "c":
+            np.conjugate(values, out=values)
+        _blocks.clear_overhang(self.layout, values)
+        return values
+
+    def apply(self, x: ArrayLike, axis: int = -1, gate: ArrayLike | None = None) -> NDArray[Any]:
+        """Multiply along one axis of `x`: for a (C, K) matrix, size C there becomes size K.
+
+        `gate` has one factor per stored block; a zero skips the block.
+        """
+        return tilemul._sparse._products.apply(self, x, axis, gate)
+
+    def __matmul__(self, x: ArrayLike) -> Any:
+        return tilemul._dense.matmul(self, x)
+
+    def __rmatmul__(self, x: ArrayLike) -> Any:
+        return tilemul._dense.matmul(x, self)
+
+    def matvec(self, x: ArrayLike) -> Any:
+        """`w @ x`, under the name that SciPy's solvers look for."""
+        return self @ x
+
+    def rmatvec(self, x: ArrayLike) -> Any:
+        """`w.H @ x`, under the name that SciPy's solvers look for."""
+        return self.H @ x
+
+    def prune(self, density: float) -> BlockSparse:
+        """A copy with only the blocks of largest Frobenius norm, at most `density` of all."""
+        layout = self.layout
+        count = count_at_density(density, layout._grid)
+        values = self._resolved_values()
+        kept = _pruning.strongest(values, count)
+        pruned = Layout._from_positions(layout._positions()[kept], layout.block, layout.shape)
+        return type(self)(pruned, values[kept])
+
+    def with_layout(self, layout: Layout) -> BlockSparse:
+        """A copy on another layout: common blocks keep their values, and new ones are zero."""
+        _check_layout(layout)
+        return type(self)(layout, _blocks.move(self.layout, self._resolved_values(), layout))
+
+    def to_dense(self) -> NDArray[Any]:
+        """The matrix as a new C-order array."""
+        return _blocks.to_dense(self.layout, self._resolved_values())
+
+    def to_scipy(self) -> Any:
+        """A copy as a `scipy.sparse.bsr_array`; half precision becomes float32."""
+        from tilemul._sparse import _scipy
+
+        return _scipy.to_scipy(self.layout, self._resolved_values())
+
+    def save(self, path: Any) -> None:
+        """Write an .npz file, atomically, at exactly this path; or to an open binary file."""
+        from tilemul._sparse import _storage
+
+        _storage.save(path, self.layout, self._resolved_values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "layout": self._stored,
+            "values": self._values,
+            "transposed": self._transposed,
+            "conjugated": self._conjugated,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BlockSparse.__init__(self, state["layout"], state["values"])
+        self._transposed, self._conjugated = state["transposed"], state["conjugated"]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError("a dense array is needed here, not a BlockSparse; to_dense() makes one")
+
+    def _repr_png_(self) -> bytes:
+        return self.layout._repr_png_()
+
+    def __repr__(self) -> str:
+        return f"BlockSparse({self.layout._summary()}, dtype={self.dtype})"

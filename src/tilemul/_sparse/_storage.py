@@ -1,0 +1,167 @@
+"""The .npz file format of a block-sparse matrix, which docs/block-sparse.md describes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemul._atomic import replacing
+from tilemul._sparse import _scipy
+from tilemul._sparse._layout import Layout
+
+_Matrix = TypeVar("_Matrix")
+
+FORMAT_VERSION = 1
+_VERSION_KEY = "tilemul_format"
+_MOST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}  # the methods' own limits
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
+# What zipfile, NumPy and SciPy raise on damaged contents.
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def _is_path(file: Any) -> bool:
+    if isinstance(file, str | os.PathLike):
+        return True
+    if hasattr(file, "seek"):
+        return False
+    raise TypeError(f"expected a path or a binary file, not {type(file).__name__}")
+
+
+def save(file: Any, layout: Layout, values: NDArray[Any]) -> None:
+    name = values.dtype.name
+    arrays: dict[str, Any] = {
+        _VERSION_KEY: np.int64(FORMAT_VERSION),
+        "shape": np.array(layout.shape, np.int64),
+        "block": np.array(layout.block, np.int64),
+        "rows": layout.rows,
+        "cols": layout.cols,
+        "dtype": np.array(name),
+        "values": values.view(np.uint16) if name == "bfloat16" else values,  # .npy has no bfloat16
+    }
+    with replacing(file) if _is_path(file) else contextlib.nullcontext(file) as stream:
+        np.savez(stream, **arrays)
+
+
+class _Archive:
+    """The arrays of an .npz file; unlike `numpy.load`, it checks a size before allocating it."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._file_size = stream.seek(0, os.SEEK_END)
+        self._zip = zipfile.ZipFile(stream)
+
+    def __contains__(self, name: str) -> bool:
+        return f"{name}.npy" in self._zip.namelist()
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        if name not in self:
+            raise ValueError(f"it has no array named {name!r}")
+        entry = self._zip.getinfo(f"{name}.npy")
+        if entry.compress_type not in _MOST_EXPANSION:
+            raise ValueError(f"{name!r} is compressed by an unsupported method")
+        if entry.file_size > self._file_size * _MOST_EXPANSION[entry.compress_type]:
+            raise ValueError(f"{name!r} claims {entry.file_size} bytes, more than the file holds")
+        with self._zip.open(entry) as member:
+            version = np.lib.format.read_magic(member)
+            if version not in _HEADER_READERS:
+                raise ValueError(f"{name!r} has the unsupported .npy version {version}")
+            shape, _, dtype = _HEADER_READERS[version](member)
+            if dtype.hasobject:
+                raise ValueError(f"{name!r} holds pickled objects")
+            held = entry.file_size - member.tell()
+            if math.prod(shape) * max(1, dtype.itemsize) != held:
+                raise ValueError(f"{name!r} claims shape {shape} of {dtype} but has {held} bytes")
+            member.seek(0)
+            return np.asarray(np.lib.format.read_array(member, allow_pickle=False))
+
+    def scalar(self, name: str) -> Any:
+        array = self[name]
+        if array.size != 1:
+            raise ValueError(f"{name!r} must be a single value, not of shape {array.shape}")
+        return array.item()
+
+    def pair(self, name: str) -> list[int]:
+        array = self[name]
+        if array.shape != (2,) or array.dtype.kind not in "iu":
+            raise ValueError(f"{name!r} must be two integers, not {array.shape} of {array.dtype}")
+        return [int(side) for side in array]
+
+
+def _read_own(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
+    version = archive.scalar(_VERSION_KEY)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version!r}, and this tilemul reads {FORMAT_VERSION}"
+        )
+    rows, cols = archive["rows"], archive["cols"]
+    layout = Layout.from_blocks(rows, cols, archive.pair("block"), shape=archive.pair("shape"))
+    if not (np.array_equal(rows, layout.rows) and np.array_equal(cols, layout.cols)):
+        raise ValueError("its blocks are not in row-major order")
+    name, values = archive.scalar("dtype"), archive["values"]
+    if values.dtype.name != ("uint16" if name == "bfloat16" else name):
+        raise ValueError(f"its dtype is {name!r} but its values are {values.dtype}")
+    values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
+    if name == "bfloat16":
+        values = values.view(importlib.import_module("ml_dtypes").bfloat16)
+    return layout, values
+
+
+def _read_scipy(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
+    kind = archive.scalar("format")
+    kind = kind.decode("ascii") if isinstance(kind, bytes) else kind
+    parts: tuple[Any, ...]
+    if kind in ("bsr", "csr", "csc"):
+        parts = archive["indices"], archive["indptr"]
+    elif kind == "dia":
+        parts = (archive["offsets"],)
+    elif kind == "coo":
+        parts = (archive["coords"] if "coords" in archive else (archive["row"], archive["col"]),)
+    else:
+        raise ValueError(f"it has the unknown SciPy format {kind!r}")
+    if any(np.asarray(part).dtype.kind not in "iu" for part in parts):
+        raise ValueError("its indices are not integers")
+    build = getattr(_scipy.scipy_sparse(), f"{kind}_array")
+    matrix = build((archive["data"], *parts), shape=tuple(archive.pair("shape")))
+    return _scipy.from_scipy(matrix, None)
+
+
+def load(file: Any, build: Callable[[Layout, NDArray[Any]], _Matrix]) -> _Matrix:
+    """`build(layout, values)` on a file's contents; its refusals count as damage too."""
+    with open(file, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
+        try:
+            archive = _Archive(stream)
+            if _VERSION_KEY in archive:
+                return build(*_read_own(archive))
+            if "format" in archive:
+                return build(*_read_scipy(archive))
+            raise ValueError("neither BlockSparse.save nor scipy.sparse.save_npz wrote it")
+        except zipfile.BadZipFile as error:
+            raise ValueError(
+                f"cannot load {file}: it is truncated, damaged or no .npz file ({error})"
+            ) from error
+        except _DAMAGE as error:
+            raise ValueError(f"cannot load {file}: {str(error) or 'it is truncated'}") from error

@@ -1,0 +1,116 @@
+"""The tuner's verdicts, in one JSON file that all of a user's processes share.
+
+A verdict is only a string. Whoever looks it up matches it against their own list of candidates,
+so nothing in the file can produce an invalid plan.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import warnings
+
+from tilemul._atomic import replacing
+
+FORMAT_VERSION = 1
+MAX_VERDICTS_PER_DEVICE = 20_000  # the oldest go first
+_MAX_FILE_BYTES = 64 << 20
+
+Verdicts = dict[str, dict[str, str]]  # device -> problem -> choice
+
+_in_use: Verdicts | None = None  # read from the file at the first lookup
+
+
+def path() -> str:
+    """Where the verdicts lie. The version is in the name, so that releases can share a folder."""
+    folder = os.environ.get("TILEMUL_CACHE_DIR")
+    if not folder:
+        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "tilemul")
+    return os.path.join(os.path.expanduser(folder), f"tuning-v{FORMAT_VERSION}.json")
+
+
+def enabled() -> bool:
+    return os.environ.get("TILEMUL_USE_TUNING") != "0"
+
+
+def _parse(text: bytes) -> Verdicts:
+    import json  # most processes have no file, and should not pay for the import
+
+    if len(text) > _MAX_FILE_BYTES:
+        raise ValueError("it is too large")
+    document = json.loads(text)
+    if not isinstance(document, dict) or document.get("tilemul_tuning") != FORMAT_VERSION:
+        raise ValueError(f"it is not a tuning file of format {FORMAT_VERSION}")
+    verdicts = document.get("verdicts")
+    if not isinstance(verdicts, dict) or not all(
+        isinstance(choices, dict) and all(isinstance(choice, str) for choice in choices.values())
+        for choices in verdicts.values()
+    ):
+        raise ValueError("its verdicts are malformed")
+    return verdicts
+
+
+def read() -> Verdicts:
+    """What the file holds now; nothing, with a warning, if it cannot be used."""
+    file_path = path()
+    if not os.path.isfile(file_path):
+        return {}
+    try:
+        with open(file_path, "rb") as file:
+            return _parse(file.read(_MAX_FILE_BYTES + 1))
+    except (OSError, ValueError, RecursionError) as error:
+        warnings.warn(f"ignoring the tuning in {file_path}: {error}", RuntimeWarning, stacklevel=2)
+        return {}
+
+
+def _load() -> Verdicts:
+    global _in_use
+    _in_use = {}  # set first, so that a warning turned into an error is raised only once
+    if enabled():
+        _in_use = read()
+    return _in_use
+
+
+def forget() -> None:
+    """Read the environment and the file again at the next lookup."""
+    global _in_use
+    _in_use = None
+
+
+def lookup(device: str, problem: str) -> str | None:
+    """The stored choice for a problem on a CPU or GPU model, if there is one."""
+    choices = (_load() if _in_use is None else _in_use).get(device)
+    return choices.get(problem) if choices else None
+
+
+def _write(device: str, problem: str, choice: str) -> None:
+    import json
+
+    file_path = path()
+    os.makedirs(os.path.dirname(file_path), exist_ok=True)
+    # The lock has a file of its own, because the other is replaced while it is held.
+    with open(f"{file_path}.lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            verdicts = read()
+            choices = verdicts.get(device, {})
+            choices.pop(problem, None)
+            newest = [*choices.items(), (problem, choice)][-MAX_VERDICTS_PER_DEVICE:]
+            verdicts[device] = dict(newest)
+            document = {"tilemul_tuning": FORMAT_VERSION, "verdicts": verdicts}
+            with replacing(file_path) as file:
+                file.write(json.dumps(document, indent=1).encode() + b"\n")
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a thread forked meanwhile
+
+
+def record(device: str, problem: str, choice: str) -> None:
+    """Store a choice for this process and for later ones. Failing to write is only a warning."""
+    if enabled():
+        (_load() if _in_use is None else _in_use).setdefault(device, {})[problem] = choice
+    try:
+        _write(device, problem, choice)
+    except OSError as error:
+        warnings.warn(f"cannot store the tuning in {path()}: {error}", RuntimeWarning, stacklevel=2)
