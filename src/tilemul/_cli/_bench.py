@@ -1,0 +1,104 @@
+"""`tilemul bench`: time tilemul beside the installed peers and the machine's limits."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+from typing import Any
+
+import tilemul as tm
+from tilemul._cli import _report
+from tilemul._cli._arguments import UsageError, own_problem
+from tilemul._cli._cases import Case, Device, load_device
+from tilemul._cli._info import installed_versions
+from tilemul._cli._race import Race, Result
+from tilemul._progress import Progress
+
+FORMAT_VERSION = 1
+
+
+def _cases(options: argparse.Namespace, device: Device) -> list[Case]:
+    words = options.what or [device.DEFAULT_SUITE]
+    if all(word in device.SUITES for word in words):
+        cases = list(dict.fromkeys(case for word in words for case in device.SUITES[word]()))
+        cases = [case for case in cases if options.dtype in (None, case.dtype)]
+        if not cases:
+            raise UsageError(f"{' '.join(words)} has no case of type {options.dtype}")
+        return cases
+    if any(word[:1].isdigit() or "," in word for word in words):
+        return [own_problem(words, options.dtype or "float32")]
+    unknown = next(word for word in words if word not in device.SUITES)
+    raise UsageError(f"there is no suite {unknown!r}; choose from {', '.join(device.SUITES)}")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after minutes of timing."""
+    for path in filter(None, (options.json, options.plot)):
+        if path != "-" and not os.access(os.path.dirname(path) or ".", os.W_OK):
+            raise UsageError(f"cannot write {path}: its folder is missing or read-only")
+    if options.plot:
+        try:
+            canvas = importlib.import_module("matplotlib.backend_bases").FigureCanvasBase
+        except ImportError:
+            raise UsageError("--plot needs matplotlib: pip install 'tilemul[plot]'") from None
+        if os.path.splitext(options.plot)[1][1:].lower() not in canvas.get_supported_filetypes():
+            raise UsageError(f"{options.plot} needs the suffix of an image, such as .png or .svg")
+
+
+def _measure(cases: list[Case], options: argparse.Namespace, hardware: str) -> dict[str, Any]:
+    table = sys.stderr if options.json == "-" else sys.stdout
+    threads = options.threads or tm.get_num_threads()
+    width = max(len(case.name) for case in cases)
+    results: list[Result] = []
+    race = Race(options.device, threads, options.rounds, options.seconds)
+    with contextlib.closing(race), Progress() as progress:
+        peak, bandwidth = race.peak_flops(cases[0].dtype) / 1e9, race.bandwidth() / 1e9
+        print(f"{hardware}, threads: {threads}", file=table)
+        print(
+            f"Limits: {peak:.0f} GFLOP/s in {cases[0].dtype} (fma); "
+            f"{bandwidth:.0f} GB/s from memory, more from cache (mem)\n",
+            file=table,
+        )
+        print(_report.heading(width), file=table, flush=True)
+        for done, case in enumerate(cases):
+            progress.show(done / len(cases), case.name)
+            results.append(race.run(case))
+            progress.clear()
+            print(_report.row(results[-1], width), file=table, flush=True)
+    print(f"\n{_report.summary(results)}", file=table)
+    return {
+        "tilemul_bench": FORMAT_VERSION,
+        "hardware": hardware,
+        "threads": threads,
+        "versions": installed_versions(),
+        "peak_flops": race.peaks,
+        "bandwidth_by_size": dict(sorted(race.bandwidths.items())),
+        "results": results,
+    }
+
+
+def run(options: argparse.Namespace) -> int:
+    device = load_device(options.device)
+    if options.list:
+        for name, suite in device.SUITES.items():
+            print(f"{name:16}{len(suite()):4} cases")
+        return 0
+    cases = _cases(options, device)
+    _check_outputs(options)
+    report = _measure(cases, options, device.describe())
+    if options.json == "-":
+        print(json.dumps(report, indent=1))
+    elif options.json:
+        with open(options.json, "w") as file:
+            json.dump(report, file, indent=1)
+    finished = ["speedup" in result for result in report["results"]]
+    if options.plot and any(finished):
+        from tilemul._cli import _charts
+
+        _charts.save(report, options.plot)
+        print(f"The chart is in {options.plot}", file=sys.stderr)
+    return 0 if all(finished) else 1

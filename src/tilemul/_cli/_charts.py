@@ -1,0 +1,124 @@
+"""A benchmark report as a chart."""
+
+from __future__ import annotations
+
+from statistics import geometric_mean
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from tilemul._cli._race import Result
+from tilemul._cli._report import by_group, fastest_ways
+
+_LIBRARIES = {
+    "tilemul": ("tilemul", "#174ea6"),
+    "numpy": ("NumPy", "#9aa5b1"),
+    "torch": ("PyTorch", "#e8a268"),
+    "pytblis": ("TBLIS", "#8fbf9f"),
+    "scipy": ("SciPy", "#b9a0d0"),
+}
+_GROUPS = {
+    "large": "large matrices",
+    "small": "small matrices",
+    "deepbench": "DeepBench layers",
+    "thin": "thin matrices",
+    "batched": "stacks of matrices",
+    "half": "half precision",
+    "integer": "integers",
+    "tccg": "TCCG contractions",
+    "everyday": "everyday einsum",
+    "training": "block-sparse training",
+    "barabasi-albert": "block-sparse, hubs",
+}
+_DARK = "#333333"
+
+
+def _style(library: str) -> dict[str, Any]:
+    label, color = _LIBRARIES.get(library, (library, _DARK))
+    return {"label": label, "color": color}
+
+
+def _speeds(results: list[Result]) -> dict[str, float]:
+    """Each library's speed over the fastest peer's, if it ran every one of the cases."""
+    ratios: dict[str, list[float]] = {}
+    for result in results:
+        times = result["seconds"]
+        for library, name in {"tilemul": "tilemul", **fastest_ways(result)}.items():
+            ratios.setdefault(library, []).append(
+                result["speedup"] * times["tilemul"] / times[name]
+            )
+    complete = {name: found for name, found in ratios.items() if len(found) == len(results)}
+    return {name: geometric_mean(found) for name, found in complete.items()}
+
+
+def _draw_speeds(ax: Any, rows: list[tuple[str, list[Result]]]) -> None:
+    """A bar for tilemul in each row, and on it a dot for each peer."""
+    speeds = [_speeds(results) for _, results in rows]
+    ours = [speed["tilemul"] for speed in speeds]
+    for place, speed in enumerate(speeds):
+        text = f"{speed['tilemul']:.2f}\N{MULTIPLICATION SIGN}"
+        end = max(speed.values())
+        ax.annotate(text, (end, place), (7, 0), textcoords="offset points", va="center")
+    handles = [ax.barh(range(len(rows)), ours, 0.66, **_style("tilemul"))]
+    for library in sorted({name for speed in speeds for name in speed} - {"tilemul"}):
+        points = [(speed[library], place) for place, speed in enumerate(speeds) if library in speed]
+        xs, ys = zip(*points, strict=True)
+        handles.append(ax.scatter(xs, ys, 48, edgecolors="white", zorder=3, **_style(library)))
+    ax.axvline(1, color=_DARK, linewidth=0.8, linestyle="--")
+    ax.set_yticks(range(len(rows)), [label for label, _ in rows])
+    ax.tick_params(axis="y", length=0)
+    ax.set(xlim=(0, 1.14 * max(1, *ours)), ylim=(len(rows) - 0.4, -0.6))
+    ax.set_xlabel("speed relative to the fastest peer (geometric mean)")
+    ax.legend(
+        handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False,
+        columnspacing=1, handletextpad=0.4, handlelength=1.2, borderaxespad=0,
+    )  # fmt: skip
+
+
+def _draw_density(ax: Any, results: list[Result]) -> None:
+    """Speed-up over the fastest dense peer, against density."""
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for result in results:
+        times = result["seconds"]
+        dense = min(times[name] for name in ("numpy", "torch") if name in times)
+        for name in times.keys() - {"numpy", "torch", "tilemul-dense"}:
+            curves.setdefault(name, []).append((result["density"], dense / times[name]))
+    densities = [result["density"] for result in results]
+    ax.plot(densities, [1 / d for d in densities], ":", color=_DARK, label="ideal, 1 / density")
+    for name in sorted(curves, key=lambda name: (name != "tilemul", name)):
+        library, _, variant = name.partition("-")
+        style = _style(library)
+        style["label"] = f"{style['label']} {variant.upper()}".strip()
+        line = "o--" if variant == "csr" else "o-"
+        ax.plot(*zip(*curves[name], strict=True), line, markersize=4, **style)
+    ax.axhline(1, color=_DARK, linewidth=0.8, linestyle="--")
+    ax.set(xscale="log", yscale="log", xlabel="density of blocks", ylabel="speed-up over dense")
+    ax.set_xticks(densities, [f"{d:.0%}" for d in densities])
+    low, high = ax.get_ylim()
+    ticks = [t for t in (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50) if low <= t <= high]
+    ax.set_yticks(ticks, [f"{t:g}\N{MULTIPLICATION SIGN}" for t in ticks])
+    ax.minorticks_off()
+    ax.set_title(results[0]["name"].rpartition(" ")[0], fontsize="medium")
+    ax.legend(frameon=False, fontsize="small")
+
+
+def save(report: dict[str, Any], path: str) -> None:
+    """Chart a report, as `--json` writes it: a row per group, or per case if there is one group."""
+    groups = by_group(report["results"])
+    density = groups.pop("density", [])
+    rows = [(_GROUPS.get(group, group), results) for group, results in groups.items()]
+    if len(rows) == 1:
+        rows = [(result["name"], [result]) for result in rows[0][1]]
+    panels = bool(rows) + bool(density)
+    height = max(1.5 + 0.27 * len(rows), 4 if density else 0)
+    figure = Figure(figsize=(3 + 4 * panels, height), layout="constrained")
+    axes = figure.subplots(1, panels, squeeze=False)[0]
+    if rows:
+        _draw_speeds(axes[0], rows)
+    if density:
+        _draw_density(axes[-1], density)
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+    caption = f"{report['hardware']}, threads: {report['threads']}"
+    figure.supxlabel(caption, fontsize="small", color="#666666")
+    figure.savefig(path, dpi=150, facecolor="white")
