@@ -1,0 +1,16 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import numpy; print(numpy.get_include())"
+                OUTPUT_VARIABLE numpy_include OUTPUT_STRIP_TRAILING_WHITESPACE)
+set(nanobind_DIR ${nanobind_ROOT})  # not the cached one: an isolated build's folder is gone
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+                    call.cpp call_cache.cpp dense.cpp module.cpp numpy_api.cpp sparse.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
+target_compile_options(_native PRIVATE ${TILEMUL_WARNINGS})
+target_link_libraries(_native PRIVATE tilemul)
+set_target_properties(_native PROPERTIES
+                      INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/lib")
+install(TARGETS _native LIBRARY DESTINATION tilemul)

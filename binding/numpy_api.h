@@ -1,0 +1,41 @@
+// NumPy's arrays and dtypes in the core's terms.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL tilemul_numpy_api
+#ifndef TILEMUL_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "plan/contraction.h"
+
+namespace nb = nanobind;
+
+namespace tilemul {
+
+inline PyArrayObject* as_array(nb::handle object) {
+  if (!PyArray_Check(object.ptr())) throw nb::type_error("expected a NumPy array");
+  return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
+
+// Takes a new reference, or the error that a null one stands for.
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+Format format_of(PyArray_Descr* dtype);
+Format format_of(nb::handle dtype);
+Ints ints_of(nb::handle sequence);
+Ints ints_of(const npy_intp* values, int count);
+nb::tuple tuple_of(const Ints& values);
+
+void bind_calls(nb::module_& module);
+void bind_dense(nb::module_& module);
+void bind_sparse(nb::module_& module);
+
+}  // namespace tilemul

@@ -1,0 +1,104 @@
+// Plans block-sparse products.
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+
+#include "call.h"
+#include "sparse/apply.h"
+#include "sparse/norms.h"
+#include "sparse/sampled.h"
+
+namespace tilemul {
+namespace {
+
+using namespace nb::literals;
+
+// The index itself is shared with plans, which may die without the GIL.
+struct Index {
+  std::shared_ptr<const BlockIndex> index;
+};
+
+const Int* indices_of(nb::handle object, Int count) {
+  PyArrayObject* array = as_array(object);
+  const Format format = format_of(PyArray_DESCR(array));
+  if (format.type != DType::int64 || !PyArray_ISCARRAY_RO(array) || PyArray_SIZE(array) != count) {
+    throw nb::value_error("block indices must be contiguous int64 arrays of one length");
+  }
+  return static_cast<const Int*>(PyArray_DATA(array));
+}
+
+void make_index(Index* self, nb::handle rows, nb::handle columns, std::pair<Int, Int> block,
+                std::pair<Int, Int> shape) {
+  const Int count = PyArray_SIZE(as_array(rows));
+  new (self) Index{
+      std::make_shared<BlockIndex>(Side{shape.first, block.first}, Side{shape.second, block.second},
+                                   indices_of(rows, count), indices_of(columns, count), count)};
+}
+
+// `values` is an array, or anything else with its shape, strides and dtype; so are those below.
+Format read_values(const BlockIndex& index, nb::handle values, Int (&strides)[3]) {
+  if (!(ints_of(values.attr("shape")) ==
+        Ints{index.count(), index.side(0).block, index.side(1).block})) {
+    throw nb::value_error("values must have the shape (nblocks, block rows, block columns)");
+  }
+  std::copy_n(ints_of(values.attr("strides")).begin(), 3, strides);
+  return format_of(values.attr("dtype"));
+}
+
+Call call_of(SharedOperation operation, nb::handle out, nb::handle dtype) {
+  return {std::move(operation), ints_of(out.attr("shape")), ints_of(out.attr("strides")),
+          out.attr("dtype"), nb::borrow(dtype)};
+}
+
+Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle values, nb::handle x,
+                 int axis, nb::handle out, nb::handle dtype, bool gated) {
+  SparseProblem problem;
+  problem.transposed = transposed, problem.gated = gated, problem.axis = axis;
+  problem.x_shape = ints_of(x.attr("shape"));
+  problem.x_strides = ints_of(x.attr("strides"));
+  problem.out_strides = ints_of(out.attr("strides"));
+  problem.types = {{read_values(*self.index, values, problem.value_strides),
+                    format_of(x.attr("dtype")), format_of(out.attr("dtype"))},
+                   format_of(dtype).type,
+                   {conj, false}};
+  return call_of(std::make_shared<SparseApply>(self.index, problem), out, dtype);
+}
+
+Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, nb::handle dtype,
+                  bool gated) {
+  SampledProblem problem;
+  problem.format = read_values(*self.index, out, problem.value_strides);
+  problem.result = format_of(dtype).type, problem.gated = gated;
+  for (std::size_t i = 0; i + 1 < operands.size(); i += 2) {
+    SampledTerm& term = problem.terms.emplace_back();
+    for (int operand : {A, B}) {
+      PyArrayObject* array = as_array(operands[i + operand]);
+      std::copy_n(PyArray_STRIDES(array), 2, term.strides[operand]);
+      term.formats[operand] = format_of(PyArray_DESCR(array));
+      term.depth = PyArray_DIM(array, 1 - operand);
+    }
+  }
+  return call_of(std::make_shared<SampledProduct>(self.index, problem), out, dtype);
+}
+
+void norms_into(nb::handle x, Int block, bool l2, nb::handle out) {
+  PyArrayObject* array = as_array(x);
+  const npy_intp *shape = PyArray_DIMS(array), *strides = PyArray_STRIDES(array);
+  const DType type = format_of(PyArray_DESCR(array)).type;
+  char* const norms = PyArray_BYTES(as_array(out));
+  const nb::gil_scoped_release released;
+  block_norms(PyArray_BYTES(array), type, {shape[0], shape[1], shape[2]},
+              {strides[0], strides[1], strides[2]}, block, l2, norms);
+}
+
+}  // namespace
+
+void bind_sparse(nb::module_& module) {
+  nb::class_<Index>(module, "BlockIndex")
+      .def("__init__", make_index, "rows"_a, "cols"_a, "block"_a, "shape"_a)
+      .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
+           "out"_a, "dtype"_a, "gated"_a)
+      .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gated"_a);
+  module.def("block_norms", norms_into, "x"_a, "block"_a, "l2"_a, "out"_a);
+}
+
+}  // namespace tilemul

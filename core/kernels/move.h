@@ -1,0 +1,97 @@
+// The packer, and the same in reverse: by whole vectors, or by transposing granules. A gather is
+// a transposition of runs of one element.
+#pragma once
+
+#include "kernels/storage.h"
+
+namespace tilemul {
+namespace {
+
+template <class Stored, bool Packs>
+struct Mover {
+  static constexpr int kLanes = Stored::kLanes;
+  static constexpr int kSide = kLanes / kGranules;
+
+  static TILEMUL_INLINE void move_vector(char* operand, char* packed) {
+    if (Packs) {
+      store(packed, Stored::read(operand));
+    } else {
+      Stored::write(operand, load<F32>(packed));
+    }
+  }
+
+  // Count contiguous elements at each lane are Count vectors at `places`.
+  template <int Count>
+  static TILEMUL_INLINE void transpose(const Int (&lanes)[kLanes], char* operand, char* packed,
+                                       const Place* places) {
+    operand += places->operand;
+    F32 vectors[kSide];
+    Granule parts[kSide][kGranules];
+    if constexpr (Packs) {
+      TILEMUL_UNROLL for (int i = 0; i < kSide; ++i) {
+        TILEMUL_UNROLL for (int g = 0; g < kGranules; ++g) {
+          parts[i][g] = Stored::read_raw(operand + lanes[g * kSide + i], Count);
+        }
+        vectors[i] = join(parts[i]);
+      }
+      transpose_granules(vectors);
+      TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
+        store(packed + places[i].packed, Stored::decode(vectors[i]));
+      }
+    } else {
+      TILEMUL_UNROLL for (int i = 0; i < kSide; ++i) {
+        vectors[i] = i < Count ? Stored::encode(load<F32>(packed + places[i].packed)) : vectors[0];
+      }
+      transpose_granules(vectors);
+      TILEMUL_UNROLL for (int i = 0; i < kSide; ++i) split(vectors[i], parts[i]);
+      // Backwards: a lane that only fills the vector is overwritten by the real one.
+      TILEMUL_UNROLL for (int lane = kLanes - 1; lane >= 0; --lane) {
+        Stored::write_raw(operand + lanes[lane], parts[lane % kSide][lane / kSide], Count);
+      }
+    }
+  }
+
+  template <int Count>
+  static void move_scattered(const Move& move, char* operand, char* packed) {
+    const Int run = move.run;
+    const Place* const end = move.places + move.place_count;
+    for (Int v = 0; v < move.scattered_count; ++v) {
+      Int lanes[kLanes];
+      TILEMUL_UNROLL for (int i = 0; i < kLanes; ++i) {
+        lanes[i] = move.lanes[move.scattered[v].operand + i];
+      }
+      char* const vector = packed + move.scattered[v].packed;
+      for (const Place* places = move.places; places != end; places += run) {
+        // The last group steps back over the one before.
+        const Place* const last = places + run - Count;
+        if constexpr (Count == kSide) {
+          for (const Place* group = places; group < last; group += Count) {
+            transpose<Count>(lanes, operand, vector, group);
+          }
+        }
+        transpose<Count>(lanes, operand, vector, last);
+      }
+    }
+  }
+
+  static void move(const Move& move, char* operand, char* packed) {
+    if (const Place* const end = move.whole + move.whole_count; move.whole_count) {
+      for (Int p = 0; p < move.place_count; ++p) {
+        char* const in_operand = operand + move.places[p].operand;
+        char* const in_packed = packed + move.places[p].packed;
+        for (const Place* vector = move.whole; vector != end; ++vector) {
+          move_vector(in_operand + vector->operand, in_packed + vector->packed);
+        }
+      }
+    }
+    if (move.run >= kSide) return move_scattered<kSide>(move, operand, packed);
+    if constexpr (kSide == 4) {
+      if (move.run == 3) return move_scattered<3>(move, operand, packed);
+      if (move.run == 2) return move_scattered<2>(move, operand, packed);
+    }
+    move_scattered<1>(move, operand, packed);
+  }
+};
+
+}  // namespace
+}  // namespace tilemul

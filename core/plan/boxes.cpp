@@ -1,0 +1,286 @@
+#include "plan/boxes.h"
+
+#include <cstdlib>
+
+#include "plan/cost.h"
+#include "plan/packed_layout.h"
+
+namespace tilemul {
+namespace {
+
+constexpr double kCyclesPerThread = 12000;  // less is not worth a handover
+constexpr Int kMaxChunks = 64;
+constexpr int kMaxRaggedAxes = 4;  // each doubles the number of box shapes
+
+// What an axis's tile should be a multiple of.
+Int granule(const Plan& plan, int index) {
+  const Axis& axis = plan.axes[index];
+  if (index == 0 && plan.lane_axes > 0) {
+    return plan.vector_lanes() * (plan.kernel == Kernel::dot ? 1 : plan.tile_columns);
+  }
+  for (int operand : {A, B, C}) {
+    const Int element = size_of(plan.types.format[operand].type);
+    if (axis.stride[operand] == element && axis.tile >= 24) {
+      return axis.role == Role::m ? 24 : 8;  // whole granules, and whole tiles of any height
+    }
+  }
+  return axis.role == Role::m ? plan.tile_rows : 1;
+}
+
+// Cuts an axis into `count` tiles, as even as its granule allows.
+void cut(Plan& plan, int index, Int count) {
+  Axis& axis = plan.axes[index];
+  const Int even = ceil_div(axis.extent, count), unit = granule(plan, index);
+  axis.tile = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
+}
+
+void limit_ragged_axes(Plan& plan) {
+  int ragged = 0;
+  // K first, so that its tiles do not depend on how the others are shared among threads.
+  for (bool summed : {true, false}) {
+    for (Axis& axis : plan.axes) {
+      if ((axis.role == Role::k) != summed || axis.extent % axis.tile == 0) continue;
+      if (++ragged <= kMaxRaggedAxes || axis.tag) continue;
+      while (axis.extent % axis.tile != 0) --axis.tile;
+    }
+  }
+}
+
+class Grower {
+ public:
+  explicit Grower(Plan& plan) : plan_(plan) {
+    capacity_ = plan.target->l2_bytes * 3 / 4 / plan.element_bytes();
+    for (const Axis& axis : plan.axes) {
+      for (int operand : {A, B, C}) elements_[operand] *= has(operand, axis.role) ? axis.tile : 1;
+    }
+  }
+
+  void set_capacity(Int bytes) { capacity_ = bytes / plan_.element_bytes(); }
+  Int elements(int operand) const { return elements_[operand]; }
+
+  // Towards `wanted` elements over all axes of a role, or over the lanes alone.
+  void grow_role(Role role, Int wanted, bool lanes_only = false) {
+    const int end = lanes_only ? plan_.lane_axes : plan_.axes.size();
+    Int count = 1;
+    for (int i = 0; i < end; ++i) count *= plan_.axes[i].role == role ? plan_.axes[i].tile : 1;
+    for (int i = 0; i < end && count < wanted; ++i) {
+      const Axis& axis = plan_.axes[i];
+      if (axis.role != role) continue;
+      const Int others = count / axis.tile;
+      grow_axis(i, (wanted + others / 2) / others);
+      count = others * axis.tile;
+    }
+  }
+
+  // Towards contiguous runs of `bytes` in an operand, whose axes are in `order`.
+  void grow_run(int operand, const AxisList& order, Int bytes, bool deepen) {
+    Int run = size_of(plan_.types.format[operand].type);
+    for (int i : order) {
+      const Axis& axis = plan_.axes[i];
+      const Int stride = std::abs(axis.stride[operand]);
+      if (run >= bytes || stride > run + 32) return;
+      if (deepen || axis.role != Role::k) grow_axis(i, ceil_div(bytes, stride));
+      if (axis.tile < axis.extent) return;
+      run += stride * (axis.tile - 1);
+    }
+  }
+
+ private:
+  void grow_axis(int index, Int tile) {
+    Axis& axis = plan_.axes[index];
+    if (tile <= axis.tile || axis.tile == axis.extent || axis.tag) return;
+    Int fixed = 0, per_step = 0, without[3];
+    for (int operand : {A, B, C}) {
+      const bool grows = has(operand, axis.role);
+      without[operand] = grows ? elements_[operand] / axis.tile : elements_[operand];
+      (grows ? per_step : fixed) += without[operand];
+    }
+    // Rather a little more than a sliver left over.
+    if (axis.extent <= tile + tile / 2) tile = axis.extent;
+    axis.tile = std::max(axis.tile, std::min(tile, (capacity_ - fixed) / per_step));
+    for (int operand : {A, B, C}) {
+      if (has(operand, axis.role)) elements_[operand] = without[operand] * axis.tile;
+    }
+  }
+
+  Plan& plan_;
+  Int capacity_;
+  Int elements_[3] = {1, 1, 1};
+};
+
+void grow_boxes(Plan& plan, const BoxShape& whole, Int depth) {
+  const Int l2 = plan.target->l2_bytes, element = plan.element_bytes();
+  const Int width = plan.vector_lanes();
+  const bool is_dot = plan.kernel == Kernel::dot;
+  const Int n = plan.extent_of(Role::n);
+
+  // Operands that come from beyond the cache, largest first.
+  double bytes[3];
+  AxisList orders[3];
+  ShortList<int> far;
+  for (int operand : {A, B, C}) {
+    bytes[operand] = plan.footprint(operand).bytes;
+    if (bytes[operand] > static_cast<double>(l2) / 4 || plan.packed[operand]) {
+      far.push_back(operand);
+      orders[operand] = plan.by_stride(operand);
+    }
+  }
+  far.sort_by([&](int operand) { return -bytes[operand]; });
+
+  Grower grower(plan);
+  const Int tile_lanes = width * (is_dot ? 4 : plan.tile_columns);
+  grower.grow_role(plan.lane_role(), std::max(tile_lanes, 4 * width), true);
+  for (int operand : far) grower.grow_run(operand, orders[operand], 128, true);
+
+  // B's box stays in L2 while rows of A pass through L1.
+  const Int b_elements = l2 / 2 / element;
+  if (depth == 0) {
+    depth = std::clamp(b_elements / std::min<Int>(n, 1024 / element), Int{256}, 8192 / element);
+    if (plan.kernel == Kernel::lanewise) depth = 32;
+  }
+  grower.grow_role(Role::m, plan.tile_rows);
+  grower.grow_role(Role::k, depth);
+  grower.grow_role(Role::m, whole.rows <= 64 ? 64 : 24);
+  const Int box_depth = plan.box().depth * (is_dot ? plan.box().lanes : 1);
+  grower.grow_role(Role::n, std::min<Int>(b_elements / box_depth, 256));
+
+  // What is left goes to long runs, which the memory system likes, and to dwarf a box's overhead.
+  grower.set_capacity(l2 / 4);
+  for (Int run : {512, 2048, 8192}) {
+    for (int operand : far) {
+      if (bytes[operand] * 16 >= bytes[far[0]])
+        grower.grow_run(operand, orders[operand], run, false);
+    }
+  }
+  for (Role role : {Role::m, Role::n, Role::batch}) {
+    const BoxShape box = plan.box();
+    const Int total = grower.elements(A) + grower.elements(B) + grower.elements(C);
+    const Int terms = box.lanes * box.sites * box.rows * box.columns * box.depth;
+    const Int times = std::min(ceil_div(16384 / element, total), ceil_div(8192 * width, terms));
+    const Int now = (role == Role::m   ? box.rows
+                     : role == Role::n ? box.columns
+                                       : box.sites) *
+                    (role == plan.lane_role() ? box.lanes : 1);
+    if (times > 1) grower.grow_role(role, now * times);
+  }
+}
+
+void settle(Plan& plan) {
+  for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
+  choose_tile(plan, plan.box(), inner_steps(plan));
+}
+
+}  // namespace
+
+void size_boxes(Plan& plan, Int depth) {
+  const Axes seeds = plan.axes;
+  for (Axis& axis : plan.axes) axis.tile = axis.tag ? axis.tile : axis.extent;
+  settle(plan);
+  const BoxShape whole = plan.box();
+  double elements = 0;
+  for (int operand : {A, B, C}) {
+    double count = 1;
+    for (const Axis& axis : plan.axes) count *= has(operand, axis.role) ? double(axis.tile) : 1;
+    elements += count;
+  }
+  if (elements * static_cast<double>(plan.element_bytes()) <= 48 << 10) return;
+
+  plan.axes = seeds;
+  grow_boxes(plan, whole, depth);
+  for (int i = 0; i < plan.axes.size(); ++i) {
+    const Axis& axis = plan.axes[i];
+    if (axis.tile > 1 && axis.tile < axis.extent && !axis.tag) {
+      cut(plan, i, ceil_div(axis.extent, axis.tile));
+    }
+  }
+  limit_ragged_axes(plan);
+  settle(plan);
+}
+
+void bound_packed_boxes(Plan& plan) {
+  for (int operand : {A, B, C}) {
+    while (plan.packed[operand] && view_of(plan, operand).bytes > kMaxPackedBox) {
+      Axis* largest = nullptr;
+      for (int i = plan.axes.size() - 1; i >= 0; --i) {
+        Axis& axis = plan.axes[i];
+        if (!has(operand, axis.role) || axis.tag || axis.tile == 1) continue;
+        if (!largest || (i >= plan.lane_axes && axis.tile > largest->tile)) largest = &axis;
+      }
+      if (!largest) break;
+      largest->tile = ceil_div(largest->tile, 2);
+      limit_ragged_axes(plan);
+    }
+  }
+}
+
+void split_sum(Plan& plan) {
+  const Int boxes = plan.output_boxes();
+  if (boxes >= kMaxChunks || plan.cycles < 2 * kCyclesPerThread) return;
+  Plan split = plan;
+  split.packed[C] = true;
+  const Int box_bytes = view_of(split, C).bytes;
+  const double bytes = static_cast<double>(boxes * box_bytes);
+  // Writing and adding a partial sum must stay a small part of the work.
+  const double affordable = std::min({plan.cycles / kCyclesPerThread, kPartialBytes / bytes,
+                                      plan.cycles * 0.03 / (0.2 * bytes + 200)});
+  Int chunks = 1;
+  while (chunks * boxes < kMaxChunks && 2.0 * static_cast<double>(chunks) <= affordable)
+    chunks *= 2;
+
+  int slowest = -1;  // of the K axes that have more than one element in a box
+  for (int i = 0; i < split.axes.size(); ++i) {
+    if (split.axes[i].role == Role::k && (slowest < 0 || split.axes[i].tile > 1)) slowest = i;
+  }
+  if (slowest < 0 || box_bytes > kMaxPackedBox) return;
+  for (; chunks > 1; chunks /= 2) {
+    const Int extent = plan.axes[slowest].extent, count = ceil_div(extent, plan.axes[slowest].tile);
+    for (Int more = 0; more < chunks; ++more) {
+      split.axes[slowest].tile = plan.axes[slowest].tile;
+      if (more > 0) cut(split, slowest, count + more);
+      const Int depth_boxes = split.boxes_of(Role::k);
+      if (split.axes[slowest].tile > plan.axes[slowest].tile) continue;
+      if (depth_boxes % chunks != 0 && depth_boxes < 16 * chunks) continue;
+      split.k_chunks = chunks;
+      limit_ragged_axes(split);
+      plan = split;
+      return;
+    }
+  }
+}
+
+int threads_worth(double cycles, int threads) {
+  return static_cast<int>(std::clamp<double>(cycles / kCyclesPerThread, 1, threads));
+}
+
+void share_boxes(Plan& plan, int threads) {
+  threads = threads_worth(plan.cycles, threads);
+  bool spent[kMaxAxes] = {};
+  for (;;) {
+    const Int items = plan.output_boxes() * plan.k_chunks;
+    if (items % threads == 0 || items >= 8 * threads) break;
+    // Cut what both operands have, else what the larger one has, so that little is read twice.
+    const bool b_is_larger = plan.footprint(B).bytes > 2 * plan.footprint(A).bytes;
+    int best = -1;
+    std::pair<int, Int> best_rank;
+    for (int i = 0; i < plan.axes.size(); ++i) {
+      const Axis& axis = plan.axes[i];
+      const bool inner_lane = i + 1 < plan.lane_axes && plan.axes[i + 1].tile > 1;
+      if (axis.role == Role::k || axis.tag || axis.tile == 1 || spent[i] || inner_lane) continue;
+      const int preference = axis.role == Role::batch ? 2 : (axis.role == Role::n) == b_is_larger;
+      const std::pair rank(preference, std::abs(axis.stride[C]));
+      if (best < 0 || rank > best_rank) best = i, best_rank = rank;
+    }
+    if (best < 0) break;
+    Axis& axis = plan.axes[best];
+    const Int before = axis.tile, count = ceil_div(axis.extent, before);
+    for (Int more = 1; axis.tile >= before && more <= count; ++more) cut(plan, best, count + more);
+    if (axis.tile >= before ||
+        (best == 0 && plan.lane_axes > 0 && axis.tile < plan.vector_lanes())) {
+      axis.tile = before;
+      spent[best] = true;
+    }
+  }
+  limit_ragged_axes(plan);
+}
+
+}  // namespace tilemul

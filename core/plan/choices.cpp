@@ -1,0 +1,130 @@
+#include "plan/choices.h"
+
+#include <cstdlib>
+
+namespace tilemul {
+namespace {
+
+// Where an operand does not move along an axis, that axis sorts last.
+std::uint64_t distance(const Axis& axis, int operand) {
+  return static_cast<std::uint64_t>(std::abs(axis.stride[operand])) - 1;
+}
+
+void order_axes(Problem& problem) {
+  double bytes[3];
+  for (int operand : {A, B, C}) {
+    bytes[operand] = size_of(problem.types.format[operand].type);
+    for (const Axis& axis : problem.axes) {
+      if (axis.stride[operand] != 0) bytes[operand] *= static_cast<double>(axis.extent);
+    }
+  }
+  int lead[4];
+  for (Role role : {Role::batch, Role::m, Role::n, Role::k}) {
+    int& largest = lead[int(role)] = -1;
+    for (int operand : {A, B, C}) {
+      if (has(operand, role) && (largest < 0 || bytes[operand] > bytes[largest])) largest = operand;
+    }
+  }
+  problem.axes.sort_by(
+      [&](const Axis& axis) { return std::pair(axis.role, distance(axis, lead[int(axis.role)])); });
+}
+
+class Chooser {
+ public:
+  Chooser(const Isa& target, std::vector<Plan>& plans) : target_(target), plans_(plans) {}
+
+  void add_kernel(const Problem& problem, bool swapped, Kernel kernel, Role role) {
+    problem_ = &problem, swapped_ = swapped, kernel_ = kernel, tried_count_ = 0;
+    AxisList all;
+    for (int i = 0; i < problem.axes.size(); ++i) {
+      if (problem.axes[i].role == role) all.push_back(i);
+    }
+    if (all.size() <= 1) return add(all);
+    for (int operand : {A, B, C}) {
+      if (has(operand, role)) follow(operand, all);
+    }
+  }
+
+ private:
+  // Lanes that suit one operand.
+  void follow(int operand, AxisList list) {
+    const Axes& axes = problem_->axes;
+    const Int width = target_.vector_bytes / size_of(problem_->types.accumulator());
+    const Int element = size_of(problem_->types.format[operand].type);
+    list.sort_by([&](int i) { return distance(axes[i], operand); });
+
+    AxisList chain{list[0]};
+    Int count = axes[list[0]].extent;
+    if (count > 2) add(chain);
+    for (int i = 1; i < list.size() && axes[list[0]].stride[operand] == element; ++i) {
+      if (axes[list[i]].stride[operand] != count * element || count >= 64 * width) break;
+      chain.push_back(list[i]);
+      count *= axes[list[i]].extent;
+    }
+    add(chain);
+    if (count >= 4 * width) return;
+
+    // Too short: span several axes, or leave the operand's first granule to be transposed.
+    add(enough(list, 8 * width));
+    while (list.size() > 1 && distance(axes[list[0]], operand) < 15) list.erase(0);
+    add(enough(list, 4 * width));
+    list.sort_by([&](int i) { return -axes[i].extent; });
+    if (axes[list[0]].extent >= width) add({list[0]});
+  }
+
+  AxisList enough(AxisList list, Int wanted) const {
+    int size = 0;
+    for (Int count = 1; size < list.size() && count < wanted; ++size) {
+      count *= problem_->axes[list[size]].extent;
+    }
+    list.truncate(size);
+    return list;
+  }
+
+  void add(const AxisList& lanes) {
+    if (std::find(tried_, tried_ + tried_count_, lanes) != tried_ + tried_count_) return;
+    tried_[tried_count_++] = lanes;
+    Plan& plan = plans_.emplace_back(Plan());
+    plan.types = problem_->types;
+    plan.no_output = problem_->no_output, plan.no_terms = problem_->no_terms;
+    plan.target = &target_, plan.kernel = kernel_, plan.swapped_operands = swapped_;
+    plan.lane_axes = lanes.size();
+    for (int i : lanes) plan.axes.push_back(problem_->axes[i]);
+    for (int i = 0; i < problem_->axes.size(); ++i) {
+      if (!lanes.contains(i)) plan.axes.push_back(problem_->axes[i]);
+    }
+  }
+
+  const Isa& target_;
+  std::vector<Plan>& plans_;
+  const Problem* problem_ = nullptr;
+  bool swapped_ = false;
+  Kernel kernel_ = Kernel::outer;
+  AxisList tried_[15];  // five for each operand
+  int tried_count_ = 0;
+};
+
+}  // namespace
+
+std::vector<Plan> lane_choices(const Problem& problem, const Isa& target) {
+  Problem given = problem;
+  order_axes(given);
+  const Problem swapped = given.swapped();
+  const Int m = given.extent_of(Role::m), n = given.extent_of(Role::n);
+  // Rows are cheaper than columns, so where either way works, the longer side becomes the rows.
+  const Problem& tall = n > m ? swapped : given;
+
+  std::vector<Plan> plans;
+  plans.reserve(16);
+  Chooser chooser(target, plans);
+  if (n > 1) chooser.add_kernel(given, false, Kernel::outer, Role::n);
+  if (m > 1) chooser.add_kernel(swapped, true, Kernel::outer, Role::n);
+  if (given.extent_of(Role::batch) > 1)
+    chooser.add_kernel(tall, n > m, Kernel::lanewise, Role::batch);
+  if (given.extent_of(Role::k) > 1 || plans.empty()) {
+    chooser.add_kernel(tall, n > m, Kernel::dot, Role::k);
+  }
+  return plans;
+}
+
+}  // namespace tilemul

@@ -1,0 +1,14 @@
+#pragma once
+#include <cstdlib>
+#include <string>
+#include "base/dtype.h"
+namespace tilemul {
+#ifdef TILEMUL_KNOBS
+inline Int knob(const char* name, Int value) {
+  const char* text = std::getenv((std::string("K_") + name).c_str());
+  return text ? std::atol(text) : value;
+}
+#else
+inline Int knob(const char*, Int value) { return value; }
+#endif
+}  // namespace tilemul

@@ -1,0 +1,19 @@
+// Where the kernel finds an operand's box: in place, or in its packed copy.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace tilemul {
+
+struct View {
+  ShortList<Int> stride;  // by axis
+  Int element_bytes = 0;
+  AxisList lanes;       // if packed
+  Int bytes = 0;        // of a packed box
+  Int panel_bytes = 0;  // the outer kernel's packed B is a row of panels, each a tile wide
+};
+
+// Boxes at the edges keep the strides of a full one.
+View view_of(const Plan& plan, int operand);
+
+}  // namespace tilemul

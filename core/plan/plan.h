@@ -1,0 +1,72 @@
+// How one problem is run, as plain data.
+//
+// The problem is cut into boxes: `Axis::tile` of each axis. For each box, operands that the kernel
+// cannot read in place are packed, and the kernel sweeps the box tile by tile.
+#pragma once
+
+#include <string>
+
+#include "kernels/kernels.h"
+#include "plan/problem.h"
+
+namespace tilemul {
+
+// Scratch limits per thread. Two pack caches, C's buffers and the partial sums make 14 MiB.
+constexpr Int kMaxPackedBox = 1 << 20;
+constexpr Int kPackCacheBytes = 4 << 20;
+constexpr Int kStripBytes = 2 << 20;
+constexpr Int kPartialBytes = 4 << 20;
+
+using AxisList = ShortList<std::uint8_t>;
+
+// A box as the kernel sees it.
+struct BoxShape {
+  Int lanes = 1;
+  Int sites = 1, rows = 1, columns = 1, depth = 1;  // the batch, M, N and K axes that are not lanes
+};
+
+// A box in an operand's memory.
+struct Footprint {
+  Int elements = 1, run_bytes = 0;  // of one box, and of its contiguous stretches
+  Int boxes = 1;                    // distinct ones
+  double bytes = 0;                 // of the whole operand
+};
+
+struct Plan : Problem {
+  const Isa* target = nullptr;
+  Kernel kernel = Kernel::outer;
+  bool swapped_operands = false;  // the plan's A is the caller's B
+  int lane_axes = 0;              // the first axes are the lanes, fastest first
+  bool packed[3] = {false, false, false};
+  int tile_rows = 1, tile_columns = 1;
+  Int k_chunks = 1;   // partial sums, for threads to share
+  double cycles = 0;  // the cost model's estimate, for one thread
+
+  Int element_bytes() const { return size_of(types.accumulator()); }
+  Int vector_lanes() const { return target->vector_bytes / element_bytes(); }
+  Role lane_role() const {
+    return kernel == Kernel::outer ? Role::n : kernel == Kernel::dot ? Role::k : Role::batch;
+  }
+  // The operand that a kernel can read as a half type.
+  int streamed() const { return kernel == Kernel::dot ? A : B; }
+  const KernelSet& kernels() const;
+  const TileTable& tiles() const { return kernels().tiles[static_cast<int>(kernel)]; }
+
+  BoxShape box() const;
+  Footprint footprint(int operand) const;
+  Int boxes_of(Role role) const;
+  Int output_boxes() const;
+  AxisList by_stride(int operand) const;  // the axes it moves along, fastest first
+
+  bool lanes_are_contiguous(int operand) const;
+  bool must_pack(int operand) const;
+  AxisList packed_lanes(int operand) const;  // the axes that are contiguous once it is packed
+  // Axes other than `lanes` that form the operand's fastest contiguous run within a box.
+  AxisList run_beside(int operand, const AxisList& lanes) const;
+  int step_axis() const;  // the K axis of the kernel's inner loop, or -1
+
+  std::string name() const;  // tells candidates apart
+  std::string describe_kernel() const;
+};
+
+}  // namespace tilemul

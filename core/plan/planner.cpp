@@ -1,0 +1,154 @@
+#include "plan/planner.h"
+
+#include "plan/boxes.h"
+#include "plan/choices.h"
+#include "plan/cost.h"
+#include "plan/packed_layout.h"
+
+namespace tilemul {
+namespace {
+
+constexpr int kMaxCandidates = 24;
+
+// Scores each lane choice, and then other depths for those that come within `slack` of the best.
+template <class Keep>
+void explore(const Problem& problem, const Isa& target, double slack, Keep keep) {
+  const std::vector<Plan> choices = lane_choices(problem, target);
+  const auto score = [&](const Plan& choice, Int depth) {
+    Plan sized = choice;
+    size_boxes(sized, depth);
+    double least = 1e300;
+    for_each_packing(sized, [&](Plan& plan) {
+      if (plan.types.is_widened(plan.streamed())) choose_tile(plan, plan.box(), inner_steps(plan));
+      plan.cycles = total_cycles(plan);
+      least = std::min(least, plan.cycles);
+      keep(plan);
+    });
+    return least;
+  };
+  ShortList<double> scores;
+  double best = 1e300;
+  for (const Plan& choice : choices) {
+    scores.push_back(score(choice, 0));
+    best = std::min(best, scores.back());
+  }
+  if (best < 20000) return;  // more planning would cost more than it could save
+  for (int i = 0; i < scores.size(); ++i) {
+    if (scores[i] > best * slack || choices[i].kernel == Kernel::dot) continue;
+    for (Int depth : {8, 32, 96}) {
+      if (2 * depth <= problem.extent_of(Role::k)) score(choices[i], depth);
+    }
+  }
+}
+
+void finish(Plan& plan) {
+  bound_packed_boxes(plan);
+  split_sum(plan);
+  for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
+}
+
+Plan cheapest(const Problem& problem, const Isa& target, double slack) {
+  Plan best;
+  explore(problem, target, slack, [&](const Plan& plan) {
+    if (!best.target || plan.cycles < best.cycles) best = plan;
+  });
+  return best;
+}
+
+}  // namespace
+
+Plan best_plan(const Problem& problem, const Isa& target) {
+  Plan best = cheapest(problem, target, 1.6);
+  finish(best);
+  return best;
+}
+
+std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
+  std::vector<Plan> rivals;
+  explore(problem, target, 4, [&](const Plan& plan) { rivals.push_back(plan); });
+  std::vector<const Plan*> order;
+  for (const Plan& plan : rivals) order.push_back(&plan);
+  std::stable_sort(order.begin(), order.end(),
+                   [](auto x, auto y) { return x->cycles < y->cycles; });
+
+  std::vector<Plan> plans{best_plan(problem, target)};
+  std::vector<std::string> names{plans[0].name()};
+  const auto add = [&](Plan plan) {
+    std::string name = plan.name();
+    if (plans.size() == kMaxCandidates || std::count(names.begin(), names.end(), name)) return;
+    plans.push_back(plan);
+    names.push_back(std::move(name));
+  };
+  // The best plan on other register tiles.
+  for (int width = 2; width <= kMaxTileColumns; ++width) {
+    Plan plan = plans[0];
+    if (plan.kernel == Kernel::dot || plan.box().lanes < width * plan.vector_lanes()) break;
+    plan.tile_columns = width;
+    plan.tile_rows = static_cast<int>(std::min<Int>(kMaxTileRows, plan.box().rows));
+    while (plan.tile_rows > 0 && !plan.tiles().by_shape[plan.tile_rows - 1][width])
+      --plan.tile_rows;
+    if (plan.tile_rows > 0 && view_of(plan, B).bytes <= kMaxPackedBox) add(plan);
+  }
+  for (const Plan* rival : order) {
+    Plan plan = *rival;
+    finish(plan);
+    add(plan);
+  }
+  return plans;
+}
+
+void lay_out_fastest(Contraction& contraction, const Isa& target) {
+  const Tensor& result = contraction.tensors[C];
+  const int rank = result.labels.size();
+  Ints c_order;
+  for (int i = 0; i < rank; ++i) c_order.push_back(i);
+  contraction.lay_out_result(c_order);
+  const Problem plain = contraction.problem();
+  if (rank < 2 || plain.terms() < 4096) return;
+
+  Ints strides[2];  // of the result's axes in A and B
+  for (int operand : {A, B}) {
+    const Tensor& tensor = contraction.tensors[operand];
+    for (Int label : result.labels) {
+      Int stride = 0;
+      for (int i = 0; i < tensor.labels.size(); ++i) {
+        if (tensor.labels[i] == label && tensor.shape[i] > 1) stride += tensor.strides[i];
+      }
+      strides[operand].push_back(std::abs(stride));
+    }
+  }
+
+  // Each rival moves the lanes of one operand innermost, in that operand's order.
+  Ints tried[5] = {c_order}, best_order = c_order;
+  int tried_count = 1;
+  double best = -1;
+  for (int operand : {A, B}) {
+    for (bool shared : {false, true}) {
+      Ints inner;
+      for (int i = 0; i < rank; ++i) {
+        if (strides[operand][i] && (strides[1 - operand][i] != 0) == shared) inner.push_back(i);
+      }
+      inner.sort_by([&](Int i) { return strides[operand][int(i)]; });
+      Int count = 1;
+      for (int i = 0; i < inner.size(); ++i) {
+        if (count >= 2048) inner.truncate(i);
+        if (count < 2048) count *= result.shape[int(inner[i])];
+      }
+      Ints order;
+      for (int i = 0; i < rank; ++i) {
+        if (!inner.contains(i)) order.push_back(i);
+      }
+      for (int i = inner.size() - 1; i >= 0; --i) order.push_back(inner[i]);
+      if (std::find(tried, tried + tried_count, order) != tried + tried_count) continue;
+      tried[tried_count++] = order;
+
+      if (best < 0) best = 0.95 * cheapest(plain, target, 0).cycles;
+      contraction.lay_out_result(order);
+      const double cycles = cheapest(contraction.problem(), target, 0).cycles;
+      if (cycles < best) best = cycles, best_order = order;
+    }
+  }
+  contraction.lay_out_result(best_order);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,41 @@
+// The planner: pure functions of a problem and an instruction set.
+#pragma once
+
+#include <cstdlib>
+#include <vector>
+
+#include "plan/contraction.h"
+#include "plan/plan.h"
+
+namespace tilemul {
+
+Plan best_plan(const Problem& problem, const Isa& target);
+
+// The best plan first, then its rivals by their estimated cost. All are correct.
+std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target);
+
+// Gives C the dense layout that is fastest to write, and C order on a tie.
+void lay_out_fastest(Contraction& contraction, const Isa& target);
+
+// Calls `visit` on the plan with each combination of the packing that is optional.
+template <class Visit>
+void for_each_packing(Plan& plan, Visit visit) {
+  visit(plan);
+  if (plan.kernel == Kernel::lanewise) return;
+  const int step = plan.step_axis();
+  const auto may_pay = [&](int operand) {
+    if (plan.packed[operand]) return false;
+    if (plan.types.is_widened(operand)) return true;
+    return plan.kernel == Kernel::outer && step >= 0 && plan.axes[step].tile > 1 &&
+           std::abs(plan.axes[step].stride[operand]) > 128;
+  };
+  const bool optional[2] = {may_pay(A), may_pay(B)};
+  for (int pack = 1; pack < 4; ++pack) {
+    if ((pack & 1 && !optional[A]) || (pack & 2 && !optional[B])) continue;
+    Plan other = plan;
+    other.packed[A] |= pack & 1, other.packed[B] |= pack >> 1;
+    visit(other);
+  }
+}
+
+}  // namespace tilemul

@@ -1,0 +1,102 @@
+#include "plan/problem.h"
+
+#include <cstdlib>
+#include <tuple>
+
+namespace tilemul {
+
+bool Types::is_plain(int operand) const {
+  const DType type = format[operand].type, sum = accumulator();
+  if (format[operand].byte_swapped) return false;
+  if (!is_integer(sum)) return type == sum;
+  // A narrow result wraps before it reaches a wide C.
+  const bool wraps_first = operand == C && size_of(result) != size_of(sum);
+  return is_integer(type) && size_of(type) == size_of(sum) && !wraps_first;
+}
+
+bool Types::is_widened(int operand) const {
+  return is_half(format[operand].type) && !format[operand].byte_swapped &&
+         accumulator() == DType::float32;
+}
+
+Int Problem::extent_of(Role role) const {
+  Int extent = 1;
+  for (const Axis& axis : axes) extent *= axis.role == role ? axis.extent : 1;
+  return extent;
+}
+
+double Problem::terms() const {
+  double count = no_output ? 0 : 1;
+  for (const Axis& axis : axes) count *= static_cast<double>(axis.extent);
+  return count;
+}
+
+double Problem::flops() const {
+  return no_terms ? 0 : terms() * (is_complex(types.result) ? 8 : 2);
+}
+
+Problem Problem::swapped() const {
+  Problem other = *this;
+  std::swap(other.types.format[A], other.types.format[B]);
+  std::swap(other.types.conj[A], other.types.conj[B]);
+  for (Axis& axis : other.axes) {
+    std::swap(axis.stride[A], axis.stride[B]);
+    axis.role = axis.role == Role::m ? Role::n : axis.role == Role::n ? Role::m : axis.role;
+  }
+  return other;
+}
+
+std::string Problem::key() const {
+  std::string text = name_of(types.result);
+  for (const Format& format : types.format) {
+    text.append(format.byte_swapped ? ",swapped " : ",").append(name_of(format.type));
+  }
+  for (const Axis& axis : axes) {
+    text.append(" ").append(name_of(axis.role)).append(std::to_string(axis.extent));
+    for (Int stride : axis.stride) text.append(":").append(std::to_string(stride));
+  }
+  return text;
+}
+
+namespace {
+
+bool continues(const Axis& inner, const Axis& outer) {
+  if (inner.role != outer.role) return false;
+  for (int operand : {A, B, C}) {
+    Int end;
+    if (__builtin_mul_overflow(inner.stride[operand], inner.extent, &end)) return false;
+    if (outer.stride[operand] != end) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void normalise(Axes& axes) {
+  for (Axis& axis : axes) {
+    axis.tile = 1;
+    if (axis.role == Role::k) continue;
+    axis.role = axis.stride[A] == 0 ? Role::n : axis.stride[B] == 0 ? Role::m : Role::batch;
+  }
+  axes.sort_by([](const Axis& axis) {
+    return std::tuple(axis.role, std::abs(axis.stride[C]), std::abs(axis.stride[A]),
+                      std::abs(axis.stride[B]));
+  });
+  for (int inner = 0; inner < axes.size(); ++inner) {
+    for (int outer = inner + 1; outer < axes.size();) {
+      if (continues(axes[inner], axes[outer])) {
+        axes[inner].extent *= axes[outer].extent;
+        axes.erase(outer);
+      } else {
+        ++outer;
+      }
+    }
+  }
+}
+
+const char* name_of(Role role) {
+  constexpr const char* names[] = {"batch", "m", "n", "k"};
+  return names[static_cast<int>(role)];
+}
+
+}  // namespace tilemul

@@ -1,0 +1,20 @@
+#include "run/prefetch.h"
+
+#include <cstdlib>
+
+namespace tilemul {
+
+Runs::Runs(const Plan& plan, int operand, const Extents& extents)
+    : starts{0}, bytes(size_of(plan.types.format[operand].type)) {
+  for (int i : plan.by_stride(operand)) {
+    const Int stride = plan.axes[i].stride[operand];
+    if (starts.size() == 1 && std::abs(stride) <= bytes + 32) {
+      bytes += std::abs(stride) * (extents[i] - 1);
+      if (stride < 0) starts[0] += stride * (extents[i] - 1);
+    } else {
+      extend(starts, extents[i], [=](Int start) { return start + stride; });
+    }
+  }
+}
+
+}  // namespace tilemul

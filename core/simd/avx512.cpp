@@ -1,0 +1,71 @@
+// AVX-512 (F, VL, BW, DQ). With TILEMUL_EMULATE_AVX512, SIMDe runs the same intrinsics anywhere.
+#define TILEMUL_VECTOR_BYTES 64
+#ifdef TILEMUL_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "simd/vectors.h"
+
+namespace tilemul {
+namespace {
+
+constexpr int kRegisters = 32;
+
+TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) {
+  return (U64)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+
+TILEMUL_INLINE F32 widen_float16(Halves h) { return _mm512_cvtph_ps((__m256i)h); }
+TILEMUL_INLINE Halves narrow_float16(F32 v) {
+#ifdef TILEMUL_EMULATE_AVX512  // SIMDe lacks the wide form
+  const __m128i parts[2] = {_mm256_cvtps_ph(load<__m256>((const char*)&v), 0),
+                            _mm256_cvtps_ph(load<__m256>((const char*)&v + 32), 0)};
+  return load<Halves>((const char*)parts);
+#else
+  return (Halves)_mm512_cvtps_ph(v, 0);
+#endif
+}
+TILEMUL_INLINE U32 extend(Halves h) { return (U32)_mm512_cvtepu16_epi32((__m256i)h); }
+
+TILEMUL_INLINE F32 join(const Granule (&parts)[4]) {
+  const __m512 low = _mm512_insertf32x4(_mm512_castps128_ps512(parts[0]), parts[1], 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(low, parts[2], 2), parts[3], 3);
+}
+TILEMUL_INLINE void split(F32 value, Granule (&parts)[4]) {
+  parts[0] = _mm512_castps512_ps128(value);
+  parts[1] = _mm512_extractf32x4_ps(value, 1);
+  parts[2] = _mm512_extractf32x4_ps(value, 2);
+  parts[3] = _mm512_extractf32x4_ps(value, 3);
+}
+
+TILEMUL_INLINE std::uint16_t first_words(Int bytes) {
+  return static_cast<std::uint16_t>((1u << (bytes >> 2)) - 1);
+}
+TILEMUL_INLINE F32 load_partial(const char* from, Int bytes) {
+#ifdef TILEMUL_EMULATE_AVX512  // SIMDe's masked load reads all 64 bytes; the hardware does not
+  char readable[64] = {};
+  from = static_cast<const char*>(std::memcpy(readable, from, bytes));
+#endif
+  return _mm512_maskz_loadu_ps(first_words(bytes), from);
+}
+TILEMUL_INLINE void store_partial(char* to, F32 value, Int bytes) {
+#ifdef TILEMUL_EMULATE_AVX512  // and its masked store writes all 64
+  std::memcpy(to, &value, bytes);
+#else
+  _mm512_mask_storeu_ps(to, first_words(bytes), value);
+#endif
+}
+
+}  // namespace
+}  // namespace tilemul
+
+#include "kernels/stamp.h"
+
+namespace tilemul {
+extern const Isa avx512_isa = stamp("avx512", 1 << 20);
+}

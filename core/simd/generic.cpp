@@ -1,0 +1,30 @@
+// The portable kernels: 16-byte vectors of whatever the compiler's baseline has.
+#define TILEMUL_VECTOR_BYTES 16
+#include "base/half.h"
+#include "simd/vectors.h"
+
+namespace tilemul {
+namespace {
+
+constexpr int kRegisters = 16;
+
+TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
+TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) { return a * b + c; }
+TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) { return (a & ~0u) * (b & ~0u); }
+
+inline F32 widen_float16(Halves h) {
+  return F32{from_float16(h[0]), from_float16(h[1]), from_float16(h[2]), from_float16(h[3])};
+}
+inline Halves narrow_float16(F32 v) {
+  return Halves{to_float16(v[0]), to_float16(v[1]), to_float16(v[2]), to_float16(v[3])};
+}
+TILEMUL_INLINE U32 extend(Halves h) { return __builtin_convertvector(h, U32); }
+
+}  // namespace
+}  // namespace tilemul
+
+#include "kernels/stamp.h"
+
+namespace tilemul {
+extern const Isa generic_isa = stamp("generic", 512 << 10);
+}

@@ -1,0 +1,54 @@
+// Sparse times dense. Inputs: the values, x and, if gated, one double per stored block.
+#pragma once
+
+#include "run/grid.h"
+#include "run/operation.h"
+#include "run/pack_cache.h"
+#include "sparse/apply_plan.h"
+#include "threads/pool.h"
+
+namespace tilemul {
+
+class SparseApply : public Operation {
+ public:
+  SparseApply(std::shared_ptr<const BlockIndex> index, const SparseProblem& problem);
+
+  void run(const Arguments& arguments) const override;
+  std::string describe() const override;
+
+ private:
+  // Stored blocks of one piece of a block row. A long row is cut into several, which threads share.
+  struct Stretch {
+    Int row, piece, first, end;
+    Int partial;  // its buffer among the partial sums, or -1 if it is the whole row
+    Int work_before;
+  };
+  struct Call;
+
+  void list_stretches();
+  const Box& box_of(Int shape, int row_kind, int column_kind) const {
+    return boxes_[(shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
+                  column_kind];
+  }
+  char* out_of(const Call& call, const Spot& spot, const Stretch& stretch) const;
+  void run_stretch(const Call& call, Int free_box, const Spot& spot, const Stretch& stretch,
+                   Worker& worker) const;
+  void add_partial_sums(const Call& call, Int free_box) const;
+
+  std::shared_ptr<const BlockIndex> index_;
+  const BlockIndex::Rows& stored_;
+  Pieces rows_, columns_;
+  bool gated_;
+  Int block_stride_;
+  ApplyPlan plan_;
+  Grid grid_;  // over the other axes of x
+  Axis row_axis_, column_axis_;
+  std::vector<Stretch> stretches_;  // and one more, that holds the total work
+  std::vector<Int> cut_rows_;       // the first stretch of each
+  std::vector<Box> boxes_;
+  PackCache w_cache_, x_cache_;
+  Int w_bytes_ = 0, c_bytes_ = 0, prefetch_bytes_ = 0;
+  Int partials_ = 0, buffer_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
+};
+
+}  // namespace tilemul

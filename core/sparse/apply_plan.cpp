@@ -1,0 +1,127 @@
+#include "sparse/apply_plan.h"
+
+#include <stdexcept>
+
+#include "plan/choices.h"
+#include "plan/cost.h"
+#include "plan/knob.h"
+#include "plan/packed_layout.h"
+#include "run/pack_cache.h"
+
+namespace tilemul {
+namespace {
+
+Problem one_block(const SparseProblem& sparse, const Pieces& rows, const Pieces& columns) {
+  if (sparse.axis < 0 || sparse.axis >= sparse.x_shape.size() ||
+      sparse.x_shape[sparse.axis] != columns.size) {
+    throw std::invalid_argument("the dense operand does not match the matrix's " +
+                                std::to_string(columns.size) + " columns");
+  }
+  Contraction free;  // over the other axes of x
+  free.types = sparse.types;
+  for (int i = 0; i < sparse.x_shape.size(); ++i) {
+    for (int operand : {B, C}) {
+      if (i == sparse.axis) continue;
+      free.tensors[operand].labels.push_back(i);
+      free.tensors[operand].shape.push_back(sparse.x_shape[i]);
+      free.tensors[operand].strides.push_back(
+          (operand == B ? sparse.x_strides : sparse.out_strides)[i]);
+    }
+  }
+  Problem problem = free.problem();
+  problem.no_output |= rows.size == 0;
+  const Int row_stride = sparse.value_strides[1 + sparse.transposed];
+  const Int column_stride = sparse.value_strides[2 - sparse.transposed];
+  problem.axes.push_back(
+      {rows.tile, {row_stride, 0, sparse.out_strides[sparse.axis]}, rows.tile, Role::m, kRowTag});
+  problem.axes.push_back({columns.tile,
+                          {column_stride, sparse.x_strides[sparse.axis], 0},
+                          columns.tile,
+                          Role::k,
+                          kColumnTag});
+  return problem;
+}
+
+// Gives a box about `wanted` of x's vectors.
+void size_free_axes(Plan& plan, Int wanted) {
+  Int count = 1;
+  for (int i = 0; i < plan.axes.size(); ++i) {
+    Axis& axis = plan.axes[i];
+    if (axis.tag) continue;
+    const Int room = std::max<Int>(wanted / count, 1);
+    const bool is_lanes = i == 0 && plan.lane_axes > 0;
+    axis.tile = axis.extent <= room + room / 2 ? axis.extent : room;
+    if (axis.tile < axis.extent && !is_lanes)
+      axis.tile = ceil_div(axis.extent, ceil_div(axis.extent, room));
+    count = axis.tile < axis.extent ? wanted : count * axis.tile;
+  }
+}
+
+}  // namespace
+
+ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const Isa& target) {
+  const Pieces rows(index.side(sparse.transposed)), columns(index.side(!sparse.transposed));
+  const Problem problem = one_block(sparse, rows, columns);
+  const auto real = [](Int x) { return static_cast<double>(x); };
+  const Int x_pieces = std::max<Int>(columns.blocks() * columns.per_block, 1);
+  const double row_pieces = real(rows.blocks() * rows.per_block);
+  const double pieces = real(index.count()) * real(rows.per_block * columns.per_block);
+  const Int element = size_of(problem.types.accumulator());
+  const Int width = target.vector_bytes / element, vectors = problem.extent_of(Role::n);
+
+  const Int depth = vectors <= 4 ? knob("SDEPTH1", 512) : knob("SDEPTH", 256);
+  const Int per_call = std::clamp<Int>(depth / columns.tile, 1, 128);
+  const Int typical = std::clamp<Int>(Int(pieces / std::max(row_pieces, 1.0)), 1, per_call);
+
+  ApplyPlan best;
+  const auto score = [&](ApplyPlan plan) {
+    const int w = plan.w(), x = plan.x();
+    BoxShape box = plan.box();
+    box.depth *= typical;
+    choose_tile(plan, box, columns.tile);
+    const Int x_bytes = view_of(plan, x).bytes;
+    if (x_bytes * per_call > kPackCacheBytes || view_of(plan, C).bytes > kMaxPackedBox) {
+      plan.blocks_per_call = std::max<Int>(kPackCacheBytes / std::max<Int>(x_bytes, 1) / 2, 1);
+      plan.blocks_per_call = std::min(plan.blocks_per_call, per_call);
+    }
+    plan.keeps_x = x_pieces <= PackCache::slots_within_budget(x_bytes);
+    const double kernel = kernel_cycles(plan, box, columns.tile, plan.tile_rows, plan.tile_columns);
+    double each = (kernel * in_place_slowdown(plan, box, box.depth) + 100) / real(typical) + 4 +
+                  move_cycles(plan, w) * (sparse.gated ? 1.5 : 1);
+    const Int x_box = plan.footprint(x).elements * element;
+    if (x_box * x_pieces > target.l2_bytes) each += 0.03 * real(x_box);
+    const double w_box = real(plan.footprint(w).elements * element);
+    if (w_box * pieces > real(target.l2_bytes)) each += 0.03 * w_box;
+    const double x_packs = plan.keeps_x ? std::min(2 * real(x_pieces), pieces) : pieces;
+    double boxes = 1;
+    for (const Axis& axis : plan.axes) boxes *= real(axis.extent) / real(axis.tile);
+    plan.cycles = boxes * (pieces * each + x_packs * move_cycles(plan, x) +
+                           row_pieces * (60 + move_cycles(plan, C)));
+    if (!best.target || plan.cycles < best.cycles) best = plan;
+  };
+
+  for (const Plan& choice : lane_choices(problem, target)) {
+    for (Int wanted : {4 * width, 6 * width, 8 * width, 12 * width}) {
+      if (knob("SWIDTH", 0) && wanted != knob("SWIDTH", 0) * width) continue;
+      ApplyPlan plan;
+      static_cast<Plan&>(plan) = choice;
+      plan.blocks_per_call = per_call;
+      size_free_axes(plan, wanted);
+      for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
+      plan.packed[plan.w()] |= sparse.gated;  // a gate scales the packed copy
+      for (int optional : {plan.w(), plan.x()}) {
+        plan.packed[optional] |=
+            plan.types.is_widened(optional) && (vectors > 4 || optional == plan.x());
+      }
+      if (knob("SKERNEL", -1) >= 0 &&
+          knob("SKERNEL", -1) != int(plan.kernel) + plan.swapped_operands)
+        continue;
+      if (!knob("SPACK", 0)) score(plan);
+      if (!plan.packed[plan.x()] || knob("SPACK", 0)) plan.packed[plan.x()] = true, score(plan);
+      if (wanted >= vectors && !knob("SWIDTH", 0)) break;
+    }
+  }
+  return best;
+}
+
+}  // namespace tilemul

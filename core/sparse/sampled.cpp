@@ -1,0 +1,195 @@
+#include "sparse/sampled.h"
+
+#include <cstdlib>
+#include <map>
+#include <stdexcept>
+
+#include "plan/boxes.h"
+#include "plan/cost.h"
+#include "plan/knob.h"
+
+namespace tilemul {
+namespace {
+
+constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
+
+}  // namespace
+
+struct SampledProduct::Call {
+  const Arguments& arguments;
+  const double* gate;
+};
+
+Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm& term) const {
+  Plan plan;
+  plan.target = &isa();
+  plan.types = {{term.formats[A], term.formats[B], problem.format}, problem.result, {false, false}};
+  plan.no_terms = term.depth == 0;
+  plan.lane_axes = 1;
+  // Shallow enough that all of b stays packed, for every block row to use.
+  const Int row_bytes = round_up(columns_.tile, plan.vector_lanes()) * plan.element_bytes() *
+                        std::max<Int>(columns_.blocks() * columns_.per_block, 1);
+  const Int depth = std::max<Int>(term.depth, 1);
+  const Int deepest = std::clamp<Int>(kPackCacheBytes * 3 / 4 / row_bytes, 64, knob("GDEPTH", 256));
+  const Int* c = problem.value_strides;
+  plan.axes = {{columns_.tile, {0, term.strides[B][1], c[2]}, columns_.tile, Role::n, kColumnTag},
+               {rows_.tile, {term.strides[A][0], 0, c[1]}, rows_.tile, Role::m, kRowTag},
+               {depth,
+                {term.strides[A][1], term.strides[B][0], 0},
+                ceil_div(depth, ceil_div(depth, deepest)),
+                Role::k,
+                0}};
+  plan.packed[A] = plan.must_pack(A) || std::abs(term.strides[A][1]) > 128;
+  plan.packed[B] = true;
+  plan.packed[C] = plan.must_pack(C);
+  choose_tile(plan, plan.box(), plan.axes[kDepthAxis].tile);
+  return plan;
+}
+
+SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
+                               const SampledProblem& problem)
+    : index_(std::move(index)),
+      rows_(index_->side(0)),
+      columns_(index_->side(1)),
+      gated_(problem.gated),
+      block_stride_(problem.value_strides[0]) {
+  if (problem.terms.empty()) throw std::invalid_argument("there is no product to sample");
+  input_count = 2 * static_cast<int>(problem.terms.size()) + gated_;
+  const double pieces = static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
+  std::map<std::pair<std::string, bool>, std::size_t> known;
+  Int a_bytes = 0;
+  for (const SampledTerm& term : problem.terms) {
+    if (term.depth < 0) throw std::invalid_argument("a product has a negative depth");
+    const Plan plan = plan_term(problem, term);
+    const auto [found, is_new] = known.try_emplace({plan.key(), plan.no_terms}, stages_.size());
+    stage_of_.push_back(found->second);
+    if (is_new) {
+      Stage& stage = stages_.emplace_back(Stage{plan, Grid(plan, {}), {}});
+      Views views(plan);
+      views.prefetch[B] = knob("GPF", 1);
+      for (Int shape = 0; shape < stage.grid.shapes(); ++shape) {
+        Extents extents = stage.grid.extents(plan, shape);
+        for (Int rows : rows_.extents) {
+          for (Int columns : columns_.extents) {
+            extents[kRowAxis] = rows, extents[kColumnAxis] = columns;
+            table_bytes += stage.boxes.emplace_back(plan, views, extents).table_bytes();
+          }
+        }
+      }
+      a_bytes = std::max(a_bytes, views.of[A].bytes);
+      b_bytes_ = std::max(b_bytes_, views.of[B].bytes);
+      c_bytes_ = views.of[C].bytes;
+    }
+    const Int steps = stages_[found->second].grid.sum.count();
+    steps_ += steps;
+    flops += plan.flops() * pieces;
+    cycles += pieces * static_cast<double>(steps) *
+              (150 + kernel_cycles(plan, plan.box(), inner_steps(plan), plan.tile_rows,
+                                   plan.tile_columns));
+  }
+  table_bytes += bytes_of(stages_) + bytes_of(stage_of_) + index_->bytes();
+
+  const Int b_pieces = std::max<Int>(columns_.blocks() * columns_.per_block, 1);
+  const Int most = PackCache::slots_within_budget(b_bytes_);
+  const Int b_slots = steps_ <= most / b_pieces ? steps_ * b_pieces : std::min(b_pieces, most);
+  caches_[A] = PackCache(
+      a_bytes, std::min(rows_.per_block, PackCache::slots_within_budget(a_bytes)), scratch_bytes);
+  caches_[B] = PackCache(b_bytes_, b_slots, scratch_bytes);
+  buffers_ = scratch_bytes;
+  strip_pieces_ = c_bytes_ && steps_ > 1 ? std::max<Int>(kStripBytes / c_bytes_, 1) : INT64_MAX / 2;
+  if (c_bytes_) scratch_bytes += c_bytes_ * (steps_ > 1 ? strip_pieces_ : 1);
+}
+
+void SampledProduct::run(const Arguments& arguments) const {
+  const Call call{
+      arguments,
+      gated_ ? reinterpret_cast<const double*>(arguments.inputs[input_count - 1]) : nullptr};
+  const Int pieces = index_->count() * rows_.per_block * columns_.per_block;
+  const int threads = threads_worth(cycles, arguments.threads);
+  // Unless all of b stays packed, each task packs it again.
+  const Int each = threads == 1 ? 1 : steps_ == 1 || caches_[B].slots() > columns_.blocks() ? 8 : 2;
+  const Int tasks = std::min(pieces, threads * each);
+  parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {
+    for (const PackCache& cache : caches_) {
+      if (worker.is_new) cache.clear(worker.scratch);
+    }
+    const Int end = part_start(pieces, tasks, task + 1);
+    for (Int first = part_start(pieces, tasks, task); first < end; first += strip_pieces_) {
+      run_strip(call, first, std::min(end, first + strip_pieces_), worker);
+    }
+  });
+}
+
+void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& worker) const {
+  const Arguments& arguments = call.arguments;
+  const auto& [starts, entries] = index_->rows(false);
+  const Int per_block = rows_.per_block * columns_.per_block;
+  const Int first_row =
+      std::upper_bound(starts.begin(), starts.end(), first / per_block) - starts.begin() - 1;
+  const Int a_pieces = rows_.blocks() * rows_.per_block,
+            b_pieces = columns_.blocks() * columns_.per_block;
+  char* const scratch = worker.scratch;
+
+  Int step = 0;
+  for (std::size_t term = 0; term < stage_of_.size(); ++term) {
+    const auto& [plan, grid, boxes] = stages_[stage_of_[term]];
+    const Axis &row_axis = plan.axes[kRowAxis], &column_axis = plan.axes[kColumnAxis];
+    for (Int sum = 0; sum < grid.sum.count(); ++sum, ++step) {
+      const Spot spot = grid.sum.at(sum);
+      Int row = first_row;
+      for (Int piece = first; piece < end; ++piece) {
+        if (worker.should_stop()) return;
+        const Int block = piece / per_block, down = piece % per_block / columns_.per_block;
+        const Int across = piece % columns_.per_block, column = entries[block].column;
+        while (starts[row + 1] <= block) ++row;
+        const int row_kind = rows_.kind(row, down), column_kind = columns_.kind(column, across);
+        if (row_kind < 0 || column_kind < 0) continue;
+        const Box& box =
+            boxes[(spot.shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
+                  column_kind];
+        char* const out = arguments.out + block * block_stride_ +
+                          down * rows_.tile * row_axis.stride[C] +
+                          across * columns_.tile * column_axis.stride[C];
+        char* const buffer =
+            c_bytes_ ? scratch + buffers_ + (steps_ > 1 ? piece - first : 0) * c_bytes_ : nullptr;
+        const Scalar& beta = step > 0                                 ? kOne
+                             : box.begin(out, buffer, arguments.beta) ? arguments.beta
+                                                                      : kZero;
+        const double gate = call.gate ? call.gate[block] : 1;
+        Prefetcher ahead;
+        if (gate != 0 && !plan.no_terms) {
+          char* a = arguments.inputs[2 * term] + spot.offset[A] +
+                    rows_.start(row, down) * row_axis.stride[A];
+          char* b = arguments.inputs[2 * term + 1] + spot.offset[B] +
+                    columns_.start(column, across) * column_axis.stride[B];
+          if (plan.packed[A]) {
+            a = caches_[A].get(scratch, step * a_pieces + row * rows_.per_block + down,
+                               box.transfers[A], a);
+          }
+          b = caches_[B].get(scratch, step * b_pieces + column * columns_.per_block + across,
+                             box.transfers[B], b);
+          const Int origin = 0;
+          if (per_block == 1 && piece + 1 < end && !box.runs[B].starts.empty()) {
+            const Int next = step * b_pieces + entries[block + 1].column;
+            if (caches_[B].holds(scratch, next))
+              ahead.add(caches_[B].slot(scratch, next), &origin, 1, b_bytes_);
+          }
+          const Scalar alpha{arguments.alpha.real * gate, arguments.alpha.imag * gate,
+                             arguments.alpha.whole};
+          box.multiply(a, b, buffer ? buffer : out, epilogue_of(plan, alpha, beta), ahead);
+        } else if (step == 0) {
+          box.multiply(out, out, buffer ? buffer : out, nullptr, 0, epilogue_of(plan, kOne, beta),
+                       ahead);
+        }
+        if (step + 1 == steps_) box.end(out, buffer, arguments.beta);
+      }
+    }
+  }
+}
+
+std::string SampledProduct::describe() const {
+  return stages_[0].plan.describe_kernel() +
+         "\nwork items: " + std::to_string(index_->count() * rows_.per_block * columns_.per_block);
+}
+
+}  // namespace tilemul

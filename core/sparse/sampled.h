@@ -1,0 +1,57 @@
+// A sum of dense products, at the stored blocks only. Inputs: a and b of each term and, if gated,
+// one double per stored block. What the blocks hold beyond the matrix is left alone.
+#pragma once
+
+#include "run/grid.h"
+#include "run/operation.h"
+#include "run/pack_cache.h"
+#include "sparse/pieces.h"
+#include "threads/pool.h"
+
+namespace tilemul {
+
+// a is (rows, depth) and b is (depth, columns).
+struct SampledTerm {
+  Int depth;
+  Int strides[2][2];
+  Format formats[2];
+};
+
+struct SampledProblem {
+  std::vector<SampledTerm> terms;
+  Int value_strides[3] = {};
+  Format format;
+  DType result = DType::float32;
+  bool gated = false;
+};
+
+class SampledProduct : public Operation {
+ public:
+  SampledProduct(std::shared_ptr<const BlockIndex> index, const SampledProblem& problem);
+
+  void run(const Arguments& arguments) const override;
+  std::string describe() const override;
+
+ private:
+  // The axes of its plan are the block's columns, its rows, and the depth.
+  struct Stage {
+    Plan plan;
+    Grid grid;
+    std::vector<Box> boxes;
+  };
+  struct Call;
+
+  Plan plan_term(const SampledProblem& problem, const SampledTerm& term) const;
+  void run_strip(const Call& call, Int first, Int end, Worker& worker) const;
+
+  std::shared_ptr<const BlockIndex> index_;
+  Pieces rows_, columns_;
+  bool gated_;
+  Int block_stride_;
+  std::vector<Stage> stages_;
+  std::vector<std::size_t> stage_of_;  // by term; terms that lie alike share one
+  PackCache caches_[2];
+  Int steps_ = 0, strip_pieces_ = 1, b_bytes_ = 0, c_bytes_ = 0, buffers_ = 0;
+};
+
+}  // namespace tilemul

@@ -1,0 +1,71 @@
+#include "threads/cpus.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <thread>
+
+namespace tilemul {
+namespace {
+
+// In CPUs; 0 for "max", -1 or no such file.
+double quota_in(const std::string& folder) {
+  double quota = 0, period = 0;
+  if (std::ifstream unified(folder + "/cpu.max"); unified) {
+    unified >> quota >> period;
+  } else {
+    std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
+    std::ifstream(folder + "/cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? quota / period : 0;
+}
+
+int from_environment(const char* name) {
+  const char* text = std::getenv(name);
+  return text ? static_cast<int>(std::clamp<long>(std::strtol(text, nullptr, 10), 0, kMaxThreads))
+              : 0;
+}
+
+}  // namespace
+
+int cgroup_cpus(const std::string& root) {
+  double least = 0;
+  // Any ancestor may set the limit, and a container sees its own group as the root.
+  const auto climb = [&](const std::string& mount, std::string path) {
+    for (;; path.erase(std::min(path.rfind('/'), path.size() - 1))) {
+      const double quota = quota_in(root + "/sys/fs/cgroup" + mount + path);
+      if (quota > 0 && (least == 0 || quota < least)) least = quota;
+      if (path.empty()) return;
+    }
+  };
+  std::ifstream groups(root + "/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::size_t first = line.find(':'), second = line.find(':', first + 1);
+    if (second == std::string::npos) continue;
+    const std::string controllers = line.substr(first + 1, second - first - 1);
+    const std::string path = line.substr(second + 1);
+    if (controllers.empty()) {
+      climb("", path);
+    } else if (("," + controllers + ",").find(",cpu,") != std::string::npos) {
+      for (const char* mount : {"/cpu", "/cpu,cpuacct"}) climb(mount, path);
+    }
+  }
+  return static_cast<int>(std::min<double>(std::ceil(least), kMaxThreads));
+}
+
+int default_threads() {
+  for (const char* name : {"TILEMUL_NUM_THREADS", "OMP_NUM_THREADS"}) {
+    if (const int threads = from_environment(name)) return threads;
+  }
+  int cpus = static_cast<int>(std::thread::hardware_concurrency());
+#ifdef __linux__
+  if (cpu_set_t mask; sched_getaffinity(0, sizeof mask, &mask) == 0) cpus = CPU_COUNT(&mask);
+  if (const int quota = cgroup_cpus()) cpus = std::min(cpus, quota);
+#endif
+  return std::clamp(cpus, 1, kMaxThreads);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,64 @@
+#include "threads/scratch.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+#include "base/short_list.h"
+
+namespace tilemul {
+namespace {
+
+constexpr Int kHugePage = 2 << 20;
+constexpr Int kMaxKeptBytes = 15 << 20;
+
+struct Shelf {
+  Scratch::Block blocks[2];
+  int loans = 0;
+  ~Shelf() {
+    for (Scratch::Block& block : blocks) std::free(std::exchange(block, {}).data);
+  }
+};
+thread_local Shelf shelf;
+
+Scratch::Block allocate(Int bytes) {
+  // On a huge page a box maps evenly onto the sets of L2, and needs one TLB entry.
+  const Int alignment = bytes > 128 << 10 ? kHugePage : 4096;
+  bytes = round_up(bytes, alignment);
+  void* data = nullptr;
+  if (posix_memalign(&data, alignment, bytes) != 0) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (alignment == kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {static_cast<char*>(data), bytes};
+}
+
+}  // namespace
+
+Scratch::Scratch(Int bytes) {
+  if (bytes == 0) return;
+  Shelf& mine = shelf;
+  if (mine.loans < 2) block_ = std::exchange(mine.blocks[mine.loans], {});
+  if (block_.bytes < bytes) {
+    std::free(std::exchange(block_, {}).data);
+    if (mine.loans == 0 && mine.blocks[1].bytes + bytes > kMaxKeptBytes - kHugePage) {
+      std::free(std::exchange(mine.blocks[1], {}).data);
+    }
+    block_ = allocate(bytes);
+  }
+  ++mine.loans;
+}
+
+Scratch::~Scratch() {
+  if (!block_.data) return;
+  Shelf& mine = shelf;
+  const int slot = --mine.loans;
+  if (slot < 2 && block_.bytes + mine.blocks[1 - slot].bytes <= kMaxKeptBytes) {
+    std::swap(block_, mine.blocks[slot]);
+  }
+  std::free(block_.data);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,131 @@
+"""From an einsum's arguments to its planned steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemul import _dtypes, _native, _path, _subscripts
+from tilemul._geometry import Geometry, Strided, axes_in, resolve_order
+from tilemul._path import Contraction
+from tilemul._steps import Step, planned
+from tilemul._subscripts import Equation
+
+
+class Options(NamedTuple):
+    """Hashable, to be the key of a call cache."""
+
+    subscripts: _subscripts.Subscripts
+    dtype: Any
+    casting: Any
+    order: Any
+    strategy: _path.Strategy | None  # None is the default
+    conj: tuple[bool, ...] | None
+
+
+_DEFAULT_STRATEGY = _path.Strategy(True, None)
+
+
+def options(
+    subscripts: _subscripts.Subscripts,
+    dtype: Any,
+    casting: Any,
+    order: Any,
+    optimize: Any,
+    conj: Any,
+    memory_limit: Any,
+) -> Options:
+    if conj is not None:
+        flags = tuple(conj) if np.iterable(conj) else None
+        if flags is None or any(flag not in (True, False) for flag in flags):
+            raise TypeError(f"conj must hold one bool for each operand, not {conj!r}")
+        conj = tuple(map(bool, flags))
+    return Options(subscripts, dtype, casting, order, _path.strategy(optimize, memory_limit), conj)
+
+
+@lru_cache(maxsize=512)
+def _is_one_step(equation: Equation) -> bool:
+    """Whether no label is summed within one operand of two, which may be worth a step."""
+    if len(equation.inputs) != 2:
+        return len(equation.inputs) == 1
+    a, b = map(set, equation.inputs)
+    return (a ^ b) <= set(equation.output)
+
+
+class Einsum:
+    """One einsum on operands of given geometry, with its options checked."""
+
+    def __init__(self, given: Sequence[Any], out: Strided | None, operands: Sequence[Strided]):
+        subscripts, dtype, casting, order, strategy, conj = given
+        self.operands, self.out = operands, out
+        self.shapes = [operand.shape for operand in operands]
+        self.equation = _subscripts.parse(subscripts, tuple(map(len, self.shapes)))
+        self.order = resolve_order(order, operands)
+        self.strategy: _path.Strategy = strategy or _DEFAULT_STRATEGY
+        self.conj: tuple[bool, ...] = (False,) * len(operands) if conj is None else conj
+        if len(self.conj) != len(operands):
+            raise ValueError(f"conj has {len(self.conj)} flags for {len(operands)} operands")
+        dtypes = tuple([operand.dtype for operand in operands])
+        out_dtype = None if out is None else out.dtype
+        self.dtype = _dtypes.result_type(dtypes, out_dtype, dtype, casting, True)
+        self.needs_numpy = _dtypes.needs_numpy(self.dtype, dtypes, out_dtype)
+
+    def sizes(self) -> list[int]:
+        out_shape = None if self.out is None else self.out.shape
+        return _subscripts.label_sizes(self.equation, self.shapes, out_shape)
+
+    def contractions(self) -> Sequence[Contraction]:
+        if self.strategy.how in (True, False) and _is_one_step(self.equation):
+            return (Contraction((0, 1)[: len(self.operands)], self.equation.output),)
+        if self.out is not None:
+            self.sizes()
+        return _path.pairwise_steps(self.equation, self.shapes, self.strategy)
+
+    def view(self) -> Geometry | None:
+        """The result as a view of the only operand, if it is one: a transpose or a diagonal."""
+        if len(self.operands) != 1 or self.out is not None or self.order != "K":
+            return None
+        (labels,), operand, output = self.equation.inputs, self.operands[0], self.equation.output
+        conjugates = self.conj[0] and self.dtype.kind in "cO"
+        if len(output) < len(set(labels)) or conjugates or self.dtype != operand.dtype:
+            return None
+        sizes, strides = self.sizes(), dict.fromkeys(output, 0)
+        for label, stride in zip(labels, operand.strides, strict=True):
+            strides[label] += stride
+        return Geometry(tuple(sizes[x] for x in output), tuple(strides.values()), self.dtype)
+
+    def _intermediate_type(self, a: Strided, b: Strided | None) -> _dtypes.DType:
+        if self.dtype.kind == "c" and a.dtype.kind != "c" and (b is None or b.dtype.kind != "c"):
+            return np.finfo(self.dtype).dtype
+        return _dtypes.accumulator(self.dtype)
+
+    def steps(self) -> list[Step]:
+        contractions = self.contractions()
+        arrays, terms, conj = list(self.operands), list(self.equation.inputs), list(self.conj)
+        steps = []
+        for reads, labels in contractions:
+            first, second = reads[0], reads[-1]
+            a, b = arrays[first], arrays[second] if len(reads) == 2 else None
+            out, order = None, None
+            if len(steps) + 1 < len(contractions):
+                dtype = self._intermediate_type(a, b)
+            else:
+                dtype, out = self.dtype, self.out
+                order = None if self.order == "K" else axes_in(self.order, len(labels))
+            triple = terms[first], () if b is None else terms[second], labels
+            try:
+                pair = _native.Pair(
+                    triple, a, b, out, dtype, order, conj[first], b is not None and conj[second]
+                )
+            except ValueError:
+                self.sizes()  # says it better, if the sizes are at fault
+                raise
+            step = planned(pair, reads)
+            steps.append(step)
+            arrays.append(step.call)
+            terms.append(labels)
+            conj.append(False)
+        return steps

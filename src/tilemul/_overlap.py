@@ -1,0 +1,27 @@
+"""Whether writing one array can change another. In doubt, the answer is yes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemul._geometry import Strided
+
+_MAX_WORK = 10_000  # the exact question is NP-complete
+
+
+def overlap(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return bool(np.may_share_memory(np.asarray(a), np.asarray(b), _MAX_WORK))  # type: ignore[arg-type, unused-ignore]
+
+
+def overlaps_itself(array: Strided) -> bool:
+    """Whether two indices may name one element, so that threads would race for it."""
+    reach = array.dtype.itemsize
+    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1:
+            if stride < reach:
+                return True
+            reach += stride * (extent - 1)
+    return False

@@ -1,0 +1,209 @@
+"""The order in which an einsum's operands are contracted, from their shapes alone."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tilemul._subscripts import Equation, Labels, label_sizes
+
+Path = tuple[tuple[int, ...], ...]  # NumPy's form: positions in a list that shrinks
+
+_WORTH_A_SEARCH = 3e7  # terms; below this, a better order saves less than finding it costs
+_SMALL_SUM = 1 << 18  # elements
+
+
+class Strategy(NamedTuple):
+    """The `optimize` and `memory_limit` options, checked and hashable."""
+
+    how: Any  # True, False, a name, a Path, or an optimizer
+    memory_limit: int | str | None
+
+
+class Contraction(NamedTuple):
+    reads: tuple[int, ...]  # one or two; results are numbered on from the operands
+    labels: Labels
+
+
+def _limit(memory_limit: Any) -> int | str | None:
+    if memory_limit is None or memory_limit in ("max_input", -1, math.inf):
+        return "max_input" if memory_limit == "max_input" else None
+    if not isinstance(memory_limit, numbers.Real):
+        raise TypeError(f"memory_limit must be a number of elements, not {memory_limit!r}")
+    if not float(memory_limit) >= 1:
+        raise ValueError(f"memory_limit must be at least 1 element, not {memory_limit!r}")
+    return math.floor(memory_limit)
+
+
+def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
+    if isinstance(optimize, (list, tuple)):
+        if len(optimize) == 2 and isinstance(optimize[0], str) and optimize[0] != "einsum_path":
+            return Strategy(optimize[0], _limit(optimize[1]))
+        steps = optimize[1:] if optimize and optimize[0] == "einsum_path" else optimize
+        try:
+            optimize = tuple(tuple(map(operator.index, step)) for step in steps)
+        except TypeError:
+            raise TypeError(f"a path is a list of tuples of positions, not {steps!r}") from None
+    elif optimize is None or optimize in (True, False):
+        optimize = bool(optimize)
+    elif not isinstance(optimize, str) and not callable(optimize):
+        raise TypeError(f"optimize={optimize!r} is not a bool, a name, a path or an optimizer")
+    if callable(optimize) and type(optimize).__hash__ is None:
+        optimize = optimize.__call__  # a bound method hashes by its object's identity
+    return Strategy(optimize, _limit(memory_limit))
+
+
+def element_limit(chosen: Strategy, sizes: Sequence[int], equation: Equation) -> int | None:
+    if not isinstance(chosen.memory_limit, str):
+        return chosen.memory_limit
+    terms = (*equation.inputs, equation.output)
+    return max(1, *(math.prod(sizes[label] for label in term) for term in terms))
+
+
+def _search(
+    how: Any, terms: list[frozenset[int]], output: Labels, sizes: Sequence[int], limit: int | None
+) -> Path:
+    from opt_einsum import parser, paths  # slow to import, and two operands never need it
+
+    if isinstance(how, str):
+        try:
+            how = paths.get_path_fn(how)
+        except KeyError:
+            raise ValueError(f"optimize={how!r} names no strategy") from None
+    if len(terms) <= 2:
+        return (tuple(range(len(terms))),)
+    symbols = {label: parser.get_symbol(label) for label in frozenset().union(*terms)}
+    path = how(
+        [frozenset(map(symbols.__getitem__, term)) for term in terms],
+        frozenset(symbols[label] for label in output if label in symbols),
+        {symbol: max(sizes[label], 1) for label, symbol in symbols.items()},
+        limit,
+    )
+    return tuple(tuple(step) for step in path)
+
+
+class _Builder:
+    """Follows a path, and finds which labels each result must keep."""
+
+    def __init__(self, equation: Equation, shapes: Sequence[Sequence[int]]) -> None:
+        self.output = equation.output
+        self.sizes: list[int] = label_sizes(equation, shapes)
+        # An axis of size 1 is broadcast, so its label does not tie the operand to anything.
+        self.terms = [
+            frozenset(label for label, size in zip(labels, shape, strict=True) if size != 1)
+            for labels, shape in zip(equation.inputs, shapes, strict=True)
+        ]
+        self.uses = Counter(label for term in self.terms for label in term)
+        self.uses.update(self.output)
+        self.reads: list[tuple[int, ...]] = []
+        self.work = 0
+
+    def size(self, term: frozenset[int]) -> int:
+        return math.prod(map(self.sizes.__getitem__, term))
+
+    def follow(self, path: Path, alive: list[int]) -> int:
+        for step in path:
+            if not step or len(set(step)) < len(step) or min(step) < 0 or max(step) >= len(alive):
+                raise ValueError(f"step {step} of the path does not fit {len(alive)} operands")
+            group = [alive.pop(position) for position in sorted(step, reverse=True)][::-1]
+            alive.append(self.contract(group))
+        if len(alive) > 1:
+            raise RuntimeError(f"the path leaves {len(alive)} operands, where it must leave one")
+        return alive[0]
+
+    def contract(self, group: list[int]) -> int:
+        terms = [self.terms[i] for i in group]
+        if len(group) > 2:  # the kernels take two at a time
+            inside = Counter(label for term in terms for label in term)
+            kept = tuple(label for label, count in inside.items() if self.uses[label] > count)
+            return self.follow(_search("greedy", terms, kept, self.sizes, None), group)
+        if len(group) == 2:
+            group = [self.summed_first(group[0], terms[1]), self.summed_first(group[1], terms[0])]
+        return self.record(group)
+
+    def summed_first(self, operand: int, other: frozenset[int]) -> int:
+        """Sum the labels that only this operand has, if that saves real work."""
+        term = self.terms[operand]
+        alone = frozenset(label for label in term if self.uses[label] == 1)
+        if alone and self.size(term | other) > 4096:
+            saving = min(self.size(other - term), self.size(alone))
+            if saving >= (2 if self.size(term - alone) <= _SMALL_SUM else 16):
+                return self.record([operand])
+        return operand
+
+    def record(self, group: list[int]) -> int:
+        uses = self.uses
+        for operand in group:
+            for label in self.terms[operand]:
+                uses[label] -= 1
+        involved = self.terms[group[0]] | self.terms[group[-1]]
+        kept = frozenset(label for label in involved if uses[label])
+        for label in kept:
+            uses[label] += 1
+        self.work += self.size(involved)
+        self.terms.append(kept)
+        self.reads.append(tuple(group))
+        return len(self.terms) - 1
+
+    def steps(self) -> tuple[Contraction, ...]:
+        """Labels that are summed soonest go outermost: the rest then reach later steps as one
+        contiguous stretch, along which they can run their vector lanes."""
+        first_result = len(self.terms) - len(self.reads)
+        place = {label: len(self.reads) + i for i, label in enumerate(self.output)}
+        for i, reads in enumerate(self.reads):
+            summed = (self.terms[reads[0]] | self.terms[reads[-1]]) - self.terms[first_result + i]
+            place.update(dict.fromkeys(summed, i))
+        steps = [
+            Contraction(reads, tuple(sorted(term, key=lambda label: (place[label], label))))
+            for reads, term in zip(self.reads, self.terms[first_result:], strict=True)
+        ]
+        return (*steps[:-1], Contraction(self.reads[-1], self.output))
+
+
+@lru_cache(maxsize=256)
+def _planned(
+    equation: Equation, shapes: tuple[tuple[int, ...], ...], chosen: Strategy
+) -> tuple[Path, tuple[Contraction, ...]]:
+    everything = (tuple(range(len(shapes))),)
+
+    def build(how: Any) -> tuple[Path, _Builder]:
+        builder = _Builder(equation, shapes)
+        if isinstance(how, tuple):
+            path = how or (everything if len(shapes) == 1 else ())
+        elif how is False or (how is True and len(shapes) <= 2):
+            path = everything
+        else:
+            limit = element_limit(chosen, builder.sizes, equation)
+            how = "greedy" if how is True else how
+            path = _search(how, builder.terms, equation.output, builder.sizes, limit)
+        builder.follow(path, list(range(len(shapes))))
+        return path, builder
+
+    path, builder = build(chosen.how)
+    if chosen.how is True and len(shapes) > 2 and builder.work > _WORTH_A_SEARCH:
+        path, builder = min((path, builder), build("auto"), key=lambda built: built[1].work)
+    return path, builder.steps()
+
+
+def find_path(equation: Equation, shapes: Sequence[Sequence[int]], chosen: Strategy) -> Path:
+    return _planned(equation, tuple(map(tuple, shapes)), chosen)[0]
+
+
+def pairwise_steps(
+    equation: Equation, shapes: Sequence[Sequence[int]], chosen: Strategy
+) -> tuple[Contraction, ...]:
+    """The last step gives the output. The others' results have no axis of size 1."""
+    return _planned(equation, tuple(map(tuple, shapes)), chosen)[1]
+
+
+def as_path(steps: Sequence[Contraction], operands: int) -> list[tuple[int, ...]]:
+    alive, path = list(range(operands)), []
+    for number, step in enumerate(steps, operands):
+        path.append(tuple(alive.index(read) for read in step.reads))
+        alive = [*(i for i in alive if i not in step.reads), number]
+    return path
