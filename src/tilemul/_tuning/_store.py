@@ -85,7 +85,7 @@ def lookup(device: str, problem: str) -> str | None:
     return choices.get(problem) if choices else None
 
 
-def _write(device: str, problem: str, choice: str) -> None:
+def _write(device: str, new: dict[str, str]) -> None:
     import json
 
     file_path = path()
@@ -95,10 +95,8 @@ def _write(device: str, problem: str, choice: str) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             verdicts = read()
-            choices = verdicts.get(device, {})
-            choices.pop(problem, None)
-            newest = [*choices.items(), (problem, choice)][-MAX_VERDICTS_PER_DEVICE:]
-            verdicts[device] = dict(newest)
+            old = [entry for entry in verdicts.get(device, {}).items() if entry[0] not in new]
+            verdicts[device] = dict([*old, *new.items()][-MAX_VERDICTS_PER_DEVICE:])
             document = {"tilemul_tuning": FORMAT_VERSION, "verdicts": verdicts}
             with replacing(file_path) as file:
                 file.write(json.dumps(document, indent=1).encode() + b"\n")
@@ -106,11 +104,15 @@ def _write(device: str, problem: str, choice: str) -> None:
             fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a thread forked meanwhile
 
 
-def record(device: str, problem: str, choice: str) -> None:
-    """Store a choice for this process and for later ones. Failing to write is only a warning."""
+def record_all(device: str, choices: dict[str, str]) -> None:
+    """Store choices, by problem, for this process and later ones. A failed write only warns."""
     if enabled():
-        (_load() if _in_use is None else _in_use).setdefault(device, {})[problem] = choice
+        (_load() if _in_use is None else _in_use).setdefault(device, {}).update(choices)
     try:
-        _write(device, problem, choice)
+        _write(device, choices)
     except OSError as error:
         warnings.warn(f"cannot store the tuning in {path()}: {error}", RuntimeWarning, stacklevel=2)
+
+
+def record(device: str, problem: str, choice: str) -> None:
+    record_all(device, {problem: choice})

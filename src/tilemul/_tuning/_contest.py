@@ -1,0 +1,49 @@
+"""Deciding with a stopwatch whether any candidate really beats the default."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+Sampler = Callable[[], float]  # runs a candidate, and returns the seconds of one call
+
+_SAMPLES_PER_HEAT = 3
+_FEWEST_DUELS, _MOST_DUELS = 4, 25
+_LEAST_GAIN = 1.02
+
+
+def _challenger(samplers: Sequence[Sampler], deadline: float) -> int:
+    """The fastest candidate but the default; the slower half drops out after each heat."""
+    best = dict.fromkeys(range(1, len(samplers)), math.inf)
+    field = list(best)
+    while len(field) > 1:
+        for candidate in field * _SAMPLES_PER_HEAT:
+            if perf_counter() < deadline:
+                best[candidate] = min(best[candidate], samplers[candidate]())
+        field = sorted(field, key=best.__getitem__)[: (len(field) + 1) // 2]
+    return field[0]
+
+
+def winner(samplers: Sequence[Sampler], budget: float) -> int:
+    """The candidate to use: 0, the default, unless another beats it by more than the noise.
+
+    The best of many noisy times flatters its owner, so the challenger must win again in fresh
+    duels with the default, and in at least four of every five.
+    """
+    start = perf_counter()
+    if len(samplers) < 2 or budget <= 0:
+        return 0
+    samplers[0]()  # also warms the caches and wakes the threads
+    duel_seconds = 2 * (perf_counter() - start)
+    deadline = start + budget
+    challenger = _challenger(
+        samplers, deadline - max(budget / 4, (_FEWEST_DUELS + 1) * duel_seconds)
+    )
+    gains: list[float] = []
+    while len(gains) < _MOST_DUELS and perf_counter() + duel_seconds < deadline:
+        order = (0, challenger) if len(gains) % 2 else (challenger, 0)
+        times = {candidate: samplers[candidate]() for candidate in order}
+        gains.append(times[0] / times[challenger])
+    losses = sum(gain <= _LEAST_GAIN for gain in gains)
+    return challenger if 5 * losses <= len(gains) - _FEWEST_DUELS else 0
