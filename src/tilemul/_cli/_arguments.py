@@ -26,6 +26,8 @@ def own_problem(words: list[str], dtype: str) -> Einsum | Matmul:
     shapes = tuple(map(_shape, words if subscripts is None else words[1:]))
     if not shapes or (subscripts is None and len(shapes) != 2):
         raise UsageError("give subscripts and a shape per operand, or two shapes for matmul")
+    if subscripts is None and shapes[0][-1] != shapes[1][-2:][0]:  # einsum would broadcast a 1
+        raise UsageError(f"shapes {words[0]} and {words[1]} do not multiply")
     case = (
         Matmul("own", shapes[0], shapes[1], dtype)
         if subscripts is None

@@ -101,6 +101,19 @@ class Einsum:
     dtype: str = "float64"
     order: Literal["C", "K"] = "K"
 
+    @classmethod
+    def of_sizes(
+        cls,
+        group: str,
+        subscripts: str,
+        dtype: str,
+        sizes: dict[str, int],
+        order: Literal["C", "K"] = "K",
+    ) -> Einsum:
+        terms = subscripts.split("->")[0].split(",")
+        shapes = tuple(tuple(sizes[label] for label in term) for term in terms)
+        return cls(group, subscripts, shapes, dtype, order)
+
     @property
     def name(self) -> str:
         return f"{self.subscripts} {self.dtype}"

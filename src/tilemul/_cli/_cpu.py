@@ -15,7 +15,6 @@ import tilemul as tm
 from tilemul import _native
 from tilemul._cli import _suites
 from tilemul._cli._cases import HALF_TYPES, Call, Case, Einsum, Matmul, Sparse, as_dtype
-from tilemul._cli._info import processor
 
 SUITES = _suites.SUITES
 DEFAULT_SUITE = "quick"
@@ -26,7 +25,7 @@ _MOST_CSR_ENTRIES = 1e7
 
 
 def describe() -> str:
-    return f"{processor()}, {tm.config()['isa']}"
+    return "{cpu}, {isa}".format(**tm.config())
 
 
 def contestants(case: Case) -> list[str]:

@@ -14,14 +14,6 @@ from tilemul._tuning import _store
 _PACKAGES = "numpy opt_einsum ml_dtypes scipy threadpoolctl torch triton dask pytblis matplotlib"
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def installed_versions() -> dict[str, str]:
     versions = {"tilemul": tm.__version__, "python": platform.python_version()}
     for package in _PACKAGES.split():
@@ -34,9 +26,7 @@ def run(options: argparse.Namespace) -> int:
     facts = {
         "platform": platform.platform(),
         **tm.config(),
-        "tuning_file": _store.path(),
         "tuning_verdicts": sum(map(len, _store.read().values())),
-        "tuning_in_use": _store.enabled(),
         "versions": installed_versions(),
     }
     if options.json:
@@ -46,5 +36,5 @@ def run(options: argparse.Namespace) -> int:
         if isinstance(value, dict):
             value = [f"{key} {entry}" for key, entry in value.items()]
         text = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
-        print(f"{name.replace('_', ' '):20}{text}")
+        print(f"{name.replace('_', ' '):30}{text}")
     return 0

@@ -56,14 +56,6 @@ def _squares(group: str, sides: list[int], dtypes: list[str]) -> list[Case]:
     return [Matmul(group, (n, n), (n, n), dtype) for dtype in dtypes for n in sides]
 
 
-def _einsum(
-    group: str, subscripts: str, dtype: str, sizes: dict[str, int], order: Literal["C", "K"] = "K"
-) -> Einsum:
-    terms = subscripts.split("->")[0].split(",")
-    shapes = tuple(tuple(sizes[label] for label in term) for term in terms)
-    return Einsum(group, subscripts, shapes, dtype, order)
-
-
 def _deepbench() -> list[Case]:
     lines = [line.split() for line in _DEEPBENCH.split(",")]
     return [
@@ -106,7 +98,7 @@ def _tccg() -> list[Case]:
         _family, subscripts, *extents = line.split()
         labels = sorted(set(filter(str.isalpha, subscripts)))
         sizes = dict(zip(labels, map(int, extents), strict=True))
-        cases.append(_einsum("tccg", subscripts, "float64", sizes, "C"))
+        cases.append(Einsum.of_sizes("tccg", subscripts, "float64", sizes, "C"))
     return cases
 
 
@@ -125,7 +117,7 @@ def _everyday() -> list[Case]:
         ("abcdefg,xycf->abxdeyg", "complex128", qubits),
         ("ij,ji->", "float64", {"i": 2000, "j": 2000}),
     ]
-    return [_einsum("everyday", *idiom) for idiom in idioms]
+    return [Einsum.of_sizes("everyday", *idiom) for idiom in idioms]
 
 
 def _training() -> list[Case]:

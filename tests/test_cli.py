@@ -1,0 +1,137 @@
+import contextlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tilemul as tm
+from tilemul._cli import _cpu, _demo, _race, main
+from tilemul._cli._cases import Einsum, Matmul, Sparse
+from tilemul._cli._worker import Worker, WorkerError
+
+QUICKLY = ["--rounds", "1", "--seconds", "0.001"]
+
+
+@pytest.fixture
+def numpy_only(monkeypatch):
+    """Other peers take seconds to import."""
+    everyone = _cpu.contestants
+    monkeypatch.setattr(
+        _cpu,
+        "contestants",
+        lambda case: [name for name in everyone(case) if name.startswith(("numpy", "tilemul"))],
+    )
+
+
+def test_info_through_python_m():
+    command = [sys.executable, "-m", "tilemul", "info", "--json"]
+    facts = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert facts["isa"] == tm.config()["isa"]
+    assert facts["versions"]["numpy"] == np.__version__
+
+
+def test_info_and_list(capsys):
+    assert main(["info"]) == main(["bench", "--list"]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in (tm.config()["isa"], "deepbench", "tccg", "density"))
+
+
+def test_demo(capsys, monkeypatch):
+    monkeypatch.setattr(_demo, "_WORKLOADS", {"Tiny": Matmul("demo", (8, 8), (8, 8))})
+    assert main(["demo"]) == 0
+    assert "Every result agrees" in capsys.readouterr().out
+    monkeypatch.setattr(_race, "_TOLERANCES", {"float32": -1})
+    assert main(["demo"]) == 1
+    assert "disagrees with numpy" in capsys.readouterr().out
+
+
+def test_bench_of_own_subscripts(capsys, numpy_only):
+    words = ["bij,jk->bki", "4x5x6", "6,7", "--dtype", "complex64", "--threads", "1"]
+    assert main(["bench", *words, *QUICKLY, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (result,) = report["results"]
+    assert (report["tilemul_bench"], report["threads"]) == (1, 1)
+    assert result["flops"] == 8 * 4 * 5 * 6 * 7
+    assert result["bytes"] == 8 * (4 * 5 * 6 + 6 * 7 + 4 * 7 * 5)
+    times = result["seconds"]
+    assert result["speedup"] == min(times["numpy"], times["numpy-loop"]) / times["tilemul"]
+    assert result["share_of_limit"] > 0
+
+
+def test_bench_of_suites_with_a_chart(capsys, tmp_path, monkeypatch, numpy_only):
+    pytest.importorskip("matplotlib")
+    cases = [Sparse("density", "W@x", 128, 8, 16, density) for density in (0.25, 0.5)]
+    monkeypatch.setitem(_cpu.SUITES, "density", lambda: cases)
+    monkeypatch.setitem(_cpu.SUITES, "small", lambda: [Matmul("small", (4, 5), (5,))])
+    files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "c.svg")]
+    assert main(["bench", "small", "density", *QUICKLY, *files]) == 0
+    assert "of our dense rate" in capsys.readouterr().out
+    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == 3
+    chart = (tmp_path / "c.svg").read_text()
+    assert "1 / density" in chart and "4x5 @ 5 float32" in chart
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("bench nonesuch", "no suite 'nonesuch'"),
+        ("bench ij,jk 3x4 5x6", "'j'"),
+        ("bench ij,jk 3x4", "operand"),
+        ("bench ij,jk 3x4 4xq", "not a shape"),
+        ("bench 3x4", "two shapes"),
+        ("bench 3x1 5x6", "do not multiply"),
+        ("bench large --dtype int8", "no case"),
+        ("bench small --json absent/r.json", "cannot write"),
+        ("tune ij,jk 3x4 5x6", "'j'"),
+    ],
+)
+def test_mistakes(words, cause, capsys):
+    assert main(words.split()) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Matmul("", (5, 6), (6, 7), "float16", "a"),
+        Matmul("", (2, 5, 6), (6, 7), "int32", "b"),
+        Einsum("", "abc,cd->dba", ((3, 4, 5), (5, 6)), "complex128", "C"),
+        *(Sparse("", product, 64, 5, 8, 0.3) for product in ("W@x", "x@W", "x@W.T")),
+    ],
+    ids=lambda case: case.name,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_all_contestants_compute_the_same(case):
+    first, *others = (np.asarray(_cpu.prepare(case, name)()) for name in _cpu.contestants(case))
+    assert others and not any(_race.disagreement(other, first, case.dtype) for other in others)
+
+
+def test_gradient_contestants_compute_the_same():
+    case = Sparse("", "x.T@dy", 64, 5, 8, 0.3, "barabasi-albert")
+    ours, gathered, dense = (_cpu.prepare(case, n)() for n in ("tilemul", "numpy-gather", "numpy"))
+    layout = case.layout()
+    assert np.allclose(ours, gathered, atol=1e-6)
+    assert np.allclose(ours, dense.reshape(8, 8, 8, 8)[layout.rows, :, layout.cols], atol=1e-6)
+
+
+def test_wrong_results_are_noticed():
+    right = np.arange(6.0)
+    assert _race.disagreement(right, right, "float64") is None
+    for wrong in right + 1e-6, right[1:], np.where(right == 2, np.nan, right):
+        assert _race.disagreement(wrong, right, "float64")
+
+
+def test_a_failing_worker_is_reported():
+    with contextlib.closing(Worker("cpu", 1)) as worker:
+        with pytest.raises(WorkerError, match="ValueError"):
+            worker.ask("load", Matmul("", (2, 3), (4, 5)), "numpy", False)
+        worker._process.kill()
+        with pytest.raises(WorkerError, match="ended with status -9"):
+            worker.ask("unload")
+
+
+def test_every_suite_is_well_formed():
+    for case in _cpu.SUITES["all"]():
+        assert case.name and case.flops > 0 and 0 < case.nbytes < 2**30
