@@ -16,13 +16,18 @@ from functools import partial
 
 import dask.array as da
 import numpy as np
+import opt_einsum
 from distributed import Client, LocalCluster
 
 import tilemul.dask
 
 Problem = tuple[str, list[da.Array]]
 
-EINSUMS = {"dask.array": partial(da.einsum, optimize=True), "tilemul.dask": tilemul.dask.einsum}
+EINSUMS = {
+    "dask.array.einsum": partial(da.einsum, optimize=True),
+    "dask.array.tensordot": partial(opt_einsum.contract, backend="dask"),  # pair by pair
+    "tilemul.dask.einsum": tilemul.dask.einsum,
+}
 SMALL_MEMORY = 700 * 10**6
 
 
@@ -42,7 +47,7 @@ def long_product(side: int, depth: int, chunk: int) -> Problem:
 
 # Each case's problem, and the memory limit of a worker in bytes (0 for none).
 CASES: dict[str, tuple[Callable[[], Problem], int]] = {
-    "four-index": (lambda: four_index(80, (20, 20, 80, 80)), 0),
+    "four-index": (lambda: four_index(72, (9, 72, 72, 72)), 0),
     "many-k": (lambda: long_product(2000, 16_000, 250), 0),
     "deep-k": (lambda: long_product(2000, 16_000, 2000), 0),
     "beyond-memory": (lambda: long_product(1000, 200_000, 1000), SMALL_MEMORY),
@@ -85,9 +90,10 @@ def main() -> None:
         runs = []
         for library in EINSUMS:
             runs.append(measure(library, case, options.rounds))
-            print(f"  {library:13}{runs[-1][0]:6.2f} s, {runs[-1][1] / 1e6:5.0f} MB", flush=True)
-        np.testing.assert_allclose(runs[1][2], runs[0][2], rtol=1e-10)
-        print(f"  the results agree; speed-up {runs[0][0] / runs[1][0]:.2f}x")
+            print(f"  {library:21}{runs[-1][0]:6.2f} s, {runs[-1][1] / 1e6:5.0f} MB", flush=True)
+            np.testing.assert_allclose(runs[-1][2], runs[0][2], rtol=1e-10)
+        speedups = " and ".join(f"{run[0] / runs[-1][0]:.2f}x" for run in runs[:-1])
+        print(f"  the results agree; speed-up {speedups}")
 
 
 if __name__ == "__main__":

@@ -133,5 +133,5 @@ def test_a_failing_worker_is_reported():
 
 
 def test_every_suite_is_well_formed():
-    for case in _cpu.SUITES["all"]():
+    for case in [*_cpu.SUITES["all"](), *_demo._WORKLOADS.values()]:
         assert case.name and case.flops > 0 and 0 < case.nbytes < 2**30

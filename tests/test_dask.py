@@ -127,6 +127,28 @@ def test_result_chunks_stay_within_the_usual_size():
     check(product, a @ b)
 
 
+def test_a_large_sum_is_shared_among_tasks():
+    slabs, c = da.ones((64,) * 4, chunks=(8, 64, 64, 64)), np.ones((64, 64))
+    assert tmd.einsum("pqrs,pi,qj,rk,sl->ijkl", slabs, c, c, c, c).npartitions >= 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_networks(seed, monkeypatch):
+    monkeypatch.setattr(_chains, "_MOST_PRODUCTS_PER_LINK", 2)
+    monkeypatch.setattr("tilemul.dask._contractions._PRODUCT_COST", 0)  # so that any plan may win
+    monkeypatch.setattr("tilemul.dask._contractions._ELEMENT_COST", seed % 2)
+    rng = np.random.default_rng(seed)
+    sizes = dict(zip("abcde", rng.integers(1, 6, 5), strict=True))
+    terms = ["".join(rng.choice(list(sizes), rng.integers(4))) for _ in range(rng.integers(1, 5))]
+    output = "".join(x for x in rng.permutation(sorted(set("".join(terms)))) if rng.random() < 0.5)
+    broadcast = [rng.choice(list(sizes)) for _ in terms]
+    shapes = [[1 if x == b else sizes[x] for x in t] for t, b in zip(terms, broadcast, strict=True)]
+    arrays, lazy = small_integers(seed, *shapes)
+    subscripts = f"{','.join(terms)}->{output}"
+    with dask.config.set({"array.chunk-size": 64}):
+        check(tmd.einsum(subscripts, *lazy), np.einsum(subscripts, *arrays))
+
+
 def test_no_task_writes_to_its_inputs(links):
     (a, b), _ = small_integers(5, (6, 90), (90, 4))
     product = tmd.matmul(da.from_array(a, (3, 2)), da.from_array(b, (2, 4)))

@@ -34,6 +34,7 @@ struct Column {
 struct Epilogue {
   Scalar alpha, beta;
   bool scales, reads_c, conj_a, conj_b;
+  std::int8_t unit = -1;  // the operand, A or B, that is the number 1, when the other is only summed
 };
 
 // One kernel call: tiles of one shape, for every site, row tile and column tile. Each tile stays in
@@ -49,6 +50,7 @@ struct Sweep {
   Int site_count, row_tiles, column_tiles, segment_count;
   Int depth, a_step, b_step;
   Int partial_lanes;  // of a narrow tile's only vector, or of the dot kernel's last
+  bool b_is_whole;    // no vector of B steps back
   Epilogue epilogue;
 };
 using TileKernel = void (*)(const Sweep&);

@@ -74,15 +74,28 @@ struct Mover {
     }
   }
 
-  static void move(const Move& move, char* operand, char* packed) {
-    if (const Place* const end = move.whole + move.whole_count; move.whole_count) {
-      for (Int p = 0; p < move.place_count; ++p) {
-        char* const in_operand = operand + move.places[p].operand;
-        char* const in_packed = packed + move.places[p].packed;
-        for (const Place* vector = move.whole; vector != end; ++vector) {
-          move_vector(in_operand + vector->operand, in_packed + vector->packed);
-        }
+  // Several places at a time: more lines are in flight, and a panel is written in longer pieces.
+  template <int Count>
+  static TILEMUL_INLINE void move_whole(const Move& move, const Place* places, char* operand,
+                                        char* packed) {
+    char *in_operand[Count], *in_packed[Count];
+    TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
+      in_operand[i] = operand + places[i].operand, in_packed[i] = packed + places[i].packed;
+    }
+    const Place* const end = move.whole + move.whole_count;
+    for (const Place* vector = move.whole; vector != end; ++vector) {
+      const Place at = *vector;
+      TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
+        move_vector(in_operand[i] + at.operand, in_packed[i] + at.packed);
       }
+    }
+  }
+
+  static void move(const Move& move, char* operand, char* packed) {
+    if (move.whole_count) {
+      const Place *place = move.places, *const end = place + move.place_count;
+      for (; end - place >= 4; place += 4) move_whole<4>(move, place, operand, packed);
+      for (; place != end; ++place) move_whole<1>(move, place, operand, packed);
     }
     if (move.run >= kSide) return move_scattered<kSide>(move, operand, packed);
     if constexpr (kSide == 4) {

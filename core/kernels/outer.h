@@ -15,6 +15,7 @@ struct OuterTile {
   using Full = Plain<Math::kBytes>;
   static constexpr int kVectors = Width ? Width : 1;
   static constexpr int kParts = Math::kParts;
+  static constexpr Int kPanelStep = kVectors * kVectorBytes;
 
   template <class Stored>
   static TILEMUL_INLINE V read(const char* from, int vector, Int last, Int lanes) {
@@ -50,53 +51,83 @@ struct OuterTile {
     });
   }
 
+  static TILEMUL_INLINE void step(const char* const (&a)[Rows], Int in_a, const char* b, Int last,
+                                  Int last_in_b, Int lanes, V (&sums)[Rows][kVectors][kParts]) {
+    V b_vectors[kVectors];
+    TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
+      b_vectors[j] = read<StoredB>(b, j, last_in_b, lanes);
+    }
+    TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+      TILEMUL_UNROLL for (int p = 0; p < kParts; ++p) {
+        TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
+          const V a_vector = Lanewise ? Math::spread(read<Full>(a[i] + in_a, j, last, lanes), p)
+                                      : Math::broadcast(a[i] + in_a, p);
+          sums[i][j][p] = Math::step(a_vector, b_vectors[j], sums[i][j][p], p);
+        }
+      }
+    }
+  }
+
+  // Steps that are constants cost no instructions, which counts when a core's other hardware thread
+  // is busy too: a tenth of the time of a large product.
+  template <bool FixedA, bool FixedB>
   static TILEMUL_INLINE void tile(const Sweep& s, const char* const (&a)[Rows], const char* b,
                                   char* c, const Row* rows, const Column& column) {
     V sums[Rows][kVectors][kParts];
-    TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-      TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
-        TILEMUL_UNROLL for (int p = 0; p < kParts; ++p) sums[i][j][p] = V{};
-      }
+    TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors * kParts; ++i) {
+      sums[i / kParts / kVectors][i / kParts % kVectors][i % kParts] = V{};
     }
-    const Int a_step = s.a_step, b_step = s.b_step, lanes = s.partial_lanes;
-    const Int last = column.last, last_in_b = column.last_in_b;
+    const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
+    const Int lanes = s.partial_lanes, last = column.last;
+    const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : column.last_in_b;
+    constexpr int kUnroll = FixedA || FixedB ? 4 : 1;
     const Segment* const end = s.segments + s.segment_count;
     for (const Segment* segment = s.segments; segment != end; ++segment) {
       Int in_a = segment->a + (Lanewise ? column.a : 0);
       const char* in_b = b + segment->b;
-      Int steps = s.depth;
-      do {
-        V b_vectors[kVectors];
-        TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
-          b_vectors[j] = read<StoredB>(in_b, j, last_in_b, lanes);
+      const auto steps = [&](auto constant) __attribute__((always_inline)) {
+        constexpr int count = decltype(constant)::value;
+        TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
+          step(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
+               last_in_b, lanes, sums);
+          // One index for all rows, not a pointer each; and no loads hoisted into spills.
+          if (!FixedA || u + 1 == count) in_a += FixedA ? count * a_step : a_step;
+          if (!FixedB || u + 1 == count) in_b += FixedB ? count * b_step : b_step;
+          asm volatile("" : "+r"(in_a), "+r"(in_b));
         }
-        TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-          TILEMUL_UNROLL for (int p = 0; p < kParts; ++p) {
-            TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
-              const V a_vector = Lanewise ? Math::spread(read<Full>(a[i] + in_a, j, last, lanes), p)
-                                          : Math::broadcast(a[i] + in_a, p);
-              sums[i][j][p] = Math::step(a_vector, b_vectors[j], sums[i][j][p], p);
-            }
-          }
-        }
-        in_a += a_step;
-        asm("" : "+r"(in_a));  // one index for all rows, not a pointer each
-        in_b += b_step;
-      } while (--steps);
+      };
+      Int rounds = s.depth >> (kUnroll / 2);
+      do steps(std::integral_constant<int, kUnroll>());
+      while (--rounds);
+      for (Int left = s.depth & (kUnroll - 1); left; --left) steps(std::integral_constant<int, 1>());
     }
     write(s, rows, c, last, sums);
   }
 
-  static void sweep(const Sweep& s) {
+  template <bool FixedA, bool FixedB>
+  static __attribute__((noinline)) void tiles(const Sweep& s) {
     for (const Site* site = s.sites; site != s.sites + s.site_count; ++site) {
+      const char* const b = s.b + site->b;
+      char* const c = s.c + site->c;
       for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
         const char* a[Rows];
         TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) a[i] = s.a + site->a + rows[i].a;
         for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
-          tile(s, a, s.b + site->b + column->b, s.c + site->c + column->c, rows, *column);
+          tile<FixedA, FixedB>(s, a, b + column->b, c + column->c, rows, *column);
         }
       }
     }
+  }
+
+  static void sweep(const Sweep& s) {
+    // Only tiles that can keep the multipliers busy repay the code.
+    if constexpr (!Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
+                  2 * Rows * kVectors * kParts >= kRegisters) {
+      const bool fixed_a = s.a_step == Math::kBytes, fixed_b = s.b_step == kPanelStep && s.b_is_whole;
+      if (s.depth >= 4 && fixed_b) return fixed_a ? tiles<true, true>(s) : tiles<false, true>(s);
+      if (s.depth >= 4 && fixed_a) return tiles<true, false>(s);
+    }
+    tiles<false, false>(s);
   }
 };
 

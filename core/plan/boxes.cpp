@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "plan/cost.h"
+#include "plan/knob.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -133,20 +134,20 @@ void grow_boxes(Plan& plan, const BoxShape& whole, Int depth) {
   for (int operand : far) grower.grow_run(operand, orders[operand], 128, true);
 
   // B's box stays in L2 while rows of A pass through L1.
-  const Int b_elements = l2 / 2 / element;
+  const Int b_elements = l2 / (whole.rows <= knob("FEW", 64) ? knob("BFEW", 4) : knob("BDIV", 2)) / element;
   if (depth == 0) {
-    depth = std::clamp(b_elements / std::min<Int>(n, 1024 / element), Int{256}, 8192 / element);
+    depth = std::clamp(b_elements / std::min<Int>(n, 1024 / element), whole.rows <= knob("FEW", 64) ? knob("DFEW", 128) : knob("DMIN", 256), knob("DMAX", 8192) / element);
     if (plan.kernel == Kernel::lanewise) depth = 32;
   }
   grower.grow_role(Role::m, plan.tile_rows);
   grower.grow_role(Role::k, depth);
-  grower.grow_role(Role::m, whole.rows <= 64 ? 64 : 24);
+  grower.grow_role(Role::m, whole.rows <= 64 ? 64 : knob("ROWS", 24));
   const Int box_depth = plan.box().depth * (is_dot ? plan.box().lanes : 1);
   grower.grow_role(Role::n, std::min<Int>(b_elements / box_depth, 256));
 
   // What is left goes to long runs, which the memory system likes, and to dwarf a box's overhead.
-  grower.set_capacity(l2 / 4);
-  for (Int run : {512, 2048, 8192}) {
+  grower.set_capacity(l2 / knob("CAP", 4));
+  for (Int run : {Int{512}, Int{2048}, knob("MAXRUN", 8192)}) {
     for (int operand : far) {
       if (bytes[operand] * 16 >= bytes[far[0]])
         grower.grow_run(operand, orders[operand], run, false);
@@ -215,14 +216,14 @@ void bound_packed_boxes(Plan& plan) {
 
 void split_sum(Plan& plan) {
   const Int boxes = plan.output_boxes();
-  if (boxes >= kMaxChunks || plan.cycles < 2 * kCyclesPerThread) return;
+  if (boxes >= kMaxChunks / 2 || plan.cycles < 2 * kCyclesPerThread) return;
   Plan split = plan;
   split.packed[C] = true;
   const Int box_bytes = view_of(split, C).bytes;
   const double bytes = static_cast<double>(boxes * box_bytes);
   // Writing and adding a partial sum must stay a small part of the work.
   const double affordable = std::min({plan.cycles / kCyclesPerThread, kPartialBytes / bytes,
-                                      plan.cycles * 0.03 / (0.2 * bytes + 200)});
+                                      plan.cycles * (boxes >= 8 ? 0.01 : 0.03) / (0.2 * bytes + 200)});
   Int chunks = 1;
   while (chunks * boxes < kMaxChunks && 2.0 * static_cast<double>(chunks) <= affordable)
     chunks *= 2;

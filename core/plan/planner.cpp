@@ -3,6 +3,7 @@
 #include "plan/boxes.h"
 #include "plan/choices.h"
 #include "plan/cost.h"
+#include "plan/knob.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -35,13 +36,14 @@ void explore(const Problem& problem, const Isa& target, double slack, Keep keep)
   if (best < 20000) return;  // more planning would cost more than it could save
   for (int i = 0; i < scores.size(); ++i) {
     if (scores[i] > best * slack || choices[i].kernel == Kernel::dot) continue;
-    for (Int depth : {8, 32, 96}) {
+    for (Int depth : {knob("D1", 8), Int{32}, Int{96}}) {
       if (2 * depth <= problem.extent_of(Role::k)) score(choices[i], depth);
     }
   }
 }
 
 void finish(Plan& plan) {
+  for (int operand : {A, B, C}) plan.packed[operand] |= knob("PACK", 0) >> operand & 1;
   bound_packed_boxes(plan);
   split_sum(plan);
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);

@@ -55,6 +55,7 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
                  [&](Column x, int i) { return Column{0, x.b + b[i], x.c + c[i], 0, 0}; });
   list_segments(plan, views, extents, lanes);
 
+  b_is_whole_ = views.of[B].panel_bytes > 0 || lanes % plan.vector_lanes() == 0;
   std::vector<Place> packed_b;
   ShortList<Band> column_bands;
   if (plan.kernel == Kernel::dot) {
@@ -223,6 +224,7 @@ void Box::multiply(const char* a, const char* b, char* c, const Segment* segment
   sweep.a = a, sweep.b = b, sweep.c = c;
   sweep.segments = segments, sweep.segment_count = segment_count;
   sweep.depth = depth_, sweep.a_step = a_step_, sweep.b_step = b_step_;
+  sweep.b_is_whole = b_is_whole_;
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
   const Int lines = ahead.lines() ? ceil_div(ahead.lines(), static_cast<Int>(passes_.size())) : 0;

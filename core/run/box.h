@@ -71,6 +71,7 @@ class Box {
   std::vector<Segment> segments_;
   std::vector<Pass> passes_;
   Int depth_ = 1, a_step_ = 0, b_step_ = 0;
+  bool b_is_whole_ = false;
 };
 
 }  // namespace tilemul

@@ -32,9 +32,11 @@ class Prefetcher {
   void fetch(Int lines) {
     while (lines > 0) {
       if (line_ >= end_ && !next_run()) return;
-      for (; line_ < end_ && lines > 0; line_ += 64, --lines) {
-        __builtin_prefetch(reinterpret_cast<const char*>(line_), 0, 2);
-      }
+      std::uintptr_t line = line_;
+      const std::uintptr_t end = std::min<std::uintptr_t>(end_, line + lines * 64);
+      for (; line < end; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2);
+      lines -= static_cast<Int>((line - line_) / 64);
+      line_ = line;
     }
   }
 

@@ -67,7 +67,7 @@ Product::Product(const Plan& plan, int threads, int inputs)
     const bool is_far =
         footprint.bytes > static_cast<double>(plan_.target->l2_bytes) * knob("FAR", 2);
     views_.prefetch[operand] =
-        is_far && footprint.run_bytes <= knob("RUN", 1 << 30) && (knob("PF", 7) >> operand & 1);
+        is_far && footprint.run_bytes <= (plan_.packed[operand] ? knob("PRUN", 1 << 30) : knob("RUN", 512)) && (knob("PF", 7) >> operand & 1);
   }
   boxes_.reserve(grid_.shapes());
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
@@ -129,6 +129,8 @@ void Product::run(const Arguments& arguments) const {
             epilogue_of(plan_, alpha, arguments.beta),
             epilogue_of(plan_, alpha, kZero),
             epilogue_of(plan_, alpha, kOne)};
+
+  if (input_count == 1) call.first.unit = call.fresh.unit = call.later.unit = !plan_.swapped_operands;
 
   const Int boxes = grid_.result.count(), items = boxes * plan_.k_chunks;
   if (items == 1 && grid_.sum.count() == 1 && scratch_bytes == 0) {

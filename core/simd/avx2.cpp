@@ -9,8 +9,16 @@ namespace {
 
 constexpr int kRegisters = 16;
 
-TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
-TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
+// Given the intrinsic's three forms, GCC rotates the sums of an unrolled loop through the
+// registers, and spills some. This form keeps each where it is.
+TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
+TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) {
+  asm("vfmadd231pd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
 TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) {
   return (U64)_mm256_mul_epu32((__m256i)a, (__m256i)b);
 }

@@ -11,6 +11,7 @@ from tilemul._sparse._matrix import BlockSparse
 from tilemul._sparse._sampled import sampled_matmul
 from tilemul._sparse._scores import block_norms, block_scores
 from tilemul._threads import get_num_threads, set_num_threads
+from tilemul._tuning._tune import tune
 from tilemul._version import __version__
 
 __all__ = [
@@ -34,5 +35,6 @@ __all__ = [
     "set_num_threads",
     "tensordot",
     "transpose",
+    "tune",
     "vecdot",
 ]

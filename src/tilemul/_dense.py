@@ -19,14 +19,16 @@ from tilemul._sparse._matrix import BlockSparse
 Options = tuple[_forms.Labeller, Any, Any, Any, Any]
 
 
-def _through_numpy(given: Options, form: _forms.Form, dtype: _dtypes.DType, order: Any) -> Any:
+def _through_numpy(
+    given: Options, form: _forms.Form, dtype: _dtypes.DType, order: Any
+) -> Callable[..., Any]:
     def product(a: NDArray[Any], b: NDArray[Any]) -> Any:
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
         if given[0] is _forms.matmul:
             return np.matmul(a, b, order=order)
         if form.conj_a and dtype.kind in "cO":
             a = a.conj()
-        result = _numpy_route.contract(a, form.a, b, form.b, form.out)
+        result = np.asarray(_numpy_route.contract(a, form.a, b, form.b, form.out), order="C")
         return result if result.ndim or given[0] is _forms.tensordot else result[()]
 
     return _numpy_route.scaled(product, dtype)
@@ -66,7 +68,7 @@ def matmul(
     a: ArrayLike | BlockSparse,
     b: ArrayLike | BlockSparse,
     /,
-    out: NDArray[Any] | None = None,
+    out: NDArray[Any] | tuple[NDArray[Any] | None] | None = None,
     *,
     alpha: complex = 1,
     beta: complex = 0,

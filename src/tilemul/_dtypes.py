@@ -13,6 +13,7 @@ DType = np.dtype[Any]
 
 _FLOAT16, _FLOAT32, _INT32 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
 _KERNEL_CODES = "fdFDe" + np.typecodes["AllInteger"]
+_NUMBERS = int, float, complex, np.number
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
 
@@ -22,6 +23,15 @@ def is_bfloat16(dtype: DType) -> bool:
 
 def has_kernel(dtype: DType) -> bool:
     return (dtype.char in _KERNEL_CODES and dtype.isbuiltin != 2) or is_bfloat16(dtype)
+
+
+def is_number(dtype: DType) -> bool:
+    return dtype.kind in "biufcO" or is_bfloat16(dtype)
+
+
+def is_plain(dtype: DType) -> bool:
+    """Whether a product can have this type."""
+    return dtype.isnative and is_number(dtype)
 
 
 def is_readable(dtype: DType) -> bool:
@@ -54,8 +64,8 @@ def _result_type(
 ) -> DType:
     named = [(f"operand {i}", operand) for i, operand in enumerate(operands)]
     for name, given in (*named, ("out", out), ("dtype", dtype)):
-        if given is not None and given.kind not in "biufcO" and not is_bfloat16(given):
-            raise TypeError(f"{name} has type {given}, which is not a number")
+        if given is not None and not is_number(given):
+            raise TypeError(f"{name} has type {given}, for which there is no product")
     if dtype is None:
         dtype = _promote((*operands, out) if widens and out is not None else operands)
     if not dtype.isnative:
@@ -90,26 +100,34 @@ def _needs_numpy(result: DType, stored: tuple[DType, ...]) -> bool:
     return not (has_kernel(result) and all(map(is_readable, stored)))
 
 
+def is_unscaled(alpha: Any, beta: Any) -> bool:
+    are_numbers = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)
+    return are_numbers and (alpha, beta) == (1, 0)
+
+
+def _misfit(name: str, value: Any, dtype: DType) -> TypeError:
+    return TypeError(f"{name}={value!r} does not fit a product of type {dtype}")
+
+
 def scalar_parts(name: str, value: Any, dtype: DType) -> tuple[float, float, int]:
     """`alpha` or `beta` as (real, imaginary, 64-bit integer), if a product of `dtype` holds it."""
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Complex):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    misfit = TypeError(f"{name}={value!r} does not fit a product of type {dtype}")
     try:
         number = complex(value)
     except OverflowError:
-        raise misfit from None
+        raise _misfit(name, value, dtype) from None
     if number.imag and dtype.kind != "c":
-        raise misfit
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        if not number.real.is_integer() or not limits.min <= int(value.real) <= limits.max:
-            raise misfit
+        raise _misfit(name, value, dtype)
+    if dtype.kind in "biu":
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not number.real.is_integer() or not least <= int(value.real) <= most:
+            raise _misfit(name, value, dtype)
         return number.real, 0.0, (int(value.real) + 2**63) % 2**64 - 2**63
     if has_kernel(dtype) and cmath.isfinite(number):
         largest = float(np.finfo(accumulator(dtype)).max)
         if max(abs(number.real), abs(number.imag)) > largest:
-            raise misfit
+            raise _misfit(name, value, dtype)
     return number.real, number.imag, 0

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tilemul import _einsum_steps, _native, _numpy_route, _path, _slicing, _steps, _subscripts
+from tilemul import (
+    _dtypes,
+    _einsum_steps,
+    _native,
+    _numpy_route,
+    _path,
+    _slicing,
+    _steps,
+    _subscripts,
+)
 from tilemul._einsum_steps import Einsum
 from tilemul._geometry import Strided
 
 Runner = _native.Call | Callable[..., Any]
+
+_LETTERS = {str(i): letter for i, letter in enumerate(sorted(string.ascii_letters))}
 
 
 def _through_numpy(einsum: Einsum) -> Runner:
@@ -44,7 +56,7 @@ def _as_view(einsum: Einsum, given: Sequence[Any]) -> Runner:
     copying = (*given[:3], "C", *given[4:])
 
     def view(out: None, alpha: Any, beta: Any, operand: NDArray[Any]) -> Any:
-        if not (isinstance(alpha, int) and isinstance(beta, int) and (alpha, beta) == (1, 0)):
+        if not _dtypes.is_unscaled(alpha, beta):
             return _calls(out, alpha, beta, copying, operand)
         result, left = operand, list(labels)
         for label in output:
@@ -118,9 +130,13 @@ def einsum_path(
     equation = _subscripts.parse(subscripts, tuple(map(len, shapes)))
     strategy = _path.strategy(optimize, memory_limit)
     sizes = _subscripts.label_sizes(equation, shapes)
+    path = _path.find_path(equation, shapes, strategy)
+    steps = _path.pairwise_steps(equation, shapes, strategy)
+    if not isinstance(subscripts, str):
+        equation = _in_letters(equation)
 
     terms, rows, flops, largest = list(equation.inputs), [], 0, 0
-    for reads, labels in _path.pairwise_steps(equation, shapes, strategy):
+    for reads, labels in steps:
         step = equation._replace(inputs=tuple(terms[read] for read in reads), output=labels)
         involved = set().union(*step.inputs)
         flops += len(reads) * math.prod(sizes[label] for label in involved)
@@ -136,7 +152,12 @@ def einsum_path(
         "scaling  step",
         *rows,
     ]
-    return ["einsum_path", *_path.find_path(equation, shapes, strategy)], "\n".join(report)
+    return ["einsum_path", *path], "\n".join(report)
+
+
+def _in_letters(equation: _subscripts.Equation) -> _subscripts.Equation:
+    """NumPy's report spells the integer labels 0 to 51 as A to Z and a to z."""
+    return equation._replace(names=tuple(_LETTERS.get(name, name) for name in equation.names))
 
 
 def _scientific(count: int) -> str:

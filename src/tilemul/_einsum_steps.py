@@ -40,7 +40,9 @@ def options(
 ) -> Options:
     if conj is not None:
         flags = tuple(conj) if np.iterable(conj) else None
-        if flags is None or any(flag not in (True, False) for flag in flags):
+        if flags is None or not all(
+            isinstance(flag, (int, np.bool_, np.integer)) for flag in flags
+        ):
             raise TypeError(f"conj must hold one bool for each operand, not {conj!r}")
         conj = tuple(map(bool, flags))
     return Options(subscripts, dtype, casting, order, _path.strategy(optimize, memory_limit), conj)
@@ -58,7 +60,9 @@ def _is_one_step(equation: Equation) -> bool:
 class Einsum:
     """One einsum on operands of given geometry, with its options checked."""
 
-    def __init__(self, given: Sequence[Any], out: Strided | None, operands: Sequence[Strided]):
+    def __init__(
+        self, given: Sequence[Any], out: Strided | None, operands: Sequence[Strided]
+    ) -> None:
         subscripts, dtype, casting, order, strategy, conj = given
         self.operands, self.out = operands, out
         self.shapes = [operand.shape for operand in operands]
@@ -70,6 +74,10 @@ class Einsum:
             raise ValueError(f"conj has {len(self.conj)} flags for {len(operands)} operands")
         dtypes = tuple([operand.dtype for operand in operands])
         out_dtype = None if out is None else out.dtype
+        if len(dtypes) == 1 and dtype is None and not _dtypes.is_plain(dtypes[0]):
+            self.dtype, self.needs_numpy = dtypes[0], not _dtypes.has_kernel(dtypes[0])
+            if self.view() is not None:  # which needs no arithmetic, and so takes any type
+                return
         self.dtype = _dtypes.result_type(dtypes, out_dtype, dtype, casting, True)
         self.needs_numpy = _dtypes.needs_numpy(self.dtype, dtypes, out_dtype)
 
@@ -105,7 +113,7 @@ class Einsum:
     def steps(self) -> list[Step]:
         contractions = self.contractions()
         arrays, terms, conj = list(self.operands), list(self.equation.inputs), list(self.conj)
-        steps = []
+        steps: list[Step] = []
         for reads, labels in contractions:
             first, second = reads[0], reads[-1]
             a, b = arrays[first], arrays[second] if len(reads) == 2 else None

@@ -69,9 +69,11 @@ def matmul(a: Strided, b: Strided, out: Strided | None, _: None) -> Form:
     if out is not None:
         core = left[-2:-1] + (right[-1:] if columns else ())
         stack = np.broadcast_shapes(left[:-2], right[:-2]) if stack_rank else ()
-        # As in NumPy, the stack of out may be larger still.
+        # As in NumPy, the stack of out may be larger still, or lack leading axes of size 1.
         given = out.shape[: max(len(out.shape) - len(core), 0)]
         stack = (1,) * (len(given) - len(stack)) + stack
+        while len(stack) > len(given) and stack[0] == 1:
+            stack = stack[1:]
         if len(given) == len(stack):
             stack = tuple(big if x == 1 else x for x, big in zip(stack, given, strict=True))
         check_out("matmul", out.shape, stack + core)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tilemul import _dense, _dtypes, _einsum_steps, _forms, _native, _slicing, _subscripts
 from tilemul._geometry import Geometry, Strided, dense, geometry_of, memory_order, nbytes
-from tilemul._overlap import overlap, overlaps_itself
+from tilemul._overlap import OverlapFinder, overlaps_itself
 from tilemul._sparse import _products
 from tilemul._sparse._matrix import BlockSparse
 from tilemul._steps import Step
@@ -68,6 +68,7 @@ class Graph:
     def __init__(self) -> None:
         self._identity = object()
         self._bound: dict[tuple[int, Geometry], _Buffer] = {}  # by address and geometry
+        self._overlaps: OverlapFinder[_Buffer] = OverlapFinder()
         self._temporaries: list[_Buffer] = []
         self._steps: list[_Recorded] = []
         self._program: tuple[_native.Call, list[NDArray[Any]]] | None = None
@@ -127,7 +128,7 @@ class Graph:
         if _slicing.chunks_within_limit(einsum):
             raise ValueError("no order of contraction fits memory_limit, and a graph cannot slice")
         if (view := einsum.view()) is not None:
-            if alpha == 1 and beta == 0:
+            if view.shape and _dtypes.is_unscaled(alpha, beta):
                 return Temporary(self._identity, bound[0]._buffer, view)
             given = given._replace(order="C")
 
@@ -149,10 +150,9 @@ class Graph:
         key = array.ctypes.data, geometry_of(array)
         if (buffer := self._bound.get(key)) is None:
             buffer = _Buffer(f"array{len(self._bound)}", array)
-            for other in self._bound.values():
-                if other.array is not None and overlap(array, other.array):
-                    buffer.aliases.append(other)
-                    other.aliases.append(buffer)
+            for other in self._overlaps.add(array, buffer):
+                buffer.aliases.append(other)
+                other.aliases.append(buffer)
             self._bound[key] = buffer
         return Temporary(self._identity, buffer, key[1])
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy import einsum  # bound now, since a program may put ours in its place
 from numpy.typing import NDArray
 
 from tilemul import _dtypes
@@ -18,8 +19,6 @@ def scaled(product: Callable[..., Any], dtype: _dtypes.DType) -> Callable[..., A
         if dtype.kind == "O":
             return value
         _dtypes.scalar_parts(name, value, dtype)
-        if dtype.kind == "b" and value not in (0, 1):
-            raise TypeError(f"{name}={value!r} does not fit a product of type bool")
         return dtype.type(value if dtype.kind == "c" else value.real)
 
     def run(out: NDArray[Any] | None, alpha: Any, beta: Any, *operands: NDArray[Any]) -> Any:
@@ -54,7 +53,7 @@ def contract(
     if b is not None:
         arguments += [b, renumbered(b_labels)]
     present = tuple(label for label in labels if label in numbers)
-    product = np.einsum(*arguments, renumbered(present))
+    product = einsum(*arguments, renumbered(present))
     if not present:
         result = np.empty((), a.dtype)
         result[()] = product

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from bisect import bisect_left
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilemul._geometry import Strided
+
+_Tag = TypeVar("_Tag")
 
 _MAX_WORK = 10_000  # the exact question is NP-complete
 
@@ -25,3 +28,31 @@ def overlaps_itself(array: Strided) -> bool:
                 return True
             reach += stride * (extent - 1)
     return False
+
+
+class OverlapFinder(Generic[_Tag]):
+    """A growing set of arrays, sorted by address, so that a new one meets only its neighbours."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._entries: list[tuple[int, NDArray[Any], _Tag]] = []  # the end, the array, its tag
+        self._longest = 0
+
+    def add(self, array: NDArray[Any], tag: _Tag) -> list[_Tag]:
+        """Returns the tags of the earlier arrays that this one overlaps."""
+        if array.size == 0:
+            return []
+        reaches = [stride * (n - 1) for stride, n in zip(array.strides, array.shape, strict=True)]
+        start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+        end = start + sum(map(abs, reaches)) + array.itemsize
+        near = slice(*(bisect_left(self._starts, x) for x in (start - self._longest, end)))
+        found = [
+            other_tag
+            for other_end, other, other_tag in self._entries[near]
+            if other_end > start and overlap(array, other)
+        ]
+        at = bisect_left(self._starts, start)
+        self._starts.insert(at, start)
+        self._entries.insert(at, (end, array, tag))
+        self._longest = max(self._longest, end - start)
+        return found

@@ -35,9 +35,9 @@ def _limit(memory_limit: Any) -> int | str | None:
         return "max_input" if memory_limit == "max_input" else None
     if not isinstance(memory_limit, numbers.Real):
         raise TypeError(f"memory_limit must be a number of elements, not {memory_limit!r}")
-    if not float(memory_limit) >= 1:
-        raise ValueError(f"memory_limit must be at least 1 element, not {memory_limit!r}")
-    return math.floor(memory_limit)
+    if not float(memory_limit) >= 0:
+        raise ValueError(f"memory_limit cannot be {memory_limit!r} elements")
+    return int(float(memory_limit))
 
 
 def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
@@ -78,12 +78,17 @@ def _search(
     if len(terms) <= 2:
         return (tuple(range(len(terms))),)
     symbols = {label: parser.get_symbol(label) for label in frozenset().union(*terms)}
-    path = how(
+    network = (
         [frozenset(map(symbols.__getitem__, term)) for term in terms],
         frozenset(symbols[label] for label in output if label in symbols),
         {symbol: max(sizes[label], 1) for label, symbol in symbols.items()},
-        limit,
     )
+    try:
+        path = how(*network, limit)
+    except RuntimeError:  # "dp" gives up if no order fits; slicing then keeps the limit
+        if limit is None:
+            raise
+        path = how(*network, None)
     return tuple(tuple(step) for step in path)
 
 

@@ -102,7 +102,7 @@ def parse(subscripts: Subscripts, ranks: tuple[int, ...]) -> Equation:
         if ellipses > 1:
             raise ValueError(f"the labels of operand {i} hold more than one ellipsis")
         if unnamed < 0 or (unnamed and not ellipses):
-            labels = "".join("..." if label is ... else f"{label} " for label in term).strip()
+            labels = " ".join("..." if x is ... else str(x) for x in term[: MAX_RANK + 2])
             raise ValueError(f"operand {i} has {rank} axes, which its labels ({labels}) do not fit")
         inputs.append(_expand(term, unnamed))
         broadcast_rank = max(broadcast_rank, unnamed)

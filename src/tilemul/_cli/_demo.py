@@ -11,7 +11,7 @@ from tilemul._cli._cases import Case, Einsum, Matmul, Sparse
 from tilemul._cli._race import Race
 from tilemul._progress import Progress
 
-_TRIPLES = (24, 12, 12, 24), (12, 12, 12, 24)
+_TRIPLES = (24, 24, 12, 24), (12, 12, 12, 24)
 _WORKLOADS: dict[str, Case] = {
     "Square matrices, 1024 a side": Matmul("demo", (1024, 1024), (1024, 1024)),
     "A 4096-wide layer on 4 tokens": Matmul("demo", (4, 4096), (4096, 4096), transposed="b"),
@@ -19,7 +19,7 @@ _WORKLOADS: dict[str, Case] = {
     "Attention scores, 12 heads": Einsum(
         "demo", "bqhd,bkhd->bhqk", ((8, 128, 12, 64),) * 2, "float32"
     ),
-    "Coupled-cluster triples": Einsum("demo", "dgab,efcg->abcdef", _TRIPLES, order="C"),
+    "Coupled-cluster triples": Einsum("demo", "aged,cbfg->fedcba", _TRIPLES, order="C"),
     "A two-qubit gate on 20 qubits": Einsum(
         "demo", "aibjc,xyij->axbyc", ((64, 2, 64, 2, 64), (2, 2, 2, 2)), "complex128"
     ),

@@ -25,7 +25,7 @@ def as_gate(gate: Any, nblocks: int) -> NDArray[np.float64]:
         raise TypeError(f"gate must hold real numbers, not {gate.dtype}")
     if gate.shape != (nblocks,):
         raise ValueError(f"gate must have one number a block, shape ({nblocks},), not {gate.shape}")
-    return np.require(gate, np.float64, "CA")  # type: ignore[no-any-return, unused-ignore]
+    return np.require(gate, np.float64, ["C", "A"])
 
 
 def sparse_result_type(

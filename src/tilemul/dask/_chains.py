@@ -20,14 +20,11 @@ from numpy.typing import NDArray
 import tilemul as tm
 from tilemul import _native
 from tilemul._subscripts import Labels
-from tilemul.dask._chunking import Chunks, aligned
+from tilemul.dask._chunking import LEAST_TASK_BYTES, WANTED_CHAINS, Chunks, aligned
 
 # A link must copy the sum that it is handed, so it takes operands of several times that size.
 _OPERANDS_PER_SUM = 2
-_LEAST_LINK_BYTES = 8 << 20  # less is not worth a visit to the scheduler
 _MOST_PRODUCTS_PER_LINK = 16
-# Chains run side by side. The count is fixed, so that the bits do not depend on the cluster.
-_WANTED_CHAINS = 8
 _MOST_LINKS_PER_CHAIN = 8
 
 
@@ -80,10 +77,10 @@ def _chains(
     summands: list[tuple[int, ...]], operand_bytes: int, sum_bytes: int, results: int
 ) -> list[Sequence[Any]]:
     """Group the summands of one result chunk into links, and those into chains."""
-    wanted_bytes = max(_OPERANDS_PER_SUM * sum_bytes, _LEAST_LINK_BYTES)
+    wanted_bytes = max(_OPERANDS_PER_SUM * sum_bytes, LEAST_TASK_BYTES)
     per_link = min(-(-wanted_bytes // operand_bytes), _MOST_PRODUCTS_PER_LINK)
     links = _split(summands, per_link)
-    per_chain = len(links) * results // _WANTED_CHAINS
+    per_chain = len(links) * results // WANTED_CHAINS
     return _split(links, min(max(per_chain, 2), _MOST_LINKS_PER_CHAIN))
 
 

@@ -74,9 +74,15 @@ def _evaluate(
     if 0 in sizes:
         return da.zeros([sizes[label] for label in equation.output], dtype=result_type)
 
-    # Pairwise stages spare arithmetic; one stage, in which each task follows a path of its own
-    # over its chunks, spares traffic. That wins where only one operand is cut.
-    if len(plans[0]) > 1 and strategy.how is True:
+    if len(arrays) > 2 and strategy.how is True:
+        # The path that suits one chunk of each operand sums the labels that are cut last.
+        chunks = common_chunks([x.chunks for x in arrays], equation.inputs, (), 1)
+        pieces = [
+            [min(size, max(2, *chunks[label])) for size, label in zip(shape, term, strict=True)]
+            for shape, term in zip(shapes, equation.inputs, strict=True)
+        ]
+        plans.append(_path.pairwise_steps(equation, pieces, strategy))
+        # Or one stage, in which each task follows that whole path: more arithmetic, less traffic.
         plans.append((Contraction(tuple(range(len(arrays))), equation.output),))
     options = [_stages(equation, arrays, steps, accumulator.itemsize) for steps in plans]
     stages = min(options, key=lambda stages: sum(map(_cost, stages)))

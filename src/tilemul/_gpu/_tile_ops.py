@@ -1,0 +1,65 @@
+"""The steps that all kernels share: addressing, loading, multiplying and storing a tile."""
+
+# mypy: allow-untyped-decorators
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def multiple(value: tl.tensor, grain: tl.constexpr) -> tl.tensor:
+    """`value`, which `grain` divides, in a form from which the compiler can prove that it does.
+
+    Triton by itself notes only multiples of 16, and would load a row of 24 halves one by one.
+    """
+    return value // grain * grain
+
+
+@triton.jit
+def offsets(walk: tl.tuple, index: tl.tensor) -> tl.tensor:
+    offset = tl.zeros_like(index)
+    for axis in tl.static_range(len(walk.strides)):
+        position = index
+        if axis < len(walk.extents):
+            extent = multiple(walk.extents[axis], walk.grain if walk.unit and axis == 0 else 1)
+            position = index % extent
+            index = index // extent
+        if walk.unit and axis == 0:
+            offset += position
+        else:
+            offset += position * multiple(walk.strides[axis], walk.grain)
+    return offset
+
+
+@triton.jit
+def inside(walk: tl.tuple, index: tl.tensor) -> tl.tensor:
+    return index < multiple(walk.size, walk.grain if walk.unit else 1)
+
+
+@triton.jit
+def locate(
+    base: tl.tensor, rows: tl.tuple, row: tl.tensor, cols: tl.tuple, col: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers of a tile, and which of them lie inside the tensor."""
+    pointers = base + offsets(rows, row)[:, None] + offsets(cols, col)[None, :]
+    return pointers, inside(rows, row)[:, None] & inside(cols, col)[None, :]
+
+
+@triton.jit
+def multiply_add(total: tl.tensor, a: tl.tensor, b: tl.tensor, mode: tl.constexpr) -> tl.tensor:
+    if mode == "half":
+        total = tl.dot(a, b, total)
+    else:
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=mode)
+    return total
+
+
+@triton.jit
+def store(
+    pointers: tl.tensor, mask: tl.tensor, total: tl.tensor, alpha: tl.tensor, beta: tl.tensor
+) -> None:
+    """Write alpha * total + beta * out, rounded once. `beta` is None where out is not read."""
+    total *= alpha
+    if beta is not None:
+        total += beta * tl.load(pointers, mask).to(tl.float32)
+    tl.store(pointers, total.to(pointers.dtype.element_ty), mask)

@@ -1,0 +1,127 @@
+"""Addressing: how a kernel finds the elements of a tensor from one flat index per tile side.
+
+A side of a tile runs over a group of axes, innermost first. A `Walk` turns the flat index of such
+a group into one tensor's offsets, so no kernel needs a permuted copy.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+VECTOR_BYTES = 16
+
+
+class Axis(NamedTuple):
+    extent: int
+    strides: tuple[int, ...]  # in elements, one for each tensor of the kernel
+
+
+Group = tuple[Axis, ...]
+
+
+class Walk(NamedTuple):
+    """A kernel argument. The extents and strides are run-time values, so shapes share code."""
+
+    size: int
+    extents: tuple[int, ...]  # of all but the outermost axis
+    strides: tuple[int, ...]
+    unit: tl.constexpr  # the innermost stride is 1
+    grain: tl.constexpr  # elements in a vector: divides the unit run and every other stride
+
+
+def size_of(group: Sequence[Axis]) -> int:
+    return math.prod(axis.extent for axis in group)
+
+
+@functools.lru_cache(maxsize=1024)
+def walks(dtype: torch.dtype, which: int, *groups: Group, scalar: int = 0) -> tuple[Walk, ...]:
+    """One walk per group for the tensor whose strides are number `which` of each axis.
+
+    A tile takes a single index of the first `scalar` groups, so no vector runs along them.
+    """
+    steps = [[(axis.extent, axis.strides[which]) for axis in group] for group in groups]
+    steps = [_fuse(group) for group in steps]
+    unit = next((group for group in steps[scalar:] if group[0][1] == 1), None)
+    grain = 1
+    if unit is not None:
+        others = [stride for group in steps for _, stride in group[group is unit :]]
+        grain = math.gcd(VECTOR_BYTES // dtype.itemsize, unit[0][0], *others)
+    return tuple(
+        Walk(
+            math.prod(extent for extent, _ in group),
+            tuple(extent for extent, _ in group[:-1]),
+            tuple(stride for _, stride in group),
+            tl.constexpr(group is unit),
+            tl.constexpr(grain),
+        )
+        for group in steps
+    )
+
+
+def _fuse(steps: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join neighbours that one tensor crosses at a single stride; each axis costs a division."""
+    if any(extent == 0 for extent, _ in steps):
+        return [(0, 0)]
+    fused: list[tuple[int, int]] = []
+    for extent, stride in steps:
+        if fused and stride == fused[-1][0] * fused[-1][1]:
+            fused[-1] = (fused[-1][0] * extent, fused[-1][1])
+        elif extent > 1:
+            fused.append((extent, stride))
+    return fused or [(1, 0)]
+
+
+def index_type(*reaches: int) -> tl.dtype:
+    """32-bit arithmetic, unless an offset or a flat index outgrows it."""
+    # The margin is for the last tile and the last split, which run past the end.
+    return tl.int64 if max(reaches) >= 2**31 - 2**24 else tl.int32
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((extent - 1) * stride for extent, stride in pairs)
+
+
+class Order(NamedTuple):
+    """One group of axes, as each of the two tensors that share it steps through it."""
+
+    first: Group
+    second: Group
+    swap: tuple[int, int]  # the two innermost extents, which `second` exchanges; (1, 1) for none
+
+
+def arrange(group: Sequence[Axis], pair: tuple[int, int], sizes: Sequence[int], tile: int) -> Order:
+    """Order a group so that both tensors of `pair` move whole vectors, the larger one above all.
+
+    Where their unit strides lie on different axes, a tile takes a piece of both, and the kernel
+    exchanges the two pieces on the chip.
+    """
+    smaller, larger = sorted(pair, key=lambda which: sizes[which])
+    axes = sorted(group, key=lambda axis: axis.strides[larger] or math.inf)
+    units = [next((axis for axis in axes if axis.strides[w] == 1), None) for w in pair]
+    first, second = units
+    if first and second and first is not second and sizes[larger] < 8 * sizes[smaller]:
+        inner = math.gcd(first.extent, 8)
+        outer = math.gcd(second.extent, tile // inner)
+        if inner > 1 and outer > 1:
+            pieces = [Axis(inner, first.strides), Axis(outer, second.strides)]
+            rest = [
+                _beyond(axis, inner if axis is first else outer if axis is second else 1)
+                for axis in axes
+            ]
+            return Order((*pieces, *rest), (*pieces[::-1], *rest), (inner, outer))
+    lead = units[pair.index(larger)] or units[pair.index(smaller)]
+    axes.sort(key=lambda axis: axis is not lead)
+    return Order(tuple(axes), tuple(axes), (1, 1))
+
+
+def _beyond(axis: Axis, piece: int) -> Axis:
+    """What is left of an axis once its innermost `piece` elements are an axis of their own."""
+    return Axis(axis.extent // piece, tuple(stride * piece for stride in axis.strides))

@@ -1,0 +1,267 @@
+"""The block-sparse layer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemul import layouts
+from tilemul._sparse._layout import Layout, PairLike, as_block, block_grid, count_at_density
+from tilemul._sparse._matrix import _check_layout
+from tilemul.torch import _initial, _sparse
+from tilemul.torch._index import new_index, pattern_of, without_overhang
+from tilemul.torch._weight import Weight
+
+STATE_FORMAT = 1
+
+
+class BlockSparseLinear(nn.Module):
+    """`nn.Linear` with a block-sparse weight of shape (out_features, in_features).
+
+    Give a `layout`, or a `density` for a random one that follows `torch.manual_seed`; with
+    neither, every block is stored. `gated` adds a learned factor per block.
+    """
+
+    index: Tensor  # the block rows and block columns
+    geometry: Tensor  # the state's format, out_features, in_features
+    _layout: Layout
+    bias: nn.Parameter | None
+    gate: nn.Parameter | None
+    gain: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        density: float | None = None,
+        layout: Layout | None = None,
+        block: PairLike = 32,
+        gated: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        shape = (out_features, in_features)
+        if layout is None:
+            layout = _random_layout(shape, 1 if density is None else density, block)
+        elif density is not None:
+            raise ValueError("give either density or layout, not both")
+        _check_layout(layout)
+        if layout.shape != shape:
+            raise ValueError(
+                f"the layout has shape {layout.shape} but (out_features, in_features) is {shape}"
+            )
+        self.out_features, self.in_features = layout.shape
+        self.values = nn.Parameter(torch.empty(layout._values_shape, device=device, dtype=dtype))
+        values = self.values.detach()
+        self.bias = nn.Parameter(values.new_empty(out_features)) if bias else None
+        self.gate = nn.Parameter(values.real.new_empty(layout.nblocks)) if gated else None
+        self.gain = None
+        self.register_buffer("index", None)
+        self.register_buffer("geometry", None)
+        self._probe: Tensor | None = None  # set by Rewiring; see `_sparse_ops.apply`
+        self._set_layout(layout)
+        self.reset_parameters()
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, density: float = 1.0, block: PairLike = 32, *, gated: bool = False
+    ) -> BlockSparseLinear:
+        """A copy of `linear` that keeps its blocks of largest Frobenius norm."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, not {type(linear).__name__}")
+        weight, block = linear.weight.detach(), as_block(block)
+        if weight.is_meta:
+            raise ValueError("the weight is on the meta device, so it has no strongest blocks")
+        shape = (weight.shape[0], weight.shape[1])
+        grid = block_grid(shape, block)
+        padded = nn.functional.pad(weight, (0, -shape[1] % block[1], 0, -shape[0] % block[0]))
+        tiles = padded.reshape(grid[0], block[0], grid[1], block[1]).transpose(1, 2)
+        kept = strongest(norms_of(tiles).flatten(), _block_count(density, grid))
+        layout = Layout._from_positions(kept.cpu().numpy(), block, shape)
+        # Made on the meta device, it draws no random numbers only to overwrite them.
+        options: dict[str, Any] = {"gated": gated, "device": "meta", "dtype": weight.dtype}
+        layer = cls(shape[1], shape[0], linear.bias is not None, layout=layout, **options)
+        layer.to_empty(device=weight.device).train(linear.training)
+        layer.values.requires_grad_(linear.weight.requires_grad)
+        with torch.no_grad():
+            layer.values.copy_(tiles[layer.index[0], layer.index[1]])
+            if layer.gate is not None:
+                layer.gate.fill_(1)
+            if layer.bias is not None:
+                layer.bias.requires_grad_(linear.bias.requires_grad).copy_(linear.bias)
+        return layer
+
+    @property
+    def layout(self) -> Layout:
+        """Which blocks are stored."""
+        # The buffer is the truth: DistributedDataParallel, for one, overwrites it.
+        if not self.index.is_meta:
+            layout = pattern_of(self.index, self.values.shape[1:], self._shape).layout
+            if layout != self._layout:
+                self._layout = copy.copy(
+                    layout
+                )  # a caller's tables must not keep the pattern alive
+        return self._layout
+
+    @property
+    def weight(self) -> Weight:
+        """A stand-in for parents that look at a child's weight. See `to_dense()`."""
+        return Weight(self)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._linear(input, self.bias)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = _sparse.apply(x, self.values, self.index, self._shape, -1, True, self.gate, self._probe)
+        if self.gain is not None:
+            y = y * (self.gain / self._output_norms()).to(y.dtype)
+        return y if bias is None else y.add_(bias)
+
+    def to_dense(self) -> Tensor:
+        """The effective weight, with gates and normalisation applied. Differentiable."""
+        blocks = self._blocks()
+        rows, cols = block_grid(self._shape, (blocks.shape[1], blocks.shape[2]))
+        tiles = blocks.new_zeros(rows, cols, *blocks.shape[1:])
+        tiles = tiles.index_put((self.index[0], self.index[1]), blocks).transpose(1, 2)
+        weight = tiles.flatten(2).flatten(0, 1)[: self.out_features, : self.in_features]
+        if self.gain is not None:
+            weight = weight * (self.gain / self._output_norms()).to(weight.dtype)[:, None]
+        return weight.contiguous()
+
+    @torch.no_grad()
+    def reset_parameters(self, init: str = "uniform") -> None:
+        """Initialise anew, by each output's own fan-in: "uniform", "identity" or "orthogonal"."""
+        if init not in _initial.SCHEMES:
+            raise ValueError(f"init must be one of {', '.join(_initial.SCHEMES)}, not {init!r}")
+        if self.values.is_meta:
+            return
+        _initial.SCHEMES[init](self.layout, self.values, self.bias)
+        self.values.copy_(without_overhang(self.values, self.index, self._shape))
+        if self.gate is not None:
+            self.gate.fill_(1)
+        if self.gain is not None:
+            self.gain.copy_(self._output_norms())
+
+    def weight_norm(self) -> BlockSparseLinear:
+        """From now on, give each output's weights the L2 norm `gain`, a new parameter.
+
+        It starts at the present norms, so the layer's function is unchanged. Returns the layer.
+        """
+        if self.gain is None:
+            self.gain = nn.Parameter(self._output_norms().detach().to(self.values.real.dtype))
+        return self
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
+            + (", gated=True" if self.gate is not None else "")
+        )
+
+    def _blocks(self) -> Tensor:
+        blocks = without_overhang(self.values, self.index, self._shape)
+        return blocks if self.gate is None else blocks * self.gate[:, None, None]
+
+    def _output_norms(self) -> Tensor:
+        """The norm of each output's weights; 1 where they are all zero."""
+        blocks = self._blocks()
+        squares = blocks.to(torch.promote_types(blocks.dtype, torch.float32)).abs().square().sum(2)
+        totals = squares.new_zeros(-(-self.out_features // blocks.shape[1]), blocks.shape[1])
+        totals = totals.index_add(0, self.index[0], squares).flatten()[: self.out_features]
+        return torch.where(totals == 0, 1, totals).sqrt()
+
+    def _set_layout(self, layout: Layout) -> None:
+        # A new tensor, since graphs that are recorded or await their backward hold the old one.
+        self._layout = layout
+        self.index = new_index(layout, self.values.device)
+        self.geometry = self.index.new_tensor([STATE_FORMAT, *self._shape])
+        if self.index.is_cuda:  # now, because a CUDA graph cannot capture the upload
+            _ = pattern_of(self.index, layout.block, layout.shape).tables
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BlockSparseLinear:
+        layout, index = self.layout, self.index
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.index is not index:  # moved, or lost to `to_empty` or `type`
+            self._set_layout(layout)
+        self._probe = None
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_probe": None}  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, errors = args
+        try:
+            layout = self._saved_layout(state_dict, prefix)
+        except ValueError as error:
+            errors.append(f"cannot load {prefix}values: {error}")
+            return
+        if layout is not None:
+            resize(self.values, self.values.new_empty(layout._values_shape))
+            if self.gate is not None and len(self.gate) != layout.nblocks:
+                resize(self.gate, self.gate.new_ones(layout.nblocks))
+            self._set_layout(layout)
+            self._probe = None
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _saved_layout(self, state: dict[str, Tensor], prefix: str) -> Layout | None:
+        """The layout in a state, checked before anything is changed."""
+        index, values = state.get(prefix + "index"), state.get(prefix + "values")
+        if index is None:
+            return None
+        if values is None or values.ndim != 3 or len(values) != index.shape[-1]:
+            found = None if values is None else tuple(values.shape)
+            raise ValueError(f"the index has {index.shape[-1]} blocks but values is {found}")
+        if prefix + "geometry" in state:
+            version, *shape = state[prefix + "geometry"].tolist()
+            if version != STATE_FORMAT:
+                raise ValueError(f"the state has format {version}; tilemul reads {STATE_FORMAT}")
+            if tuple(shape) != self._shape:
+                raise ValueError(f"the state has shape {tuple(shape)} but the layer {self._shape}")
+        return copy.copy(pattern_of(index, values.shape[1:], self._shape).layout)
+
+
+def resize(parameter: nn.Parameter, data: Tensor) -> None:
+    """Give a parameter `data` of another shape. It stays the object that optimizers know."""
+    if data.shape == parameter.shape:
+        return
+    parameter.grad = None
+    # Autograd keeps the old shape for as long as any old graph lives, unless the type changes.
+    other = torch.float32 if data.dtype == torch.float64 else torch.float64
+    parameter.data = data.new_empty(0, dtype=other)
+    parameter.data = data
+
+
+def norms_of(blocks: Tensor) -> Tensor:
+    wide = torch.promote_types(blocks.dtype, torch.float32)
+    norms: Tensor = torch.linalg.vector_norm(blocks, dim=(-2, -1), dtype=wide)
+    return norms
+
+
+def strongest(strengths: Tensor, count: int) -> Tensor:
+    """The places of the `count` greatest, in increasing order. Ties go to the earlier."""
+    return strengths.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def _block_count(density: float, grid: tuple[int, int]) -> int:
+    """A small layer keeps one block, where rounding would leave it none."""
+    return max(count_at_density(density, grid), int(density > 0 and 0 not in grid))
+
+
+def _random_layout(shape: tuple[int, int], density: float, block: PairLike) -> Layout:
+    grid = block_grid(shape, as_block(block))
+    density = _block_count(density, grid) / max(1, grid[0] * grid[1])
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    return layouts.random(shape, density, block=block, seed=seed)

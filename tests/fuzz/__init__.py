@@ -1,0 +1,38 @@
+"""A differential fuzzer. Run it from tests/: `python -m fuzz --count 100000`."""
+
+import random
+
+from exact import Draw
+
+import tilemul as tm
+from fuzz import dense, files, grammar, graphs, sparse
+
+# Each kind of case, and how often it comes up.
+KINDS = {
+    dense.einsum: 30,
+    dense.matmul: 15,
+    dense.functions: 6,
+    grammar.subscripts: 25,
+    graphs.against_eager: 2,
+    sparse.product: 10,
+    sparse.sampled: 6,
+    sparse.scores: 3,
+    files.saved: 3,
+}
+_BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}
+
+
+def check(kind, draw):
+    """Run one case, and add what it was to any failure."""
+    try:
+        kind(draw)
+    except Exception as error:
+        raise AssertionError(f"{kind.__name__}: {error!r}\n{draw.story()}") from error
+
+
+def run_case(seed, number):
+    chooser = random.Random(seed << 40 | number)
+    (kind,) = chooser.choices(list(KINDS), KINDS.values())
+    (budget,) = chooser.choices(list(_BUDGETS), _BUDGETS.values())
+    tm.set_num_threads(chooser.choice([1, 2, 3, 8]))
+    check(kind, Draw(chooser.getrandbits(60), budget, guarded=chooser.random() < 0.2))

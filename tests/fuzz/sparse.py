@@ -1,0 +1,148 @@
+"""Block-sparse products against dense ones in a wider type."""
+
+import numpy as np
+from exact import FLOATS, assert_same, assert_surroundings_untouched, promoted, rounded, wide
+
+import tilemul as tm
+
+_SIDES = [1, 2, 3, 4, 5, 8, 8, 16, 16, 24, 32, 32, 64, 100, 300]
+
+
+def random_layout(draw, shape):
+    block = [draw.choice([x for x in _SIDES if x <= 2 * size + 2]) for size in shape]
+    if draw.chance(0.5):
+        shape = [max(size // side, 1) * side for size, side in zip(shape, block, strict=True)]
+    grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
+    mask = draw.values(grid, np.int8) >= draw.choice([-2, -1, 0, 1, 2, 2, 3])
+    if mask.size and draw.chance(0.2):  # a hub
+        mask[draw.randrange(grid[0])] = True
+    layout = tm.Layout(mask, tuple(block), tuple(shape))
+    draw.note(layout=layout)
+    return layout
+
+
+def _tiles(layout, dtype):
+    """Zeros over whole blocks, and a view of them by block."""
+    (rows, columns), (height, width) = layout.mask.shape, layout.block
+    padded = np.zeros((rows * height, columns * width), dtype)
+    return padded, padded.reshape(rows, height, columns, width).transpose(0, 2, 1, 3)
+
+
+def _as_dense(layout, values):
+    padded, tiles = _tiles(layout, values.dtype)
+    tiles[layout.rows, layout.cols] = values
+    return padded[: layout.shape[0], : layout.shape[1]]
+
+
+def _as_blocks(layout, dense):
+    padded, tiles = _tiles(layout, dense.dtype)
+    padded[: layout.shape[0], : layout.shape[1]] = dense
+    return tiles[layout.rows, layout.cols]
+
+
+def random_matrix(draw, layout, dtype):
+    """It has NaN beyond its shape, where the type allows."""
+    values = draw.values((layout.nblocks, *layout.block), dtype)
+    if dtype.kind not in "iu":
+        values[~_as_blocks(layout, np.ones(layout.shape, bool))] = np.nan
+    values = draw.placed(values)
+    draw.note(values=values)
+    return tm.BlockSparse(layout, values)
+
+
+def _gate(draw, layout):
+    gate = draw.placed(draw.values([layout.nblocks], draw.choice("fd")) / 2)
+    draw.note(gate=gate)
+    return gate
+
+
+def product(draw, dtypes=None):
+    draw.budget = min(draw.budget, 2_000_000)
+    rows, columns, *free = draw.sizes(2 + draw.choice([0, 1, 1, 1, 1, 2, 3]))
+    dtypes, layout = dtypes or draw.dtypes(2), random_layout(draw, (rows, columns))
+    w, dtype = random_matrix(draw, layout, dtypes[0]), promoted(*dtypes)
+    form, view = draw.choice(["w @ x", "x @ w", "apply"]), draw.choice(["", "T", "H"])
+    gate = _gate(draw, layout) if form == "apply" and draw.chance(0.6) else None
+    dense = _as_dense(layout, wide(w.values) * (1 if gate is None else gate[:, None, None]))
+    if view:
+        w, dense = getattr(w, view), dense.conj().T if view == "H" else dense.T
+
+    axis = {"w @ x": max(len(free) - 1, 0), "x @ w": len(free)}.get(form)
+    axis = draw.randint(0, len(free)) if axis is None else axis
+    dense = dense.T if form == "w @ x" else dense
+    x = draw.operand([*free[:axis], len(dense), *free[axis:]], dtypes[1])
+    expected = np.moveaxis(np.moveaxis(wide(x), axis, -1) @ dense, -1, axis)
+    draw.note(form=form, view=view, x=x, axis=axis)
+    if form == "apply":
+        dtype = np.dtype(float) if gate is not None and dtype.kind in "iu" else dtype
+        return assert_same(w.apply(x, axis, gate), expected, dtype)
+
+    operands, (alpha, beta) = (w, x) if form == "w @ x" else (x, w), draw.factors(dtype)
+    if draw.chance(0.3):
+        return assert_same(tm.matmul(*operands, alpha=alpha), alpha * expected, dtype)
+    out = draw.target(expected.shape, np.float32 if dtype.char == "e" else dtype, beta)
+    draw.note(out=out, alpha=alpha, beta=beta)
+    expected = alpha * expected + (beta * wide(out) if beta else 0)
+    assert tm.matmul(*operands, out, alpha=alpha, beta=beta) is out
+    assert_same(out, expected)
+    assert_surroundings_untouched(out)
+
+
+def _factors(draw, shape, depth, dtypes):
+    depths = [depth, *(draw.randint(0, depth) for _ in range(draw.choice([0, 0, 1, 2])))]
+    lefts = [draw.operand((shape[0], k), dtypes[0]) for k in depths]
+    rights = [draw.operand((k, shape[1]), dtypes[1]) for k in depths]
+    draw.note(a=lefts, b=rights)
+    return lefts, rights
+
+
+def sampled(draw, dtypes=None):
+    draw.budget = min(draw.budget, 2_000_000)
+    rows, columns, depth = draw.sizes(3)
+    dtypes, layout = dtypes or draw.dtypes(2), random_layout(draw, (rows, columns))
+    lefts, rights = _factors(draw, layout.shape, depth, dtypes)
+    dtype = promoted(*dtypes)
+    gate = _gate(draw, layout) if dtype.kind not in "iu" and draw.chance(0.4) else None
+    alpha, beta = draw.factors(dtype)
+    total = sum(wide(a) @ wide(b) for a, b in zip(lefts, rights, strict=True))
+    expected = alpha * _as_blocks(layout, total) * (1 if gate is None else gate[:, None, None])
+    draw.note(alpha=alpha, beta=beta)
+    if draw.chance(0.4):
+        result = tm.sampled_matmul(lefts, rights, layout, alpha=alpha, gate=gate)
+        return assert_same(result.values, expected, dtype)
+
+    values = draw.target(expected.shape, dtype, beta)
+    draw.note(out=values)
+    if beta:
+        expected = expected + beta * _as_blocks(layout, _as_dense(layout, wide(values)))
+    out = tm.BlockSparse(layout, values)
+    if draw.chance(0.3):
+        out, lefts, rights = out.T, [x.T for x in rights], [x.T for x in lefts]
+    assert (
+        tm.sampled_matmul(lefts, rights, out.layout, out, alpha=alpha, beta=beta, gate=gate) is out
+    )
+    assert_same(values, expected)
+    assert_surroundings_untouched(values)
+
+
+def _norms(x, block, norm):
+    """Along the first axis."""
+    padded = np.zeros((-(-len(x) // block) * block, x.shape[1]))
+    padded[: len(x)] = abs(wide(x))
+    runs = padded.reshape(len(padded) // block, block, x.shape[1])
+    return runs.max(1) if norm == "max" else np.sqrt((runs**2).sum(1))
+
+
+def scores(draw, dtypes=None):
+    draw.budget = min(draw.budget, 200_000)
+    *shape, depth = draw.sizes(3)
+    lefts, rights = _factors(draw, shape, depth, dtypes or draw.choices(FLOATS, k=2))
+    block, norm = tuple(draw.choices(_SIDES, k=2)), draw.choice(["max", "l2"])
+    draw.note(block=block, norm=norm)
+    expected = sum(
+        _norms(a, block[0], norm) @ _norms(b.T, block[1], norm).T
+        for a, b in zip(lefts, rights, strict=True)
+    )
+    actual = tm.block_scores(lefts, rights, block, norm)
+    assert actual.shape == expected.shape
+    assert np.allclose(actual, rounded(expected, actual.dtype), rtol=1e-4, atol=0)

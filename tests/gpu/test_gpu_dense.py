@@ -1,0 +1,231 @@
+import functools
+import random
+
+import pytest
+import torch
+
+import tilemul.torch as tt
+from tilemul._gpu import _dense, _device, _tiles, _walks
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def exact(subscripts, *operands):
+    return torch.einsum(subscripts, *(t.cpu().double() for t in operands))
+
+
+def shuffled(tensor, rng):
+    """The same values at other strides, amid NaN, so that a stray read shows."""
+    order = rng.sample(range(tensor.ndim), tensor.ndim)
+    margins = [rng.choice([0, 0, 1, 8]) for _ in order]
+    shape = [tensor.shape[dim] + margin for dim, margin in zip(order, margins, strict=True)]
+    view = tensor.new_full(shape, float("nan"))[tuple(slice(margin, None) for margin in margins)]
+    return view.permute([order.index(dim) for dim in range(tensor.ndim)]).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((37, 70), (70, 45)), ((70,), (70, 45)), ((45, 70), (70,)), ((2, 1, 17, 9), (3, 9, 20))],
+)
+def test_matmul_and_its_gradients(draw, check, a, b, dtype):
+    operands = [draw(*shape, dtype=dtype).requires_grad_() for shape in (a, b)]
+    wide = [t.detach().double().requires_grad_() for t in operands]
+    result, expected = tt.matmul(*operands), wide[0] @ wide[1]
+    check(result, expected)
+    upstream = draw(*result.shape, dtype=dtype)
+    result.backward(upstream)
+    expected.backward(upstream.double())
+    for ours, reference in zip(operands, wide, strict=True):
+        check(ours.grad, reference.grad)
+
+
+@pytest.mark.parametrize("tile", _tiles.GEMM_TILES, ids=str)
+def test_every_tile_with_ragged_edges(draw, check, tile):
+    m, n, k = tile.rows + 8, tile.cols + 8, 2 * tile.depth + 8
+    a, b, out = draw(m, k), draw(n, k).T, draw(m, n)
+    plan = functools.partial(tt.plan, "ij,jk->ik", a, b, alpha=2, beta=-1)
+    names = [text.split(",")[0] for text in plan().candidates]
+    if tile.kernel == "gemm-tma" and _device.chip_of(a.device).capability < 90:
+        pytest.skip("needs Hopper")
+    forced = plan(candidate=names.index(str(tile).split(",")[0]))
+    assert str(tile).split(",")[0] in str(forced)
+    expected = 2 * exact("ij,jk->ik", a, b) - out.cpu()
+    check(forced(a, b, out=out), expected)
+
+
+def test_tiles_in_several_groups(draw, check):
+    a, b = draw(170, 16), draw(16, 180)
+    names = tt.plan("ij,jk", a, b).candidates
+    short = next(i for i, name in enumerate(names) if name.startswith("gemm 16x64"))
+    check(tt.plan("ij,jk", a, b, candidate=short)(a, b), exact("ij,jk", a, b))
+
+
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize("flip_b", [False, True])
+def test_tensor_descriptors_in_each_orientation(draw, check, flip_a, flip_b):
+    a = draw(72, 136).T if flip_a else draw(136, 72)
+    b = draw(40, 72).T if flip_b else draw(72, 40)
+    tiles = [i for i, text in enumerate(tt.plan("ij,jk", a, b).candidates) if "tma" in text]
+    if _device.chip_of(a.device).capability < 90:
+        pytest.skip("needs Hopper")
+    check(tt.plan("ij,jk", a, b, candidate=tiles[0])(a, b), exact("ij,jk", a, b))
+    assert not any("tma" in text for text in tt.plan("ij,jk", a[1:, 1:], b[1:]).candidates)
+
+
+@pytest.mark.parametrize(("rows", "cols", "depth"), [(20, 30, 2100), (1, 5, 9000), (1, 1, 40000)])
+def test_split_k_into_a_strided_out(draw, check, rows, cols, depth):
+    a, b = draw(rows, depth), draw(depth, cols)
+    buffer = draw(cols, 2 * rows, dtype=torch.float32)
+    expected, out = buffer.cpu().double(), buffer[:, ::2].T
+    expected[:, ::2] = 3 * expected[:, ::2] + 0.5 * exact("ij,jk->ki", a, b)
+    candidates = tt.plan("ij,jk->ik", a, b, out=out).candidates
+    split = next(i for i, text in enumerate(candidates) if not text.endswith("K in 1"))
+    tt.plan("ij,jk->ik", a, b, out=out, alpha=0.5, beta=3, candidate=split)(a, b, out=out)
+    check(buffer, expected)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "sizes"),
+    [
+        ("fbea,ecfd->dcba", (8, 4, 6, 16, 2, 8)),
+        ("adb,cd->cba", (24, 8, 20, 16)),  # the unit strides cross on N
+        ("adb,cd->cba", (8, 4, 48, 16)),  # on M
+        ("dac,bcd->ba", (20, 18, 8, 24)),  # on K
+        ("abc,abd->cda", (3, 20, 17, 18)),  # the result's lies on the batch
+        ("ab,ab->a", (70, 33)),
+        ("aab,bc->c", (3, 4, 5)),
+        ("a,b->ab", (33, 40)),
+        ("abc->ca", (5, 6, 7)),
+        ("aa->", (9,)),
+        ("ab,bc,cd,d->a", (17, 18, 19, 20)),
+    ],
+)
+def test_contractions(draw, check, subscripts, sizes):
+    size = dict(zip("abcdef", sizes, strict=False))
+    terms = subscripts.split("->")[0].split(",")
+    operands = [draw(*(size[label] for label in term)) for term in terms]
+    check(tt.einsum(subscripts, *operands), exact(subscripts, *operands))
+
+
+@pytest.mark.parametrize("seed", range(6 if torch.cuda.is_available() else 20))
+def test_random_contractions_at_random_strides(draw, check, seed):
+    rng = random.Random(seed)
+    roles = {
+        label: rng.choice(["ac", "bc", "ab", "ab", "ac", "bc", "abc", "a"]) for label in "uvwxy"
+    }
+    size = {label: rng.choice([1, 2, 3, 4, 6, 8]) for label in roles}
+    terms = [[label for label in rng.sample(list(roles), 5) if t in roles[label]] for t in "abc"]
+    subscripts = "{},{}->{}".format(*map("".join, terms))
+    dtype = rng.choice(DTYPES)
+    a, b, out = (shuffled(draw(*(size[x] for x in term), dtype=dtype), rng) for term in terms)
+    expected = exact(subscripts, a, b) - out.cpu()
+    count = len(tt.plan(subscripts, a, b, out=out).candidates)
+    forced = tt.plan(subscripts, a, b, out=out, beta=-1, candidate=rng.randrange(count))
+    check(forced(a, b, out=out), expected)
+
+
+def test_half_accumulates_in_float32(draw, check):
+    ones = draw(4099, 17).fill_(1)
+    out = draw(17, 17, dtype=torch.float32)
+    check(tt.matmul(ones.T, ones, out=out), torch.full((17, 17), 4099.0))
+
+
+def test_out_is_not_read_without_beta(draw, check):
+    for depth in (9, 0):
+        a, b = draw(17, depth), draw(depth, 13)
+        check(tt.matmul(a, b, out=draw(17, 13).fill_(float("nan"))), exact("ij,jk", a, b))
+    assert tt.matmul(draw(0, 3), draw(3, 4)).shape == (0, 4)
+
+
+def test_out_may_overlap_an_operand(draw, check):
+    a, b = draw(70, 70), draw(70, 70)
+    expected = exact("ji,jk->ik", a, b)
+    check(tt.matmul(a.T, b, out=a), expected)
+
+
+def test_float32_is_exact_unless_tf32_is_allowed(draw, check):
+    a = draw(128, 128, dtype=torch.float32).fill_(1 + 2**-15)
+    identity = torch.eye(128, device=a.device)
+    check(tt.matmul(a, identity), a)
+    assert _device.dot_mode(a.dtype, a.dtype) == "ieee"
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert _device.dot_mode(a.dtype, a.dtype) == "tf32"
+        torch.testing.assert_close(tt.matmul(a, identity), a, rtol=2**-10, atol=0)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_offsets_beyond_32_bits(draw, check):
+    b = draw(16, 24)
+    # Only the pages that are written get memory on a CPU.
+    a = b.new_empty(2**31 + 2**28 + 16).as_strided((10, 16), (2**28, 1)).copy_(draw(10, 16))
+    assert _walks.span_of(a) > 2**31
+    check(tt.matmul(a, b), exact("ij,jk", a, b))
+    check(tt.matmul(a, b[:, 0]), exact("ij,j", a, b[:, 0]))
+    check(tt.matmul(b[:10], b.T, out=a), exact("ij,kj", b[:10], b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.int32])
+def test_other_types_are_refused(draw, dtype):
+    with pytest.raises(TypeError, match=f"GPU kernels take .* not {dtype}"):
+        tt.matmul(draw(4, 4, dtype=dtype), draw(4, 4, dtype=dtype))
+
+
+def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
+    from tilemul._gpu import _einsum
+
+    a, b = draw(20, 40), draw(40, 30)
+    candidates = tt.plan("ij,jk", a, b).candidates
+    monkeypatch.setattr(_einsum, "_TUNED_CANDIDATES", 3)
+
+    def third(samplers, budget):
+        assert min(sample() for sample in samplers) > 0
+        return 2
+
+    monkeypatch.setattr(_einsum._contest, "winner", third)
+    check(tt.tune("ij,jk", a, b)(a, b), exact("ij,jk", a, b))
+    _einsum._store.forget()
+    assert candidates[2] in str(tt.plan("ij,jk", a, b))
+    assert list(tmp_path.glob("*.json"))
+    with pytest.raises(ValueError, match="candidate 99"):
+        tt.plan("ij,jk", a, b, candidate=99)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "kernel", "most_rows"),
+    [
+        (8192, 8192, 8192, "gemm-tma", 128),
+        (16, 4096, 4096, "gemm", 16),
+        (1, 4096, 4096, "reduce", 64),
+    ],
+)
+def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, kernel, most_rows):
+    monkeypatch.setattr(_device, "chip_of", lambda device: _device.H100)
+    axes = (("m", m, k, 0, n), ("n", n, 0, 1, 1), ("k", k, 1, n, 0))
+    problem = _dense.Problem(axes, (torch.float16,) * 3, "half", True)
+    tile = _dense.Product(problem, torch.device("cpu")).candidates[0]
+    assert (tile.kernel, tile.rows) == (kernel, most_rows)
+
+
+@needs_gpu
+def test_a_cuda_graph_captures_a_training_step(draw, check):
+    layer = tt.BlockSparseLinear(256, 256, density=0.3, device="cuda", dtype=torch.float16)
+    x, w = draw(64, 256), draw(256, 256)
+
+    def step():
+        return torch.autograd.grad(layer(tt.matmul(x, w)).sum(), layer.values)[0]
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    x.copy_(draw(64, 256))
+    graph.replay()
+    check(captured, step())

@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+import torch
+
+import tilemul as tm
+import tilemul.torch as tt
+from tilemul._gpu._tables import Tables
+
+HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+
+
+def tiles_of(matrix, layout):
+    (height, width), (rows, cols) = layout.block, layout.shape
+    padded = torch.nn.functional.pad(matrix, (0, -cols % width, 0, -rows % height))
+    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
+
+
+def blocks_of(matrix, layout):
+    return tiles_of(matrix, layout)[layout.rows.tolist(), layout.cols.tolist()]
+
+
+def masked(matrix, layout, gate=None):
+    """The dense matrix that the blocks of `matrix` make."""
+    factors = matrix.new_zeros(layout.mask.shape)
+    factors[layout.rows.tolist(), layout.cols.tolist()] = 1 if gate is None else gate
+    factors = factors.repeat_interleave(layout.block[0], 0).repeat_interleave(layout.block[1], 1)
+    return matrix * factors[: len(matrix), : matrix.shape[1]]
+
+
+def holed(shape, block):
+    """About half full, with an empty block row and column."""
+    mask = tm.layouts.random(shape, 0.7, block=block, seed=1).mask
+    mask[1], mask[:, 0], mask[-1, -1] = False, False, True
+    return tm.Layout(mask, block, shape)
+
+
+@pytest.mark.parametrize(
+    ("block", "shape", "dtype", "axis", "transpose", "gated"),
+    [
+        (16, (96, 64), HALF, -1, True, False),
+        (16, (60, 70), SINGLE, 0, False, True),
+        (32, (128, 96), BRAIN, -1, False, False),
+        (32, (100, 90), HALF, 0, True, True),
+        (64, (192, 192), HALF, 0, False, False),
+        (128, (384, 300), BRAIN, -1, True, True),
+        ((96, 32), (200, 96), HALF, 1, False, True),
+        ((16, 160), (48, 400), HALF, -1, False, False),
+        (3, (14, 11), SINGLE, 1, True, False),
+        (1, (5, 6), HALF, -1, False, True),
+    ],
+)
+def test_the_three_training_products(draw, check, block, shape, dtype, axis, transpose, gated):
+    layout = holed(shape, block)
+    dense = draw(*shape, dtype=torch.float64).requires_grad_()
+    overhang = blocks_of(torch.ones_like(dense), layout) == 0
+    values = blocks_of(dense.detach(), layout).to(dtype).masked_fill(overhang, float("nan"))
+    x = draw(3, 7, shape[transpose], dtype=dtype).movedim(-1, axis).contiguous()
+    gate = draw(layout.nblocks, dtype=SINGLE).requires_grad_() if gated else None
+    wide_x = x.double().requires_grad_()
+    wide_gate = gate.detach().double().requires_grad_() if gated else None
+
+    options = {"axis": axis, "transpose": transpose, "gate": gate}
+    result = tt.sparse_matmul(x.requires_grad_(), values.requires_grad_(), layout, **options)
+    weight = masked(dense, layout, wide_gate)
+    expected = (wide_x.movedim(axis, -1) @ (weight.T if transpose else weight)).movedim(-1, axis)
+    check(result, expected)
+    upstream = draw(*result.shape, dtype=dtype)
+    result.backward(upstream)
+    expected.backward(upstream.double())
+    check(x.grad, wide_x.grad)
+    check(values.grad, blocks_of(dense.grad, layout))
+    if gated:
+        check(gate.grad, wide_gate.grad)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_hub_is_cut_into_segments(draw, check, transpose):
+    mask = np.zeros((50, 6), bool)
+    mask[:, 2] = mask[3:44, 5] = mask[7, 0] = True
+    layout = tm.Layout(mask.T if transpose else mask, 32, (170, 1590) if transpose else (1590, 170))
+    lines = Tables(layout, torch.device("cpu")).lines[transpose]
+    assert len(lines.cuts) == 2
+    assert lines.segments[:, 2].max() <= 32
+    dense, x = draw(*layout.shape), draw(40, 1590)
+    weight = masked(dense.double(), layout)
+    result = tt.sparse_matmul(x, blocks_of(dense, layout), layout, transpose=transpose)
+    check(result, x.double() @ (weight.T if transpose else weight))
+
+
+def test_nan_in_absent_or_closed_blocks_stays_out(draw, check):
+    layout = tm.Layout([[1, 1], [0, 0], [1, 1]], 16)
+    dense, x, gate = draw(48, 32), draw(5, 48), draw(4, dtype=SINGLE).fill_(1)
+    gate[2:] = 0
+    expected = x[:, :16].double() @ dense[:16].double()
+    x[:, 16:] = float("nan")
+    values = blocks_of(dense, layout).requires_grad_()
+    result = tt.sparse_matmul(x, values, layout, gate=gate)
+    check(result, expected)
+    result.sum().backward()  # an upstream gradient with zero strides
+    gradient = x.nan_to_num(0).double().T @ torch.ones_like(expected)
+    check(values.grad, blocks_of(gradient, layout))
+
+
+def test_no_blocks_and_no_samples(draw, check):
+    for mask, samples in ((np.zeros((2, 2)), 3), (np.ones((2, 2)), 0)):
+        layout = tm.Layout(mask, 16)
+        x, values = draw(samples, 32).requires_grad_(), draw(layout.nblocks, 16, 16)
+        result = tt.sparse_matmul(x, values.requires_grad_(), layout)
+        result.sum().backward()
+        check(result, torch.zeros(samples, 32))
+        check(x.grad, torch.zeros(samples, 32))
+        check(values.grad, torch.zeros_like(values))
+
+
+@pytest.mark.parametrize("lengths", [[20], [1100], [30, 0, 1200]])
+def test_sampled_sums_lists_into_out(draw, check, lengths):
+    layout = holed((70, 90), 32)
+    a, b = [draw(n, 70).T for n in lengths], [draw(n, 90) for n in lengths]
+    out, gate = draw(layout.nblocks, 32, 32).mT, draw(layout.nblocks, dtype=SINGLE)
+    product = blocks_of(torch.cat(a, 1).double() @ torch.cat(b).double(), layout)
+    expected = 2 * gate[:, None, None] * product + out
+    check(tt.sampled_matmul(a, b, layout, out, alpha=2, beta=1, gate=gate), expected)
+
+
+def test_sampled_gradients(draw, check):
+    layout = holed((50, 40), 16)
+    ours = [draw(50, 19).requires_grad_(), draw(19, 40).requires_grad_()]
+    wide = [t.detach().double().requires_grad_() for t in ours]
+    upstream = draw(layout.nblocks, 16, 16)
+    tt.sampled_matmul(*ours, layout).backward(upstream)
+    blocks_of(wide[0] @ wide[1], layout).backward(upstream.double())
+    for operand, reference in zip(ours, wide, strict=True):
+        check(operand.grad, reference.grad)
+
+
+@pytest.mark.parametrize(("norm", "order"), [("max", float("inf")), ("l2", 2)])
+@pytest.mark.parametrize(("block", "dtype"), [((32, 16), BRAIN), ((3, 150), SINGLE)])
+def test_block_scores(draw, norm, order, block, dtype):
+    a = [draw(n, 40, dtype=dtype).T for n in (33, 5)]
+    b = [draw(n, 170, dtype=dtype) for n in (33, 5)]
+    a[0][0, 0] = float("nan")
+    a[1][-1, 1], b[1][1] = 1e25, 1e-25  # their squares lie beyond float32
+    left, right = (
+        torch.stack([part.norm(order, dim=0) for part in x.double().split(side)])
+        for x, side in ((torch.cat(a, 1), block[0]), (torch.cat(b).T, block[1]))
+    )
+    out = draw(len(left), len(right), dtype=SINGLE)
+    expected = 2 * left @ right.T + 0.5 * out
+    tt.block_scores(a, b, block, norm, out, alpha=2, beta=0.5)
+    torch.testing.assert_close(out, expected.float(), equal_nan=True)
+    out.fill_(4)
+    assert (tt.block_scores(a, b, block, norm, out, alpha=0, beta=0.5) == 2).all()
+
+
+def test_a_layer_rewires_and_its_checkpoint_runs_on_the_cpu(draw, monkeypatch):
+    x = draw(8, 64, dtype=SINGLE)
+    layer = tt.BlockSparseLinear(64, 48, density=0.4, block=16).to(x.device)
+    optimizer, before = torch.optim.AdamW(layer.parameters()), layer.layout
+    rewiring = tt.Rewiring(layer, optimizer, every=1)
+    layer(x).square().sum().backward()
+    optimizer.step()
+    rewiring.step()
+    assert layer.layout != before
+    result = layer(x)
+    monkeypatch.delenv("TILEMUL_TORCH_BACKEND")
+    on_cpu = tt.BlockSparseLinear(64, 48)
+    on_cpu.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(result.cpu(), on_cpu(x.cpu()))
