@@ -1,0 +1,58 @@
+# Every target but `gpu` sets up what it needs in build/venv, given Python and a C++ compiler.
+PYTHON ?= python3
+VENV ?= build/venv
+COUNT ?= 100000
+SEED ?= 0
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Folders count too: their times change when a file is removed.
+SOURCES := CMakeLists.txt pyproject.toml \
+           $(shell find binding core src -name __pycache__ -prune -o -print)
+C_FILES := $(shell find binding core examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
+
+.PHONY: demo test test-slow fuzz lint gpu clean
+.NOTPARALLEL:
+
+demo: $(VENV)/has-tilemul
+	$(BIN)/tilemul demo
+
+test: $(VENV)/has-tools $(VENV)/has-tilemul
+	$(BIN)/python -m pytest -q -m "not slow"
+
+test-slow: $(VENV)/has-tools $(VENV)/has-tilemul
+	$(BIN)/python -m pytest -q -m slow
+
+fuzz: $(VENV)/has-tools $(VENV)/has-tilemul
+	cd tests && $(BIN)/python -m fuzz --count $(COUNT) --seed $(SEED)
+
+lint: $(VENV)/has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+# Downloads nothing: PYTHON must have PyTorch, Triton, pytest and pyproject.toml's requirements.
+gpu:
+	rm -rf build/gpu
+	$(PYTHON) -m pip install --no-build-isolation --no-deps --no-index --target build/gpu .
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m tilemul bench --device cuda
+
+clean:
+	rm -rf build dist
+
+$(VENV)/has-pip:
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+# PyTorch first, or another package would bring in the newest.
+$(VENV)/has-tools: requirements-dev.txt | $(VENV)/has-pip
+	$(PIP) torch==2.13.0
+	$(PIP) -r requirements-dev.txt
+	@touch $@
+
+$(VENV)/has-tilemul: $(SOURCES) | $(VENV)/has-pip
+	@echo "Building tilemul; the first time takes about three minutes on two cores."
+	$(PIP) .
+	@touch $@
