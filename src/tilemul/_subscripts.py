@@ -61,7 +61,7 @@ def _term(text: str, owner: str) -> tuple[Any, ...]:
     for character in before + after:
         if character == ".":
             raise ValueError(f"the subscripts of {owner} hold a '.' that is not part of one '...'")
-        if character.isascii() and not character.isalpha() and character != " ":
+        if character.isascii() and not character.isalnum() and character != " ":
             raise ValueError(f"invalid label {character!r} in the subscripts of {owner}")
     return (*before.replace(" ", ""), *([...] if dots else []), *after.replace(" ", ""))
 
