@@ -3,6 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cmath>
 
@@ -31,7 +34,17 @@ Scalar scalar_of(const char* name, nb::handle value, nb::handle dtype) {
   return {nb::cast<double>(parts[0]), nb::cast<double>(parts[1]), nb::cast<Int>(parts[2])};
 }
 
+bool is_main_thread() {
+#ifdef __APPLE__
+  return pthread_main_np() != 0;
+#else
+  return syscall(SYS_gettid) == getpid();
+#endif
+}
+
 bool signal_raised() {
+  // No other thread handles signals, and one that asks for the GIL at exit is ended in mid-task.
+  if (!is_main_thread()) return false;
   const PyGILState_STATE state = PyGILState_Ensure();
   const bool raised = PyErr_CheckSignals() != 0;
   PyGILState_Release(state);
