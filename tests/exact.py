@@ -32,6 +32,25 @@ def guarded_bytes(count, at_end):
     return memory[start : start + count]
 
 
+def guarded_copy(array, at_end, order="C"):
+    copy = np.ndarray(array.shape, array.dtype, guarded_bytes(array.nbytes, at_end), order=order)
+    copy[...] = array
+    return copy
+
+
+def small_integers(*shapes, dtype=np.float64):
+    """An array of each shape. Their products are exact."""
+    draw = Draw(len(shapes))
+    return [draw.values(shape, dtype) for shape in shapes]
+
+
+def shaped(shape, dtype):
+    """A C-order array with no memory behind it, to plan for."""
+    first = np.empty(1, dtype)
+    strides = [first.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(first, shape, strides)
+
+
 def wide(array):
     array = np.asarray(array)
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)

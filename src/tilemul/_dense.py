@@ -14,6 +14,7 @@ from tilemul import _dtypes, _forms, _native, _numpy_route, _steps
 from tilemul._geometry import Strided, axes_in, resolve_order
 from tilemul._sparse import _products
 from tilemul._sparse._matrix import BlockSparse
+from tilemul._subscripts import MAX_RANK
 
 # What labels the axes, its argument, and dtype, casting and order.
 Options = tuple[_forms.Labeller, Any, Any, Any, Any]
@@ -64,6 +65,15 @@ _calls = _native.CallCache(_describe)
 _label_matmul = _forms.matmul
 
 
+def only_out(out: Any) -> Any:
+    """A ufunc's `out` may come in a tuple."""
+    if not isinstance(out, tuple):
+        return out
+    if len(out) != 1:
+        raise ValueError(f"matmul: a tuple for out must hold one array, not {len(out)}")
+    return out[0]
+
+
 def matmul(
     a: ArrayLike | BlockSparse,
     b: ArrayLike | BlockSparse,
@@ -81,8 +91,7 @@ def matmul(
     With `beta=0`, `out` is never read. Either operand may be a `BlockSparse`.
     """
     if type(a) is not ndarray or type(b) is not ndarray or type(out) is tuple:
-        if isinstance(out, tuple) and len(out) == 1:
-            out = out[0]
+        out = only_out(out)
         if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
             return _products.matmul(a, b, out, alpha, beta, (dtype, casting, order))
     return _calls(out, alpha, beta, (_label_matmul, None, dtype, casting, order), a, b)
@@ -97,16 +106,22 @@ def _as_axes(axes: Any) -> tuple[int, ...]:
     return tuple(map(operator.index, axes)) if np.iterable(axes) else (operator.index(axes),)
 
 
+def summed_axes(axes: Any) -> tuple[tuple[int, ...], ...]:
+    """tensordot's `axes`, as those of each operand."""
+    if type(axes) is int or not np.iterable(axes):
+        count = operator.index(axes)
+        if not 0 <= count <= MAX_RANK:
+            raise ValueError(f"tensordot: cannot sum over {count} axes")
+        return tuple(range(-count, 0)), tuple(range(count))
+    pair = tuple(map(_as_axes, axes))
+    if len(pair) != 2:
+        raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
+    return pair
+
+
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Any:
     """`numpy.tensordot`, without its transposed copies."""
-    if np.iterable(axes):
-        left, right = map(_as_axes, axes)  # type: ignore[arg-type, unused-ignore]
-    else:
-        count = operator.index(axes)  # type: ignore[arg-type, unused-ignore]
-        if not 0 <= count <= 64:
-            raise ValueError(f"tensordot: cannot sum over {count} axes")
-        left, right = tuple(range(-count, 0)), tuple(range(count))
-    return _calls(None, 1, 0, (_forms.tensordot, (left, right), None, "unsafe", "C"), a, b)
+    return _calls(None, 1, 0, (_forms.tensordot, summed_axes(axes), None, "unsafe", "C"), a, b)
 
 
 def vecdot(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:

@@ -25,6 +25,7 @@ from tilemul._geometry import Strided
 
 Runner = _native.Call | Callable[..., Any]
 
+_UNOPTIMIZED = _path.strategy(False)
 _LETTERS = {str(i): letter for i, letter in enumerate(sorted(string.ascii_letters))}
 
 
@@ -54,19 +55,22 @@ def _through_numpy(einsum: Einsum) -> Runner:
 def _as_view(einsum: Einsum, given: Sequence[Any]) -> Runner:
     (labels,), output = einsum.equation.inputs, einsum.equation.output
     copying = (*given[:3], "C", *given[4:])
+    left, diagonals = list(labels), []
+    for label in output:
+        while left.count(label) > 1:
+            first = left.index(label)
+            diagonals.append((first, left.index(label, first + 1)))
+            left = [x for i, x in enumerate(left) if i not in diagonals[-1]] + [label]
+    axes = [left.index(label) for label in output]
 
     def view(out: None, alpha: Any, beta: Any, operand: NDArray[Any]) -> Any:
         if not _dtypes.is_unscaled(alpha, beta):
             return _calls(out, alpha, beta, copying, operand)
-        result, left = operand, list(labels)
-        for label in output:
-            while left.count(label) > 1:
-                first = left.index(label)
-                second = left.index(label, first + 1)
-                result = result.diagonal(0, first, second)
-                result.flags.writeable = operand.flags.writeable
-                left = [x for i, x in enumerate(left) if i not in (first, second)] + [label]
-        return result.transpose([left.index(label) for label in output]) if output else result[()]
+        result = operand
+        for first, second in diagonals:
+            result = result.diagonal(0, first, second)
+            result.setflags(operand.flags.writeable)
+        return result.transpose(axes) if axes else result[()]
 
     return view
 
@@ -109,11 +113,15 @@ def einsum(
     conj: a bool for each operand; those with True are conjugated as they are read.
     memory_limit: the most elements that an intermediate may have.
     """
-    is_usual = optimize is True and conj is None and memory_limit is None
-    if is_usual and operands and type(operands[0]) is str:
-        usual = operands[0], dtype, casting, order, None, None
-        return _calls(out, alpha, beta, usual, *operands[1:])
-    subscripts, arrays = _subscripts.split_arguments(operands)
+    subscripts: _subscripts.Subscripts
+    arrays: Sequence[Any]
+    if operands and type(operands[0]) is str:
+        subscripts, arrays = operands[0], operands[1:]
+    else:
+        subscripts, arrays = _subscripts.split_arguments(operands)
+    if type(optimize) is bool and conj is None and memory_limit is None:
+        usual = subscripts, dtype, casting, order, None if optimize else _UNOPTIMIZED, None
+        return _calls(out, alpha, beta, usual, *arrays)
     given = _einsum_steps.options(subscripts, dtype, casting, order, optimize, conj, memory_limit)
     return _calls(out, alpha, beta, given, *arrays)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,17 +58,27 @@ def _stack(rank: int) -> Labels:
     return tuple(range(-rank, 0))
 
 
+@lru_cache(maxsize=64)
+def _matmul_labels(a_rank: int, b_rank: int, stack_rank: int) -> Form:
+    rows, columns = (_ROWS,)[: a_rank - 1], (_COLUMNS,)[: b_rank - 1]
+    return Form(
+        (*_stack(a_rank - 2), *rows, _SUM),
+        (*_stack(b_rank - 2), _SUM, *columns),
+        (*_stack(stack_rank), *rows, *columns),
+    )
+
+
 def matmul(a: Strided, b: Strided, out: Strided | None, _: None) -> Form:
     left, right = a.shape, b.shape
     if not left or not right:
         raise ValueError(f"matmul: operand {1 if left else 0} is a scalar, but needs an axis")
     _check_summed("matmul", left, -1, right, -2 if len(right) > 1 else -1)
-    rows, columns = (_ROWS,)[: len(left) - 1], (_COLUMNS,)[: len(right) - 1]
-    stack_rank = max(len(left), len(right), 2) - 2
-    if stack_rank:
+    stack_rank = 0
+    if len(left) > 2 or len(right) > 2:
+        stack_rank = max(len(left), len(right)) - 2
         _check_stacks("matmul", left[:-2], right[:-2])
     if out is not None:
-        core = left[-2:-1] + (right[-1:] if columns else ())
+        core = left[-2:-1] + (right[-1:] if len(right) > 1 else ())
         stack = np.broadcast_shapes(left[:-2], right[:-2]) if stack_rank else ()
         # As in NumPy, the stack of out may be larger still, or lack leading axes of size 1.
         given = out.shape[: max(len(out.shape) - len(core), 0)]
@@ -78,11 +89,7 @@ def matmul(a: Strided, b: Strided, out: Strided | None, _: None) -> Form:
             stack = tuple(big if x == 1 else x for x, big in zip(stack, given, strict=True))
         check_out("matmul", out.shape, stack + core)
         stack_rank = len(stack)
-    return Form(
-        (*_stack(len(left) - 2), *rows, _SUM),
-        (*_stack(len(right) - 2), _SUM, *columns),
-        (*_stack(stack_rank), *rows, *columns),
-    )
+    return _matmul_labels(len(left), len(right), stack_rank)
 
 
 def checked_axis(name: str, axis: Any, rank: int) -> int:
@@ -106,7 +113,7 @@ def _summed_over(name: str, a: Shape, b: Shape, a_axes: Shape, b_axes: Shape) ->
     return Form(left, tuple(right), tuple(x for x in (*left, *right) if x not in a_axes))
 
 
-def tensordot(a: Strided, b: Strided, _: Strided | None, axes: tuple[Shape, Shape]) -> Form:
+def tensordot(a: Strided, b: Strided, _: Strided | None, axes: tuple[Shape, ...]) -> Form:
     return _summed_over("tensordot", a.shape, b.shape, *axes)
 
 

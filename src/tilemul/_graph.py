@@ -13,7 +13,7 @@ from tilemul._geometry import Geometry, Strided, dense, geometry_of, memory_orde
 from tilemul._overlap import OverlapFinder, overlaps_itself
 from tilemul._sparse import _products
 from tilemul._sparse._matrix import BlockSparse
-from tilemul._steps import Step
+from tilemul._steps import Step, check_factors
 
 
 class _Buffer:
@@ -87,6 +87,7 @@ class Graph:
         order: str | None = "K",
     ) -> Any:
         """Record `tilemul.matmul`. Returns `out`, or else a temporary for later steps to use."""
+        out = _dense.only_out(out)
         is_sparse = isinstance(a, BlockSparse) or isinstance(b, BlockSparse)
         if is_sparse:
             given, a, b = _products.as_application(a, b, (dtype, casting, order))
@@ -185,7 +186,7 @@ class Graph:
             if overlaps_itself(target) or any(x._buffer in shared for x in operands):
                 detour = dense(target.shape, target.dtype, memory_order(target))
         steps = plan(detour or target, *operands)
-        _native.program(2, [], [(steps[-1].call, [0] * len(steps[-1].reads), 1, alpha, beta, [])])
+        check_factors(steps[-1], alpha, beta)
         if target is None and beta != 0:
             raise ValueError("beta scales what out holds, so a non-zero beta needs out")
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilemul._subscripts import Equation, Labels, label_sizes
 
 Path = tuple[tuple[int, ...], ...]  # NumPy's form: positions in a list that shrinks
 
 _WORTH_A_SEARCH = 3e7  # terms; below this, a better order saves less than finding it costs
+_FEW_OPERANDS = 8  # for these, looking at every pair is quicker than setting up a search
 _SMALL_SUM = 1 << 18  # elements
 
 
@@ -41,6 +46,8 @@ def _limit(memory_limit: Any) -> int | str | None:
 
 
 def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
+    if isinstance(optimize, np.ndarray | np.generic):
+        optimize = optimize.tolist()
     if isinstance(optimize, (list, tuple)):
         if len(optimize) == 2 and isinstance(optimize[0], str) and optimize[0] != "einsum_path":
             return Strategy(optimize[0], _limit(optimize[1]))
@@ -65,31 +72,46 @@ def element_limit(chosen: Strategy, sizes: Sequence[int], equation: Equation) ->
     return max(1, *(math.prod(sizes[label] for label in term) for term in terms))
 
 
+def _takes_a_limit(optimizer: Any) -> bool:
+    """opt_einsum passes one as a fourth argument, which some of cotengra's optimizers lack."""
+    try:
+        inspect.signature(optimizer).bind(*range(4))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True
+
+
 def _search(
     how: Any, terms: list[frozenset[int]], output: Labels, sizes: Sequence[int], limit: int | None
 ) -> Path:
-    from opt_einsum import parser, paths  # slow to import, and two operands never need it
+    from opt_einsum import parser, paths  # slow to import, and small contractions never need it
 
-    if isinstance(how, str):
+    is_name = isinstance(how, str)
+    if is_name:
         try:
             how = paths.get_path_fn(how)
         except KeyError:
             raise ValueError(f"optimize={how!r} names no strategy") from None
     if len(terms) <= 2:
         return (tuple(range(len(terms))),)
-    symbols = {label: parser.get_symbol(label) for label in frozenset().union(*terms)}
-    network = (
-        [frozenset(map(symbols.__getitem__, term)) for term in terms],
-        frozenset(symbols[label] for label in output if label in symbols),
-        {symbol: max(sizes[label], 1) for label, symbol in symbols.items()},
-    )
+    used = frozenset().union(*terms)
+    network: tuple[Any, ...] = terms, used.intersection(output), {x: sizes[x] or 1 for x in used}
+    if not is_name:  # others expect characters, but integers hash alike in every process
+        symbol = parser.get_symbol
+        network = (
+            [frozenset(map(symbol, term)) for term in terms],
+            frozenset(map(symbol, network[1])),
+            {symbol(label): size for label, size in network[2].items()},
+        )
     try:
-        path = how(*network, limit)
+        path = how(*network, limit) if is_name or _takes_a_limit(how) else how(*network)
     except RuntimeError:  # "dp" gives up if no order fits; slicing then keeps the limit
         if limit is None:
             raise
         path = how(*network, None)
-    return tuple(tuple(step) for step in path)
+    return tuple(map(tuple, path))
 
 
 class _Builder:
@@ -100,16 +122,48 @@ class _Builder:
         self.sizes: list[int] = label_sizes(equation, shapes)
         # An axis of size 1 is broadcast, so its label does not tie the operand to anything.
         self.terms = [
-            frozenset(label for label, size in zip(labels, shape, strict=True) if size != 1)
+            frozenset(
+                [x for x, n in zip(labels, shape, strict=True) if n != 1] if 1 in shape else labels
+            )
             for labels, shape in zip(equation.inputs, shapes, strict=True)
         ]
-        self.uses = Counter(label for term in self.terms for label in term)
-        self.uses.update(self.output)
+        self.uses = [0] * len(self.sizes)
+        for label in itertools.chain(self.output, *self.terms):
+            self.uses[label] += 1
+        self.has_lone_labels = 1 in self.uses
         self.reads: list[tuple[int, ...]] = []
+        # The step that sums each label; those of the output come last, in their order.
+        self.place = {label: (math.inf, i) for i, label in enumerate(self.output)}
         self.work = 0
 
-    def size(self, term: frozenset[int]) -> int:
-        return math.prod(map(self.sizes.__getitem__, term))
+    def size(self, term: Iterable[int]) -> int:
+        size, sizes = 1, self.sizes
+        for label in term:
+            size *= sizes[label]
+        return size
+
+    def growth(self, a: frozenset[int], b: frozenset[int]) -> tuple[int, int]:
+        """The memory that contracting two terms adds, and its work."""
+        result = work = 1
+        for label in a | b:
+            work *= self.sizes[label]
+            if self.uses[label] > (label in a) + (label in b):
+                result *= self.sizes[label]
+        return result - self.size(a) - self.size(b), work
+
+    def greedily(self) -> Path:
+        """Always contract, of the pairs with a common label, the one that frees most memory."""
+        alive, path = list(range(len(self.terms))), []
+        while len(alive) > 1:
+            terms = [self.terms[i] for i in alive]
+            pairs = list(itertools.combinations(range(len(alive)), 2))
+            pairs = [(i, j) for i, j in pairs if not terms[i].isdisjoint(terms[j])] or pairs
+            if len(pairs) > 1:
+                pairs.sort(key=lambda pair: self.growth(terms[pair[0]], terms[pair[1]]))
+            path.append(pairs[0])
+            second, first = alive.pop(pairs[0][1]), alive.pop(pairs[0][0])
+            alive.append(self.contract([first, second]))
+        return tuple(path)
 
     def follow(self, path: Path, alive: list[int]) -> int:
         for step in path:
@@ -122,13 +176,14 @@ class _Builder:
         return alive[0]
 
     def contract(self, group: list[int]) -> int:
-        terms = [self.terms[i] for i in group]
         if len(group) > 2:  # the kernels take two at a time
+            terms = [self.terms[i] for i in group]
             inside = Counter(label for term in terms for label in term)
             kept = tuple(label for label, count in inside.items() if self.uses[label] > count)
             return self.follow(_search("greedy", terms, kept, self.sizes, None), group)
-        if len(group) == 2:
-            group = [self.summed_first(group[0], terms[1]), self.summed_first(group[1], terms[0])]
+        if len(group) == 2 and self.has_lone_labels:
+            a, b = self.terms[group[0]], self.terms[group[1]]
+            group = [self.summed_first(group[0], b), self.summed_first(group[1], a)]
         return self.record(group)
 
     def summed_first(self, operand: int, other: frozenset[int]) -> int:
@@ -147,27 +202,24 @@ class _Builder:
             for label in self.terms[operand]:
                 uses[label] -= 1
         involved = self.terms[group[0]] | self.terms[group[-1]]
-        kept = frozenset(label for label in involved if uses[label])
-        for label in kept:
-            uses[label] += 1
+        kept = []
+        for label in involved:
+            if uses[label]:
+                uses[label] += 1
+                kept.append(label)
+            else:
+                self.place[label] = len(self.reads), label
         self.work += self.size(involved)
-        self.terms.append(kept)
+        self.terms.append(frozenset(kept))
         self.reads.append(tuple(group))
         return len(self.terms) - 1
 
     def steps(self) -> tuple[Contraction, ...]:
         """Labels that are summed soonest go outermost: the rest then reach later steps as one
         contiguous stretch, along which they can run their vector lanes."""
-        first_result = len(self.terms) - len(self.reads)
-        place = {label: len(self.reads) + i for i, label in enumerate(self.output)}
-        for i, reads in enumerate(self.reads):
-            summed = (self.terms[reads[0]] | self.terms[reads[-1]]) - self.terms[first_result + i]
-            place.update(dict.fromkeys(summed, i))
-        steps = [
-            Contraction(reads, tuple(sorted(term, key=lambda label: (place[label], label))))
-            for reads, term in zip(self.reads, self.terms[first_result:], strict=True)
-        ]
-        return (*steps[:-1], Contraction(self.reads[-1], self.output))
+        place, results = self.place.__getitem__, self.terms[-len(self.reads) : -1]
+        labels = [tuple(sorted(term, key=place)) for term in results]
+        return tuple(map(Contraction, self.reads, (*labels, self.output)))
 
 
 @lru_cache(maxsize=256)
@@ -182,6 +234,8 @@ def _planned(
             path = how or (everything if len(shapes) == 1 else ())
         elif how is False or (how is True and len(shapes) <= 2):
             path = everything
+        elif how is True and len(shapes) <= _FEW_OPERANDS and chosen.memory_limit is None:
+            return builder.greedily(), builder
         else:
             limit = element_limit(chosen, builder.sizes, equation)
             how = "greedy" if how is True else how

@@ -166,6 +166,8 @@ def plan(
     given = _einsum_steps.options(subscripts, dtype, casting, order, optimize, conj, memory_limit)
     made = Plan(_Planner(given, out, arrays))
     made._scales = alpha, beta
+    if made._steps:
+        _steps.check_factors(made._steps[-1], alpha, beta)
     if candidate is not None:
         made._force(candidate)
     return made

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilemul import _config, _native
 from tilemul._geometry import nbytes
@@ -19,10 +19,15 @@ class Step(NamedTuple):
 def planned(pair: _native.Pair, reads: tuple[int, ...]) -> Step:
     """The planner's choice, unless the tuner has stored one that it still offers."""
     candidate = 0
-    if choice := _store.lookup(_config.tuning_device(), pair.key()):
+    if _store.in_use() and (choice := _store.lookup(_config.tuning_device(), pair.key())):
         names = pair.candidates()
         candidate = names.index(choice) if choice in names else 0
     return Step(pair.plan(candidate), reads, pair)
+
+
+def check_factors(step: Step, alpha: Any, beta: Any) -> None:
+    """Raise now what a run with these factors would raise."""
+    _native.program(2, [], [(step.call, [0] * len(step.reads), 1, alpha, beta, [])])
 
 
 def as_call(steps: Sequence[Step], operands: int) -> _native.Call:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,15 +31,16 @@ class Equation(NamedTuple):
         return f"{','.join(map(self.spell, self.inputs))}->{self.spell(self.output)}"
 
 
-def _sublist(items: Any, owner: str) -> tuple[Any, ...]:
+def _owner(number: int | None) -> str:
+    return "the output" if number is None else f"operand {number}"
+
+
+def _sublist(items: Any, number: int | None) -> tuple[Any, ...]:
     try:
-        labels = tuple(item if item is ... else operator.index(item) for item in items)
+        return tuple([item if item is ... else operator.index(item) for item in items])
     except TypeError:
-        raise TypeError(f"the labels of {owner} must be a list of integers and Ellipsis") from None
-    for label in labels:
-        if label is not ... and label < 0:
-            raise ValueError(f"label {label} of {owner} is negative")
-    return labels
+        message = f"the labels of {_owner(number)} must be a list of integers and Ellipsis"
+        raise TypeError(message) from None
 
 
 def split_arguments(arguments: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]]:
@@ -51,12 +51,15 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]
     if len(arguments) < 2:
         raise ValueError("einsum needs subscripts and operands, or operands each with its labels")
     count = len(arguments) // 2
-    inputs = tuple(_sublist(arguments[2 * i + 1], f"operand {i}") for i in range(count))
-    output = _sublist(arguments[-1], "the output") if len(arguments) % 2 else None
+    inputs = tuple(map(_sublist, arguments[1::2], range(count)))
+    output = _sublist(arguments[-1], None) if len(arguments) % 2 else None
     return (inputs, output), arguments[: 2 * count : 2]
 
 
-def _term(text: str, owner: str) -> tuple[Any, ...]:
+def _term(text: str, number: int | None) -> tuple[Any, ...]:
+    if text.isalnum():
+        return tuple(text)
+    owner = _owner(number)
     before, dots, after = text.partition("...")
     for character in before + after:
         if character == ".":
@@ -68,18 +71,20 @@ def _term(text: str, owner: str) -> tuple[Any, ...]:
 
 def _terms(subscripts: Subscripts) -> tuple[Sequence[tuple[Any, ...]], tuple[Any, ...] | None]:
     if not isinstance(subscripts, str):
+        for number, term in (*enumerate(subscripts[0]), (None, subscripts[1] or ())):
+            for label in term:
+                if label is not ... and label < 0:
+                    raise ValueError(f"label {label} of {_owner(number)} is negative")
         return subscripts
     if len(subscripts) > _MAX_LENGTH:
         raise ValueError(f"the subscripts are longer than {_MAX_LENGTH} characters")
     left, arrow, right = subscripts.partition("->")
-    inputs = [_term(text, f"operand {i}") for i, text in enumerate(left.split(","))]
-    return inputs, _term(right, "the output") if arrow else None
+    inputs = [_term(text, i) for i, text in enumerate(left.split(","))]
+    return inputs, _term(right, None) if arrow else None
 
 
 def _expand(term: tuple[Any, ...], unnamed: int) -> tuple[Any, ...]:
     """The axes under an ellipsis become tuples that count from the right, as in broadcasting."""
-    if ... not in term:
-        return term
     at = term.index(...)
     return (*term[:at], *((place,) for place in range(-unnamed, 0)), *term[at + 1 :])
 
@@ -96,6 +101,7 @@ def parse(subscripts: Subscripts, ranks: tuple[int, ...]) -> Equation:
     if len(terms) != len(ranks):
         raise ValueError(f"the subscripts name {len(terms)} operands, but {len(ranks)} were given")
     inputs, broadcast_rank = [], 0
+    counts: dict[Any, int] = {}
     for i, (term, rank) in enumerate(zip(terms, ranks, strict=True)):
         ellipses = term.count(...)
         unnamed = rank - len(term) + ellipses
@@ -104,18 +110,21 @@ def parse(subscripts: Subscripts, ranks: tuple[int, ...]) -> Equation:
         if unnamed < 0 or (unnamed and not ellipses):
             labels = " ".join("..." if x is ... else str(x) for x in term[: MAX_RANK + 2])
             raise ValueError(f"operand {i} has {rank} axes, which its labels ({labels}) do not fit")
-        inputs.append(_expand(term, unnamed))
-        broadcast_rank = max(broadcast_rank, unnamed)
+        if ellipses:
+            term, broadcast_rank = _expand(term, unnamed), max(broadcast_rank, unnamed)
+        inputs.append(term)
+        for label in term:
+            counts[label] = counts.get(label, 0) + 1
 
-    counts = Counter(label for term in inputs for label in term)
     if output is None:
         single = (x for x, count in counts.items() if count == 1 and not isinstance(x, tuple))
         output = (..., *sorted(single))
     if output.count(...) > 1:
         raise ValueError("the labels of the output hold more than one ellipsis")
-    if broadcast_rank and ... not in output:
+    if ... in output:
+        output = _expand(output, broadcast_rank)
+    elif broadcast_rank:
         raise ValueError("the operands have axes under '...', so the output needs a '...' too")
-    output = _expand(output, broadcast_rank)
     if len(output) > MAX_RANK:
         raise ValueError(f"the output has {len(output)} axes; at most {MAX_RANK} are possible")
     for label in output:
@@ -126,9 +135,9 @@ def parse(subscripts: Subscripts, ranks: tuple[int, ...]) -> Equation:
 
     number = {label: i for i, label in enumerate(counts)}.__getitem__
     return Equation(
-        tuple(tuple(map(number, term)) for term in inputs),
+        tuple([tuple(map(number, term)) for term in inputs]),
         tuple(map(number, output)),
-        tuple(map(_name, counts)),
+        tuple(map(_name if broadcast_rank else str, counts)),
     )
 
 

@@ -85,6 +85,8 @@ class Typed:
         """The operands in a type in which NumPy's product is exact."""
         if self.wraps:
             return [rounded(x, np.int64) for x in self.operands]
+        if self.dtype.kind == "u":  # a negative operand becomes too large for a float
+            return [rounded(rounded(x, self.dtype), np.int64) for x in self.operands]
         return [wide(rounded(x, self.dtype)) for x in self.operands]
 
     def check(self, call, product):

@@ -6,7 +6,7 @@ from exact import assert_same
 import tilemul as tm
 
 _LABELS = "abcdAZ"
-_NOISE = [*"ab., ->1_(", "...", "->", "..", " "]
+_NOISE = [*"ab., ->+_(", "...", "->", "..", " "]
 
 
 def _term(draw):

@@ -144,10 +144,10 @@ class BlockSparse:
         return tilemul._sparse._products.apply(self, x, axis, gate)
 
     def __matmul__(self, x: ArrayLike) -> Any:
-        return tilemul._dense.matmul(self, x)
+        return tilemul._sparse._products.matmul(self, x)
 
     def __rmatmul__(self, x: ArrayLike) -> Any:
-        return tilemul._dense.matmul(x, self)
+        return tilemul._sparse._products.matmul(x, self)
 
     def matvec(self, x: ArrayLike) -> Any:
         """`w @ x`, under the name that SciPy's solvers look for."""

@@ -83,8 +83,16 @@ def as_application(a: Any, b: Any, rest: tuple[Any, Any, Any]) -> tuple[Options,
     return _options(a, False, None, rest), a._values, b
 
 
-def matmul(a: Any, b: Any, out: Any, alpha: Any, beta: Any, rest: tuple[Any, Any, Any]) -> Any:
-    return _calls(out, alpha, beta, *as_application(a, b, rest))
+def matmul(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    rest: tuple[Any, Any, Any] = _DEFAULTS,
+) -> Any:
+    given, values, x = as_application(a, b, rest)
+    return _calls(out, alpha, beta, given, values, x)
 
 
 def apply(

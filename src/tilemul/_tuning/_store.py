@@ -65,11 +65,15 @@ def read() -> Verdicts:
         return {}
 
 
-def _load() -> Verdicts:
+def in_use() -> Verdicts:
+    """The verdicts that this process follows."""
     global _in_use
-    _in_use = {}  # set first, so that a warning turned into an error is raised only once
-    if enabled():
-        _in_use = read()
+    if _in_use is None:
+        try:
+            _in_use = read() if enabled() else {}
+        except Warning:  # turned into an error, it is still raised only once
+            _in_use = {}
+            raise
     return _in_use
 
 
@@ -81,7 +85,7 @@ def forget() -> None:
 
 def lookup(device: str, problem: str) -> str | None:
     """The stored choice for a problem on a CPU or GPU model, if there is one."""
-    choices = (_load() if _in_use is None else _in_use).get(device)
+    choices = in_use().get(device)
     return choices.get(problem) if choices else None
 
 
@@ -107,7 +111,7 @@ def _write(device: str, new: dict[str, str]) -> None:
 def record_all(device: str, choices: dict[str, str]) -> None:
     """Store choices, by problem, for this process and later ones. A failed write only warns."""
     if enabled():
-        (_load() if _in_use is None else _in_use).setdefault(device, {}).update(choices)
+        in_use().setdefault(device, {}).update(choices)
     try:
         _write(device, choices)
     except OSError as error:

@@ -23,7 +23,7 @@ LEAST_TASK_BYTES = 8 << 20  # less is not worth a visit to the scheduler
 def common_chunks(
     cuts: Sequence[Sequence[Cuts]], terms: Sequence[Labels], output: Labels, itemsize: int
 ) -> Chunks:
-    """Cut a label wherever an operand does, and further if the result's chunks would be too large."""
+    """Cut a label wherever an operand does, and further if the result's chunks are too large."""
     ends = {label: {0} for label in output}  # one of size 1 may be in no operand
     for axes, term in zip(cuts, terms, strict=True):
         for axis, label in zip(axes, term, strict=True):

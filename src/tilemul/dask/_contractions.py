@@ -120,10 +120,4 @@ def matmul(a: Any, b: Any, /, *, dtype: DTypeLike | None = None) -> Any:
 def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Any:
     """`tilemul.tensordot` on Dask or NumPy arrays, as a lazy Dask array."""
     a, b = arrays = _as_dask((a, b))
-    if isinstance(axes, int | np.integer):
-        if not 0 <= axes <= min(a.ndim, b.ndim):
-            raise ValueError(f"tensordot: cannot sum over {axes} axes")
-        axes = range(-axes, 0), range(axes)
-    left, right = map(_dense._as_axes, axes)
-    form = _forms.tensordot(a, b, None, (left, right))
-    return _evaluate_form(form, arrays, None)
+    return _evaluate_form(_forms.tensordot(a, b, None, _dense.summed_axes(axes)), arrays, None)

@@ -1,0 +1,118 @@
+"""Recorded graphs. Random ones are compared with eager calls in test_random_cases.py."""
+
+import re
+
+import numpy as np
+import pytest
+from exact import assert_same, bits, small_integers
+
+import tilemul as tm
+
+pytestmark = pytest.mark.threads
+
+
+def dependencies(graph):
+    found = re.findall(r"; (?:after ([\d, ]+)|no dependencies);", repr(graph))
+    return [[int(step) for step in steps.split(",") if step] for steps in found]
+
+
+def peak_bytes(graph):
+    return int(re.search(r"peak memory of temporaries: (\d+)", repr(graph))[1])
+
+
+def test_arrays_are_bound_by_reference_and_nothing_runs_early():
+    x, w1, w2 = small_integers((5, 6), (6, 7), (7, 4))
+    y, graph = np.zeros((5, 4)), tm.Graph()
+    hidden = graph.matmul(x, w1)
+    assert graph.matmul(hidden, w2, out=y, beta=1) is y
+    assert (hidden.shape, hidden.dtype) == ((5, 7), np.float64) and not y.any()
+    graph.run()
+    x *= 2
+    graph.run()
+    assert_same(y, 1.5 * x @ w1 @ w2)
+    graph.einsum("ij->ij", y, out=y, alpha=0)  # a step may be added after a run
+    graph.run()
+    assert not y.any()
+
+
+def test_dependencies_follow_reads_writes_and_overlaps():
+    a, b, c = small_integers((4, 4), (4, 4), (8, 4))
+    graph = tm.Graph()
+    graph.matmul(a, a, out=c[::2])
+    graph.matmul(a, a, out=c[1::2])  # interleaved with the first, but apart from it
+    graph.matmul(c[:4], a, out=b)  # reads what both wrote
+    graph.matmul(b, b, out=a)  # overwrites what all three read
+    graph.matmul(np.eye(4), np.eye(4))
+    assert dependencies(graph) == [[], [], [0, 1], [0, 1, 2], []]
+
+
+def test_independent_steps_share_a_wave():
+    graph, stack = tm.Graph(), np.ones((6, 16, 16))
+    for out in np.empty_like(stack):
+        graph.matmul(stack[0], stack[1], out=out)
+    assert "6 steps in 1 wave" in repr(graph)
+
+
+def test_temporaries_are_recycled():
+    x, y, graph = np.ones((64, 64)), np.empty((64, 64)), tm.Graph()
+    hidden = x
+    for _ in range(20):
+        hidden = graph.matmul(hidden, x, alpha=1 / 64)
+    graph.einsum("ij->ij", hidden, out=y)
+    graph.run()
+    assert (y == 1).all() and peak_bytes(graph) == 2 * x.nbytes
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.parametrize("side", [24, 150])
+def test_many_branches_equal_eager_calls(rng, threads, side):
+    x, weights = rng.standard_normal((side, side)), rng.standard_normal((12, side, side))
+
+    def play(library):
+        total = np.zeros((side, side))
+        for w in weights:
+            library.einsum("ij,jk,lk->li", library.matmul(x, w), w, x, out=total, beta=0.5)
+        return total
+
+    expected, graph = play(tm), tm.Graph()
+    tm.set_num_threads(threads)
+    total = play(graph)
+    for _ in range(3):
+        total[...] = 0
+        graph.run()
+        assert bits(total) == bits(expected)
+
+
+def test_views_scalars_and_empty_steps():
+    (x,), graph = small_integers((4, 4)), tm.Graph()
+    y, nothing = np.empty(4), np.empty((0, 4))
+    trace, diagonal = graph.einsum("ii", x), graph.einsum("ii->i", graph.matmul(x, x))
+    graph.einsum(",i->i", trace, diagonal, out=y)
+    graph.matmul(graph.matmul(nothing, x).T, nothing, out=(x,))
+    expected = np.trace(x) * (x @ x).diagonal()
+    graph.run()
+    assert_same(y, expected)
+    assert not x.any()
+    tm.Graph().run()
+
+
+def test_a_refused_step_leaves_the_graph_as_it_was():
+    x, y, graph = np.ones((3, 3)), np.zeros((3, 3)), tm.Graph()
+    graph.matmul(x, x, out=y)
+    before = repr(graph)
+    for error, cause, record in [
+        (ValueError, "operand 1", lambda: graph.matmul(x, x[:2])),
+        (ValueError, "'k'", lambda: graph.einsum("ij,jk,kl", x, x, x[:2])),
+        (ValueError, "needs out", lambda: graph.einsum("ij,jk,kl", x, x, x, beta=1)),
+        (ValueError, "read-only", lambda: graph.matmul(x, x, np.broadcast_to(y, (3, 3)))),
+        (ValueError, "another graph", lambda: graph.matmul(tm.Graph().matmul(x, x), x)),
+        (ValueError, "memory_limit", lambda: graph.einsum("ij,jk,kl", x, x, x, memory_limit=1)),
+        (TypeError, "alpha", lambda: graph.matmul(x, x, y, alpha=1j)),
+        (TypeError, "out must be", lambda: graph.matmul(x, x, y.tolist())),
+        (TypeError, "bool", lambda: graph.matmul(x > 0, x > 0)),
+        (TypeError, "out=", lambda: tm.matmul(tm.Graph().matmul(x, x), x)),
+    ]:
+        with pytest.raises(error, match=cause):
+            record()
+    graph.run()
+    assert repr(graph) == before and (y == 3).all()

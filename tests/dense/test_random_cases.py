@@ -1,0 +1,53 @@
+"""Seeded slices of the fuzzer: random subscripts, shapes, strides, types and options."""
+
+import fuzz
+import pytest
+from exact import Draw
+from fuzz import dense, grammar, graphs
+from threadpoolctl import threadpool_limits
+
+import tilemul as tm
+
+# The most terms of a product, and the number of cases.
+SIZES = [(300, 150), (20_000, 50), (1_000_000, 10)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def reference_on_one_thread():
+    with threadpool_limits(1, user_api="blas"):
+        yield
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", [dense.einsum, dense.matmul, dense.functions])
+@pytest.mark.parametrize(("budget", "count"), SIZES)
+def test_products_between_guard_pages(kind, budget, count):
+    for seed in range(count):
+        fuzz.check(kind, Draw(seed, budget, guarded=True))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("budget", "count"), SIZES)
+def test_every_candidate(budget, count):
+    for seed in range(count // 2):
+        fuzz.check(dense.every_candidate, Draw(seed, budget, guarded=seed % 2))
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize(("budget", "count"), SIZES)
+def test_graphs_equal_eager_calls_bit_for_bit(budget, count):
+    tm.set_num_threads(3)
+    for seed in range(count // 2):
+        fuzz.check(graphs.against_eager, Draw(seed, budget))
+
+
+def test_subscripts_are_taken_and_refused_as_by_numpy():
+    for seed in range(1500):
+        fuzz.check(grammar.subscripts, Draw(seed))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("count", [500, pytest.param(5000, marks=pytest.mark.slow)])
+def test_the_fuzzers_own_mix(count):
+    for number in range(count):
+        fuzz.run_case(count, number)

@@ -1,0 +1,204 @@
+"""The pool: same bits, concurrent callers, fork, Ctrl-C, and how many threads there are."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+import threadpoolctl
+from exact import assert_same, bits, small_integers
+from isolated import isolated, python
+
+import tilemul as tm
+from tilemul import _native
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and affinity masks")
+PRINT_COUNT = "import tilemul; print(tilemul.get_num_threads())"
+
+
+@pytest.mark.threads
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,jk->ik", [(96, 5000), (5000, 96)]),
+        ("ij,jk->ik", [(201, 300), (300, 203)]),
+        ("ij,kj->ik", [(3, 1000), (701, 1000)]),
+        ("j,jk->k", [(700,), (700, 900)]),
+        ("i,i->", [(300_001,), (300_001,)]),
+        ("ijk->j", [(60, 70, 80)]),
+        ("bij,bjk->bik", [(9001, 3, 3), (9001, 3, 3)]),
+        ("aebd,ce->dcba", [(19, 30, 20, 17), (21, 30)]),
+        ("ij,jk,kl,li->", [(100, 100)] * 4),
+    ],
+)
+@pytest.mark.parametrize("dtype", "fDe")
+def test_the_same_bits_at_any_thread_count(rng, subscripts, shapes, dtype):
+    operands = [(rng.random(shape, np.float32) - 0.5).astype(dtype) for shape in shapes]
+    operands = [x * (0.6 + 0.7j) for x in operands] if dtype == "D" else operands
+    results = set()
+    for threads in 1, 2, 3, 8:
+        tm.set_num_threads(threads)
+        first = tm.einsum(subscripts, *operands)
+        again = tm.einsum(subscripts, *operands, out=np.array(first), alpha=0.3, beta=0.7)
+        results.add((bits(first), first.strides, bits(again)))
+    assert len(results) == 1
+
+
+@pytest.mark.threads
+def test_concurrent_callers_get_their_serial_results():
+    tm.set_num_threads(3)
+    shared = small_integers((90, 90), (90, 90))
+    planned = tm.plan("ij,jk->ik", *shared)
+
+    def work(number):
+        for size in range(60 + number, 200, 16):
+            a, b = small_integers((size, 100), (100, size))
+            assert_same(tm.matmul(a, b), np.einsum("ij,jk", a, b))
+            assert_same(planned(*shared, alpha=number), number * np.einsum("ij,jk", *shared))
+            tm.set_num_threads(2 + size % 3)
+
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(work, range(8)))
+
+
+def endless(how):
+    """A product that would take days, on operands of a few megabytes."""
+    line = np.ones(1 << 18, np.float32)
+    windows = np.lib.stride_tricks.as_strided(line, (1 << 16, 1 << 16, 1 << 9, 128), (4, 4, 4, 4))
+    if how == "einsum":
+        return tm.einsum("abki,abkj->ij", windows, windows)
+    graph, square = tm.Graph(), np.ones((600, 600))
+    graph.einsum("abki,abki->", windows, windows, out=np.empty((), np.float32))
+    graph.matmul(square, square)
+    return graph.run()
+
+
+def interrupt_and_carry_on(how, threads):
+    tm.set_num_threads(threads)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The timer is Python too, so it fires only if the product has released the GIL.
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        endless(how)
+    assert (tm.matmul(np.ones((300, 300)), np.ones((300, 300))) == 300).all()
+
+
+@pytest.mark.parametrize(("how", "threads"), [("einsum", 1), ("einsum", 3), ("graph", 2)])
+def test_ctrl_c_stops_a_long_product(how, threads):
+    isolated(interrupt_and_carry_on, how, threads)
+
+
+def test_the_interpreter_can_exit_during_a_product():
+    python(
+        "import threading, time, test_threads\n"
+        "threading.Thread(target=test_threads.endless, args=['einsum'], daemon=True).start()\n"
+        "time.sleep(0.1)"
+    )
+
+
+def fork_while_busy():
+    tm.set_num_threads(3)
+    a = np.random.default_rng(0).standard_normal((300, 300))
+    expected, stop = bits(tm.matmul(a, a)), threading.Event()
+
+    def keep_busy():
+        while not stop.is_set():
+            tm.matmul(a, a)
+
+    threading.Thread(target=keep_busy, daemon=True).start()
+    for _ in range(5):
+        child = os.fork()
+        agrees = bits(tm.matmul(a, a)) == expected
+        if child == 0:
+            os._exit(0 if agrees else 1)
+        assert agrees and os.waitpid(child, 0)[1] == 0
+    stop.set()
+
+
+def test_fork():
+    isolated(fork_while_busy)
+
+
+def watch_the_workers():
+    def states():
+        tasks = set(os.listdir("/proc/self/task")) - before
+        return [Path(f"/proc/self/task/{task}/stat").read_text().split()[2] for task in tasks]
+
+    before = set(os.listdir("/proc/self/task"))
+    tm.set_num_threads(4)
+    tm.matmul(np.ones((16, 16)), np.ones((16, 16)))
+    assert states() == []
+    tm.matmul(np.ones((400, 400)), np.ones((400, 400)))
+    assert any(time.sleep(0.01) or states() == ["S"] * 3 for _ in range(6000))
+
+
+@linux_only
+def test_workers_start_when_needed_and_sleep_when_idle():
+    isolated(watch_the_workers)
+
+
+def test_set_num_threads():
+    tm.set_num_threads(np.int64(5))
+    for wrong, error in (0, ValueError), (10**30, ValueError), (2.0, TypeError):
+        with pytest.raises(error):
+            tm.set_num_threads(wrong)
+    assert tm.get_num_threads() == tm.config()["threads"] == 5
+
+
+def test_threadpoolctl():
+    tm.set_num_threads(5)
+    (ours,) = [x for x in threadpoolctl.threadpool_info() if x["user_api"] == "tilemul"]
+    assert ours["num_threads"] == 5
+    with threadpoolctl.threadpool_limits(1):
+        assert tm.get_num_threads() == 1
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        assert tm.get_num_threads() == 5
+
+
+def test_the_environment_sets_the_count():
+    assert python(PRINT_COUNT, TILEMUL_NUM_THREADS="7", OMP_NUM_THREADS="5") == "7"
+    assert python(PRINT_COUNT, TILEMUL_NUM_THREADS="many", OMP_NUM_THREADS="5,2") == "5"
+
+
+@linux_only
+def test_affinity_sets_the_count():
+    pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    assert python(f"{pin}; {PRINT_COUNT}") == "1"
+
+
+V1 = "5:memory:/job\n4:cpu,cpuacct:/job"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 0),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "800000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "garbage"}, 0),
+        (V1, {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        (V1, {"cpu/job/cpu.cfs_quota_us": "-1", "cpu/job/cpu.cfs_period_us": "100000"}, 0),
+    ],
+)
+def test_cgroup_quotas(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert _native.cgroup_cpus(str(tmp_path)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.parametrize("modules", ["torch, tilemul", "tilemul, torch"])
+def test_beside_pytorch(modules):
+    code = "x = torch.ones(300, 300); print(tilemul.matmul((x @ x).numpy(), x.numpy()).min())"
+    assert float(python(f"import {modules}; {code}")) == 90_000
