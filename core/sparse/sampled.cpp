@@ -23,7 +23,9 @@ struct SampledProduct::Call {
 Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm& term) const {
   Plan plan;
   plan.target = &isa();
-  plan.types = {{term.formats[A], term.formats[B], problem.format}, problem.result, {false, false}};
+  plan.types = {{term.formats[A], term.formats[B], problem.format},
+                problem.result,
+                {problem.conj[A], problem.conj[B]}};
   plan.no_terms = term.depth == 0;
   plan.lane_axes = 1;
   // Shallow enough that all of b stays packed, for every block row to use.

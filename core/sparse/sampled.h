@@ -22,6 +22,7 @@ struct SampledProblem {
   Int value_strides[3] = {};
   Format format;
   DType result = DType::float32;
+  bool conj[2] = {false, false};
   bool gated = false;
 };
 
