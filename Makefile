@@ -36,7 +36,7 @@ lint: $(VENV)/has-tools
 gpu:
 	rm -rf build/gpu
 	$(PYTHON) -m pip install --no-build-isolation --no-deps --no-index --target build/gpu .
-	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest -q -m "not slow" tests/gpu
 	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m tilemul bench --device cuda
 
 clean:

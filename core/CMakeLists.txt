@@ -3,32 +3,44 @@ file(GLOB sources CONFIGURE_DEPENDS
 
 if(NOT TILEMUL_ISAS)
   set(TILEMUL_ISAS generic)
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(processor ${CMAKE_SYSTEM_PROCESSOR})
+  if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+    set(processor ${CMAKE_OSX_ARCHITECTURES})
+  endif()
+  if(processor MATCHES "^(x86_64|amd64)$")
     list(PREPEND TILEMUL_ISAS avx512 avx2)
-  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  elseif(processor MATCHES "^(aarch64|arm64)$")
     list(PREPEND TILEMUL_ISAS neon)
   endif()
+  set(TILEMUL_ISAS ${TILEMUL_ISAS} PARENT_SCOPE)
+endif()
+if(NOT TILEMUL_SANITIZE)
+  set(kernel_flags -O2)  # they are unrolled by hand; -O3 would only make them larger
 endif()
 set(avx2_flags -mavx2 -mfma -mf16c)
 # GCC 12 warns of the undefined halves that its own AVX-512 intrinsics start from.
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512bw -mavx512dq
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
 if(TILEMUL_SIMDE)
-  set(avx512_flags ${avx2_flags} -isystem${TILEMUL_SIMDE} -Wno-psabi)
+  set(avx512_flags ${avx2_flags} -isystem${TILEMUL_SIMDE} -Wno-psabi
+      -DTILEMUL_EMULATE_AVX512)
   list(APPEND definitions TILEMUL_EMULATE_AVX512)
 endif()
 foreach(isa IN LISTS TILEMUL_ISAS)
   string(TOUPPER ${isa} name)
   list(APPEND definitions TILEMUL_HAS_${name})
   list(PREPEND sources simd/${isa}.cpp)  # the slowest to compile start first
-  # Kernels are unrolled by hand; -O3 would only make them larger.
-  set_source_files_properties(simd/${isa}.cpp PROPERTIES COMPILE_OPTIONS "-O2;${${isa}_flags}")
+  set_property(SOURCE simd/${isa}.cpp PROPERTY COMPILE_OPTIONS ${kernel_flags} ${${isa}_flags})
 endforeach()
+set_property(SOURCE kernels/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
+set_property(SOURCE capi/library.cpp PROPERTY COMPILE_DEFINITIONS
+             TILEMUL_VERSION="${PROJECT_VERSION}")
 
 find_package(Threads REQUIRED)
 add_library(tilemul SHARED ${sources})
-target_include_directories(tilemul PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
-target_compile_definitions(tilemul PRIVATE ${definitions})
+add_library(tilemul::tilemul ALIAS tilemul)
+target_include_directories(tilemul PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
+                           $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/capi/include>)
 # No fused multiply-add but those written: an edge tile must round as a full one does.
 target_compile_options(tilemul PRIVATE ${TILEMUL_WARNINGS} -ffp-contract=off
                        $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
@@ -40,6 +52,15 @@ endif()
 
 if(SKBUILD)
   install(TARGETS tilemul LIBRARY DESTINATION tilemul/lib)
+  install(FILES capi/include/tilemul.h DESTINATION tilemul/include)
 else()
-  install(TARGETS tilemul)
+  include(CMakePackageConfigHelpers)
+  include(GNUInstallDirs)
+  set(package ${CMAKE_INSTALL_LIBDIR}/cmake/tilemul)
+  install(TARGETS tilemul EXPORT tilemul-config INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(FILES capi/include/tilemul.h TYPE INCLUDE)
+  install(EXPORT tilemul-config NAMESPACE tilemul:: DESTINATION ${package})
+  # The C interface only grows, so any later version will do.
+  write_basic_package_version_file(tilemul-config-version.cmake COMPATIBILITY AnyNewerVersion)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/tilemul-config-version.cmake DESTINATION ${package})
 endif()

@@ -1,0 +1,17 @@
+set(groups tiles contractions gemm offsets sparse threads programs errors)
+list(TRANSFORM groups PREPEND test_ OUTPUT_VARIABLE sources)
+list(TRANSFORM sources APPEND .cpp)
+
+add_executable(tilemul_tests main.cpp array.cpp reference.cpp ${sources})
+target_compile_options(tilemul_tests PRIVATE ${TILEMUL_WARNINGS} -O1)
+find_package(Threads REQUIRED)
+target_link_libraries(tilemul_tests PRIVATE tilemul Threads::Threads)
+
+foreach(isa IN LISTS TILEMUL_ISAS)
+  foreach(group IN LISTS groups)
+    add_test(NAME ${isa}.${group} COMMAND tilemul_tests test_${group}.cpp)
+    set_tests_properties(${isa}.${group} PROPERTIES
+                         ENVIRONMENT TILEMUL_ISA=${isa} SKIP_RETURN_CODE 77)
+  endforeach()
+endforeach()
+add_test(NAME example COMMAND c_interface)
