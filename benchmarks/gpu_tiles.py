@@ -82,6 +82,7 @@ def sparse_cases(dtype: torch.dtype, quick: bool) -> Iterator[Case]:
 
 def describe(compiled: Any, options: dict[str, Any]) -> dict[str, Any]:
     ptx = compiled.asm["ptx"]
+    sides = options["ROWS"], options.get("COLS", 0) * options.get("RUN", 1), options.get("DEPTH")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -96,7 +97,7 @@ def describe(compiled: Any, options: dict[str, Any]) -> dict[str, Any]:
     }
     return {
         "kernel": compiled.name,
-        "tile": "x".join(str(options[k]) for k in ("ROWS", "COLS", "DEPTH") if k in options),
+        "tile": "x".join(str(side) for side in sides if side),
         "registers": int(resources["REG"]),
         "spilled": int(resources["STACK"]),
         "shared": compiled.metadata.shared,
@@ -115,15 +116,19 @@ def compile_all(arch: int, dtype: str, quick: bool) -> Iterator[dict[str, Any]]:
     )
     triton.runtime.driver.set_active(driver)
     reports = []
-    _dense.cached_product.cache_clear()  # they were planned for another chip
+    for plans in (_dense.cached_product, _sparse._plan_apply):
+        plans.cache_clear()  # they were made for another chip
 
-    def compile_only(kernel: Any, programs: int, _: Any, *args: Any, **options: Any) -> None:
-        compiled = kernel.warmup(*args, grid=(programs,), **options, **_device.OPTIONS)
-        reports.append(describe(compiled, options))
+    def compile_only(launch: _device.Launch, *leading: Any) -> None:
+        compiled = launch.kernel.warmup(*leading, grid=launch.grid, **launch.fixed)
+        reports.append(describe(compiled, launch.fixed))
 
     torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     element = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
-    with mock.patch.multiple(_device, launch=compile_only, chip_of=lambda _: chip):
+    with (
+        mock.patch.object(_device.Launch, "__call__", compile_only),
+        mock.patch.object(_device, "chip_of", lambda _: chip),
+    ):
         for name, run in (*dense_cases(element, chip, quick), *sparse_cases(element, quick)):
             run()
             for report in reports:

@@ -162,7 +162,7 @@ def test_offsets_beyond_32_bits(draw, check):
     b = draw(16, 24)
     # Only the pages that are written get memory on a CPU.
     a = b.new_empty(2**31 + 2**28 + 16).as_strided((10, 16), (2**28, 1)).copy_(draw(10, 16))
-    assert _walks.span_of(a) > 2**31
+    assert _walks.Footprint.of(a).span > 2**31
     check(tt.matmul(a, b), exact("ij,jk", a, b))
     check(tt.matmul(a, b[:, 0]), exact("ij,j", a, b[:, 0]))
     check(tt.matmul(b[:10], b.T, out=a), exact("ij,kj", b[:10], b))
@@ -195,19 +195,19 @@ def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n", "kernel", "most_rows"),
+    ("m", "k", "n", "kernel", "rows"),
     [
         (8192, 8192, 8192, "gemm-tma", 128),
         (16, 4096, 4096, "gemm", 16),
-        (1, 4096, 4096, "reduce", 64),
+        (1, 4096, 4096, "reduce", 32),
     ],
 )
-def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, kernel, most_rows):
+def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, kernel, rows):
     monkeypatch.setattr(_device, "chip_of", lambda device: _device.H100)
     axes = (("m", m, k, 0, n), ("n", n, 0, 1, 1), ("k", k, 1, n, 0))
     problem = _dense.Problem(axes, (torch.float16,) * 3, "half", True)
     tile = _dense.Product(problem, torch.device("cpu")).candidates[0]
-    assert (tile.kernel, tile.rows) == (kernel, most_rows)
+    assert (tile.kernel, tile.rows) == (kernel, rows)
 
 
 @needs_gpu

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilemul._gpu import _dense_kernels, _device, _tiles
-from tilemul._gpu._device import ceil_div, power_of_two
+from tilemul._gpu._device import Launch, power_of_two
 from tilemul._gpu._tiles import Tile
 from tilemul._gpu._walks import VECTOR_BYTES, Axis, Group, Walk, arrange, index_type, size_of, walks
 
@@ -29,14 +29,6 @@ class Problem(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # of a, b and out
     mode: str  # see `dot_mode`; "sum" when there is no b
     aligned: bool  # both operands start on a vector boundary
-
-
-class _Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    first: int  # the operand that the kernel calls a
-    walks: tuple[Any, ...]
-    options: dict[str, Any]
 
 
 def product_of(
@@ -82,7 +74,7 @@ class Product:
             describable=self._is_matrix(self.left, self.m) and self._is_matrix(self.right, self.n),
         )
         self.candidates = _tiles.candidates(self.shape, self.chip)
-        self._launches: dict[Tile, _Launch] = {}
+        self._launches: dict[Tile, tuple[Launch, int]] = {}  # and the operand that goes first
 
     def run(
         self,
@@ -133,62 +125,63 @@ class Product:
     ) -> None:
         if tile not in self._launches:
             self._launches[tile] = (self._reduce if tile.kernel == "reduce" else self._gemm)(tile)
-        kernel, programs, first, all_walks, options = self._launches[tile]
+        launch, first = self._launches[tile]
         a, b = operands[first], operands[B - first]
         if tile.kernel == "gemm-tma":
-            a = _describe(a, all_walks[A][1:], (tile.rows, tile.depth))
-            b = _describe(b, all_walks[B][1:], (tile.depth, tile.cols))
-        scales = float(alpha), float(beta) if beta else None
-        _device.launch(kernel, programs, self.device, a, b, out, *all_walks, *scales, **options)
+            _device.bind_context(self.device)
+            a = _describe(a, launch.fixed["a_walks"][1:], (tile.rows, tile.depth))
+            b = _describe(b, launch.fixed["b_walks"][1:], (tile.depth, tile.cols))
+        launch(a, b, out, float(alpha), float(beta) if beta else None)
 
     def _walks(self, which: int, *groups: Group, scalar: int = 0) -> tuple[Walk, ...]:
         return walks(self.problem.dtypes[which], which, *groups, scalar=scalar)
 
-    def _options(self, tile: Tile, **own: Any) -> dict[str, Any]:
-        return own | {
-            "chunk": ceil_div(ceil_div(self.shape.k, tile.depth), tile.splits) * tile.depth,
-            "split_stride": size_of(self.outputs) if tile.splits > 1 else 0,
-            "ROWS": tile.rows,
-            "DEPTH": tile.depth,
-            "INDEX": self.index,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-        }
+    def _prepare(self, kernel: Any, tile: Tile, **own: Any) -> Launch:
+        return Launch(
+            kernel,
+            _tiles.programs(tile, self.shape),
+            self.device,
+            chunk=_tiles.steps(tile, self.shape) * tile.depth,
+            split_stride=size_of(self.outputs) if tile.splits > 1 else 0,
+            ROWS=tile.rows,
+            DEPTH=tile.depth,
+            INDEX=self.index,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **own,
+        )
 
-    def _gemm(self, tile: Tile) -> _Launch:
+    def _gemm(self, tile: Tile) -> tuple[Launch, int]:
         m = arrange(self.m, (self.left, C), self.sizes, tile.rows)
         n = arrange(self.n, (self.right, C), self.sizes, tile.cols)
         k = arrange(self.k, (self.left, self.right), self.sizes, tile.depth)
-        all_walks = (
-            self._walks(self.left, self.batch, m.first, k.first, scalar=1),
-            self._walks(self.right, self.batch, k.second, n.first, scalar=1),
-            self._walks(C, self.batch, m.second, n.second, scalar=1),
-        )
-        options = self._options(
+        launch = self._prepare(
+            _dense_kernels.gemm,
             tile,
+            a_walks=self._walks(self.left, self.batch, m.first, k.first, scalar=1),
+            b_walks=self._walks(self.right, self.batch, k.second, n.first, scalar=1),
+            c_walks=self._walks(C, self.batch, m.second, n.second, scalar=1),
             COLS=tile.cols,
             SWAPS=m.swap + n.swap + k.swap,
             DESCRIPTORS=tile.kernel == "gemm-tma",
             MODE=self.shape.mode,
         )
-        tiles = ceil_div(self.shape.m, tile.rows) * ceil_div(self.shape.n, tile.cols)
-        programs = tiles * self.shape.batch * tile.splits
-        return _Launch(_dense_kernels.gemm, programs, self.left, all_walks, options)
+        return launch, self.left
 
-    def _reduce(self, tile: Tile) -> _Launch:
+    def _reduce(self, tile: Tile) -> tuple[Launch, int]:
         first, second = self.larger, B - self.larger
         lead = first if self.sizes[first] > self.sizes[C] else C
         rows = tuple(sorted(self.outputs, key=lambda axis: axis.strides[lead] or math.inf))
         k = tuple(sorted(self.k, key=lambda axis: axis.strides[first] or math.inf))
-        all_walks = (
-            self._walks(first, rows, k),
-            self._walks(second, rows, k),
-            *self._walks(C, rows),
+        launch = self._prepare(
+            _dense_kernels.reduce,
+            tile,
+            a_walks=self._walks(first, rows, k),
+            b_walks=self._walks(second, rows, k),
+            c_walk=self._walks(C, rows)[0],
+            B_IS_VECTOR=self.shape.mode != "sum" and not any(axis.strides[second] for axis in rows),
         )
-        is_vector = self.shape.mode != "sum" and not any(axis.strides[second] for axis in rows)
-        options = self._options(tile, B_IS_VECTOR=is_vector)
-        programs = ceil_div(size_of(rows), tile.rows) * tile.splits
-        return _Launch(_dense_kernels.reduce, programs, first, all_walks, options)
+        return launch, first
 
 
 cached_product = functools.lru_cache(maxsize=1024)(Product)

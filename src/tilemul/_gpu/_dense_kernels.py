@@ -31,11 +31,11 @@ def gemm(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     a_walks: tl.tuple,  # batch, M, K
     b_walks: tl.tuple,  # batch, K, N
     c_walks: tl.tuple,  # batch, M, N
-    alpha: tl.tensor,
-    beta: tl.tensor,
     chunk: tl.tensor,
     split_stride: tl.tensor,
     ROWS: tl.constexpr,
@@ -94,11 +94,11 @@ def reduce(
     a: tl.tensor,
     b: tl.tensor,  # None for a plain sum
     c: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     a_walks: tl.tuple,  # all axes of the result, K
     b_walks: tl.tuple,
     c_walk: tl.tuple,
-    alpha: tl.tensor,
-    beta: tl.tensor,
     chunk: tl.tensor,
     split_stride: tl.tensor,
     ROWS: tl.constexpr,

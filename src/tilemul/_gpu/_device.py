@@ -9,7 +9,7 @@ import torch
 import triton
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
+_OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
@@ -47,7 +47,7 @@ def check(*tensors: torch.Tensor | None) -> None:
             raise TypeError(
                 f"tilemul's GPU kernels take float16, bfloat16 and float32, not {tensor.dtype}"
             )
-        if tensor.device.type == "cpu" and not INTERPRETED:
+        if tensor.is_cpu and not INTERPRETED:
             raise RuntimeError(
                 "TILEMUL_TORCH_BACKEND=triton runs CPU tensors only in Triton's interpreter: "
                 "set TRITON_INTERPRET=1 before Triton is imported"
@@ -67,12 +67,45 @@ def dot_mode(a: torch.dtype, b: torch.dtype) -> str:
     return "tf32" if allowed else "ieee"
 
 
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Queue `kernel` on the current stream of `device`."""
-    if programs >= 2**31:
-        raise ValueError(f"the product needs {programs} tiles, more than one GPU launch can hold")
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[(programs,)](*args, **options, **OPTIONS)
+class Launch:
+    """A kernel with all its arguments but the leading ones: the tensors and the scales."""
+
+    def __init__(self, kernel: Any, programs: int, device: torch.device, **fixed: Any) -> None:
+        if programs >= 2**31:
+            raise ValueError(f"the product needs {programs} tiles, too many for one GPU launch")
+        self.kernel, self.grid, self.fixed = kernel, (programs, 1, 1), fixed | _OPTIONS
+        self._device = device.index if device.type == "cuda" else -1
+        self._trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *leading: Any) -> None:
+        """Queue the kernel on the device's current stream."""
+        # Triton takes longer to look up a kernel by its arguments than a small one takes to run.
+        variant = tuple(map(_variant, leading))
+        with torch.cuda.device(self._device):
+            if variant in self._compiled:
+                self._compiled[variant](*leading, *self._trailing)
+                return
+            compiled = self.kernel[self.grid](*leading, **self.fixed)
+            if compiled is not None and not torch.version.hip:  # AMD's variants depend on more
+                self._compiled[variant] = compiled[self.grid]
+
+
+def _variant(argument: Any) -> Any:
+    """All that Triton compiles into a kernel of a tensor, a descriptor, a float or None."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return type(argument)
+
+
+def bind_context(device: torch.device) -> None:
+    """The driver encodes a tensor descriptor only on a thread that has a CUDA context.
+
+    Autograd's thread may have none yet. Any runtime call binds one, and a graph allows this one.
+    """
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.is_current_stream_capturing()
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

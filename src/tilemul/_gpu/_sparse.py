@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,25 +11,26 @@ import torch
 
 from tilemul._gpu import _device, _sparse_kernels
 from tilemul._gpu._dense import add_parts, product_of
-from tilemul._gpu._device import ceil_div, power_of_two
+from tilemul._gpu._device import Launch, ceil_div, power_of_two
 from tilemul._gpu._tables import Tables
 from tilemul._gpu._tiles import MOST_PARTIAL_ELEMENTS
-from tilemul._gpu._walks import Axis, Walk, index_type, size_of, span_of, walks
+from tilemul._gpu._walks import Axis, Footprint, Walk, index_type, size_of, walks
 
 _STAGES = 3
+_DEPTHS = {"half": 64, "tf32": 32, "ieee": 16}
 
 
-def _axis_walks(tensor: torch.Tensor, *dims: int, scalar: int = 0) -> tuple[Walk, ...]:
-    groups = ((Axis(tensor.shape[dim], (tensor.stride(dim),)),) for dim in dims)
+def _axis_walks(tensor: Footprint, *dims: int, scalar: int = 0) -> tuple[Walk, ...]:
+    groups = ((Axis(tensor.shape[dim], (tensor.strides[dim],)),) for dim in dims)
     return walks(tensor.dtype, 0, *groups, scalar=scalar)
 
 
-def _index_type(*tensors: torch.Tensor | None) -> Any:
-    return index_type(*(max(span_of(t), t.numel()) for t in tensors if t is not None))
+def _index_type(tensors: Sequence[Footprint], *sizes: int) -> Any:
+    return index_type(*sizes, *(max(t.span, math.prod(t.shape)) for t in tensors))
 
 
-def _depth(mode: str) -> int:
-    return {"half": 64, "tf32": 32, "ieee": 16}[mode]
+def _tile_side(block_side: int, mode: str) -> int:
+    return power_of_two(block_side, 16, 128 if mode == "half" else 64)
 
 
 def apply(
@@ -46,55 +48,74 @@ def apply(
     if tables.layout.nblocks == 0:
         out.zero_()
         return
-    summed = int(transpose)
-    lines = tables.lines[summed]
-    height, width = tables.layout.block[summed], tables.layout.block[1 - summed]
-    others = [Axis(n, (x.stride(d), out.stride(d))) for d, n in enumerate(x.shape) if d != axis]
-    others.sort(key=lambda other: other.strides[0] or math.inf)
-    x_walks = walks(x.dtype, 0, tuple(others), (Axis(x.shape[axis], (x.stride(axis),)),))
-    y_walks = walks(out.dtype, 1, tuple(others), (Axis(out.shape[axis], (0, out.stride(axis))),))
+    lines = tables.lines[transpose]
+    multiply, join, parts_shape = _plan_apply(
+        *map(Footprint.of, (x, values, out)),
+        *(axis, transpose, gate is not None),
+        (lines.segments.shape[0], lines.cuts.shape[0], lines.parts),
+        _device.dot_mode(x.dtype, values.dtype),
+        out.device,
+    )
+    parts = out.new_empty(parts_shape, dtype=torch.float32) if lines.parts else None
+    gate = None if gate is None else gate.contiguous()
+    multiply(x, values, gate, out, parts, lines.segments, lines.entries)
+    if parts is not None:
+        join(parts, out, lines.cuts)
 
-    chip = _device.chip_of(out.device)
-    mode = _device.dot_mode(x.dtype, values.dtype)
-    cols = power_of_two(width, 16, 128 if mode == "half" else 64)
+
+@functools.lru_cache(maxsize=1024)
+def _plan_apply(
+    x: Footprint,
+    values: Footprint,
+    y: Footprint,
+    axis: int,
+    summed: int,
+    gated: bool,
+    counts: tuple[int, int, int],
+    mode: str,
+    device: torch.device,
+) -> tuple[Launch, Launch, tuple[int, ...]]:
+    segments, cuts, parts = counts
+    height, width = values.shape[1 + summed], values.shape[2 - summed]
+    others = [Axis(n, (x.strides[d], y.strides[d])) for d, n in enumerate(x.shape) if d != axis]
+    others.sort(key=lambda other: other.strides[0] or math.inf)
+    samples = size_of(others)
+
+    chip = _device.chip_of(device)
+    cols = _tile_side(width, mode)
     # A gated kernel holds two accumulators.
-    rows = power_of_two(size_of(others), 16, 64 if gate is not None or mode == "ieee" else 128)
-    tiles_per_row = len(lines.segments) * ceil_div(width, cols)
-    while rows > 32 and ceil_div(size_of(others), rows) * tiles_per_row < chip.multiprocessors:
+    rows = power_of_two(samples, 16, 64 if gated or mode == "ieee" else 128)
+    col_tiles = ceil_div(width, cols)
+    while rows > 32 and ceil_div(samples, rows) * col_tiles * segments < chip.multiprocessors:
         rows //= 2
-    depth = _depth(mode) if gate is None else power_of_two(height, 16, _depth(mode))
-    parts = None
-    if lines.parts:
-        parts = out.new_empty((lines.parts, size_of(others), width), dtype=torch.float32)
+    tiles = ceil_div(samples, rows) * col_tiles
+    depth = power_of_two(height, 16, _DEPTHS[mode]) if gated else _DEPTHS[mode]
     shared = {
+        "y_walks": walks(y.dtype, 1, tuple(others), (Axis(y.shape[axis], (0, y.strides[axis])),)),
         "ROWS": rows,
         "COLS": cols,
         "WIDTH": width,
-        "INDEX": _index_type(x, values, out, parts, lines.entries),
+        "INDEX": _index_type(
+            (x, values, y), parts * samples * width, 4 * (segments + values.shape[0])
+        ),
     }
-    row_tiles = ceil_div(size_of(others), rows)
-    _device.launch(
+    multiply = Launch(
         _sparse_kernels.apply,
-        row_tiles * tiles_per_row,
-        out.device,
-        *(x, values, None if gate is None else gate.contiguous(), out, parts),
-        *(x_walks, _axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1), y_walks),
-        *(lines.segments, lines.entries),
+        tiles * segments,
+        device,
+        x_walks=walks(x.dtype, 0, tuple(others), (Axis(x.shape[axis], (x.strides[axis],)),)),
+        value_walks=_axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1),
         DEPTH=depth,
         HEIGHT=height,
-        PITCH=height if gate is None else ceil_div(height, depth) * depth,
+        PITCH=ceil_div(height, depth) * depth if gated else height,
         MODE=mode,
         num_warps=8 if rows * cols >= 128 * 128 else 4,
         # The index loads take up stages of their own, ahead of the tiles that they address.
         num_stages=5 if chip.shared_bytes >= 160 * 1024 else _STAGES,
         **shared,
     )
-    if parts is not None:
-        programs = len(lines.cuts) * row_tiles * ceil_div(width, cols)
-        arguments = (parts, out, y_walks, lines.cuts)
-        _device.launch(
-            _sparse_kernels.join, programs, out.device, *arguments, num_warps=8, **shared
-        )
+    join = Launch(_sparse_kernels.join, tiles * cuts, device, num_warps=8, **shared)
+    return multiply, join, (parts, samples, width)
 
 
 def sampled(
@@ -108,42 +129,56 @@ def sampled(
     """out = alpha * gate * (the sum of a @ b over `pairs`, at the stored blocks) + beta * out."""
     if out.numel() == 0:
         return
-    height, width = tables.layout.block
-    mode = _device.dot_mode(pairs[0][0].dtype, pairs[0][1].dtype)
-    rows, cols = (power_of_two(side, 16, 128 if mode == "half" else 64) for side in (height, width))
-    depth = _depth(mode) * (2 if rows * cols <= 32 * 32 else 1)
-    tiles = len(out) * ceil_div(height, rows) * ceil_div(width, cols)
-    steps = ceil_div(max(a.shape[1] for a, _ in pairs), depth)
+    runs = tables.runs.shape[0]
     wanted = 2 * _device.chip_of(out.device).multiprocessors
-    splits = max(1, min(wanted // tiles, steps // 4, MOST_PARTIAL_ELEMENTS // out.numel()))
-
+    longest = max(a.shape[1] for a, _ in pairs)
+    splits = max(1, min(wanted // runs, longest // 256, MOST_PARTIAL_ELEMENTS // out.numel()))
     direct = splits == 1 and len(pairs) == 1
     parts = out[None] if direct else out.new_empty((splits, *out.shape), dtype=torch.float32)
+    gate = None if gate is None else gate.contiguous()
     for number, (a, b) in enumerate(pairs):
+        mode = _device.dot_mode(a.dtype, b.dtype)
+        geometry = map(Footprint.of, (a, b, parts))
+        launch = _plan_sampled(*geometry, runs, tables.run_length, mode, out.device)
         scale, keep = (alpha, beta) if direct else (1, number > 0)
-        _device.launch(
-            _sparse_kernels.sampled,
-            tiles * splits,
-            out.device,
-            *(a, b, None if gate is None else gate.contiguous(), parts),
-            *(_axis_walks(a, 0, 1), _axis_walks(b, 0, 1), _axis_walks(parts, 1, 2, 3, scalar=1)),
-            tables.places,
-            alpha=float(scale),
-            beta=float(keep) if keep else None,
-            chunk=ceil_div(ceil_div(a.shape[1], depth), splits) * depth,
-            split_stride=0 if direct else out.numel(),
-            ROWS=rows,
-            COLS=cols,
-            DEPTH=depth,
-            HEIGHT=height,
-            WIDTH=width,
-            MODE=mode,
-            INDEX=_index_type(a, b, parts, tables.places),
-            num_warps=max(2, min(8, rows * cols // 1024)),
-            num_stages=_STAGES,
-        )
+        launch(a, b, gate, parts, tables.runs, tables.cols, float(scale), float(keep) or None)
     if not direct:
         add_parts(parts, list(zip(out.shape, out.stride(), strict=True))[::-1], out, alpha, beta)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_sampled(
+    a: Footprint,
+    b: Footprint,
+    parts: Footprint,
+    runs: int,
+    run_length: int,
+    mode: str,
+    device: torch.device,
+) -> Launch:
+    splits, blocks, height, width = parts.shape
+    rows, cols, depth = _tile_side(height, mode), _tile_side(width, mode), _DEPTHS[mode]
+    return Launch(
+        _sparse_kernels.sampled,
+        runs * ceil_div(height, rows) * ceil_div(width, cols) * splits,
+        device,
+        a_walks=_axis_walks(a, 0, 1),
+        b_walks=_axis_walks(b, 0, 1),
+        out_walks=_axis_walks(parts, 1, 2, 3, scalar=1),
+        run_count=runs,
+        chunk=ceil_div(ceil_div(a.shape[1], depth), splits) * depth,
+        split_stride=parts.strides[0] if splits > 1 else 0,
+        ROWS=rows,
+        COLS=cols,
+        RUN=run_length,
+        DEPTH=depth,
+        HEIGHT=height,
+        WIDTH=width,
+        MODE=mode,
+        INDEX=_index_type((a, b, parts), 3 * blocks),
+        num_warps=8 if rows == 128 else 4,
+        num_stages=_STAGES,
+    )
 
 
 def block_scores(
@@ -175,19 +210,25 @@ def _norms(
     """The norms of each block of rows, with the matrices' columns side by side."""
     samples = [x.shape[1] for x in matrices]
     result = torch.empty((blocks, sum(samples)), dtype=torch.float32, device=device)
-    rows = power_of_two(side, 1, 128)
-    cols = min(512, 4096 // rows)
     for x, out in zip(matrices, torch.split(result, samples, 1) if samples else (), strict=True):
         if x.numel():
-            _device.launch(
-                _sparse_kernels.norms,
-                blocks * ceil_div(x.shape[1], cols),
-                device,
-                *(x, out, _axis_walks(x, 0, 1), out.stride(0)),
-                ROWS=rows,
-                COLS=cols,
-                SIDE=side,
-                L2=norm == "l2",
-                INDEX=_index_type(x, result),
-            )
+            _plan_norms(Footprint.of(x), Footprint.of(out), side, norm, device)(x, out)
     return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_norms(x: Footprint, out: Footprint, side: int, norm: str, device: torch.device) -> Launch:
+    rows = power_of_two(side, 1, 128)
+    cols = min(512, 4096 // rows)
+    return Launch(
+        _sparse_kernels.norms,
+        out.shape[0] * ceil_div(x.shape[1], cols),
+        device,
+        x_walks=_axis_walks(x, 0, 1),
+        out_stride=out.strides[0],
+        ROWS=rows,
+        COLS=cols,
+        SIDE=side,
+        L2=norm == "l2",
+        INDEX=_index_type((x, out)),
+    )

@@ -24,11 +24,11 @@ def apply(
     gate: tl.tensor,  # or None
     y: tl.tensor,
     parts: tl.tensor,  # float32 (part, row, WIDTH); None if no line is cut
+    segments: tl.tensor,  # see `Lines`
+    entries: tl.tensor,
     x_walks: tl.tuple,  # the other axes, the features
     value_walks: tl.tuple,  # blocks, along x's features, along y's features
     y_walks: tl.tuple,
-    segments: tl.tensor,  # see `Lines`
-    entries: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -102,8 +102,8 @@ def apply(
 def join(
     parts: tl.tensor,
     y: tl.tensor,
-    y_walks: tl.tuple,
     cuts: tl.tensor,  # see `Lines`
+    y_walks: tl.tuple,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -127,47 +127,55 @@ def join(
     store(y + offsets(y_walks[0], row)[:, None] + y_cols[None, :], mask, total, 1.0, None)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["run_count"])
 def sampled(
     a: tl.tensor,
     b: tl.tensor,
     gate: tl.tensor,  # or None
     out: tl.tensor,
+    runs: tl.tensor,  # see `Tables`
+    block_cols: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     a_walks: tl.tuple,  # M, K
     b_walks: tl.tuple,  # K, N
     out_walks: tl.tuple,  # blocks, their rows, their columns
-    places: tl.tensor,  # the block row and block column of each block
-    alpha: tl.tensor,
-    beta: tl.tensor,
+    run_count: tl.tensor,
     chunk: tl.tensor,  # K is split as in the dense kernels
     split_stride: tl.tensor,
     ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    COLS: tl.constexpr,  # of each block
+    RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """One tile of one stored block of a @ b. Beyond a ragged edge the product is zero."""
+    """One tile of a run of stored blocks of a @ b. Beyond a ragged edge the product is zero.
+
+    Small blocks wait on L2, so the blocks of a run lie side by side in the tile and share a.
+    """
     col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
     row_tiles: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     program = tl.program_id(0).to(INDEX)
-    col = program % col_tiles * COLS + tl.arange(0, COLS)
+    run = runs + program // (col_tiles * row_tiles) % run_count * 3
+    split = program // (col_tiles * row_tiles) // run_count
     row = program // col_tiles % row_tiles * ROWS + tl.arange(0, ROWS)
-    block = program // (col_tiles * row_tiles) % out_walks[0].size
-    split = program // (col_tiles * row_tiles) // out_walks[0].size
-    a_rows, row_inside = _features(a_walks[0], tl.load(places + block * 2).to(INDEX), row, HEIGHT)
-    b_cols, col_inside = _features(
-        b_walks[1], tl.load(places + block * 2 + 1).to(INDEX), col, WIDTH
-    )
+    col = program % col_tiles * COLS + tl.arange(0, RUN * COLS) % COLS
+    slot, length = tl.arange(0, RUN * COLS) // COLS, tl.load(run + 2)
+    block = tl.load(run + 1).to(INDEX) + tl.minimum(slot, length - 1)
+    a_rows, row_inside = _features(a_walks[0], tl.load(run).to(INDEX), row, HEIGHT)
+    b_cols, col_inside = _features(b_walks[1], tl.load(block_cols + block).to(INDEX), col, WIDTH)
+    col_inside &= slot < length
 
     first_step = split * (chunk // DEPTH)
     steps = tl.minimum(chunk // DEPTH, (a_walks[1].size + DEPTH - 1) // DEPTH - first_step)
     if gate is not None:
         scale = tl.load(gate + block).to(tl.float32)
-        steps = tl.where(scale == 0, 0, steps)
-    total = tl.zeros((ROWS, COLS), tl.float32)
+        col_inside &= scale != 0
+        steps *= tl.max(col_inside.to(tl.int32))
+    total = tl.zeros((ROWS, RUN * COLS), tl.float32)
     for step in range(steps):
         k = (first_step + step) * DEPTH + tl.arange(0, DEPTH)
         at_a = a + a_rows[:, None] + offsets(a_walks[1], k)[None, :]
@@ -176,12 +184,13 @@ def sampled(
         right = tl.load(at_b, inside(b_walks[0], k)[:, None] & col_inside[None, :], other=0.0)
         total = multiply_add(total, left, right, MODE)
     if gate is not None:
-        total *= scale
+        total *= scale[None, :]
     total = tl.where(row_inside[:, None] & col_inside[None, :], total, 0.0)
 
-    out += split * multiple(split_stride, out_walks[0].grain) + offsets(out_walks[0], block)
+    out += split * multiple(split_stride, out_walks[0].grain)
     at, mask = locate(out, out_walks[1], row, out_walks[2], col)
-    store(at, mask, total, alpha, beta)
+    at += offsets(out_walks[0], block)[None, :]
+    store(at, mask & (slot < length)[None, :], total, alpha, beta)
 
 
 @triton.jit

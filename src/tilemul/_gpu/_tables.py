@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tilemul._gpu._device import ceil_div
+from tilemul._gpu._device import ceil_div, power_of_two
 from tilemul._sparse._layout import Layout
 
 # A segment shorter than this costs more to write out and add up than to finish in place.
 _LEAST_SEGMENT_FEATURES = 512
+_RUN_COLUMNS = 128
 
 
 class Lines(NamedTuple):
@@ -29,8 +30,17 @@ class Tables:
         if layout.nblocks >= 2**31:
             raise ValueError(f"the GPU kernels index blocks in 32 bits, too few for {layout}")
         self.layout, self.device = layout, device
-        self.places = self._upload(layout.rows, layout.cols)
+        self.cols = self._upload(layout.cols)
+        self.run_length = _RUN_COLUMNS // power_of_two(layout.block[1], 16, _RUN_COLUMNS)
+        self.runs = self._runs()
         self.lines = (self._lines(0), self._lines(1))  # by the axis that the input meets
+
+    def _runs(self) -> torch.Tensor:
+        """Per run of up to `run_length` blocks in one block row: the row, first block, blocks."""
+        rows = self.layout.rows
+        before = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        first = np.flatnonzero(before % self.run_length == 0)
+        return self._upload(rows[first], first, np.diff(first, append=len(rows)))
 
     def _lines(self, summed: int) -> Lines:
         layout = self.layout

@@ -35,6 +35,10 @@ class Shape(NamedTuple):
     along_k: bool  # the larger operand's unit stride lies on K
     describable: bool  # both operands are aligned matrices, as tensor descriptors need
 
+    @property
+    def outputs(self) -> int:
+        return self.batch * self.m * self.n
+
 
 # Depths are for two-byte elements. Short tiles wait on memory, so they take deep steps.
 GEMM_TILES = (
@@ -53,8 +57,10 @@ GEMM_TILES = (
 # Rough rates of one multiprocessor, from the H100's data sheet. Only their ratios matter.
 _FLOPS_PER_NS = {"half": 6000, "tf32": 2500, "ieee": 350}
 _L2_BYTES_PER_NS = 60
-_PROGRAM_NS = 500  # to fill the pipeline and to write the tile
+_LOAD_NS = 500  # from asking for data to having it
 _LAUNCH_NS = 2500
+_REGISTERS = 65536  # of one multiprocessor
+_OTHER_REGISTERS = 56  # what a thread holds beside its accumulators, by the compiler's reports
 
 MOST_PARTIAL_ELEMENTS = 2**22  # 16 MiB of scratch
 
@@ -87,53 +93,73 @@ def candidates(shape: Shape, chip: Chip) -> tuple[Tile, ...]:
     for tile in family(chip, shape.itemsize, shape.mode):
         if tile.kernel == "gemm-tma" and not shape.describable:
             continue
-        tile = tile._replace(depth=power_of_two(shape.k, 16, tile.depth))
-        programs = shape.batch * ceil_div(shape.m, tile.rows) * ceil_div(shape.n, tile.cols)
-        gemms += _with_splits(tile, programs, shape, chip.multiprocessors)
+        if shape.k <= 2 * tile.depth:  # idle stages would only keep other programs off the chip
+            tile = tile._replace(depth=power_of_two(shape.k, 16, tile.depth), stages=2)
+        gemms += _with_splits(tile, shape, chip.multiprocessors)
     gemms.sort(key=lambda tile: _estimate_ns(tile, shape, chip))
     thin = shape.m == 1 or shape.m * shape.n < 64 or shape.k < 4
     return tuple(reductions + gemms if thin else gemms + reductions[:1])
 
 
 def _reductions(shape: Shape, chip: Chip) -> list[Tile]:
-    outputs = shape.batch * shape.m * shape.n
     tiles = []
-    for elements in (4096, 1024):
+    # The loop has one step in flight, so few outputs need deep steps or a split.
+    for elements, rows_wanted, warps in ((4096, 64, 4), (8192, 32, 8), (1024, 64, 4)):
         if shape.along_k:
-            depth = power_of_two(shape.k, 1, max(512, elements // power_of_two(outputs, 1, 8)))
+            depth = max(512, elements // power_of_two(shape.outputs, 1, rows_wanted // 8))
         else:
-            depth = power_of_two(shape.k, 1, elements // power_of_two(outputs, 1, 64))
-        rows = power_of_two(outputs, 1, min(1024, elements // depth))
-        tile = Tile("reduce", rows, 1, depth, 4, 1)
+            depth = elements // power_of_two(shape.outputs, 1, rows_wanted)
+        depth = power_of_two(shape.k, 1, depth)
+        rows = power_of_two(shape.outputs, 1, min(1024, elements // depth))
+        tile = Tile("reduce", rows, 1, depth, warps, 1)
         # Memory stays busy only with several programs on each multiprocessor.
-        tiles += _with_splits(tile, ceil_div(outputs, rows), shape, 4 * chip.multiprocessors)[::-1]
-    return list(dict.fromkeys(tiles))
+        tiles += _with_splits(tile, shape, 4 * chip.multiprocessors)
+    return sorted(dict.fromkeys(tiles), key=lambda tile: _estimate_ns(tile, shape, chip))
 
 
-def _with_splits(tile: Tile, programs: int, shape: Shape, wanted: int) -> list[Tile]:
+def programs(tile: Tile, shape: Shape) -> int:
+    if tile.kernel == "reduce":
+        return ceil_div(shape.outputs, tile.rows) * tile.splits
+    return shape.batch * ceil_div(shape.m, tile.rows) * ceil_div(shape.n, tile.cols) * tile.splits
+
+
+def steps(tile: Tile, shape: Shape) -> int:
+    """How often a program goes round its loop."""
+    return ceil_div(ceil_div(shape.k, tile.depth), tile.splits)
+
+
+def _with_splits(tile: Tile, shape: Shape, wanted: int) -> list[Tile]:
     """The tile whole, and with K split so as to come near `wanted` programs."""
-    steps = ceil_div(shape.k, tile.depth)
-    most = min(steps // 4, MOST_PARTIAL_ELEMENTS // (shape.batch * shape.m * shape.n))
-    counts = {1, *(max(1, min(most, share // programs)) for share in (wanted // 2, wanted))}
-    return [tile._replace(splits=count) for count in sorted(counts)]
+    most = min(steps(tile, shape) // 4, MOST_PARTIAL_ELEMENTS // shape.outputs)
+    counts = {min(most, share // programs(tile, shape)) for share in (wanted // 2, wanted)}
+    return [tile._replace(splits=count) for count in sorted(counts | {1}) if count]
 
 
 def _estimate_ns(tile: Tile, shape: Shape, chip: Chip) -> float:
-    programs = shape.batch * ceil_div(shape.m, tile.rows) * ceil_div(shape.n, tile.cols)
-    depth = ceil_div(ceil_div(shape.k, tile.depth), tile.splits) * tile.depth
-    # Hopper's widest tensor-core instruction needs 64 rows.
-    rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else 0.6)
-    arithmetic = 2 * tile.rows * tile.cols * depth / rate
-    loads = (tile.rows + tile.cols) * depth * shape.itemsize / _L2_BYTES_PER_NS
+    """A program is busy, and it waits; those that share a multiprocessor overlap in both."""
+    count = steps(tile, shape)
+    if tile.kernel == "reduce":
+        accumulators = tile.rows * tile.depth
+        step_bytes, arithmetic = accumulators * shape.itemsize, 0.0
+        waiting = (count + 1) * _LOAD_NS
+    else:
+        accumulators = tile.rows * tile.cols
+        step_bytes = (tile.rows + tile.cols) * tile.depth * shape.itemsize
+        # Hopper's widest tensor-core instruction needs 64 rows.
+        rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else 0.6)
+        arithmetic = 2 * accumulators * tile.depth / rate
+        waiting = 2 * _LOAD_NS  # to fill the pipeline and to write the tile
+    registers = accumulators + 32 * tile.warps * _OTHER_REGISTERS
+    queue = ceil_div(programs(tile, shape), chip.multiprocessors)
+    together = min(queue, _REGISTERS // registers, chip.shared_bytes // (tile.stages * step_bytes))
+    loop = count * max(arithmetic, step_bytes / _L2_BYTES_PER_NS)
     stores = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
-    program = max(arithmetic, loads) + stores + _PROGRAM_NS
+    busy = max(loop, stores) if together > 1 else loop + stores
+    extra = 0.0
     if tile.kernel == "gemm-tma":
         # No address arithmetic in the loop, but descriptors to build at each launch.
-        program *= 0.9
-    time = ceil_div(programs * tile.splits, chip.multiprocessors) * program
-    if tile.kernel == "gemm-tma":
-        time += _LAUNCH_NS
+        busy, extra = 0.9 * busy, _LAUNCH_NS
     if tile.splits > 1:
-        partial_bytes = 8 * tile.splits * shape.batch * shape.m * shape.n
-        time += _LAUNCH_NS + partial_bytes / (_L2_BYTES_PER_NS * chip.multiprocessors)
-    return time
+        partial_bytes = 8 * tile.splits * shape.outputs
+        extra += _LAUNCH_NS + partial_bytes / (_L2_BYTES_PER_NS * chip.multiprocessors)
+    return queue * busy + ceil_div(queue, max(1, together)) * waiting + extra

@@ -83,10 +83,21 @@ def index_type(*reaches: int) -> tl.dtype:
     return tl.int64 if max(reaches) >= 2**31 - 2**24 else tl.int32
 
 
-def span_of(tensor: torch.Tensor) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((extent - 1) * stride for extent, stride in pairs)
+class Footprint(NamedTuple):
+    """All that a plan knows of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Footprint:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from the first to the last."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
 class Order(NamedTuple):

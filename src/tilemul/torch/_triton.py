@@ -13,22 +13,28 @@ from tilemul import _path
 from tilemul._geometry import Geometry
 from tilemul._gpu import _device, _sparse
 from tilemul._gpu._einsum import Einsum
-from tilemul._gpu._walks import span_of
+from tilemul._gpu._walks import Footprint
 from tilemul._overlap import overlaps_itself
 from tilemul.torch._contraction import Contraction
 from tilemul.torch._index import Pattern
 
+_BYTE = np.dtype("u1")  # since the strides count elements
+
+
+def _end(tensor: Tensor) -> int:
+    span = tensor.numel() if tensor.is_contiguous() else Footprint.of(tensor).span
+    return tensor.data_ptr() + span * tensor.element_size()
+
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    ends = [t.data_ptr() + span_of(t) * t.element_size() for t in (a, b)]
-    return a.data_ptr() < ends[1] and b.data_ptr() < ends[0]
+    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
 
 
 @contextlib.contextmanager
 def _writing(out: Tensor, *inputs: Tensor | None) -> Iterator[Tensor]:
     """Check the types, and give `out`, or a stand-in for it if it overlaps an input."""
     _device.check(out, *inputs)
-    if out.numel() and overlaps_itself(Geometry(tuple(out.shape), out.stride(), np.dtype("u1"))):
+    if not out.is_contiguous() and overlaps_itself(Geometry(out.shape, out.stride(), _BYTE)):
         raise ValueError("the elements of out share memory")
     if any(tensor is not None and _overlap(tensor, out) for tensor in inputs):
         separate = out.clone()
