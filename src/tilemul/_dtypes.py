@@ -26,7 +26,7 @@ def has_kernel(dtype: DType) -> bool:
 
 
 def is_number(dtype: DType) -> bool:
-    return dtype.kind in "biufcO" or is_bfloat16(dtype)
+    return (dtype.kind in "biufcO" and dtype.isbuiltin != 2) or is_bfloat16(dtype)
 
 
 def is_plain(dtype: DType) -> bool:

@@ -15,6 +15,10 @@ from tilemul._einsum_steps import Einsum
 
 Chunks = dict[int, int]  # label -> how much of it one slice takes
 
+# Each slice costs a Python call, and a small one needs less memory than a thread's scratch.
+_SMALL_SLICE = 4096
+_MANY_SLICES = 64
+
 
 def chunks_within_limit(einsum: Einsum) -> Chunks:
     """Empty if the whole fits."""
@@ -26,7 +30,9 @@ def chunks_within_limit(einsum: Einsum) -> Chunks:
     chunks = list(sizes)
     while intermediates and 0 not in sizes:
         largest = max(intermediates, key=lambda labels: math.prod(chunks[x] for x in labels))
-        if math.prod(chunks[label] for label in largest) <= limit:
+        elements = math.prod(chunks[label] for label in largest)
+        slices = math.prod(sizes) // math.prod(chunks)
+        if elements <= limit or (elements <= _SMALL_SLICE and slices >= _MANY_SLICES):
             break
         # Slicing a label that many intermediates have repeats the least work.
         label = max(

@@ -107,6 +107,10 @@ def test_memory_limit_does_not_change_the_result(limit, dtype):
     assert_same(out, expected + expected)
 
 
+def test_a_tiny_limit_does_not_mean_millions_of_slices():
+    assert tm.einsum("ab,ac,ad,bc,bd,cd->", *[np.ones((40, 40))] * 6, memory_limit=0) == 40**4
+
+
 def print_paths():
     for seed, optimize in enumerate([True, "greedy", "dp", "auto", "branch-2"] * 3):
         subscripts, shapes = opt_einsum.testing.rand_equation(9, 3, seed=seed, d_min=3, d_max=3)

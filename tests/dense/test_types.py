@@ -3,6 +3,7 @@
 import itertools
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 from exact import BFLOAT16, assert_same, bits, small_integers, wide
@@ -176,7 +177,7 @@ def test_objects_stay_exact():
     assert tm.matmul([2**70], [3]) == 3 * 2**70
 
 
-@pytest.mark.parametrize("dtype", ["U2", "S2", "M8[s]", "m8[s]", "i4,i4"])
+@pytest.mark.parametrize("dtype", ["U2", "S2", "M8[s]", "m8[s]", "i4,i4", ml_dtypes.float8_e5m2])
 def test_other_types_are_refused_but_can_be_viewed(dtype):
     odd = np.zeros((2, 2), dtype)
     with pytest.raises(TypeError, match="operand 1"):

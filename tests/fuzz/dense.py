@@ -98,7 +98,10 @@ class Typed:
         if self.dtype.kind in "iu":
             expected = rounded(expected, self.dtype)
         if not self.has_out:
-            return assert_same(call(None), expected, self.dtype)
+            result = np.asarray(call(None))
+            if result.base is not None:
+                result = result.astype(result.dtype.newbyteorder("="))  # a view may be swapped
+            return assert_same(result, expected, self.dtype)
         out = self.draw.target(np.shape(product), self.out_dtype, self.beta)
         self.draw.note(out=out)
         if self.beta:

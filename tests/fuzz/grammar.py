@@ -54,6 +54,8 @@ def subscripts(draw):
     draw.note(arguments=arguments)
 
     expected, actual = _outcome(np.einsum, arguments), _outcome(tm.einsum, arguments)
+    if any(0 in x.shape for x in operands) and "takes a diagonal" in repr(actual):
+        return  # NumPy takes one of sizes 0 and n, and reads beyond the array
     assert type(actual) is type(expected), f"{actual!r}, where NumPy gives {expected!r}"
     if not isinstance(expected, ValueError):
         assert_same(actual, expected)
