@@ -21,6 +21,8 @@ set(avx2_flags -mavx2 -mfma -mf16c)
 # GCC 12 warns of the undefined halves that its own AVX-512 intrinsics start from.
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512bw -mavx512dq
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> -Wno-uninitialized)
+# GCC's first scheduling pass hoists the loads of every row, and spills sums to make room.
+set(neon_flags $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 if(TILEMUL_SIMDE)
   set(avx512_flags ${avx2_flags} -isystem${TILEMUL_SIMDE} -Wno-psabi
       -DTILEMUL_EMULATE_AVX512)

@@ -7,7 +7,8 @@
 namespace tilemul {
 namespace {
 
-TILEMUL_INLINE U32 multiply_add(U32 a, U32 b, U32 c) { return a * b + c; }
+// Unpinned, GCC leaves an unrolled loop's additions to its end, and spills the products.
+TILEMUL_INLINE U32 multiply_add(U32 a, U32 b, U32 c) { return pinned(a * b + c); }
 
 template <class T, class Vector>
 struct RealMath {
@@ -80,7 +81,8 @@ struct Int64Math {
     return spread(splat<V>(load<Real>(a)), part);
   }
   static TILEMUL_INLINE V step(V a, V b, V sum, int part) {
-    return part ? (V)multiply_add((U32)a, (U32)b, (U32)sum) : sum + multiply_low_halves(a, b);
+    if (part) return (V)multiply_add((U32)a, (U32)b, (U32)sum);
+    return pinned(sum + multiply_low_halves(a, b));
   }
   static TILEMUL_INLINE V finish(const V (&sum)[2], const Epilogue&) {
     return sum[0] + ((sum[1] + (sum[1] >> 32)) << 32);

@@ -14,8 +14,20 @@ namespace {
 
 constexpr int kRegisters = 32;
 
+#ifdef TILEMUL_EMULATE_AVX512
 TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+#else
+// Given the intrinsic, GCC spills sums, as it does with AVX2.
+TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) {
+  asm("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+#endif
 TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) {
   return (U64)_mm512_mul_epu32((__m512i)a, (__m512i)b);
 }

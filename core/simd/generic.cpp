@@ -6,7 +6,7 @@
 namespace tilemul {
 namespace {
 
-constexpr int kRegisters = 16;
+constexpr int kRegisters = 15;  // of SSE2's 16, one holds each product until it is added
 
 TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 TILEMUL_INLINE F64 multiply_add(F64 a, F64 b, F64 c) { return a * b + c; }

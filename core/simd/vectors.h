@@ -39,6 +39,17 @@ TILEMUL_INLINE void store(char* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The same value, but made here and in a register: GCC can neither put it off nor load it again.
+template <class V>
+TILEMUL_INLINE V pinned(V value) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#elif defined(__x86_64__) && !defined(TILEMUL_EMULATE_AVX512)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Subtracting zero keeps the sign of a zero, and compiles to nothing.
 template <class V, class T>
 TILEMUL_INLINE V splat(T value) {
