@@ -123,9 +123,10 @@ def scalar_parts(name: str, value: Any, dtype: DType) -> tuple[float, float, int
         raise _misfit(name, value, dtype)
     if dtype.kind in "biu":
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not number.real.is_integer() or not least <= int(value.real) <= most:
+        exact: Any = value.real  # a float would round a large integer
+        if not number.real.is_integer() or not least <= int(exact) <= most:
             raise _misfit(name, value, dtype)
-        return number.real, 0.0, (int(value.real) + 2**63) % 2**64 - 2**63
+        return number.real, 0.0, (int(exact) + 2**63) % 2**64 - 2**63
     if has_kernel(dtype) and cmath.isfinite(number):
         largest = float(np.finfo(accumulator(dtype)).max)
         if max(abs(number.real), abs(number.imag)) > largest:

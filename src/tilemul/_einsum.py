@@ -69,7 +69,7 @@ def _as_view(einsum: Einsum, given: Sequence[Any]) -> Runner:
         result = operand
         for first, second in diagonals:
             result = result.diagonal(0, first, second)
-            result.setflags(operand.flags.writeable)
+            result.setflags(write=operand.flags.writeable)
         return result.transpose(axes) if axes else result[()]
 
     return view

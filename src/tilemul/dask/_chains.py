@@ -119,7 +119,8 @@ def contract(
     tasks: dict[Any, Task] = {}
 
     def add_task(kind: str, is_result: bool, place: tuple[int, ...], *call: Any) -> TaskRef:
-        key = (name, *place) if is_result else (f"tilemul-{kind}-{token}", *place, len(tasks))
+        inner = f"tilemul-{kind}-{token}", *place, len(tasks)
+        key: Any = (name, *place) if is_result else inner
         tasks[key] = Task(key, *call)
         return TaskRef(key)
 
