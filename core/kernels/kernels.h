@@ -34,8 +34,15 @@ struct Column {
 struct Epilogue {
   Scalar alpha, beta;
   bool scales, reads_c, conj_a, conj_b;
-  std::int8_t unit = -1;  // the operand, A or B, that is the number 1, when the other is only summed
+  std::int8_t unit =
+      -1;  // the operand, A or B, that is the number 1, when the other is only summed
 };
+
+// Memory to prefetch. A list of these ends with a zero.
+struct Run {
+  std::uintptr_t line, end;
+};
+constexpr int kStepsPerFetch = 4;
 
 // One kernel call: tiles of one shape, for every site, row tile and column tile. Each tile stays in
 // registers over all segments, of `depth` steps each.
@@ -49,8 +56,10 @@ struct Sweep {
   const Segment* segments;
   Int site_count, row_tiles, column_tiles, segment_count;
   Int depth, a_step, b_step;
-  Int partial_lanes;  // of a narrow tile's only vector, or of the dot kernel's last
-  bool b_is_whole;    // no vector of B steps back
+  Int partial_lanes;   // of a narrow tile's only vector, or of the dot kernel's last
+  bool b_is_whole;     // no vector of B steps back
+  bool fetches_pairs;  // two lines at a time
+  Run** ahead;         // the kernel moves it on
   Epilogue epilogue;
 };
 using TileKernel = void (*)(const Sweep&);

@@ -54,22 +54,27 @@ struct Mover {
   template <int Count>
   static void move_scattered(const Move& move, char* operand, char* packed) {
     const Int run = move.run;
-    const Place* const end = move.places + move.place_count;
-    for (Int v = 0; v < move.scattered_count; ++v) {
-      Int lanes[kLanes];
-      TILEMUL_UNROLL for (int i = 0; i < kLanes; ++i) {
-        lanes[i] = move.lanes[move.scattered[v].operand + i];
-      }
-      char* const vector = packed + move.scattered[v].packed;
-      for (const Place* places = move.places; places != end; places += run) {
-        // The last group steps back over the one before.
-        const Place* const last = places + run - Count;
-        if constexpr (Count == kSide) {
-          for (const Place* group = places; group < last; group += Count) {
-            transpose<Count>(lanes, operand, vector, group);
-          }
+    // A batch of places at a time, so that lines which two vectors share stay in L1 between them.
+    const Int batch = run >= 64 ? run : 64 / run * run;
+    for (Int first = 0; first < move.place_count; first += batch) {
+      const Place* const end =
+          move.places + (first + batch < move.place_count ? first + batch : move.place_count);
+      for (Int v = 0; v < move.scattered_count; ++v) {
+        Int lanes[kLanes];
+        TILEMUL_UNROLL for (int i = 0; i < kLanes; ++i) {
+          lanes[i] = move.lanes[move.scattered[v].operand + i];
         }
-        transpose<Count>(lanes, operand, vector, last);
+        char* const vector = packed + move.scattered[v].packed;
+        for (const Place* places = move.places + first; places != end; places += run) {
+          // The last group steps back over the one before.
+          const Place* const last = places + run - Count;
+          if constexpr (Count == kSide) {
+            for (const Place* group = places; group < last; group += Count) {
+              transpose<Count>(lanes, operand, vector, group);
+            }
+          }
+          transpose<Count>(lanes, operand, vector, last);
+        }
       }
     }
   }
@@ -97,6 +102,7 @@ struct Mover {
       for (; end - place >= 4; place += 4) move_whole<4>(move, place, operand, packed);
       for (; place != end; ++place) move_whole<1>(move, place, operand, packed);
     }
+    if (!move.scattered_count) return;
     if (move.run >= kSide) return move_scattered<kSide>(move, operand, packed);
     if constexpr (kSide == 4) {
       if (move.run == 3) return move_scattered<3>(move, operand, packed);

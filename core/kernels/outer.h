@@ -2,6 +2,7 @@
 // (an outer product per step) or, if Lanewise, has lanes of its own.
 #pragma once
 
+#include "kernels/ahead.h"
 #include "kernels/arithmetic.h"
 #include "kernels/storage.h"
 
@@ -72,7 +73,7 @@ struct OuterTile {
   // is busy too: a tenth of the time of a large product.
   template <bool FixedA, bool FixedB>
   static TILEMUL_INLINE void tile(const Sweep& s, const char* const (&a)[Rows], const char* b,
-                                  char* c, const Row* rows, const Column& column) {
+                                  char* c, const Row* rows, const Column& column, Ahead& ahead) {
     V sums[Rows][kVectors][kParts];
     TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors * kParts; ++i) {
       sums[i / kParts / kVectors][i / kParts % kVectors][i % kParts] = V{};
@@ -80,7 +81,7 @@ struct OuterTile {
     const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
     const Int lanes = s.partial_lanes, last = column.last;
     const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : column.last_in_b;
-    constexpr int kUnroll = FixedA || FixedB ? 4 : 1;
+    constexpr int kUnroll = FixedA || FixedB ? kStepsPerFetch : 1;
     const Segment* const end = s.segments + s.segment_count;
     for (const Segment* segment = s.segments; segment != end; ++segment) {
       Int in_a = segment->a + (Lanewise ? column.a : 0);
@@ -97,15 +98,19 @@ struct OuterTile {
         }
       };
       Int rounds = s.depth >> (kUnroll / 2);
-      do steps(std::integral_constant<int, kUnroll>());
-      while (--rounds);
-      for (Int left = s.depth & (kUnroll - 1); left; --left) steps(std::integral_constant<int, 1>());
+      do {
+        if (kUnroll > 1) ahead.fetch();
+        steps(std::integral_constant<int, kUnroll>());
+      } while (--rounds);
+      for (Int left = s.depth & (kUnroll - 1); left; --left)
+        steps(std::integral_constant<int, 1>());
     }
     write(s, rows, c, last, sums);
   }
 
   template <bool FixedA, bool FixedB>
   static __attribute__((noinline)) void tiles(const Sweep& s) {
+    Ahead ahead(s);
     for (const Site* site = s.sites; site != s.sites + s.site_count; ++site) {
       const char* const b = s.b + site->b;
       char* const c = s.c + site->c;
@@ -113,7 +118,7 @@ struct OuterTile {
         const char* a[Rows];
         TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) a[i] = s.a + site->a + rows[i].a;
         for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
-          tile<FixedA, FixedB>(s, a, b + column->b, c + column->c, rows, *column);
+          tile<FixedA, FixedB>(s, a, b + column->b, c + column->c, rows, *column, ahead);
         }
       }
     }
@@ -123,7 +128,8 @@ struct OuterTile {
     // Only tiles that can keep the multipliers busy repay the code.
     if constexpr (!Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
                   2 * Rows * kVectors * kParts >= kRegisters) {
-      const bool fixed_a = s.a_step == Math::kBytes, fixed_b = s.b_step == kPanelStep && s.b_is_whole;
+      const bool fixed_a = s.a_step == Math::kBytes,
+                 fixed_b = s.b_step == kPanelStep && s.b_is_whole;
       if (s.depth >= 4 && fixed_b) return fixed_a ? tiles<true, true>(s) : tiles<false, true>(s);
       if (s.depth >= 4 && fixed_a) return tiles<true, false>(s);
     }

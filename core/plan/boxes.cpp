@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "plan/cost.h"
-#include "plan/knob.h"
+
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -134,20 +134,21 @@ void grow_boxes(Plan& plan, const BoxShape& whole, Int depth) {
   for (int operand : far) grower.grow_run(operand, orders[operand], 128, true);
 
   // B's box stays in L2 while rows of A pass through L1.
-  const Int b_elements = l2 / (whole.rows <= knob("FEW", 64) ? knob("BFEW", 4) : knob("BDIV", 2)) / element;
+  const Int b_elements = l2 / 4 / element;
   if (depth == 0) {
-    depth = std::clamp(b_elements / std::min<Int>(n, 1024 / element), whole.rows <= knob("FEW", 64) ? knob("DFEW", 128) : knob("DMIN", 256), knob("DMAX", 8192) / element);
+    depth = std::clamp<Int>(b_elements / std::min<Int>(n, 512 / element),
+                            whole.rows <= 64 ? 128 : 256, 8192 / element);
     if (plan.kernel == Kernel::lanewise) depth = 32;
   }
   grower.grow_role(Role::m, plan.tile_rows);
   grower.grow_role(Role::k, depth);
-  grower.grow_role(Role::m, whole.rows <= 64 ? 64 : knob("ROWS", 24));
+  grower.grow_role(Role::m, whole.rows <= 64 ? 64 : 24);
   const Int box_depth = plan.box().depth * (is_dot ? plan.box().lanes : 1);
   grower.grow_role(Role::n, std::min<Int>(b_elements / box_depth, 256));
 
   // What is left goes to long runs, which the memory system likes, and to dwarf a box's overhead.
-  grower.set_capacity(l2 / knob("CAP", 4));
-  for (Int run : {Int{512}, Int{2048}, knob("MAXRUN", 8192)}) {
+  grower.set_capacity(l2 / 4);
+  for (Int run : {512, 2048, 8192}) {
     for (int operand : far) {
       if (bytes[operand] * 16 >= bytes[far[0]])
         grower.grow_run(operand, orders[operand], run, false);
@@ -198,6 +199,24 @@ void size_boxes(Plan& plan, Int depth) {
   settle(plan);
 }
 
+bool resize_axis(Plan& plan, int index, Int tile) {
+  Axis& axis = plan.axes[index];
+  const Int before = axis.tile;
+  axis.tile = std::clamp<Int>(tile, 1, axis.extent);
+  if (axis.tile > 1) cut(plan, index, (axis.extent + axis.tile / 2) / axis.tile);
+  limit_ragged_axes(plan);
+  if (axis.tile == before) return false;
+  Int elements = 0;
+  for (int operand : {A, B, C}) {
+    Int count = 1;
+    for (const Axis& each : plan.axes) count *= has(operand, each.role) ? each.tile : 1;
+    elements += count;
+  }
+  if (elements > 2 * plan.target->l2_bytes / plan.element_bytes()) return false;
+  settle(plan);
+  return true;
+}
+
 void bound_packed_boxes(Plan& plan) {
   for (int operand : {A, B, C}) {
     while (plan.packed[operand] && view_of(plan, operand).bytes > kMaxPackedBox) {
@@ -222,11 +241,18 @@ void split_sum(Plan& plan) {
   const Int box_bytes = view_of(split, C).bytes;
   const double bytes = static_cast<double>(boxes * box_bytes);
   // Writing and adding a partial sum must stay a small part of the work.
-  const double affordable = std::min({plan.cycles / kCyclesPerThread, kPartialBytes / bytes,
-                                      plan.cycles * (boxes >= 8 ? 0.01 : 0.03) / (0.2 * bytes + 200)});
+  const double affordable =
+      std::min({plan.cycles / kCyclesPerThread, kPartialBytes / bytes,
+                plan.cycles * (boxes >= 8 ? 0.01 : 0.03) / (0.2 * bytes + 200)});
   Int chunks = 1;
   while (chunks * boxes < kMaxChunks && 2.0 * static_cast<double>(chunks) <= affordable)
     chunks *= 2;
+
+  const Int tiles = plan.extent_of(Role::batch) * plan.extent_of(Role::m) *
+                    plan.extent_of(Role::n) /
+                    (plan.tile_rows * plan.tile_columns *
+                     (plan.kernel == Kernel::dot ? 1 : 16 * plan.vector_lanes()));
+  const bool can_share_result = tiles >= kMaxChunks;
 
   int slowest = -1;  // of the K axes that have more than one element in a box
   for (int i = 0; i < split.axes.size(); ++i) {
@@ -243,6 +269,8 @@ void split_sum(Plan& plan) {
       if (depth_boxes % chunks != 0 && depth_boxes < 16 * chunks) continue;
       split.k_chunks = chunks;
       limit_ragged_axes(split);
+      // Cutting K must not ruin a plan whose result could be shared instead.
+      if (can_share_result && total_cycles(split) > 1.06 * plan.cycles) break;
       plan = split;
       return;
     }

@@ -2,185 +2,254 @@
 
 #include <cstdlib>
 
+#include "plan/knob.h"
+
 namespace tilemul {
 namespace {
 
-constexpr double kBoxCycles = 150;  // finding a box and calling into it
-constexpr double kLastLevelBytes = 24 << 20;
-constexpr Int kL1Bytes = 32 << 10;
+constexpr double kL1Bytes = 32 << 10, kL3Bytes = 32 << 20;
+constexpr Int kWays = 8;
 
 double real(Int x) { return static_cast<double>(x); }
 
-// Registers per sum, and issue slots per multiply-add.
-double parts_of(DType sum) { return is_complex(sum) || sum == DType::int64 ? 2 : 1; }
-double slots_of(DType sum) { return is_integer(sum) ? 1.2 : 1; }
-
-double tile_cycles(const Plan& plan, double rows, double width, double steps, double segments) {
-  const DType sum = plan.types.accumulator();
-  const double parts = parts_of(sum), products = parts * rows * width;
-  double loads = width, finish = 0;
-  switch (plan.kernel) {
-    case Kernel::outer:
-      loads += parts * rows, finish = 12 + 1.2 * products;
-      break;
-    case Kernel::lanewise:
-      loads += rows * width, finish = 12 + 1.2 * products;
-      break;
-    case Kernel::dot:
-      loads += rows, finish = 16 + 3 * products;
-      break;
-  }
-  // Two multiply-adds and two loads a cycle; they get in each other's way a little.
-  const double throughput = std::max(products * slots_of(sum), loads) / 2 + 0.04 * (loads + 3);
-  // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
-  const bool chained = plan.kernel == Kernel::dot && rows * width == 1;
-  const double latency = chained || steps * segments <= 4 ? 1.5 : 4.2;
-  return segments * (steps * std::max(throughput, latency) + 2) + finish;
+// The share of accesses that miss. There is no cliff, as other data and threads share the cache.
+double misses(double bytes, double cache_bytes) {
+  const double load = bytes / cache_bytes, squared = load * load;
+  return squared / (1 + squared);
 }
 
-// Whether this many lines, `stride` apart, fall into too few sets of a cache with 8 ways.
-bool aliases(Int stride, Int lines, Int cache_bytes) {
-  const Int way = cache_bytes / 8, power = std::min(way, stride & -stride);
-  return power > 64 && lines > 8 * way / power;
+// The room that a box takes in a cache: runs a power of two apart crowd into a few of its sets.
+double crowded_bytes(const Plan& plan, int operand, const Footprint& box, double cache_bytes) {
+  const Int element = size_of(plan.types.format[operand].type), way = Int(cache_bytes) / kWays;
+  double most = real(box.runs * (box.run_bytes + 48));
+  const auto power = [&](const Axis& axis) {
+    const Int stride = axis.stride[operand];
+    return axis.tile == 1 || std::abs(stride) <= box.run_bytes ? element
+                                                               : std::min(way, stride & -stride);
+  };
+  for (const Axis& axis : plan.axes) {
+    if (power(axis) <= 128) continue;
+    Int bytes = power(axis);
+    for (const Axis& other : plan.axes) bytes *= power(other) >= power(axis) ? other.tile : 1;
+    most = std::max(most, real(bytes));
+  }
+  return most;
+}
+
+// How many far-apart places the kernel reads or writes an operand at, by turns.
+Int streams(const Plan& plan, int operand, const BoxShape& box, const Footprint& footprint) {
+  const int step = plan.step_axis();
+  const Int pages = footprint.runs * ceil_div(footprint.run_bytes, 1024);
+  if (footprint.run_role == Role::batch && plan.kernel != Kernel::lanewise) return footprint.runs;
+  if (operand != C && step >= 0 && std::abs(plan.axes[step].stride[operand]) > 256)
+    return std::min(box.depth, pages);
+  return std::min<Int>(operand == B ? 1 : std::min<Int>(plan.tile_rows, box.rows), pages);
+}
+
+// The bytes of A's lines that a tile touches in place, for each byte that it uses.
+double spread_of_rows(const Plan& plan) {
+  Int run = plan.element_bytes(), rows = plan.tile_rows;
+  const Axis* first_row = nullptr;
+  for (const Axis& axis : plan.axes) {
+    if (!first_row && axis.role == Role::m && axis.tile > 1) first_row = &axis;
+  }
+  for (int i : plan.by_stride(A)) {
+    const Axis& axis = plan.axes[i];
+    if (axis.stride[A] != run) break;
+    if (axis.role == Role::k || (i < plan.lane_axes))
+      run *= axis.tile;
+    else if (&axis == first_row)
+      run *= std::min(rows, axis.tile);
+    else
+      break;
+  }
+  return real(run + 56) / real(run);
+}
+
+double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
+  const double l2 = real(plan.target->l2_bytes), element = real(plan.element_bytes());
+  const bool is_dot = plan.kernel == Kernel::dot;
+  const double depth = real(box.depth * (is_dot ? box.lanes : 1));
+  const double across = real(box.columns * (is_dot ? 1 : box.lanes));
+  const double row_tiles = real(ceil_div(box.rows, plan.tile_rows));
+  const double tile_width =
+      std::min(across, real(plan.tile_columns * (is_dot ? 1 : plan.vector_lanes())));
+  const double sites = real(box.sites), rows = real(box.rows);
+  const double a_lanes = plan.kernel == Kernel::lanewise ? tile_width : 1;
+  const double bytes[3] = {rows * depth * element * (a_lanes > 1 ? real(box.lanes) : 1),
+                           depth * across * element, rows * across * element};
+
+  // By how much an operand that is read in place seems to outgrow its bytes.
+  double in_l1[3] = {1, 1, 1}, in_l2[3] = {1, 1, 1};
+  for (int operand : {A, B, C}) {
+    if (plan.packed[operand]) continue;
+    const double dense = real(footprints[operand].elements) * element;
+    in_l1[operand] =
+        std::clamp(crowded_bytes(plan, operand, footprints[operand], kL1Bytes) / dense, 1.0, 64.0);
+    in_l2[operand] =
+        std::clamp(crowded_bytes(plan, operand, footprints[operand], l2) / dense, 1.0, 64.0);
+  }
+
+  // Each row of tiles reads all of B, and each tile its own rows of A.
+  const double spread = plan.packed[A] ? 1 : spread_of_rows(plan);
+  const double a_panel = bytes[A] / row_tiles * std::max(in_l1[A], spread),
+               b_panel = depth * tile_width * element;
+  const double b_reads = bytes[B] * (row_tiles - 1), a_reads = bytes[A] * (across / tile_width - 1);
+  const double resident =
+      bytes[B] * in_l2[B] + P(26, 0.19) * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
+  double cycles = b_reads * (P(27, 0.0017) * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
+                             P(28, 0.093) * misses(resident, P(29, 3) * l2));
+  cycles += a_reads * (P(30, 0.0014) * misses(a_panel + b_panel, P(31, 28) * kL1Bytes) +
+                       P(32, 0.0011) * misses(bytes[A] / row_tiles * in_l2[A], l2));
+  cycles += bytes[C] * (P(33, 0.0054) * misses(bytes[C] * in_l1[C], kL1Bytes) +
+                        P(34, 0.018) * misses(bytes[C] * in_l2[C], l2));
+  cycles += bytes[A] * (spread - 1) *
+            (P(68, 0.0067) +
+             P(69, 0.0047) * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
+  if (is_dot) return sites * cycles * P(35, 0.074);
+
+  // A step that lands on a new line, with nothing to have fetched it.
+  const double steps = real(box.depth) * row_tiles * across / tile_width;
+  for (int operand : {A, B}) {
+    const int step = plan.step_axis();
+    if (plan.packed[operand] || step < 0) continue;
+    const Int stride = std::abs(plan.axes[step].stride[operand]);
+    const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
+    if (operand == B)
+      cycles += steps * (P(36, 0.2) + (stride > 512 ? P(37, 2.5) : P(38, 0.78)) * missing);
+    if (operand == A && stride >= 64) cycles += steps * (P(39, 0.52) + P(40, 1.5) * missing);
+  }
+  return sites * cycles;
+}
+
+// Bringing one byte to the core, of a box whose operand competes with `bytes` for the caches.
+double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) {
+  // Each run starts cold, and drags in the rest of its first and last lines.
+  const double from_l3 = P(41, 0.035) * (1 + P(42, 180) / run + P(43, 1.6) * scatter);
+  const double from_memory =
+      P(44, 0.098) *
+      (1 + P(45, 100) / run + P(46, 1.2) * 4096 / (run + 4096) + P(47, 2.3) * scatter);
+  return from_l3 * misses(bytes, P(49, 0.92) * real(plan.target->l2_bytes)) +
+         from_memory * misses(bytes, P(50, 0.91) * kL3Bytes);
+}
+
+double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
+  const Int rows = std::min<Int>(box.rows, plan.tile_rows),
+            parts = is_complex(plan.types.result) ? 2 : 1;
+  const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
+  if (plan.kernel != Kernel::outer || inner_steps(plan) < kStepsPerFetch ||
+      rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
+    return 0;
+  }
+  const Int steps = box.sites * ceil_div(box.rows, rows) * box.columns *
+                    ceil_div(vectors, plan.tile_columns) * box.depth;
+  double lines = 1;
+  for (int operand : {A, B, C}) {
+    const Footprint& box_in = footprints[operand];
+    const bool stays = operand == B && plan.boxes_of(Role::m) > 1;
+    if (!stays && box_in.bytes > real(plan.target->l2_bytes))
+      lines += real(box_in.runs * (box_in.run_bytes / 64 + 1));
+  }
+  const double share = 2 * real(steps) / kStepsPerFetch / lines;
+  return share < 0.4 ? 0 : std::min(share, 1.0);
+}
+
+bool needs_strips(const Plan& plan, double b_bytes, double c_bytes) {
+  b_bytes /= real(plan.boxes_of(Role::batch));
+  const bool is_shallow = plan.boxes_of(Role::k) == 1 && c_bytes > 8 * b_bytes;
+  const Int limit = is_shallow ? kPackCacheBytes / 2 : plan.target->l2_bytes * 5 / 8;
+  return plan.boxes_of(Role::m) > 1 && b_bytes > real(limit);
 }
 
 }  // namespace
 
-Int inner_steps(const Plan& plan) {
-  const int step = plan.step_axis();
-  if (step < 0) return 1;
-  // Packed on both sides, the K axes fuse.
-  return plan.packed[A] && plan.packed[B] ? plan.box().depth : plan.axes[step].tile;
+double stall_cycles(const Plan& plan, const BoxShape& box) {
+  return stalls(plan, box, {plan.footprint(A), plan.footprint(B), plan.footprint(C)});
 }
 
-double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
-                     int tile_columns) {
-  const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
-  const bool ragged = box.lanes % plan.vector_lanes() != 0;
-  const bool is_dot = plan.kernel == Kernel::dot;
-  const Int across = is_dot ? box.columns : vectors;
-  const double row_tiles = real(ceil_div(box.rows, tile_rows));
-  const double rows = real(box.rows) / row_tiles;
-  const double length = is_dot ? real(vectors) + 0.5 * ragged : real(steps);
-  const double segments = is_dot ? real(box.depth) : real(box.depth) / real(steps);
-  // Tiles come in two widths that differ by one.
-  const Int tiles = ceil_div(across, tile_columns), width = across / tiles, wider = across % tiles;
-  double cycles = real(tiles - wider) * tile_cycles(plan, rows, real(width), length, segments);
-  if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
-  if (!is_dot && ragged && width == 1 && !wider) cycles += 2 * rows + 0.3 * real(box.depth);
-  return real(box.sites) * row_tiles * (real(is_dot ? 1 : box.columns) * cycles + rows);
+bool prefetching_pays(const Plan& plan) {
+  return prefetch_coverage(plan, plan.box(),
+                           {plan.footprint(A), plan.footprint(B), plan.footprint(C)}) > 0;
 }
 
-void choose_tile(Plan& plan, const BoxShape& box, Int steps) {
-  const TileTable& table = plan.tiles();
-  const Int across =
-      plan.kernel == Kernel::dot ? box.columns : ceil_div(box.lanes, plan.vector_lanes());
-  double best = 0;
-  for (int width = 1; width <= std::min<Int>(kMaxTileColumns, across); ++width) {
-    int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
-    while (rows > 0 && !table.by_shape[rows - 1][width]) --rows;
-    if (rows == 0) break;
-    // B streams from L2, so a taller tile wins a near tie.
-    const double cycles = kernel_cycles(plan, box, steps, rows, width) * (1 + 0.15 / rows);
-    if (width == 1 || cycles < best)
-      best = cycles, plan.tile_rows = rows, plan.tile_columns = width;
-  }
-}
-
-double in_place_slowdown(const Plan& plan, const BoxShape& box, Int depth) {
-  const int step = plan.step_axis();
-  if (plan.kernel == Kernel::dot || step < 0) return 1;
-  double slowdown = 1;
-  for (int operand : {A, B}) {
-    const Int stride = std::abs(plan.axes[step].stride[operand]);
-    if (plan.packed[operand] || stride <= 128 || depth <= 8) continue;
-    const Int across = operand == A ? box.rows : box.lanes * box.columns;
-    const bool in_l1 = across * depth * plan.element_bytes() <= kL1Bytes;
-    if (aliases(stride, depth, plan.target->l2_bytes / 2)) {
-      slowdown += 1;
-    } else if (aliases(stride, depth, kL1Bytes)) {
-      slowdown += 0.25;
-    } else if (!in_l1) {
-      slowdown += stride >= 2048 ? 0.15 : 0.06;
-    }
-  }
-  return slowdown;
-}
-
-double move_cycles(const Plan& plan, int operand) {
-  if (!plan.packed[operand]) return 0;
-  const AxisList lanes = plan.packed_lanes(operand);
-  Int count = 1, contiguous = 1, places = 1, run = 1;
-  const Int element = size_of(plan.types.format[operand].type);
-  for (int i : lanes) {
-    if (count == contiguous && plan.axes[i].stride[operand] == contiguous * element) {
-      contiguous *= plan.axes[i].tile;
-    }
-    count *= plan.axes[i].tile;
-  }
-  for (int i = 0; i < plan.axes.size(); ++i) {
-    if (has(operand, plan.axes[i].role) && !lanes.contains(i)) places *= plan.axes[i].tile;
-  }
-  if (!plan.types.is_plain(operand) && !plan.types.is_widened(operand)) {
-    return real(places) * (40 + real(count) * (contiguous == count ? 0.7 : 2.5));
-  }
-  const Int width = plan.vector_lanes(), side = 16 / plan.element_bytes();
-  for (int i : plan.run_beside(operand, lanes)) run *= plan.axes[i].tile;
-  const double moved_together = real(run) / real(ceil_div(run, side));
-  const double scattered = (real(width) * (operand == C ? 1.2 : 0.8) + 2) / moved_together;
-  double whole = 0;  // the share of vectors
-  if (contiguous >= width) {
-    whole = contiguous == count || contiguous % width == 0 ? 1 : 1 - real(width) / real(contiguous);
-  }
-  const double vectors = real(ceil_div(count, width));
-  return 30 + real(places) * (whole + vectors * (whole * 1.5 + (1 - whole) * scattered)) +
-         vectors * (1 - whole) * real(width);
-}
-
-double fetch_cycles(const Plan& plan, const Footprint& footprint) {
-  if (footprint.bytes <= real(plan.target->l2_bytes)) return 0;
-  const double per_byte = footprint.bytes <= kLastLevelBytes / 2 ? 0.07 : 0.17;
-  // Each run starts cold, and drags in the rest of its first and last lines.
-  const double run = real(footprint.run_bytes);
-  return footprint.bytes / real(footprint.boxes) * per_byte * (1 + 192 / run);
+bool needs_strips(const Plan& plan) {
+  return needs_strips(plan, plan.footprint(B).bytes, plan.footprint(C).bytes);
 }
 
 double total_cycles(const Plan& plan) {
   const BoxShape box = plan.box();
-  const double depth_boxes = real(plan.boxes_of(Role::k));
-  const double row_boxes = real(plan.boxes_of(Role::m));
+  const Footprint footprints[3] = {plan.footprint(A), plan.footprint(B), plan.footprint(C)};
+  const double l2 = real(plan.target->l2_bytes), element = real(plan.element_bytes());
+  const double depth_boxes = real(plan.boxes_of(Role::k)), row_boxes = real(plan.boxes_of(Role::m));
+  const double batch_boxes = real(plan.boxes_of(Role::batch));
   const double boxes = real(plan.output_boxes()) * depth_boxes;
-  double box_terms = 1;
-  for (const Axis& axis : plan.axes) box_terms *= real(axis.tile);
+  const double box_terms =
+      real(box.lanes * box.sites) * real(box.rows * box.columns) * real(box.depth);
   const double full_boxes = plan.terms() / box_terms;  // edge boxes count for less
   const double fill = full_boxes / boxes;
+  const double all_bytes = footprints[A].bytes + footprints[B].bytes + footprints[C].bytes;
 
-  double work = kernel_cycles(plan, box, inner_steps(plan), plan.tile_rows, plan.tile_columns) *
-                in_place_slowdown(plan, box, box.depth) * full_boxes;
-  double memory = 0;
+  double kernel = kernel_cycles(plan, box, inner_steps(plan), plan.tile_rows, plan.tile_columns);
+  if (all_bytes > kL1Bytes / 2) kernel += stalls(plan, box, footprints);
+  kernel *= full_boxes;
+  const double c_box = real(footprints[C].elements) * element;
+  const bool has_strips = needs_strips(plan, footprints[B].bytes, footprints[C].bytes);
+  const double strip = has_strips ? std::clamp(kStripBytes / c_box, 1.0, row_boxes) : 1;
+  const double covered = prefetch_coverage(plan, box, footprints);
+
+  double other = boxes * P(51, 210), memory = 0, hidden = 0;
   for (int operand : {A, B, C}) {
-    const Footprint footprint = plan.footprint(operand);
-    const double distinct = real(footprint.boxes);
-    const double packed_bytes = real(footprint.elements * plan.element_bytes());
+    const Footprint& footprint = footprints[operand];
+    const double distinct = real(footprint.boxes), packed_box = real(footprint.elements) * element;
     // A box of B serves a strip of rows; one of A is read again for each box of N.
-    double visits = operand == A ? boxes : operand == B ? boxes / row_boxes : boxes / depth_boxes;
-    visits = std::max(visits, distinct);
-    const bool cached =
-        operand != C && plan.packed[operand] &&
-        distinct / real(plan.boxes_of(Role::batch)) * packed_bytes <= kPackCacheBytes;
-    work += (cached ? distinct : visits) * fill * move_cycles(plan, operand);
-    memory +=
-        (cached ? distinct : visits) * fetch_cycles(plan, footprint) * (operand == C ? 1.5 : 1);
-    if (operand == C && depth_boxes > 1) {  // C is read and written again for each box of K
-      const bool near = row_boxes * packed_bytes <= real(plan.target->l2_bytes) / 2;
-      work += full_boxes * packed_bytes *
-              (packed_bytes <= kL1Bytes / 2 ? 0.01
-               : near                       ? 0.04
-                                            : 0.06);
+    const double visits = std::max(
+        distinct, operand == C ? boxes / depth_boxes
+                  : operand == A
+                      ? boxes
+                      : boxes / (depth_boxes == 1 && distinct == batch_boxes ? row_boxes : strip));
+    const double revisited = distinct / batch_boxes * packed_box;
+    const bool cached = operand != C && plan.packed[operand] && revisited <= kPackCacheBytes;
+    // Threads each pack their own copy of what they share.
+    const double reads = cached ? std::min(visits, distinct * (1 + P(52, 0.32))) : visits;
+    other += reads * fill * move_cycles(plan, operand);
+    if (all_bytes <= kL1Bytes / 2) continue;
+    if (plan.packed[operand]) {
+      other +=
+          reads * fill * packed_box *
+          (P(53, 0.042) * misses(packed_box, kL1Bytes) + P(54, 0.051) * misses(packed_box, l2) +
+           P(55, 0.015) * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
+                                 8 * kL1Bytes));
     }
+
+    // A few runs that the next box continues are as good as long ones.
+    const bool continues =
+        footprint.runs <= 16 && (footprint.run_role == Role::k || operand == C || depth_boxes == 1);
+    const double run = real(footprint.run_bytes) * (continues ? 1 + P(56, 2.4) : 1);
+    const double crowded = crowded_bytes(plan, operand, footprint, l2);
+    const double ahead = covered * (1 - misses(crowded, P(71, 0.22) * l2));
+    // The hardware follows only so many streams.
+    const double at_once =
+        plan.packed[operand] ? P(70, 0.25) * misses(real(footprint.runs), 1024)
+                             : (1 - ahead * std::min(P(72, 0.47), 1.0)) *
+                                   misses(real(streams(plan, operand, box, footprint)), P(48, 21));
+    const double stored_box = footprint.bytes / distinct;
+    double fetch = footprint.bytes * fetch_cycles(plan, all_bytes, run, at_once) *
+                   (operand == C ? 1 + P(57, 0.093) : 1);
+    fetch += (visits - distinct) *
+             (cached ? packed_box * P(58, 0.02) * misses(revisited, l2)
+                     : stored_box * P(59, 0.52) * fetch_cycles(plan, revisited, run, at_once));
+    memory += fetch;
+    hidden += fetch * (ahead * P(60, 0.43) +
+                       (1 - ahead) * (plan.packed[operand] ? P(61, 0.06) : P(62, 0.27)));
   }
-  work += boxes * kBoxCycles;
-  return std::max(work, memory) + 0.5 * std::min(work, memory);
+  // C is read and written again for each box of K.
+  const double again = full_boxes * (1 - 1 / depth_boxes) * c_box;
+  other += again * (P(63, 0.031) + P(64, 0.051) * misses(strip * c_box, l2));
+
+  if (plan.k_chunks > 1)
+    other += real(plan.k_chunks) * (P(65, 0.065) * footprints[C].bytes + P(66, 160));
+  return kernel + other + memory -
+         hidden * kernel / (kernel + hidden + 1) * std::min(P(67, 1.3), 1.9);
 }
 
 }  // namespace tilemul

@@ -1,29 +1,20 @@
-// The cost model, in cycles of one core. Its figures were fitted on Zen 3; it need only rank.
+// The cost model: kernels, caches and memory, in cycles of one core. It need only rank plans.
+// Its figures are a least-squares fit to the times of random plans on a Zen 3.
 #pragma once
 
-#include "plan/plan.h"
+#include "plan/kernel_cost.h"
 
 namespace tilemul {
 
-// The kernel's time on one box, from cache. `steps` is the length of its inner loop.
-double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
-                     int tile_columns);
+// What the kernel waits for the caches on one box. `box` may be deeper than the plan's.
+double stall_cycles(const Plan& plan, const BoxShape& box);
 
-// Gives the plan the fastest register tile for a box of this shape.
-void choose_tile(Plan& plan, const BoxShape& box, Int steps);
+// Whether the kernel has enough steps to prefetch a good part of the next box.
+bool prefetching_pays(const Plan& plan);
 
-// How much slower the kernel is for reading operands in place, `depth` steps deep.
-double in_place_slowdown(const Plan& plan, const BoxShape& box, Int depth);
-
-// Packing one box of an operand, or unpacking one of C.
-double move_cycles(const Plan& plan, int operand);
-
-// Bringing one box of an operand to the core.
-double fetch_cycles(const Plan& plan, const Footprint& footprint);
+// Whether B is too large to stay at hand, so that each of its boxes should serve all rows at once.
+bool needs_strips(const Plan& plan);
 
 double total_cycles(const Plan& plan);
-
-// The length of the kernel's inner loop on one of the plan's boxes.
-Int inner_steps(const Plan& plan);
 
 }  // namespace tilemul

@@ -12,3 +12,9 @@ inline Int knob(const char* name, Int value) {
 inline Int knob(const char*, Int value) { return value; }
 #endif
 }  // namespace tilemul
+#ifdef TILEMUL_FIT
+extern double fit_params[128];
+#define P(i, v) (fit_params[i])
+#else
+#define P(i, v) (double(v))
+#endif

@@ -31,9 +31,14 @@ Footprint Plan::footprint(int operand) const {
     if (axis.tile < axis.extent) result.boxes *= ceil_div(axis.extent, axis.tile);
   }
   for (int i : by_stride(operand)) {
-    const Int stride = std::abs(axes[i].stride[operand]);
-    if (stride > result.run_bytes + 32) break;
-    result.run_bytes += stride * (axes[i].tile - 1);
+    const Axis& axis = axes[i];
+    const Int stride = std::abs(axis.stride[operand]);
+    if (result.runs > 1 || stride > result.run_bytes + 32) {
+      result.runs *= axis.tile;
+    } else {
+      result.run_bytes += stride * (axis.tile - 1);
+      result.run_role = axis.role;
+    }
   }
   return result;
 }

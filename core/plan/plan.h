@@ -28,8 +28,10 @@ struct BoxShape {
 // A box in an operand's memory.
 struct Footprint {
   Int elements = 1, run_bytes = 0;  // of one box, and of its contiguous stretches
-  Int boxes = 1;                    // distinct ones
-  double bytes = 0;                 // of the whole operand
+  Int runs = 1;
+  Role run_role = Role::n;  // of the slowest axis within a run
+  Int boxes = 1;            // distinct ones
+  double bytes = 0;         // of the whole operand
 };
 
 struct Plan : Problem {

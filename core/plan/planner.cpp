@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include <random>
 #include "plan/boxes.h"
 #include "plan/choices.h"
 #include "plan/cost.h"
@@ -10,6 +11,16 @@ namespace tilemul {
 namespace {
 
 constexpr int kMaxCandidates = 24;
+constexpr double kCyclesPerTrial = 60000;  // keeps refining to a few percent of one run
+
+template <class Keep>
+void score_packings(Plan& sized, Keep keep) {
+  for_each_packing(sized, [&](Plan& plan) {
+    if (plan.types.is_widened(plan.streamed())) choose_tile(plan, plan.box(), inner_steps(plan));
+    plan.cycles = total_cycles(plan);
+    keep(plan);
+  });
+}
 
 // Scores each lane choice, and then other depths for those that come within `slack` of the best.
 template <class Keep>
@@ -19,9 +30,7 @@ void explore(const Problem& problem, const Isa& target, double slack, Keep keep)
     Plan sized = choice;
     size_boxes(sized, depth);
     double least = 1e300;
-    for_each_packing(sized, [&](Plan& plan) {
-      if (plan.types.is_widened(plan.streamed())) choose_tile(plan, plan.box(), inner_steps(plan));
-      plan.cycles = total_cycles(plan);
+    score_packings(sized, [&](const Plan& plan) {
       least = std::min(least, plan.cycles);
       keep(plan);
     });
@@ -36,14 +45,46 @@ void explore(const Problem& problem, const Isa& target, double slack, Keep keep)
   if (best < 20000) return;  // more planning would cost more than it could save
   for (int i = 0; i < scores.size(); ++i) {
     if (scores[i] > best * slack || choices[i].kernel == Kernel::dot) continue;
-    for (Int depth : {knob("D1", 8), Int{32}, Int{96}}) {
+    for (Int depth : {8, 32, 96}) {
       if (2 * depth <= problem.extent_of(Role::k)) score(choices[i], depth);
     }
   }
 }
 
+// Doubles or halves one tile at a time, for as long as that pays and the budget of trials lasts.
+Plan refined(Plan best, Int trials) {
+  const auto attempt = [&](int axis, Int tile, int other_axis, Int other_tile) {
+    Plan trial = best;
+    if (other_axis >= 0 && !resize_axis(trial, other_axis, other_tile)) return false;
+    if (!resize_axis(trial, axis, tile)) return false;
+    const double bar = best.cycles * 0.99;
+    bool is_better = false;
+    score_packings(trial, [&](const Plan& plan) {
+      --trials;
+      if (plan.cycles < std::min(bar, best.cycles)) best = plan, is_better = true;
+    });
+    return is_better;
+  };
+  for (bool has_changed = true; has_changed;) {
+    has_changed = false;
+    for (int i = 0; i < best.axes.size() && trials > 0; ++i) {
+      const Axis& axis = best.axes[i];
+      has_changed |= attempt(i, axis.tile / 2, -1, 0) || attempt(i, axis.tile * 2, -1, 0) ||
+                     (axis.tile * 2 < axis.extent && attempt(i, axis.extent, -1, 0));
+    }
+    // At the cache's limit, one tile can only grow at another's cost.
+    for (int i = 0; i < best.axes.size() && !has_changed; ++i) {
+      for (int j = 0; j < best.axes.size() && trials > 0; ++j) {
+        const Axis &grows = best.axes[i], &shrinks = best.axes[j];
+        if (i == j || grows.tile == grows.extent || shrinks.tile == 1) continue;
+        has_changed |= attempt(i, grows.tile * 2, j, shrinks.tile / 2);
+      }
+    }
+  }
+  return best;
+}
+
 void finish(Plan& plan) {
-  for (int operand : {A, B, C}) plan.packed[operand] |= knob("PACK", 0) >> operand & 1;
   bound_packed_boxes(plan);
   split_sum(plan);
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
@@ -60,7 +101,62 @@ Plan cheapest(const Problem& problem, const Isa& target, double slack) {
 }  // namespace
 
 Plan best_plan(const Problem& problem, const Isa& target) {
-  Plan best = cheapest(problem, target, 1.6);
+  // The two best that differ in their lanes.
+  Plan leaders[2];
+  explore(problem, target, 1.6, [&](const Plan& plan) {
+    const bool rivals_first = leaders[0].target && plan.kernel == leaders[0].kernel &&
+                              plan.swapped_operands == leaders[0].swapped_operands;
+    if (!leaders[0].target || plan.cycles < leaders[0].cycles) {
+      if (!rivals_first) leaders[1] = leaders[0];
+      leaders[0] = plan;
+    } else if (!rivals_first && (!leaders[1].target || plan.cycles < leaders[1].cycles)) {
+      leaders[1] = plan;
+    }
+  });
+  const Int trials =
+      static_cast<Int>(std::min(leaders[0].cycles / kCyclesPerTrial, 400.0)) * knob("REFINE", 1);
+  Plan best = refined(leaders[0], trials);
+  if (leaders[1].target && leaders[1].cycles < 1.5 * leaders[0].cycles) {
+    const Plan second = refined(leaders[1], trials / 2);
+    if (second.cycles < best.cycles) best = second;
+  }
+#ifdef TILEMUL_KNOBS
+  if (Int seed = knob("SEED", 0)) {
+    std::mt19937 rng(seed);
+    std::vector<Plan> rivals;
+    explore(problem, target, 4, [&](const Plan& plan) {
+      if (plan.cycles < best.cycles * (seed % 5 ? 1.6 : 3)) rivals.push_back(plan);
+    });
+    if (seed % 3) best = rivals[rng() % rivals.size()];
+    const Plan before = best;
+    for (int moves = rng() % 4 + (seed % 3 == 0), tries = 0;
+         moves && tries < 40 && best.axes.size(); ++tries) {
+      Plan other = best;
+      const int i = rng() % other.axes.size();
+      const Int t = other.axes[i].tile,
+                options[] = {t * 2, t / 2, t * 4, t / 4, other.axes[i].extent, t * 2, t / 2};
+      if (resize_axis(other, i, options[rng() % 7]) && total_cycles(other) < 2 * before.cycles)
+        best = other, --moves;
+    }
+    for (int operand : {A, B}) {
+      best.packed[operand] =
+          best.must_pack(operand) || (before.packed[operand] != (rng() % 6 == 0));
+    }
+    choose_tile(best, best.box(), inner_steps(best));
+    if (rng() % 4 == 0) {
+      Plan other = best;
+      other.tile_columns = rng() % 4 + 1;
+      other.tile_rows = std::min<Int>(kMaxTileRows, best.box().rows);
+      while (other.tile_rows && !other.tiles().by_shape[other.tile_rows - 1][other.tile_columns])
+        --other.tile_rows;
+      const Int across = best.kernel == Kernel::dot
+                             ? best.box().columns
+                             : ceil_div(best.box().lanes, best.vector_lanes());
+      if (other.tile_rows && other.tile_columns <= across) best = other;
+    }
+    best.cycles = total_cycles(best);
+  }
+#endif
   finish(best);
   return best;
 }

@@ -27,7 +27,8 @@ void for_each_packing(Plan& plan, Visit visit) {
     if (plan.packed[operand]) return false;
     if (plan.types.is_widened(operand)) return true;
     return plan.kernel == Kernel::outer && step >= 0 && plan.axes[step].tile > 1 &&
-           std::abs(plan.axes[step].stride[operand]) > 128;
+           (plan.box().depth > plan.axes[step].tile ||
+            std::abs(plan.axes[step].stride[operand]) > (operand == A ? 16 : 128));
   };
   const bool optional[2] = {may_pay(A), may_pay(B)};
   for (int pack = 1; pack < 4; ++pack) {

@@ -1,8 +1,5 @@
 #include "run/box.h"
 
-#include "plan/cost.h"
-#include "plan/knob.h"
-
 namespace tilemul {
 namespace {
 
@@ -65,14 +62,9 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
     column_bands = list_panels(plan, views, lanes, packed_b);
   }
 
-  Int lines = 0;
   for (int operand : {A, B, C}) {
     const View& view = views.of[operand];
-    if (views.prefetch[operand]) {
-      runs[operand] = Runs(plan, operand, extents);
-      const bool stays = operand == B && plan.boxes_of(Role::m) > 4;  // for a whole strip
-      if (!stays) lines += runs[operand].lines();
-    }
+    if (views.prefetch[operand]) runs[operand] = Runs(plan, operand, extents);
     if (!plan.packed[operand]) continue;
     Int count = 1;
     for (int i : view.lanes) count *= extents[i];
@@ -82,23 +74,7 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
                                   : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
-  // Prefetches go between kernel calls, so the calls must be many, but not too short to pay.
-  const BoxShape shape = plan.box();
-  Int passes = 1;
-  if (lines > 0) {
-    const double cycles =
-        kernel_cycles(plan, shape, inner_steps(plan), plan.tile_rows, plan.tile_columns);
-    const Int each = views.boxes_per_call;
-    passes = std::max<Int>(1, std::min(each * lines / knob("LINES", 16),
-                                       each * static_cast<Int>(cycles) / knob("PASS", 200)));
-  }
-  // Whichever operand is smaller waits in L1 while the other passes once.
-  const Int a_bytes = shape.rows * shape.depth * plan.element_bytes();
-  const bool by_column = plan.kernel == Kernel::outer && !plan.packed[B] && shape.depth >= 8 &&
-                         shape.rows > plan.tile_rows && a_bytes <= 16 << 10 &&
-                         shape.rows < shape.lanes * shape.columns && lines > 0 && knob("BYCOL", 1);
-  list_passes(plan, even_bands(static_cast<Int>(rows_.size()), plan.tile_rows), column_bands,
-              passes, by_column);
+  list_passes(plan, even_bands(static_cast<Int>(rows_.size()), plan.tile_rows), column_bands);
 }
 
 void Box::list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes) {
@@ -169,53 +145,19 @@ ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int 
 }
 
 void Box::list_passes(const Plan& plan, const ShortList<Band>& row_bands,
-                      const ShortList<Band>& column_bands, Int wanted, bool by_column) {
+                      const ShortList<Band>& column_bands) {
   const TileTable& table = plan.tiles();
-  const bool is_dot = plan.kernel == Kernel::dot;
-  const bool is_long_dot = is_dot && plan.extent_of(Role::m) == 1 && plan.extent_of(Role::n) == 1;
-  const Int sites = static_cast<Int>(sites_.size());
-  Int row_tiles = 0, column_tiles = 0;
-  for (const Band& band : row_bands) row_tiles += band.tiles;
-  for (const Band& band : column_bands) column_tiles += band.tiles;
-
-  // Cut the outermost loops first.
-  const Int site_step = ceil_div(sites, wanted);
-  wanted = ceil_div(wanted, ceil_div(sites, site_step));
-  const Int row_step = by_column ? row_tiles : ceil_div(row_tiles, wanted);
-  wanted = ceil_div(wanted, ceil_div(row_tiles, row_step));
-  const Int column_step = by_column ? 1 : ceil_div(column_tiles, wanted);
-
-  struct Span {
-    const Band* band;
-    Int first, tiles;
-  };
-  const auto each_span = [](const ShortList<Band>& bands, Int step, bool sized, auto visit) {
-    for (const Band& band : bands) {
-      for (Int t = 0; t < band.tiles; t += step) {
-        visit(
-            Span{&band, band.first + t * (sized ? band.size : 1), std::min(step, band.tiles - t)});
-      }
-    }
-  };
-  for (Int site = 0; site < sites; site += site_step) {
-    const auto add = [&](const Span& rows, const Span& columns) {
-      using I = std::int32_t;
-      passes_.push_back(
-          {is_long_dot ? table.long_dot : table.by_shape[rows.band->size - 1][columns.band->size],
-           I(site), I(std::min(site_step, sites - site)), I(rows.first), I(rows.tiles),
-           I(columns.first), I(columns.tiles), I(columns.band->partial_lanes)});
-    };
-    if (by_column) {
-      each_span(column_bands, column_step, is_dot, [&](const Span& columns) {
-        each_span(row_bands, row_step, true, [&](const Span& rows) { add(rows, columns); });
-      });
-    } else {
-      each_span(row_bands, row_step, true, [&](const Span& rows) {
-        each_span(column_bands, column_step, is_dot,
-                  [&](const Span& columns) { add(rows, columns); });
-      });
+  const bool is_long_dot =
+      plan.kernel == Kernel::dot && plan.extent_of(Role::m) == 1 && plan.extent_of(Role::n) == 1;
+  for (const Band& rows : row_bands) {
+    for (const Band& columns : column_bands) {
+      passes_.push_back({is_long_dot ? table.long_dot : table.by_shape[rows.size - 1][columns.size],
+                         rows.first, rows.tiles, columns.first, columns.tiles,
+                         columns.partial_lanes});
+      fetches_ += rows.tiles * columns.tiles;
     }
   }
+  fetches_ *= static_cast<Int>(sites_.size()) * (depth_ / kStepsPerFetch);
 }
 
 void Box::multiply(const char* a, const char* b, char* c, const Segment* segments,
@@ -227,15 +169,16 @@ void Box::multiply(const char* a, const char* b, char* c, const Segment* segment
   sweep.b_is_whole = b_is_whole_;
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
-  const Int lines = ahead.lines() ? ceil_div(ahead.lines(), static_cast<Int>(passes_.size())) : 0;
+  sweep.sites = sites_.data(), sweep.site_count = static_cast<Int>(sites_.size());
+  sweep.ahead = ahead.cursor(), sweep.fetches_pairs = ahead.lines() > fetches_ * segment_count;
   for (const Pass& pass : passes_) {
-    sweep.sites = &sites_[pass.first_site], sweep.site_count = pass.sites;
     sweep.rows = &rows_[pass.first_row], sweep.row_tiles = pass.row_tiles;
     sweep.columns = &columns_[pass.first_column], sweep.column_tiles = pass.column_tiles;
     sweep.partial_lanes = pass.partial_lanes;
-    ahead.fetch(lines);
+
     pass.kernel(sweep);
   }
+  ahead.clear();
 }
 
 Int Box::table_bytes() const {

@@ -10,8 +10,6 @@ namespace tilemul {
 struct Views {
   View of[3];
   bool prefetch[3] = {false, false, false};
-  Int boxes_per_call = 1;  // a sparse product passes several blocks as segments
-
   explicit Views(const Plan& plan) : of{view_of(plan, A), view_of(plan, B), view_of(plan, C)} {}
 };
 
@@ -55,14 +53,14 @@ class Box {
   };
   struct Pass {
     TileKernel kernel;
-    std::int32_t first_site, sites, first_row, row_tiles, first_column, column_tiles, partial_lanes;
+    Int first_row, row_tiles, first_column, column_tiles, partial_lanes;
   };
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   ShortList<Band> list_panels(const Plan& plan, const Views& views, Int lanes,
                               std::vector<Place>& packed_b);
   void list_passes(const Plan& plan, const ShortList<Band>& row_bands,
-                   const ShortList<Band>& column_bands, Int wanted, bool by_column);
+                   const ShortList<Band>& column_bands);
   static ShortList<Band> even_bands(Int count, int largest);
 
   std::vector<Site> sites_;
@@ -71,6 +69,7 @@ class Box {
   std::vector<Segment> segments_;
   std::vector<Pass> passes_;
   Int depth_ = 1, a_step_ = 0, b_step_ = 0;
+  Int fetches_ = 0;  // the chances to prefetch, for each segment
   bool b_is_whole_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Fetches the next box a few lines at a time, while the kernel works on this one.
+// Lists the next box, for the kernel to fetch a line at a time while it works on this one.
 #pragma once
 
 #include "run/offsets.h"
@@ -12,52 +12,33 @@ struct Runs {
 
   Runs() = default;
   Runs(const Plan& plan, int operand, const Extents& extents);
-  Int lines() const { return static_cast<Int>(starts.size()) * (bytes / 64 + 1); }
 };
 
 class Prefetcher {
  public:
-  void add(const char* base, const Runs& runs) {
-    add(base, runs.starts.data(), static_cast<Int>(runs.starts.size()), runs.bytes);
+  Prefetcher() { clear(); }
+
+  void clear() { count_ = lines_ = 0, runs_[0] = {}, cursor_ = runs_; }
+
+  void add(const char* start, Int bytes) {
+    if (count_ == kMaxRuns) return;
+    const auto address = reinterpret_cast<std::uintptr_t>(start);
+    runs_[count_] = {address & ~std::uintptr_t{63}, address + bytes};
+    runs_[++count_] = {};
+    lines_ += bytes / 64 + 1;
   }
-  void add(const char* base, const Int* starts, Int count, Int bytes) {
-    if (count == 0) return;
-    streams_[stream_count_++] = {reinterpret_cast<std::uintptr_t>(base), starts, starts + count,
-                                 bytes};
-    lines_ += count * (bytes / 64 + 1);
+  void add(const char* base, const Runs& runs) {
+    for (Int start : runs.starts) add(base + start, runs.bytes);
   }
 
   Int lines() const { return lines_; }
-
-  void fetch(Int lines) {
-    while (lines > 0) {
-      if (line_ >= end_ && !next_run()) return;
-      std::uintptr_t line = line_;
-      const std::uintptr_t end = std::min<std::uintptr_t>(end_, line + lines * 64);
-      for (; line < end; line += 64) __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2);
-      lines -= static_cast<Int>((line - line_) / 64);
-      line_ = line;
-    }
-  }
+  Run** cursor() { return &cursor_; }
 
  private:
-  bool next_run() {
-    if (stream_count_ == 0) return false;
-    Stream& stream = streams_[stream_count_ - 1];
-    const std::uintptr_t start = stream.base + *stream.next;
-    line_ = start & ~std::uintptr_t{63}, end_ = start + stream.bytes;
-    if (++stream.next == stream.end) --stream_count_;
-    return true;
-  }
-
-  struct Stream {
-    std::uintptr_t base;
-    const Int *next, *end;
-    Int bytes;
-  } streams_[3];
-  int stream_count_ = 0;
-  Int lines_ = 0;
-  std::uintptr_t line_ = 0, end_ = 0;
+  static constexpr Int kMaxRuns = 1023;
+  Run* cursor_;
+  Int count_, lines_;
+  Run runs_[kMaxRuns + 1];
 };
 
 }  // namespace tilemul

@@ -16,14 +16,6 @@ Plan shared_among(Plan plan, int threads) {
   return plan;
 }
 
-// Whether B is too large to stay at hand, so that each of its boxes should serve all rows at once.
-bool needs_strips(const Plan& plan) {
-  const double b_bytes = plan.footprint(B).bytes / static_cast<double>(plan.boxes_of(Role::batch));
-  const bool is_shallow = plan.boxes_of(Role::k) == 1 && plan.footprint(C).bytes > 8 * b_bytes;
-  const Int limit = is_shallow ? kPackCacheBytes / 2 : plan.target->l2_bytes * 5 / 8;
-  return plan.boxes_of(Role::m) > 1 && b_bytes > static_cast<double>(limit);
-}
-
 // Boxes follow the largest operand through memory.
 AxisList result_order(const Plan& plan, bool has_strips) {
   AxisList order;
@@ -61,13 +53,10 @@ Product::Product(const Plan& plan, int threads, int inputs)
   cycles = plan_.cycles;
   flops = plan_.flops();
   const bool is_one_box = grid_.result.count() * grid_.sum.count() == 1;
+  prefetches_ = !is_one_box && prefetching_pays(plan_) && knob("PF", 1);
   for (int operand : {A, B, C}) {
-    if (is_one_box) break;
-    const Footprint footprint = plan_.footprint(operand);
-    const bool is_far =
-        footprint.bytes > static_cast<double>(plan_.target->l2_bytes) * knob("FAR", 2);
     views_.prefetch[operand] =
-        is_far && footprint.run_bytes <= (plan_.packed[operand] ? knob("PRUN", 1 << 30) : knob("RUN", 512)) && (knob("PF", 7) >> operand & 1);
+        prefetches_ && plan_.footprint(operand).bytes > static_cast<double>(plan_.target->l2_bytes);
   }
   boxes_.reserve(grid_.shapes());
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
@@ -81,8 +70,8 @@ Product::Product(const Plan& plan, int threads, int inputs)
     const Int box_bytes = std::max(c_bytes, plan_.footprint(C).elements * plan_.element_bytes());
     strip_boxes_ = std::clamp<Int>(kStripBytes / box_bytes, 1, column_boxes_);
     strip_boxes_ = ceil_div(column_boxes_, ceil_div(column_boxes_, strip_boxes_));
-    // A task fetches B anew, which 256 rows repay.
-    least_task_boxes_ = std::min(strip_boxes_, ceil_div(knob("TASKROWS", 512), plan_.box().rows));
+    // A task fetches B anew, which 512 rows repay.
+    least_task_boxes_ = std::min(strip_boxes_, ceil_div(512, plan_.box().rows));
   }
   for (int operand : {A, B}) {
     const Int bytes = views_.of[operand].bytes;
@@ -130,7 +119,8 @@ void Product::run(const Arguments& arguments) const {
             epilogue_of(plan_, alpha, kZero),
             epilogue_of(plan_, alpha, kOne)};
 
-  if (input_count == 1) call.first.unit = call.fresh.unit = call.later.unit = !plan_.swapped_operands;
+  if (input_count == 1)
+    call.first.unit = call.fresh.unit = call.later.unit = !plan_.swapped_operands;
 
   const Int boxes = grid_.result.count(), items = boxes * plan_.k_chunks;
   if (items == 1 && grid_.sum.count() == 1 && scratch_bytes == 0) {
@@ -172,6 +162,7 @@ void Product::run_boxes(const Call& call, Int first, Int end, Int chunk, Worker&
 
   Int strip = first, strip_end = end_of_strip(first), index = first, sum = first_sum;
   Spot spot = grid_.result.at(index) + grid_.sum.at(sum);
+  Prefetcher ahead;
   while (index < end && !worker.should_stop()) {
     const Box& box = boxes_[spot.shape];
     const bool is_first = sum == first_sum, is_last = sum + 1 == end_sum;
@@ -193,23 +184,33 @@ void Product::run_boxes(const Call& call, Int first, Int end, Int chunk, Worker&
       if (++sum == end_sum) sum = first_sum, strip = index, strip_end = end_of_strip(index);
       index = strip;
     }
-    Prefetcher ahead;
     if (index < end) {
       const Spot next = grid_.result.at(index) + grid_.sum.at(sum);
-      const char* const bases[3] = {call.a, call.b, call.c};
-      for (int operand : {C, B, A}) {
-        if (!views_.prefetch[operand]) continue;
-        const bool is_needed =
-            operand == C ? (plan_.packed[C] ? sum + 1 == end_sum : next.offset[C] != spot.offset[C])
-                         : next.id[operand] != spot.id[operand] &&
-                               !caches_[operand].holds(worker.scratch, next.id[operand]);
-        if (is_needed)
-          ahead.add(bases[operand] + next.offset[operand], boxes_[next.shape].runs[operand]);
-      }
+      if (prefetches_) list_ahead(call, spot, next, is_last, worker.scratch, ahead);
       spot = next;
     }
     box.multiply(a, b, buffer ? buffer : out, epilogue, ahead);
     if (is_last && !call.partial_sums) box.end(out, buffer, call.beta);
+  }
+}
+
+// What the box after this one reads, and the part of C that is written next.
+void Product::list_ahead(const Call& call, const Spot& spot, const Spot& next, bool is_last,
+                         char* scratch, Prefetcher& ahead) const {
+  for (int operand : {A, B}) {
+    const PackCache& cache = caches_[operand];
+    const Int id = next.id[operand], bytes = views_.of[operand].bytes;
+    if (id == spot.id[operand]) continue;
+    if (!cache.holds(scratch, id)) {
+      ahead.add((operand == A ? call.a : call.b) + next.offset[operand],
+                boxes_[next.shape].runs[operand]);
+    } else if (cache.slots() * bytes > plan_.target->l2_bytes / 2) {
+      ahead.add(cache.slot(scratch, id), bytes);
+    }
+  }
+  if (plan_.packed[C] ? is_last && !call.partial_sums : next.offset[C] != spot.offset[C]) {
+    const Spot& written = plan_.packed[C] ? spot : next;
+    ahead.add(call.c + written.offset[C], boxes_[written.shape].runs[C]);
   }
 }
 
@@ -225,6 +226,22 @@ void Product::add_partial_sums(const Call& call, Int box) const {
 
 std::string Product::describe() const {
   using std::to_string;
+#ifdef TILEMUL_KNOBS
+  if (knob("DUMP", 0)) {
+    std::string t = "DUMP";
+    for (Int x :
+         {Int(plan_.kernel), Int(plan_.swapped_operands), Int(plan_.lane_axes),
+          Int(plan_.packed[0]), Int(plan_.packed[1]), Int(plan_.packed[2]), Int(plan_.tile_rows),
+          Int(plan_.tile_columns), plan_.k_chunks, Int(plan_.types.result),
+          Int(plan_.types.format[0].type), Int(plan_.types.format[1].type),
+          Int(plan_.types.format[2].type), Int(plan_.axes.size())})
+      t += " " + to_string(x);
+    for (const Axis& a : plan_.axes)
+      for (Int x : {a.extent, a.stride[0], a.stride[1], a.stride[2], a.tile, Int(a.role)})
+        t += " " + to_string(x);
+    return t + " # " + plan_.name();
+  }
+#endif
   return plan_.describe_kernel() +
          "\nwork items: " + to_string(grid_.result.count() * plan_.k_chunks) + " (" +
          to_string(grid_.result.count()) + " boxes of the result x " + to_string(plan_.k_chunks) +

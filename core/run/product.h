@@ -22,6 +22,8 @@ class Product : public Operation {
  private:
   struct Call;
   void run_boxes(const Call& call, Int first, Int end, Int chunk, Worker& worker) const;
+  void list_ahead(const Call& call, const Spot& spot, const Spot& next, bool is_last, char* scratch,
+                  Prefetcher& ahead) const;
   void add_partial_sums(const Call& call, Int box) const;
 
   Plan plan_;
@@ -31,6 +33,7 @@ class Product : public Operation {
   Grid grid_;
   std::vector<Box> boxes_;  // by shape
   PackCache caches_[2];
+  bool prefetches_ = false;
   Int column_boxes_ = 1, strip_boxes_ = 1, least_task_boxes_ = 1;
   Int buffers_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
 };

@@ -59,8 +59,6 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
                         row_axis_.stride[w] >= 0 && column_axis_.stride[w] >= 0;
   if (is_dense && rows_.per_block * columns_.per_block == 1 &&
       block.run_bytes * index_->count() > plan_.target->l2_bytes * knob("SFAR", 1)) {
-    views.prefetch[w] = true;
-    views.boxes_per_call = plan_.blocks_per_call;
     prefetch_bytes_ = block.run_bytes;
   }
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
@@ -182,15 +180,14 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
                           plan_.packed[x] ? scratch : call.x};
   Segment segments[kMaxSegments];
   Int count = 0;
+  Prefetcher ahead;
   const auto flush = [&](Int next_entry) {
-    Prefetcher ahead;
-    Int starts[kMaxSegments], fetched = 0;
     for (Int e = next_entry; prefetch_bytes_ && e < std::min(next_entry + count, index_->count());
          ++e) {
       const Int block = entries[e].block;
-      if (!call.gate || call.gate[block] != 0) starts[fetched++] = block * block_stride_;
+      if (!call.gate || call.gate[block] != 0)
+        ahead.add(call.values + block * block_stride_, prefetch_bytes_);
     }
-    ahead.add(call.values, starts, fetched, prefetch_bytes_);
     box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
     epilogue = &call.later, count = 0;
   };

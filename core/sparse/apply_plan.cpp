@@ -86,7 +86,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
     }
     plan.keeps_x = x_pieces <= PackCache::slots_within_budget(x_bytes);
     const double kernel = kernel_cycles(plan, box, columns.tile, plan.tile_rows, plan.tile_columns);
-    double each = (kernel * in_place_slowdown(plan, box, box.depth) + 100) / real(typical) + 4 +
+    double each = (kernel + stall_cycles(plan, box) + 100) / real(typical) + 4 +
                   move_cycles(plan, w) * (sparse.gated ? 1.5 : 1);
     const Int x_box = plan.footprint(x).elements * element;
     if (x_box * x_pieces > target.l2_bytes) each += 0.03 * real(x_box);

@@ -170,11 +170,11 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
           }
           b = caches_[B].get(scratch, step * b_pieces + column * columns_.per_block + across,
                              box.transfers[B], b);
-          const Int origin = 0;
+
           if (per_block == 1 && piece + 1 < end && !box.runs[B].starts.empty()) {
             const Int next = step * b_pieces + entries[block + 1].column;
             if (caches_[B].holds(scratch, next))
-              ahead.add(caches_[B].slot(scratch, next), &origin, 1, b_bytes_);
+              ahead.add(caches_[B].slot(scratch, next), b_bytes_);
           }
           const Scalar alpha{arguments.alpha.real * gate, arguments.alpha.imag * gate,
                              arguments.alpha.whole};
