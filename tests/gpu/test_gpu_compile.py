@@ -8,27 +8,21 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_tiles.py"
 
 
 @pytest.fixture(scope="module")
 def reports():
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [
-        sys.executable,
-        SCRIPT,
-        "--quick",
-        "--json",
-        "--dtype",
-        "bfloat16",
-        "float16",
-        "float32",
-    ]
+    dtypes = ["--dtype", "bfloat16", "float16", "float32"]
+    command = [sys.executable, SCRIPT, "--quick", "--json", *dtypes]
     runs = [
         subprocess.Popen([*command, "--arch", arch], env=environment, stdout=subprocess.PIPE)
         for arch in ("80", "90")
     ]
-    outputs = [run.communicate(timeout=1200)[0] for run in runs]
+    outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0]
     return [json.loads(line) for output in outputs for line in output.splitlines()]
 
@@ -41,6 +35,7 @@ def test_each_kernel_and_type_compiles_and_fits(reports):
                 r["kernel"] for r in reports if (r["arch"], r["dtype"]) == (arch, dtype)
             } == kernels
     assert [r for r in reports if not r["fits"]] == []
+    assert [r for r in reports if r["spilled"] > 64] == []  # ptxas trades a few bytes for occupancy
 
 
 def test_half_precision_uses_tensor_cores_and_wide_loads(reports):

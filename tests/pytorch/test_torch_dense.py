@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
@@ -56,7 +57,7 @@ def test_out_alpha_and_beta_write_in_place():
     expected, out = buffer.clone(), buffer[:, ::2].T
     expected[:, ::2] = 2 * (a @ b).T - expected[:, ::2]
     version = out._version
-    assert tt.matmul(a, b, out, alpha=2, beta=-1) is out
+    assert tt.matmul(a, b, out, alpha=np.float32(2), beta=-1) is out
     torch.testing.assert_close(buffer, expected)
     assert out._version > version  # or autograd would miss the change
     buffer.resize_(1000)  # a NumPy view from Tensor.numpy() would forbid this
@@ -187,6 +188,8 @@ def test_products_run_on_pytorchs_threads(monkeypatch):
         (lambda x: tt.matmul(x, x.T.to("meta")), ValueError, "cpu.*meta"),
         (lambda x: tt.matmul(x, x.T.numpy()), TypeError, "b must be a tensor"),
         (lambda x: tt.matmul(x, x.T.to_sparse()), TypeError, "strided"),
+        (lambda x: tt.matmul(draw(2, 2, 3), draw(3, 3, 2)), ValueError, "do not broadcast"),
+        (lambda x: tt.matmul(x, x.T, alpha="2"), TypeError, "alpha must be a number"),
         (lambda x: tt.matmul(x, x.T, beta=1), ValueError, "beta"),
         (lambda x: tt.matmul(x, x.T, alpha=1j), TypeError, "alpha"),
         (lambda x: tt.matmul(x, x.T, out=x), ValueError, r"\(2, 2\).*\(2, 3\)"),

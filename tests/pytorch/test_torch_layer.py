@@ -152,6 +152,7 @@ def test_one_compiled_graph_serves_a_rewired_model():
     assert layouts[0] != layouts[1] != layouts[2]
 
 
+@pytest.mark.slow
 def test_the_default_compiler_accepts_a_layer():
     layer, x = small(bias=False), torch.randn(5, 21, requires_grad=True)
     results = torch.compile(layer, fullgraph=True)(x), layer(x)
@@ -184,6 +185,16 @@ def test_sparsify_a_transformer_in_eval_mode():
     torch.testing.assert_close(result, masked_twin(model, sparse)(x, x, **masks))
 
 
+def test_sparsify_only_a_later_layer_of_an_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    sparse = tt.sparsify(copy.deepcopy(model), 0.5, 4, filter=lambda name, _: "1.linear" in name)
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    result, products = count_sparse_products(sparse, x, src_key_padding_mask=padding)
+    assert products == 2
+    torch.testing.assert_close(result, masked_twin(model, sparse)(x, src_key_padding_mask=padding))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Bert", "T5"])  # T5 looks at a child's weight
 def test_sparsify_hugging_face_models(family):
     transformers = pytest.importorskip("transformers")
@@ -213,6 +224,14 @@ def test_sparsify_keeps_sharing():
     assert isinstance(model[1], tt.BlockSparseLinear)
     assert model[1] is model[2]
     assert model[3] is head
+
+
+def test_sparsify_leaves_a_hooked_layer():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].register_forward_hook(lambda layer, inputs, output: 2 * output)
+    with pytest.warns(UserWarning, match="1 dense.*hooks"):
+        tt.sparsify(model, 0.5, 4)
+    assert [type(layer) for layer in model] == [tt.BlockSparseLinear, nn.Linear]
 
 
 def test_a_parent_that_reads_the_weight():

@@ -118,6 +118,7 @@ def test_bad_options(options):
         tt.Rewiring(layer, torch.optim.AdamW(layer.parameters()), **options)
 
 
+@pytest.mark.slow
 def test_two_ranks_stay_in_step(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     ranks = [
@@ -140,14 +141,20 @@ def train_one_rank(rank, folder):
     states = []
     for options in ({}, {"target_density": 0.125}, {"target_density": 0.125, "grow": "random"}):
         layer = new_layer(gated=True)
+        version = layer.index._version
         model = DistributedDataParallel(layer)
+        assert layer.index._version > version  # how a GPU learns that it now has rank 0's layout
         optimizer = torch.optim.AdamW(model.parameters())
         rewiring, start = tt.Rewiring(model, optimizer, every=2, until=4, **options), layer.layout
         for _ in range(6):
             learn(model, optimizer)
             rewiring.step()
         assert layer.layout != start
+        (model(torch.ones(30)) * model(torch.ones(30))).sum().backward()  # two passes, one graph
         states.append({**layer.state_dict(), "output": layer(torch.ones(30)).detach()})
+    model = DistributedDataParallel(new_layer(), process_group=dist.new_group())
+    with pytest.raises(ValueError, match="default process group"):
+        tt.Rewiring(model, torch.optim.AdamW(model.parameters()), target_density=0.1)
     torch.save(states, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
 def check_tensors(named: Mapping[str, Tensor | None]) -> None:
     """All are ordinary tensors, and on one device."""
-    first = next(iter(named))
+    first, device = next(iter(named)), None
     for name, tensor in named.items():
         if tensor is None and name in ("out", "gate"):
             continue
@@ -19,8 +20,9 @@ def check_tensors(named: Mapping[str, Tensor | None]) -> None:
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be an ordinary strided tensor, not sparse or nested")
-        device = named[first].device  # type: ignore[union-attr]
-        if tensor.device != device:
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
             raise ValueError(f"{first} is on {device} but {name} is on {tensor.device}")
 
 
@@ -81,13 +83,20 @@ def needs_gradient(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
+def _number(name: str, scale: Any) -> Any:
+    """As one of Python's own numbers, the only ones that an operator takes."""
+    if isinstance(scale, (int, float, complex)):
+        return scale
+    if isinstance(scale, np.number):
+        return scale.item()
+    raise TypeError(f"{name} must be a number, not {type(scale).__name__}")
+
+
 def check_update(
     out: Tensor | None, alpha: complex, beta: complex, inputs: Iterable[Tensor | None]
-) -> None:
-    """The rules of out = alpha * product + beta * out that need no shapes."""
-    for name, scale in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(scale, (int, float, numbers.Number)):
-            raise TypeError(f"{name} must be a number, not {type(scale).__name__}")
+) -> tuple[Any, Any]:
+    """The rules of out = alpha * product + beta * out that need no shapes. Returns the scales."""
+    alpha, beta = _number("alpha", alpha), _number("beta", beta)
     if out is None and beta != 0:
         raise ValueError("beta needs an out to scale")
     if out is not None and needs_gradient((out, *inputs)):
@@ -95,6 +104,7 @@ def check_update(
             "a product with out= is not differentiable, but an argument requires a gradient: "
             "leave out= off, or use torch.no_grad()"
         )
+    return alpha, beta
 
 
 def check_out(out: Tensor, shape: Sequence[int], alpha: complex, beta: complex) -> None:

@@ -40,7 +40,8 @@ def matmul(
         raise ValueError(f"matmul takes no scalars, but {_shapes(a, b)}")
     if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
         raise ValueError(f"the inner sizes differ: {_shapes(a, b)}")
-    for left, right in zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False):
+    for axis in range(-min(a.ndim, b.ndim), -2):
+        left, right = a.shape[axis], b.shape[axis]
         if left != right and left != 1 and right != 1:
             raise ValueError(f"the stacks do not broadcast: {_shapes(a, b)}")
     rows, cols = "i" if a.ndim > 1 else "", "k" if b.ndim > 1 else ""
@@ -101,7 +102,7 @@ def request_of(
 def run(request: Request, out: Tensor | None, alpha: complex, beta: complex, order: str) -> Tensor:
     if order not in ("K", "C", "F", "A"):
         raise ValueError(f"order must be 'K', 'C', 'F' or 'A', not {order!r}")
-    _checks.check_update(out, alpha, beta, request.operands)
+    alpha, beta = _checks.check_update(out, alpha, beta, request.operands)
     if out is not None:
         _einsum_ops.einsum_out(*request, target := _checks.plain(out), alpha, beta)
         return out if target is out else out.copy_(target)

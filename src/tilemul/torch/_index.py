@@ -55,7 +55,7 @@ _recent = functools.lru_cache(maxsize=16)(Pattern)
 
 
 def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pattern:
-    if index.dtype != torch.int64 or index.ndim != 2 or len(index) != 2:
+    if index.dtype != torch.int64 or index.ndim != 2 or index.shape[0] != 2:
         raise ValueError(
             f"an index is int64 of shape (2, nblocks), not {index.dtype} of {tuple(index.shape)}"
         )

@@ -105,9 +105,7 @@ class BlockSparseLinear(nn.Module):
         if not self.index.is_meta:
             layout = pattern_of(self.index, self.values.shape[1:], self._shape).layout
             if layout != self._layout:
-                self._layout = copy.copy(
-                    layout
-                )  # a caller's tables must not keep the pattern alive
+                self._layout = copy.copy(layout)  # which leaves the pattern's tables behind
         return self._layout
 
     @property

@@ -30,7 +30,8 @@ class Rewiring:
     """Moves the blocks of a model's `BlockSparseLinear` layers to where they are of more use.
 
     Call `step()` after each `optimizer.step()`. Every `every` steps, up to step `until`, each
-    layer drops the weakest `fraction` of its blocks and grows as many absent ones.
+    layer drops the weakest `fraction` of its blocks and grows as many absent ones. In a
+    distributed run, give it the `DistributedDataParallel` wrapper, on every rank.
 
     grow: "scores" (the largest `block_scores` since the last change) or "random".
     prune: "norm" or "gate".
@@ -85,6 +86,12 @@ class Rewiring:
         for name, record in self._records.items():
             if prune == "gate" and record.layer.gate is None:
                 raise ValueError(f"prune='gate' needs gated layers, but {name!r} has no gate")
+        groups = [wrapper.process_group for wrapper in self._wrappers()]
+        if target_density is not None and any(group != dist.group.WORLD for group in groups):
+            raise ValueError(
+                "target_density resizes parameters, which DistributedDataParallel can follow "
+                "only on the default process group"
+            )
         self._set_probes()
 
     @torch.no_grad()

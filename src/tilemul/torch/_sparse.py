@@ -30,7 +30,7 @@ def sparse_matmul(
     Differentiable in `x`, `values` and `gate`.
     """
     _check_layout(layout)
-    _checks.check_tensors({"x": x, "values": values})
+    _checks.check_tensors({"values": values})
     if values.shape[1:] != layout.block:
         raise ValueError(
             f"the layout has blocks of {layout.block} but values has shape {tuple(values.shape)}"
@@ -52,8 +52,9 @@ def apply(
     _checks.check_tensors({"x": x, "values": values, "gate": gate})
     x, values = _checks.autocast(x), _checks.autocast(values)
     _checks.common_dtype({"x": x, "values": values})
-    if len(values) != index.shape[1]:
-        raise ValueError(f"the layout has {index.shape[1]} blocks but values has {len(values)}")
+    nblocks = index.shape[1]
+    if values.shape[0] != nblocks:
+        raise ValueError(f"the layout has {nblocks} blocks but values has {len(values)}")
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis {axis} is out of range for x of shape {tuple(x.shape)}")
     features = shape[1] if transpose else shape[0]
@@ -61,7 +62,7 @@ def apply(
         raise ValueError(
             f"x has {x.shape[axis]} features along axis {axis} but the weight takes {features}"
         )
-    gate = _checked_gate(gate, len(values), values.dtype)
+    gate = _checked_gate(gate, nblocks, values.dtype)
     out: Tensor = _sparse_ops.apply(
         x, values, index, list(shape), axis % x.ndim, bool(transpose), gate, probe
     )
@@ -96,7 +97,7 @@ def sampled_matmul(
     dtype = _checks.result_dtype(named, dtype, out, "same_kind")
     gate = _checked_gate(gate, layout.nblocks, dtype)
     index = index_of(layout, lefts[0].device)
-    _checks.check_update(out, alpha, beta, (*operands, gate))
+    alpha, beta = _checks.check_update(out, alpha, beta, (*operands, gate))
     if out is None and (alpha == 1 or _checks.needs_gradient((*operands, gate))):
         values: Tensor = _sparse_ops.sampled(lefts, rights, index, gate, list(layout.block), dtype)
         return values if alpha == 1 else values * alpha
@@ -125,7 +126,7 @@ def block_scores(
     # The compiler cannot follow the check, which the operator then makes.
     block = (sides[0], sides[1]) if torch.compiler.is_compiling() else as_block(block)
     grid = block_grid((lefts[0].shape[0], rights[0].shape[1]), block)
-    _checks.check_update(out, alpha, beta, ())
+    alpha, beta = _checks.check_update(out, alpha, beta, ())
     dtype = torch.float32
     for tensor in operands:
         dtype = torch.promote_types(dtype, _checks.real_dtype(tensor.dtype))

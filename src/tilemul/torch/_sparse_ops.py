@@ -122,13 +122,15 @@ def _summing_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _keep_for_apply(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, values, index, ctx.shape, ctx.axis, ctx.transpose, gate, probe = inputs
+    # The index is not among the saved tensors: DistributedDataParallel rewrites it, unchanged,
+    # at each forward pass, and autograd would then refuse the backward pass of the one before.
+    x, values, ctx.index, ctx.shape, ctx.axis, ctx.transpose, gate, probe = inputs
     ctx.grid = None if probe is None else probe.shape
-    ctx.save_for_backward(x, values, index, gate)
+    ctx.save_for_backward(x, values, gate)
 
 
 def _apply_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, values, index, gate = ctx.saved_tensors
+    (x, values, gate), index = ctx.saved_tensors, ctx.index
     wants_x, wants_values, *_, wants_gate, wants_scores = ctx.needs_input_grad
     d_x = d_values = d_gate = scores = None
     if wants_x:

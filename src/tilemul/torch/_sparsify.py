@@ -46,14 +46,24 @@ def sparsify(
         if name and layer in replacements:
             parent_name, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent_name), attribute, replacements[layer])
+    for encoder in model.modules():
+        # It looks only at its first layer before it packs a padded batch into a nested tensor.
+        if isinstance(encoder, nn.TransformerEncoder) and _has_sparse_layer(encoder):
+            encoder.use_nested_tensor = False
     return replacements.get(model, model)
+
+
+def _has_sparse_layer(model: nn.Module) -> bool:
+    return any(isinstance(module, BlockSparseLinear) for module in model.modules())
 
 
 def _reason_to_stay(layer: nn.Linear, parent: nn.Module, owners: Counter[int]) -> str | None:
     if isinstance(parent, nn.MultiheadAttention):
         return "nn.MultiheadAttention reads the weight directly"
-    if type(layer).forward is not nn.Linear.forward:
-        return "a subclass has its own forward"
+    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+        return "it has a forward of its own"
+    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+        return "its hooks would be lost"
     if any(owners[id(parameter)] > 1 for parameter in layer.parameters(recurse=False)):
         return "a parameter is tied to another module's"
     return None
