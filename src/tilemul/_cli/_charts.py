@@ -25,17 +25,30 @@ _GROUPS = {
     "batched": "stacks of matrices",
     "half": "half precision",
     "integer": "integers",
+    "complex": "complex numbers",
     "tccg": "TCCG contractions",
     "everyday": "everyday einsum",
     "training": "block-sparse training",
     "barabasi-albert": "block-sparse, hubs",
 }
 _DARK = "#333333"
+_SLOWEST_SHOWN = 0.2  # a slower peer is drawn here
 
 
 def _style(library: str) -> dict[str, Any]:
     label, color = _LIBRARIES.get(library, (library, _DARK))
     return {"label": label, "color": color}
+
+
+def _times(factor: float, form: str = "g") -> str:
+    return f"{factor:{form}}\N{MULTIPLICATION SIGN}"
+
+
+def _label_factors(axis: Any, low: float, high: float) -> None:
+    factors = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2, 5)]
+    ticks = [factor for factor in factors if low <= factor <= high]
+    axis.set_ticks(ticks, [_times(tick) for tick in ticks])
+    axis.set_ticks([], minor=True)
 
 
 def _speeds(results: list[Result]) -> dict[str, float]:
@@ -52,22 +65,32 @@ def _speeds(results: list[Result]) -> dict[str, float]:
 
 
 def _draw_speeds(ax: Any, rows: list[tuple[str, list[Result]]]) -> None:
-    """A bar for tilemul in each row, and on it a dot for each peer."""
+    """In each row, a bar from the fastest peer to tilemul, and a dot for each peer."""
     speeds = [_speeds(results) for _, results in rows]
     ours = [speed["tilemul"] for speed in speeds]
     for place, speed in enumerate(speeds):
-        text = f"{speed['tilemul']:.2f}\N{MULTIPLICATION SIGN}"
-        end = max(speed.values())
+        text, end = _times(speed["tilemul"], ".2f"), max(1, *speed.values())
         ax.annotate(text, (end, place), (7, 0), textcoords="offset points", va="center")
-    handles = [ax.barh(range(len(rows)), ours, 0.66, **_style("tilemul"))]
+    gains = [speed - 1 for speed in ours]
+    handles = [ax.barh(range(len(rows)), gains, 0.66, left=1, **_style("tilemul"))]
     for library in sorted({name for speed in speeds for name in speed} - {"tilemul"}):
-        points = [(speed[library], place) for place, speed in enumerate(speeds) if library in speed]
+        points = [
+            (max(speed[library], _SLOWEST_SHOWN), place)
+            for place, speed in enumerate(speeds)
+            if library in speed
+        ]
         xs, ys = zip(*points, strict=True)
         handles.append(ax.scatter(xs, ys, 48, edgecolors="white", zorder=3, **_style(library)))
     ax.axvline(1, color=_DARK, linewidth=0.8, linestyle="--")
     ax.set_yticks(range(len(rows)), [label for label, _ in rows])
     ax.tick_params(axis="y", length=0)
-    ax.set(xlim=(0, 1.14 * max(1, *ours)), ylim=(len(rows) - 0.4, -0.6))
+    slowest = min(min(speed.values()) for speed in speeds)
+    low, high = min(max(slowest, _SLOWEST_SHOWN), *ours) / 1.1, max(1.2, *ours)
+    ax.set(xscale="log", xlim=(low, high * (high / low) ** 0.13), ylim=(len(rows) - 0.4, -0.6))
+    _label_factors(ax.xaxis, *ax.get_xlim())
+    if slowest < _SLOWEST_SHOWN:
+        labels = [label.get_text() for label in ax.get_xticklabels()]
+        ax.set_xticklabels([f"\N{LESS-THAN OR EQUAL TO}{x}" if x == _times(_SLOWEST_SHOWN) else x for x in labels])
     ax.set_xlabel("speed relative to the fastest peer (geometric mean)")
     ax.legend(
         handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False,
@@ -94,9 +117,7 @@ def _draw_density(ax: Any, results: list[Result]) -> None:
     ax.axhline(1, color=_DARK, linewidth=0.8, linestyle="--")
     ax.set(xscale="log", yscale="log", xlabel="density of blocks", ylabel="speed-up over dense")
     ax.set_xticks(densities, [f"{d:.0%}" for d in densities])
-    low, high = ax.get_ylim()
-    ticks = [t for t in (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50) if low <= t <= high]
-    ax.set_yticks(ticks, [f"{t:g}\N{MULTIPLICATION SIGN}" for t in ticks])
+    _label_factors(ax.yaxis, *ax.get_ylim())
     ax.minorticks_off()
     ax.set_title(results[0]["name"].rpartition(" ")[0], fontsize="medium")
     ax.legend(frameon=False, fontsize="small")

@@ -23,6 +23,8 @@ DEFAULT_SUITE = "quick"
 _LONGEST_PLAIN_LOOP = 3e7
 _MOST_CSR_ENTRIES = 1e7
 
+_peaks: dict[str, float] = {}
+
 
 def describe() -> str:
     return "{cpu}, {isa}".format(**tm.config())
@@ -159,7 +161,10 @@ def to_numpy(result: Any) -> NDArray[Any]:
 def peak_flops(dtype: str) -> float:
     """The multiply-add rate. Integers are held to that of the float nearest in width."""
     width = as_dtype(dtype).itemsize // (2 if "complex" in dtype else 1)
-    return float(_native.peak_flops("float64" if width == 8 else "float32"))
+    probe = "float64" if width == 8 else "float32"
+    # Noise only ever lowers a sample, so the best so far stands.
+    _peaks[probe] = max(_peaks.get(probe, 0), *(_native.peak_flops(probe) for _ in range(3)))
+    return _peaks[probe]
 
 
 def bandwidth(nbytes: int) -> float:

@@ -23,6 +23,11 @@ def library_of(contestant: str) -> str:
     return contestant.partition("-")[0]
 
 
+def _probe_size(nbytes: int) -> int:
+    """The power of two below: a smaller size is never slower to read, so still gives a limit."""
+    return 1 << int(np.clip(nbytes, *_BANDWIDTH_SIZES)).bit_length() - 1
+
+
 def disagreement(ours: NDArray[Any], reference: NDArray[Any], dtype: str) -> str | None:
     """How a result differs from the reference by more than rounding, if it does."""
     if ours.shape != reference.shape:
@@ -65,8 +70,7 @@ class Race:
         return self.peaks[dtype]
 
     def bandwidth(self, nbytes: int = _BANDWIDTH_SIZES[1]) -> float:
-        """At the power of two below `nbytes`: a smaller size is never slower, so still a limit."""
-        size = 1 << int(np.clip(nbytes, *_BANDWIDTH_SIZES)).bit_length() - 1
+        size = _probe_size(nbytes)
         if size not in self.bandwidths:
             self.bandwidths[size] = self._worker("tilemul").ask("bandwidth", size)
         return self.bandwidths[size]
@@ -113,6 +117,13 @@ class Race:
             self._worker(library).ask("unload")
         return times, failures
 
+    def _floors(self, case: Case) -> dict[str, float]:
+        """The least time that each of the machine's limits allows."""
+        return {
+            "arithmetic": case.flops / self.peak_flops(case.dtype),
+            "bandwidth": case.nbytes / self.bandwidth(case.nbytes),
+        }
+
     def run(self, case: Case) -> Result:
         times, failures = self.times(case)
         result: Result = {"group": case.group, "name": case.name, "dtype": case.dtype}
@@ -122,10 +133,11 @@ class Race:
         if "tilemul" not in times:
             return result
         ours = times["tilemul"]
-        floors = {
-            "arithmetic": case.flops / self.peak_flops(case.dtype),
-            "bandwidth": case.nbytes / self.bandwidth(case.nbytes),
-        }
+        floors = self._floors(case)
+        if max(floors.values()) > ours:  # the machine was busy when its limits were measured
+            self.peaks.pop(case.dtype)
+            self.bandwidths.pop(_probe_size(case.nbytes))
+            floors = self._floors(case)
         result["limit"] = max(floors, key=floors.__getitem__)
         result["share_of_limit"] = max(floors.values()) / ours
         result["speedup"] = min(t for n, t in times.items() if library_of(n) != "tilemul") / ours
