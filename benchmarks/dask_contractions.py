@@ -3,16 +3,18 @@
     python benchmarks/dask_contractions.py [CASE ...] [--rounds 3]
 
 Each library gets a fresh cluster for each case. A time is the best of the rounds, and includes
-making the random input chunks. Memory is the largest peak resident size of a worker.
+making the random input chunks. Memory is the largest peak resident size of a worker (Linux only).
 """
 
 import argparse
+import logging
 import math
-import resource
-import sys
+import re
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -29,6 +31,7 @@ EINSUMS = {
     "tilemul.dask.einsum": tilemul.dask.einsum,
 }
 SMALL_MEMORY = 700 * 10**6
+LONG_SECONDS = 4  # a run that takes longer is not repeated
 
 
 def uniform(seed: int, shape: tuple[int, ...], chunks: tuple[int, ...]) -> da.Array:
@@ -47,16 +50,16 @@ def long_product(side: int, depth: int, chunk: int) -> Problem:
 
 # Each case's problem, and the memory limit of a worker in bytes (0 for none).
 CASES: dict[str, tuple[Callable[[], Problem], int]] = {
-    "four-index": (lambda: four_index(72, (9, 72, 72, 72)), 0),
-    "many-k": (lambda: long_product(2000, 16_000, 250), 0),
-    "deep-k": (lambda: long_product(2000, 16_000, 2000), 0),
-    "beyond-memory": (lambda: long_product(1000, 200_000, 1000), SMALL_MEMORY),
+    "four-index": (lambda: four_index(56, (14, 56, 56, 56)), 0),
+    "many-k": (lambda: long_product(2000, 12_000, 250), 0),
+    "deep-k": (lambda: long_product(2000, 12_000, 2000), 0),
+    "beyond-memory": (lambda: long_product(1000, 120_000, 1000), SMALL_MEMORY),
 }
 
 
 def peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    """Not from getrusage, whose peak starts at that of the parent process."""
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def measure(library: str, case: str, rounds: int) -> tuple[float, int, np.ndarray]:
@@ -64,7 +67,8 @@ def measure(library: str, case: str, rounds: int) -> tuple[float, int, np.ndarra
     make, limit = CASES[case]
     subscripts, operands = make()
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "memory_limit": limit}
-    with LocalCluster(dashboard_address=None, **options) as cluster, Client(cluster) as client:
+    options |= {"dashboard_address": None, "silence_logs": logging.CRITICAL}  # shutting down is noisy
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
         EINSUMS[library]("i,i", *[da.ones(4, chunks=1)] * 2).compute()  # imports on the workers
         best = math.inf
         for _ in range(rounds):
@@ -72,6 +76,8 @@ def measure(library: str, case: str, rounds: int) -> tuple[float, int, np.ndarra
             result = EINSUMS[library](subscripts, *operands)
             sums = result.sum(axis=tuple(range(1, result.ndim))).compute()
             best = min(best, time.perf_counter() - start)
+            if best > LONG_SECONDS:
+                break
         return best, max(client.run(peak_bytes).values()), sums
 
 
@@ -80,6 +86,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    warnings.simplefilter("ignore", da.PerformanceWarning)  # dask.array.einsum's, on its own cuts
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()!r}")
     for case in options.cases or CASES:

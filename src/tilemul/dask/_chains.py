@@ -22,8 +22,6 @@ from tilemul import _native
 from tilemul._subscripts import Labels
 from tilemul.dask._chunking import LEAST_TASK_BYTES, WANTED_CHAINS, Chunks, aligned
 
-# A link must copy the sum that it is handed, so it takes operands of several times that size.
-_OPERANDS_PER_SUM = 2
 _MOST_PRODUCTS_PER_LINK = 16
 _MOST_LINKS_PER_CHAIN = 8
 
@@ -77,11 +75,12 @@ def _chains(
     summands: list[tuple[int, ...]], operand_bytes: int, sum_bytes: int, results: int
 ) -> list[Sequence[Any]]:
     """Group the summands of one result chunk into links, and those into chains."""
-    wanted_bytes = max(_OPERANDS_PER_SUM * sum_bytes, LEAST_TASK_BYTES)
+    # A link must copy the sum that it is handed, so it takes operands of at least that size.
+    wanted_bytes = max(sum_bytes, LEAST_TASK_BYTES)
     per_link = min(-(-wanted_bytes // operand_bytes), _MOST_PRODUCTS_PER_LINK)
     links = _split(summands, per_link)
     per_chain = len(links) * results // WANTED_CHAINS
-    return _split(links, min(max(per_chain, 2), _MOST_LINKS_PER_CHAIN))
+    return _split(links, min(max(per_chain, 1), _MOST_LINKS_PER_CHAIN))
 
 
 def _add(first: NDArray[Any], second: NDArray[Any]) -> Any:
