@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Folders count too: their times change when a file is removed.
 SOURCES := CMakeLists.txt pyproject.toml \
            $(shell find binding core src -name __pycache__ -prune -o -print)
-C_FILES := $(shell find binding core examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
+C_FILES := $(shell find benchmarks binding core examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .PHONY: demo test test-slow fuzz lint gpu clean
 .NOTPARALLEL:

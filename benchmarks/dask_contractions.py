@@ -31,7 +31,6 @@ EINSUMS = {
     "tilemul.dask.einsum": tilemul.dask.einsum,
 }
 SMALL_MEMORY = 700 * 10**6
-LONG_SECONDS = 4  # a run that takes longer is not repeated
 
 
 def uniform(seed: int, shape: tuple[int, ...], chunks: tuple[int, ...]) -> da.Array:
@@ -51,8 +50,8 @@ def long_product(side: int, depth: int, chunk: int) -> Problem:
 # Each case's problem, and the memory limit of a worker in bytes (0 for none).
 CASES: dict[str, tuple[Callable[[], Problem], int]] = {
     "four-index": (lambda: four_index(56, (14, 56, 56, 56)), 0),
-    "many-k": (lambda: long_product(2000, 12_000, 250), 0),
-    "deep-k": (lambda: long_product(2000, 12_000, 2000), 0),
+    "many-k": (lambda: long_product(2000, 8_000, 250), 0),
+    "deep-k": (lambda: long_product(2000, 8_000, 2000), 0),
     "beyond-memory": (lambda: long_product(1000, 120_000, 1000), SMALL_MEMORY),
 }
 
@@ -76,8 +75,6 @@ def measure(library: str, case: str, rounds: int) -> tuple[float, int, np.ndarra
             result = EINSUMS[library](subscripts, *operands)
             sums = result.sum(axis=tuple(range(1, result.ndim))).compute()
             best = min(best, time.perf_counter() - start)
-            if best > LONG_SECONDS:
-                break
         return best, max(client.run(peak_bytes).values()), sums
 
 

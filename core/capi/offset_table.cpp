@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace tilemul {
 namespace {
 
 constexpr Int kLeastRun = 8;  // elements, to repay a call of memcpy
+constexpr Int kAhead = 8;     // matrices, to prefetch
 
 template <bool Gathers>
 void move(char* operand, char* dense, Int bytes) {
@@ -16,19 +18,26 @@ void move(char* operand, char* dense, Int bytes) {
 
 }  // namespace
 
-OffsetTable::OffsetTable(std::vector<Int> offsets, Int element_bytes) : first_(offsets[0]) {
+bool steps_evenly(const std::vector<Int>& offsets) {
+  for (std::size_t i = 2; i < offsets.size(); ++i) {
+    if (offsets[i] - offsets[i - 1] != offsets[1] - offsets[0]) return false;
+  }
+  return true;
+}
+
+OffsetTable::OffsetTable(std::vector<Int> offsets, Int element_bytes)
+    : first_(offsets.empty() ? 0 : offsets[0]) {
   const Int size = static_cast<Int>(offsets.size());
-  if (size == 1) return;
+  if (size <= 1) return;
   step_ = offsets[1] - offsets[0];
-  bool is_even = true;
   Int breaks = 0;
   spread_ = 0;
   for (Int i = 1; i < size; ++i) {
     const Int step = offsets[i] - offsets[i - 1];
-    is_even &= step == step_, breaks += step != element_bytes;
+    breaks += step != element_bytes;
     spread_ += (step == 0 ? 64 : std::log2(std::abs(double(step)))) / double(size - 1);
   }
-  if (is_even) return;
+  if (steps_evenly(offsets)) return;
   offsets_ = std::move(offsets);
   if (size < kLeastRun * (breaks + 1)) return;
   runs_.assign(size, 1);
@@ -39,12 +48,19 @@ OffsetTable::OffsetTable(std::vector<Int> offsets, Int element_bytes) : first_(o
 
 template <int Bytes, bool Gathers>
 void OffsetTable::copy(const Range (&box)[3], char* operand, char* dense) {
-  const Range outer = box[0], middle = box[1];
+  Range outer = box[0], middle = box[1];
   const OffsetTable& inner = *box[2].table;
-  const Int first = box[2].first, count = box[2].count;
+  Int first = box[2].first, count = box[2].count;
+  if (inner.is_even() && middle.table->is_even() && middle.table->step_ == count * inner.step_) {
+    count *= std::exchange(middle.count, 1);
+  }
+  const Int corner = (*middle.table)[middle.first] + inner[first];
   const auto each_line = [&](auto copy_line) {
     for (Int i = outer.first; i < outer.first + outer.count; ++i) {
       const Int in_outer = (*outer.table)[i];
+      if (i + kAhead < outer.first + outer.count) {
+        __builtin_prefetch(operand + ((*outer.table)[i + kAhead] + corner));
+      }
       for (Int j = middle.first; j < middle.first + middle.count; ++j, dense += count * Bytes) {
         copy_line(in_outer + (*middle.table)[j], dense);
       }

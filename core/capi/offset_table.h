@@ -7,9 +7,12 @@
 
 namespace tilemul {
 
+bool steps_evenly(const std::vector<Int>& offsets);
+
 class OffsetTable {
  public:
-  OffsetTable() = default;  // all zero, of any length
+  OffsetTable() = default;
+  // No offsets stand for any number of zeros.
   OffsetTable(std::vector<Int> offsets, Int element_bytes);
 
   Int operator[](Int i) const { return is_even() ? first_ + i * step_ : offsets_[i]; }

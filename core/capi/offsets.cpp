@@ -1,4 +1,6 @@
 // Plans of products through the caller's offset tables.
+#include <numeric>
+
 #include "capi/plan.h"
 #include "capi/table_product.h"
 
@@ -6,7 +8,8 @@ using namespace tilemul;
 
 namespace {
 
-OffsetTable read_table(const int64_t* given, Int size, Int element, int operand, const char* name) {
+std::vector<Int> read_table(const int64_t* given, Int size, Int element, int operand,
+                            const char* name) {
   if (!given) refuse("the ", name, " offsets of ", kOperandNames[operand], " are NULL");
   std::vector<Int> offsets(size);
   const Int limit = kMaxSpanBytes / 8 / element;
@@ -24,7 +27,35 @@ OffsetTable read_table(const int64_t* given, Int size, Int element, int operand,
       refuse("c has the ", name, " offset ", *twice / element, " twice, so its elements coincide");
     }
   }
-  return OffsetTable(std::move(offsets), element);
+  return offsets;
+}
+
+// The indices of an axis may be taken in any order, so take that of its largest operand's memory,
+// unless that spoils the even steps of one nearly as large. An empty table is all zero.
+void sort_axis(std::vector<Int> (&tables)[3][4], int role) {
+  const auto size = [&](int operand) {
+    double count = !tables[operand][role].empty();
+    for (const auto& table : tables[operand]) count *= double(std::max<Int>(table.size(), 1));
+    return count;
+  };
+  int largest = C;
+  for (int operand : {A, B}) largest = size(operand) > size(largest) ? operand : largest;
+  const std::vector<Int>& keys = tables[largest][role];
+  if (steps_evenly(keys)) return;
+  std::vector<Int> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](Int i, Int j) { return std::pair(keys[i], i) < std::pair(keys[j], j); });
+
+  std::vector<Int> sorted[3];
+  bool spoils = false;
+  for (int operand : {A, B, C}) {
+    const std::vector<Int>& table = tables[operand][role];
+    for (std::size_t i = 0; i < table.size(); ++i) sorted[operand].push_back(table[order[i]]);
+    spoils |= steps_evenly(table) && !steps_evenly(sorted[operand]);
+  }
+  if (spoils && size(largest) < 4 * (size(A) + size(B) + size(C) - size(largest))) return;
+  for (int operand : {A, B, C}) tables[operand][role] = std::move(sorted[operand]);
 }
 
 }  // namespace
@@ -40,6 +71,7 @@ tilemul_status tilemul_plan_offsets(int64_t count, int64_t m, int64_t n, int64_t
     const tilemul_offsets* const given[3] = {a, b, c};
     TableProblem problem{{count, m, n, k}, {}, read_types(given)};
     tilemul_plan result{nullptr, problem.types.result, {}, false};
+    std::vector<Int> offsets[3][4];
     for (int operand : {A, B, C}) {
       const auto& [batch, row, column] = kRolesOf[operand];
       result.is_empty[operand] =
@@ -47,12 +79,19 @@ tilemul_status tilemul_plan_offsets(int64_t count, int64_t m, int64_t n, int64_t
       if (result.is_empty[operand]) continue;
       const Int element = size_of(problem.types.format[operand].type);
       const tilemul_offsets& from = *given[operand];
-      OffsetTable* const tables = problem.tables[operand];
+      std::vector<Int>* const tables = offsets[operand];
       if (from.batch || (operand == C && count > 1)) {
         tables[batch] = read_table(from.batch, count, element, operand, "batch");
       }
       tables[row] = read_table(from.row, problem.extents[row], element, operand, "row");
       tables[column] = read_table(from.column, problem.extents[column], element, operand, "column");
+    }
+    for (int role = 0; role < 4; ++role) sort_axis(offsets, role);
+    for (int operand : {A, B, C}) {
+      for (int role : kRolesOf[operand]) {
+        problem.tables[operand][role] = OffsetTable(std::move(offsets[operand][role]),
+                                                    size_of(problem.types.format[operand].type));
+      }
     }
     result.operation = std::make_shared<TableProduct>(std::move(problem));
     return result;

@@ -15,7 +15,7 @@ constexpr Int kLargeTileBytes = 2 << 20, kThinTileBytes = 256 << 10;
 constexpr Int kLongSide = 256;
 
 // Smaller matrices share a tile, as a call each would cost more than gathering them.
-constexpr Int kTinyTerms = 128, kSmallElements = 8 << 10;
+constexpr Int kTinyTerms = 2048, kSmallElements = 8 << 10;
 
 // Tiles are shaped for this many threads, whatever their number, since shapes fix the order of
 // sums.

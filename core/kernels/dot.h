@@ -17,8 +17,6 @@ __attribute__((noinline)) void write_scaled(const Epilogue& epilogue, const char
   std::memcpy(c, &value, Math::kBytes);
 }
 
-// Chains > 1 splits each sum over that many accumulators. It changes the order of the sum, so the
-// plan chooses it for a whole product, never for an edge.
 template <class Math, class StoredA, int Rows, int Columns, int Chains = 1>
 struct DotTile {
   using V = typename Math::V;

@@ -71,7 +71,9 @@ constexpr int kMaxTileColumns = 4;
 // a narrow tile: less than one vector.
 struct TileTable {
   TileKernel by_shape[kMaxTileRows][kMaxTileColumns + 1];
-  TileKernel long_dot;  // 1 x 1, with several accumulators to hide the latency
+  // Of one row, by columns, with each sum split over several accumulators to hide their latency.
+  // That changes the order of the sum, so a plan takes these for all its tiles or for none.
+  TileKernel chained[3];
 };
 
 struct Place {

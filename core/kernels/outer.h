@@ -10,7 +10,7 @@ namespace tilemul {
 namespace {
 
 // Width 0 is the narrow tile: one vector, of which `partial_lanes` exist.
-template <class Math, class StoredB, bool Lanewise, int Rows, int Width>
+template <class Math, class StoredB, bool Lanewise, int Rows, int Width, int Chains = 1>
 struct OuterTile {
   using V = typename Math::V;
   using Full = Plain<Math::kBytes>;
@@ -74,14 +74,19 @@ struct OuterTile {
   template <bool FixedA, bool FixedB>
   static TILEMUL_INLINE void tile(const Sweep& s, const char* const (&a)[Rows], const char* b,
                                   char* c, const Row* rows, const Column& column, Ahead& ahead) {
-    V sums[Rows][kVectors][kParts];
-    TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors * kParts; ++i) {
-      sums[i / kParts / kVectors][i / kParts % kVectors][i % kParts] = V{};
+    V sums[Chains][Rows][kVectors][kParts];
+    const auto each_sum = [&](auto body) __attribute__((always_inline)) {
+      TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors * kParts; ++i) {
+        body(i / kParts / kVectors, i / kParts % kVectors, i % kParts);
+      }
+    };
+    TILEMUL_UNROLL for (int chain = 0; chain < Chains; ++chain) {
+      each_sum([&](int i, int j, int p) { sums[chain][i][j][p] = V{}; });
     }
-    const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
+const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
     const Int lanes = s.partial_lanes, last = column.last;
     const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : column.last_in_b;
-    constexpr int kUnroll = FixedA || FixedB ? kStepsPerFetch : 1;
+    constexpr int kUnroll = FixedA || FixedB || Chains > 1 ? kStepsPerFetch : 1;
     const Segment* const end = s.segments + s.segment_count;
     for (const Segment* segment = s.segments; segment != end; ++segment) {
       Int in_a = segment->a + (Lanewise ? column.a : 0);
@@ -90,7 +95,7 @@ struct OuterTile {
         constexpr int count = decltype(constant)::value;
         TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
           step(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
-               last_in_b, lanes, sums);
+               last_in_b, lanes, sums[u % Chains]);
           // One index for all rows, not a pointer each; and no loads hoisted into spills.
           if (!FixedA || u + 1 == count) in_a += FixedA ? count * a_step : a_step;
           if (!FixedB || u + 1 == count) in_b += FixedB ? count * b_step : b_step;
@@ -98,14 +103,19 @@ struct OuterTile {
         }
       };
       Int rounds = s.depth >> (kUnroll / 2);
+      if (Chains == 1 || rounds > 0) {
       do {
-        if (kUnroll > 1) ahead.fetch();
+        if (FixedA || FixedB) ahead.fetch();
         steps(std::integral_constant<int, kUnroll>());
       } while (--rounds);
+      }
       for (Int left = s.depth & (kUnroll - 1); left; --left)
         steps(std::integral_constant<int, 1>());
     }
-    write(s, rows, c, last, sums);
+    TILEMUL_UNROLL for (int chain = 1; chain < Chains; ++chain) {
+      each_sum([&](int i, int j, int p) { sums[0][i][j][p] += sums[chain][i][j][p]; });
+    }
+    write(s, rows, c, last, sums[0]);
   }
 
   template <bool FixedA, bool FixedB>

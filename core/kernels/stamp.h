@@ -45,7 +45,12 @@ constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
   ((table.by_shape[Shape / kWidths][Shape % kWidths] =
         tile_kernel<Math, Stored, Kind, Shape / kWidths + 1, Shape % kWidths>()),
    ...);
-  if constexpr (Kind == Kernel::dot) table.long_dot = DotTile<Math, Stored, 1, 1, 4>::sweep;
+  if constexpr (Kind == Kernel::dot) table.chained[1] = DotTile<Math, Stored, 1, 1, 4>::sweep;
+  if constexpr (Kind == Kernel::outer && Math::kParts == 1) {
+    table.chained[0] = OuterTile<Math, Stored, false, 1, 0, 4>::sweep;
+    table.chained[1] = OuterTile<Math, Stored, false, 1, 1, 4>::sweep;
+    table.chained[2] = OuterTile<Math, Stored, false, 1, 2, 4>::sweep;
+  }
   return table;
 }
 

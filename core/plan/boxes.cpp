@@ -167,12 +167,20 @@ void grow_boxes(Plan& plan, const BoxShape& whole, Int depth) {
   }
 }
 
-void settle(Plan& plan) {
+// Returns the kernel's cycles on one box.
+double settle(Plan& plan) {
   for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
-  choose_tile(plan, plan.box(), inner_steps(plan));
+  return choose_tile(plan, plan.box(), inner_steps(plan));
 }
 
 }  // namespace
+
+double unblocked_cycles(Plan plan) {
+  for (Axis& axis : plan.axes) axis.tile = axis.extent;
+  double cycles = settle(plan);
+  for (int operand : {A, B, C}) cycles += move_cycles(plan, operand);
+  return cycles;
+}
 
 void size_boxes(Plan& plan, Int depth) {
   const Axes seeds = plan.axes;

@@ -5,6 +5,9 @@
 
 namespace tilemul {
 
+// The kernels and the packing that cannot be avoided, were the whole problem one box in cache.
+double unblocked_cycles(Plan plan);
+
 // Grows the plan's boxes to fit the cache, about `depth` steps of K deep (0: as deep as pays), and
 // chooses the tile and the packing that cannot be avoided. Axes with a tag stay as they are.
 void size_boxes(Plan& plan, Int depth);

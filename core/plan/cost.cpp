@@ -9,6 +9,8 @@ namespace {
 
 constexpr double kL1Bytes = 32 << 10, kL3Bytes = 32 << 20;
 constexpr Int kWays = 8;
+// Programs do other things between products, so some of what would fit a cache is not in it.
+constexpr double kColdShare = 0.15;
 
 double real(Int x) { return static_cast<double>(x); }
 
@@ -130,7 +132,7 @@ double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) 
       P(44, 0.098) *
       (1 + P(45, 100) / run + P(46, 1.2) * 4096 / (run + 4096) + P(47, 2.3) * scatter);
   return from_l3 * misses(bytes, P(49, 0.92) * real(plan.target->l2_bytes)) +
-         from_memory * misses(bytes, P(50, 0.91) * kL3Bytes);
+         from_memory * std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, P(50, 0.91) * kL3Bytes));
 }
 
 double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
@@ -147,7 +149,7 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
   for (int operand : {A, B, C}) {
     const Footprint& box_in = footprints[operand];
     const bool stays = operand == B && plan.boxes_of(Role::m) > 1;
-    if (!stays && box_in.bytes > real(plan.target->l2_bytes))
+    if (!stays && box_in.bytes > real(plan.target->l2_bytes) / 2)
       lines += real(box_in.runs * (box_in.run_bytes / 64 + 1));
   }
   const double share = 2 * real(steps) / kStepsPerFetch / lines;
@@ -192,6 +194,10 @@ double total_cycles(const Plan& plan) {
   double kernel = kernel_cycles(plan, box, inner_steps(plan), plan.tile_rows, plan.tile_columns);
   if (all_bytes > kL1Bytes / 2) kernel += stalls(plan, box, footprints);
   kernel *= full_boxes;
+  if (plan.lane_axes == 1) {  // but they too take whole vectors
+    const auto padding = [&](Int lanes) { return real(round_up(lanes, plan.vector_lanes())) / real(lanes); };
+    kernel *= std::max(1.0, padding(plan.axes[0].extent) / padding(plan.axes[0].tile));
+  }
   const double c_box = real(footprints[C].elements) * element;
   const bool has_strips = needs_strips(plan, footprints[B].bytes, footprints[C].bytes);
   const double strip = has_strips ? std::clamp(kStripBytes / c_box, 1.0, row_boxes) : 1;

@@ -7,6 +7,9 @@
 namespace tilemul {
 namespace {
 
+// B streams from L2, so a taller tile wins a near tie.
+constexpr double kShortTilePenalty = 0.5;
+
 double real(Int x) { return static_cast<double>(x); }
 
 // Registers per sum, and issue slots per multiply-add.
@@ -33,7 +36,7 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
   const double throughput =
       std::max(products * slots_of(sum), loads) / 2 + P(10, 0.23) * loads + loop;
   // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
-  const bool chained = plan.kernel == Kernel::dot && rows * width == 1;
+  const bool chained = rows == 1 && width <= 2 && plan.is_chained();
   const double latency = chained || steps * segments <= 8 ? P(11, 1.5) : P(12, 5.3);
   return segments * (steps * std::max(throughput, latency) + P(13, 4.7)) + finish;
 }
@@ -67,7 +70,7 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
          (real(is_dot ? 1 : box.columns) * cycles + P(17, 2.4) * rows);
 }
 
-void choose_tile(Plan& plan, const BoxShape& box, Int steps) {
+double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   const TileTable& table = plan.tiles();
   const Int across =
       plan.kernel == Kernel::dot ? box.columns : ceil_div(box.lanes, plan.vector_lanes());
@@ -76,11 +79,12 @@ void choose_tile(Plan& plan, const BoxShape& box, Int steps) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
     while (rows > 0 && !table.by_shape[rows - 1][width]) --rows;
     if (rows == 0) break;
-    // B streams from L2, so a taller tile wins a near tie.
-    const double cycles = kernel_cycles(plan, box, steps, rows, width) * (1 + 0.15 / rows);
+    
+    const double cycles = kernel_cycles(plan, box, steps, rows, width) * (1 + kShortTilePenalty / rows);
     if (width == 1 || cycles < best)
       best = cycles, plan.tile_rows = rows, plan.tile_columns = width;
-  }
+}
+ return best / (1 + kShortTilePenalty / plan.tile_rows);
 }
 
 double move_cycles(const Plan& plan, int operand) {

@@ -12,8 +12,8 @@ Int inner_steps(const Plan& plan);
 double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
                      int tile_columns);
 
-// Gives the plan the fastest register tile for a box of this shape.
-void choose_tile(Plan& plan, const BoxShape& box, Int steps);
+// Gives the plan the fastest register tile for a box of this shape, and returns its cycles.
+double choose_tile(Plan& plan, const BoxShape& box, Int steps);
 
 // Packing one box of an operand, or unpacking one of C.
 double move_cycles(const Plan& plan, int operand);

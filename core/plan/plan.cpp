@@ -113,6 +113,13 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
   return run;
 }
 
+bool Plan::is_chained() const {
+  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise) return false;
+  if (kernel == Kernel::dot) return extent_of(Role::n) == 1;
+  const DType sum = types.accumulator();
+  return !is_complex(sum) && sum != DType::int64 && extent_of(Role::n) <= 2 * vector_lanes();
+}
+
 int Plan::step_axis() const {
   int best = -1;
   for (int i = lane_axes; i < axes.size(); ++i) {

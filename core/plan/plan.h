@@ -67,7 +67,9 @@ struct Plan : Problem {
   AxisList run_beside(int operand, const AxisList& lanes) const;
   int step_axis() const;  // the K axis of the kernel's inner loop, or -1
 
-  std::string name() const;  // tells candidates apart
+  bool is_chained() const;  // whether there are too few sums to keep the multipliers busy
+
+ std::string name() const;  // tells candidates apart
   std::string describe_kernel() const;
 };
 

@@ -22,31 +22,48 @@ void score_packings(Plan& sized, Keep keep) {
   });
 }
 
-// Scores each lane choice, and then other depths for those that come within `slack` of the best.
+// Lane choices by a lower bound of their cost, which is quick to find.
+struct Ranking {
+  std::vector<Plan> choices;
+  ShortList<double> bounds;
+  AxisList order;
+
+  Ranking(const Problem& problem, const Isa& target) : choices(lane_choices(problem, target)) {
+    for (const Plan& choice : choices) {
+      order.push_back(bounds.size());
+      bounds.push_back(choices.size() > 1 ? unblocked_cycles(choice) : 0);
+    }
+    order.sort_by([&](int i) { return bounds[i]; });
+  }
+};
+
+// Sizes and scores lane choices, at the depth that pays for most products and then at others. Unless
+// it `is_thorough`, it skips those that are hopeless, and stops when planning outgrows the product.
 template <class Keep>
-void explore(const Problem& problem, const Isa& target, double slack, Keep keep) {
-  const std::vector<Plan> choices = lane_choices(problem, target);
+void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep keep) {
+  double best = 1e300, trials = 0;
   const auto score = [&](const Plan& choice, Int depth) {
     Plan sized = choice;
     size_boxes(sized, depth);
     double least = 1e300;
     score_packings(sized, [&](const Plan& plan) {
-      least = std::min(least, plan.cycles);
+      least = std::min(least, plan.cycles), ++trials;
       keep(plan);
     });
+    best = std::min(best, least);
     return least;
   };
+  const auto is_spent = [&] { return !is_thorough && trials * kCyclesPerTrial > 3 * best; };
   ShortList<double> scores;
-  double best = 1e300;
-  for (const Plan& choice : choices) {
-    scores.push_back(score(choice, 0));
-    best = std::min(best, scores.back());
+  for (int i : ranking.order) {
+    if (is_spent() || (!is_thorough && ranking.bounds[i] > best)) break;
+    scores.push_back(score(ranking.choices[i], 0));
   }
-  if (best < 20000) return;  // more planning would cost more than it could save
-  for (int i = 0; i < scores.size(); ++i) {
-    if (scores[i] > best * slack || choices[i].kernel == Kernel::dot) continue;
+  for (int i = 0; i < scores.size() && tries_depths; ++i) {
+    const Plan& choice = ranking.choices[ranking.order[i]];
+    if (scores[i] > best * (is_thorough ? 4 : 1.6) || choice.kernel == Kernel::dot) continue;
     for (Int depth : {8, 32, 96}) {
-      if (2 * depth <= problem.extent_of(Role::k)) score(choices[i], depth);
+      if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000) score(choice, depth);
     }
   }
 }
@@ -90,20 +107,19 @@ void finish(Plan& plan) {
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
 }
 
-Plan cheapest(const Problem& problem, const Isa& target, double slack) {
-  Plan best;
-  explore(problem, target, slack, [&](const Plan& plan) {
-    if (!best.target || plan.cycles < best.cycles) best = plan;
-  });
-  return best;
-}
-
 }  // namespace
+
+double rough_cycles(const Problem& problem, const Isa& target) {
+  const Ranking ranking(problem, target);
+  double least = 1e300;
+  explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
+return least;
+}
 
 Plan best_plan(const Problem& problem, const Isa& target) {
   // The two best that differ in their lanes.
   Plan leaders[2];
-  explore(problem, target, 1.6, [&](const Plan& plan) {
+  explore(Ranking(problem, target), false, true, [&](const Plan& plan) {
     const bool rivals_first = leaders[0].target && plan.kernel == leaders[0].kernel &&
                               plan.swapped_operands == leaders[0].swapped_operands;
     if (!leaders[0].target || plan.cycles < leaders[0].cycles) {
@@ -124,7 +140,7 @@ Plan best_plan(const Problem& problem, const Isa& target) {
   if (Int seed = knob("SEED", 0)) {
     std::mt19937 rng(seed);
     std::vector<Plan> rivals;
-    explore(problem, target, 4, [&](const Plan& plan) {
+    explore(Ranking(problem, target), true, true, [&](const Plan& plan) {
       if (plan.cycles < best.cycles * (seed % 5 ? 1.6 : 3)) rivals.push_back(plan);
     });
     if (seed % 3) best = rivals[rng() % rivals.size()];
@@ -163,7 +179,7 @@ Plan best_plan(const Problem& problem, const Isa& target) {
 
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
   std::vector<Plan> rivals;
-  explore(problem, target, 4, [&](const Plan& plan) { rivals.push_back(plan); });
+  explore(Ranking(problem, target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
   std::vector<const Plan*> order;
   for (const Plan& plan : rivals) order.push_back(&plan);
   std::stable_sort(order.begin(), order.end(),
@@ -202,7 +218,8 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
   for (int i = 0; i < rank; ++i) c_order.push_back(i);
   contraction.lay_out_result(c_order);
   const Problem plain = contraction.problem();
-  if (rank < 2 || plain.terms() < 4096) return;
+  // Writing C is a small part of a long sum, and less of a short product than choosing would be.
+ if (rank < 2 || plain.terms() < 16384 || plain.extent_of(Role::k) > 2048) return;
 
   Ints strides[2];  // of the result's axes in A and B
   for (int operand : {A, B}) {
@@ -215,6 +232,15 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
       strides[operand].push_back(std::abs(stride));
     }
   }
+
+  // Caches matter only for a result that outgrows them.
+  const bool is_large = plain.terms() / static_cast<double>(plain.extent_of(Role::k)) * size_of(plain.types.result) > 2.0 * static_cast<double>(target.l2_bytes);
+  const auto estimate = [&](const Problem& problem) {
+    if (is_large) return rough_cycles(problem, target);
+    double least = 1e300;
+    for (const Plan& choice : lane_choices(problem, target)) least = std::min(least, unblocked_cycles(choice));
+    return least;
+  };
 
   // Each rival moves the lanes of one operand innermost, in that operand's order.
   Ints tried[5] = {c_order}, best_order = c_order;
@@ -240,9 +266,9 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
       if (std::find(tried, tried + tried_count, order) != tried + tried_count) continue;
       tried[tried_count++] = order;
 
-      if (best < 0) best = 0.95 * cheapest(plain, target, 0).cycles;
+      if (best < 0) best = 0.95 * estimate(plain);
       contraction.lay_out_result(order);
-      const double cycles = cheapest(contraction.problem(), target, 0).cycles;
+      const double cycles = estimate(contraction.problem());
       if (cycles < best) best = cycles, best_order = order;
     }
   }

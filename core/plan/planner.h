@@ -11,6 +11,9 @@ namespace tilemul {
 
 Plan best_plan(const Problem& problem, const Isa& target);
 
+// The cycles of a good plan, in a fraction of the time that finding the best one takes.
+double rough_cycles(const Problem& problem, const Isa& target);
+
 // The best plan first, then its rivals by their estimated cost. All are correct.
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target);
 

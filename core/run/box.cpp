@@ -147,11 +147,10 @@ ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int 
 void Box::list_passes(const Plan& plan, const ShortList<Band>& row_bands,
                       const ShortList<Band>& column_bands) {
   const TileTable& table = plan.tiles();
-  const bool is_long_dot =
-      plan.kernel == Kernel::dot && plan.extent_of(Role::m) == 1 && plan.extent_of(Role::n) == 1;
-  for (const Band& rows : row_bands) {
+  const bool is_chained = plan.is_chained();
+for (const Band& rows : row_bands) {
     for (const Band& columns : column_bands) {
-      passes_.push_back({is_long_dot ? table.long_dot : table.by_shape[rows.size - 1][columns.size],
+      passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
                          rows.first, rows.tiles, columns.first, columns.tiles,
                          columns.partial_lanes});
       fetches_ += rows.tiles * columns.tiles;

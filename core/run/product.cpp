@@ -56,7 +56,7 @@ Product::Product(const Plan& plan, int threads, int inputs)
   prefetches_ = !is_one_box && prefetching_pays(plan_) && knob("PF", 1);
   for (int operand : {A, B, C}) {
     views_.prefetch[operand] =
-        prefetches_ && plan_.footprint(operand).bytes > static_cast<double>(plan_.target->l2_bytes);
+        prefetches_ && plan_.footprint(operand).bytes > static_cast<double>(plan_.target->l2_bytes) / 2;
   }
   boxes_.reserve(grid_.shapes());
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {

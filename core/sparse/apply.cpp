@@ -13,7 +13,8 @@ constexpr Int kShares = 128;  // no stretch is much more than this fraction of t
 // At the start of a thread's scratch.
 struct Progress {
   Int free_box;  // whose x is in the cache
-  Int packs;     // numbers the boxes that are packed for one use
+  Int x_pieces;  // that are
+ Int packs;     // numbers the boxes that are packed for one use
 };
 
 AxisList free_axes(const Plan& plan) {
@@ -52,14 +53,17 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
   list_stretches();
   plan_.packed[C] |= partials_ > 0;
 
-  Views views(plan_);
+  lists_blocks_ = !plan_.packed[plan_.w()] && (plan_.keeps_x || !plan_.packed[plan_.x()]) && rows_.per_block * columns_.per_block == 1;
+
+ Views views(plan_);
   const int w = plan_.w();
   const Footprint block = plan_.footprint(w);
   const bool is_dense = static_cast<double>(block.run_bytes) == block.bytes &&
                         row_axis_.stride[w] >= 0 && column_axis_.stride[w] >= 0;
-  if (is_dense && rows_.per_block * columns_.per_block == 1 &&
+  if (is_dense && knob("SPF", 1) && plan_.kernel == Kernel::outer && plan_.box().rows >= 4 && rows_.per_block * columns_.per_block == 1 &&
       block.run_bytes * index_->count() > plan_.target->l2_bytes * knob("SFAR", 1)) {
     prefetch_bytes_ = block.run_bytes;
+ in_order_ = !problem.transposed && !gated_ && block_stride_ == block.run_bytes;
   }
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
     Extents extents = grid_.extents(plan_, shape);
@@ -136,12 +140,12 @@ void SparseApply::run(const Arguments& arguments) const {
   const Int tasks = threads == 1 ? 1 : threads * each;
   parallel_for(tasks, threads, thread_bytes_, [&](Int task, Worker& worker) {
     Progress& progress = *reinterpret_cast<Progress*>(worker.scratch);
-    if (worker.is_new) progress = {-1, 0}, w_cache_.clear(worker.scratch);
+    if (worker.is_new) progress = {-1, 0, 0}, w_cache_.clear(worker.scratch);
     const Int first = part_start(free_boxes * work, tasks, task);
     const Int end = part_start(free_boxes * work, tasks, task + 1);
     for (Int free_box = first / work; free_box * work < end; ++free_box) {
       if (progress.free_box != free_box)
-        x_cache_.clear(worker.scratch), progress.free_box = free_box;
+        x_cache_.clear(worker.scratch), progress.free_box = free_box, progress.x_pieces = 0;
       const Spot spot = grid_.result.at(free_box);
       const Int before = free_box * work;
       auto stretch =
@@ -182,13 +186,14 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
   Int count = 0;
   Prefetcher ahead;
   const auto flush = [&](Int next_entry) {
-    for (Int e = next_entry; prefetch_bytes_ && e < std::min(next_entry + count, index_->count());
-         ++e) {
+    // Blocks that follow each other in memory are one run.
+    const Int last = prefetch_bytes_ ? std::min(next_entry + count, index_->count()) : 0;
+    if (in_order_ && last > next_entry) ahead.add(call.values + next_entry * block_stride_, (last - next_entry) * block_stride_);
+    for (Int e = next_entry; !in_order_ && e < last; ++e) {
       const Int block = entries[e].block;
-      if (!call.gate || call.gate[block] != 0)
-        ahead.add(call.values + block * block_stride_, prefetch_bytes_);
+      if (!call.gate || call.gate[block] != 0) ahead.add(call.values + block * block_stride_, prefetch_bytes_);
     }
-    box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
+box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
     epilogue = &call.later, count = 0;
   };
 
@@ -205,7 +210,28 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
     const Int last_column = columns_.blocks() - 1;
     const int kinds[2] = {columns_.kind(0, piece), columns_.kind(last_column, piece)};
     int kind = -1;
-    for (Int e = stretch.first; e < stretch.end; ++e) {
+    Int e = stretch.first;
+    if (lists_blocks_) {
+      // Nothing to decide block by block, but for a ragged last column.
+      const Int end = stretch.end - (length > 0 && kinds[1] != 0 && entries[stretch.end - 1].column == last_column);
+      const Int x_bytes = plan_.packed[x] ? x_cache_.box_bytes() : x_step;
+      const Int x_origin = (plan_.packed[x] ? x_cache_.slot(scratch, 0) : dense) - bases[1];
+      for (; e < end; flush(e)) {
+        if (e > stretch.first && worker.should_stop()) return;
+        const Int listed = std::min(per_call, end - e), w_bytes = block_stride_;
+        for (Int i = 0; i < listed; ++i) {
+          const Int w_offset = entries[e + i].block * w_bytes, x_offset = x_origin + entries[e + i].column * x_bytes;
+          segments[i] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
+        }
+        for (Int i = 0; i < listed && plan_.packed[x] && progress.x_pieces < x_cache_.slots(); ++i) {
+          const Int column = entries[e + i].column;
+          if (x_cache_.holds(scratch, column)) continue;
+          x_cache_.get(scratch, column, box->transfers[x], dense + column * x_step), ++progress.x_pieces;
+        }
+        count = listed, e += listed;
+      }
+    }
+    for (; e < stretch.end; ++e) {
       const auto [column, block] = entries[e];
       const int wanted = kinds[column == last_column];
       if (wanted < 0 || (call.gate && call.gate[block] == 0)) continue;

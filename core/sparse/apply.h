@@ -47,7 +47,9 @@ class SparseApply : public Operation {
   std::vector<Int> cut_rows_;       // the first stretch of each
   std::vector<Box> boxes_;
   PackCache w_cache_, x_cache_;
-  Int w_bytes_ = 0, c_bytes_ = 0, prefetch_bytes_ = 0;
+  bool lists_blocks_ = false;  // whether segments follow from the index alone
+ bool in_order_ = false;  // whether a row's blocks lie side by side
+ Int w_bytes_ = 0, c_bytes_ = 0, prefetch_bytes_ = 0;
   Int partials_ = 0, buffer_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
 };
 

@@ -8,11 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemul import _dtypes, _native, _path, _subscripts
-from tilemul._geometry import Geometry, Strided, axes_in, resolve_order
+from tilemul import _dtypes, _intermediates, _native, _path, _subscripts
+from tilemul._geometry import Geometry, Strided, axes_in, nbytes, resolve_order
+from tilemul._intermediates import Term
 from tilemul._path import Contraction
 from tilemul._steps import Step, planned
 from tilemul._subscripts import Equation
+
+Order = Sequence[int] | None
+
+_ONE = Term((), None, False)  # the second operand of a step that has one
+_LARGE_INTERMEDIATE_BYTES = 1 << 20  # a smaller one is read from cache, in any layout
 
 
 class Options(NamedTuple):
@@ -110,30 +116,56 @@ class Einsum:
             return np.finfo(self.dtype).dtype
         return _dtypes.accumulator(self.dtype)
 
+    def _pair(
+        self, contraction: Contraction, inputs: Sequence[Term], is_last: bool, order: Order = None
+    ) -> _native.Pair:
+        a, b = inputs[0], inputs[1] if len(inputs) == 2 else _ONE
+        labels, dtype, out = contraction.labels, self.dtype, self.out
+        if not is_last:
+            dtype, out = self._intermediate_type(a.array, b.array), None
+        elif self.order != "K":
+            order = axes_in(self.order, len(labels))
+        triple = a.labels, b.labels, labels
+        try:
+            return _native.Pair(triple, a.array, b.array, out, dtype, order, a.conj, b.conj)
+        except ValueError:
+            self.sizes()  # says it better, if the sizes are at fault
+            raise
+
+    def _for_its_reader(
+        self, contractions: Sequence[Contraction], terms: Sequence[Term], fastest: _native.Pair
+    ) -> _native.Pair:
+        """The next step, with the layout that is cheapest to write and then to read."""
+        number, count = len(terms), len(self.operands)
+        own = contractions[number - count]
+        reader = next(step for step in contractions[number - count :] if number in step.reads)
+        others = [read for read in reader.reads if read != number]
+        if not others:
+            return fastest
+        if others[0] < number:
+            partner = terms[others[0]]
+        else:
+            labels = contractions[others[0] - count].labels
+            partner = _intermediates.unplanned(labels, self.sizes(), own.labels, fastest)
+
+        def cycles(pair: _native.Pair) -> float:
+            inputs = Term(own.labels, pair, False), partner
+            reading = self._pair(reader, inputs, reader is contractions[-1])
+            return pair.rough_cycles() + reading.rough_cycles()
+
+        inputs = [terms[read] for read in own.reads]
+        orders = _intermediates.rival_orders(Term(own.labels, fastest, False), partner, reader.labels)
+        return min([fastest, *(self._pair(own, inputs, False, x) for x in orders)], key=cycles)
+
     def steps(self) -> list[Step]:
         contractions = self.contractions()
-        arrays, terms, conj = list(self.operands), list(self.equation.inputs), list(self.conj)
+        terms = list(map(Term, self.equation.inputs, self.operands, self.conj))
         steps: list[Step] = []
-        for reads, labels in contractions:
-            first, second = reads[0], reads[-1]
-            a, b = arrays[first], arrays[second] if len(reads) == 2 else None
-            out, order = None, None
-            if len(steps) + 1 < len(contractions):
-                dtype = self._intermediate_type(a, b)
-            else:
-                dtype, out = self.dtype, self.out
-                order = None if self.order == "K" else axes_in(self.order, len(labels))
-            triple = terms[first], () if b is None else terms[second], labels
-            try:
-                pair = _native.Pair(
-                    triple, a, b, out, dtype, order, conj[first], b is not None and conj[second]
-                )
-            except ValueError:
-                self.sizes()  # says it better, if the sizes are at fault
-                raise
-            step = planned(pair, reads)
-            steps.append(step)
-            arrays.append(step.call)
-            terms.append(labels)
-            conj.append(False)
+        for contraction in contractions:
+            is_last = len(steps) + 1 == len(contractions)
+            pair = self._pair(contraction, [terms[read] for read in contraction.reads], is_last)
+            if not is_last and nbytes(pair) >= _LARGE_INTERMEDIATE_BYTES:
+                pair = self._for_its_reader(contractions, terms, pair)
+            steps.append(planned(pair, contraction.reads))
+            terms.append(Term(contraction.labels, steps[-1].call, False))
         return steps

@@ -1,5 +1,6 @@
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -195,19 +196,28 @@ def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n", "kernel", "rows"),
+    ("m", "k", "n", "choice"),
     [
-        (8192, 8192, 8192, "gemm-tma", 128),
-        (16, 4096, 4096, "gemm", 16),
-        (1, 4096, 4096, "reduce", 32),
+        (8192, 8192, 8192, r"gemm-tma 128x256.* K in 1$"),
+        (4097, 4097, 4097, r"gemm 128x128"),
+        (16, 1024, 4096, r"gemm 16x.* K in 1$"),
+        (16, 500_000, 16, r"gemm 16x.* K in 132$"),
+        (1, 1024, 4096, r"reduce.* K in 1$"),
     ],
 )
-def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, kernel, rows):
+def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, choice):
     monkeypatch.setattr(_device, "chip_of", lambda device: _device.H100)
     axes = (("m", m, k, 0, n), ("n", n, 0, 1, 1), ("k", k, 1, n, 0))
     problem = _dense.Problem(axes, (torch.float16,) * 3, "half", True)
-    tile = _dense.Product(problem, torch.device("cpu")).candidates[0]
-    assert (tile.kernel, tile.rows) == (kernel, rows)
+    assert re.match(choice, str(_dense.Product(problem, torch.device("cpu")).candidates[0]))
+
+
+def test_a_kept_launch_follows_its_tensors_and_scales(draw, check):
+    buffer = draw(20 * 24 + 1)
+    for start, alpha, beta in ((0, 1, 0), (0, 2, 0), (1, 1, 0), (0, 1, 1), (0, 3, -1), (1, 2, 0)):
+        a, b, out = draw(20, 32), draw(32, 24), buffer[start:][: 20 * 24].view(20, 24)
+        expected = alpha * exact("ij,jk", a, b) + beta * out.cpu()
+        check(tt.matmul(a, b, out, alpha=alpha, beta=beta), expected)
 
 
 @needs_gpu

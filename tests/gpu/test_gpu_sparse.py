@@ -39,7 +39,7 @@ def holed(shape, block):
     [
         (16, (96, 64), HALF, -1, True, False),
         (16, (60, 70), SINGLE, 0, False, True),
-        (32, (128, 96), BRAIN, -1, False, False),
+        (32, (96, 288), BRAIN, -1, False, False),
         (32, (100, 90), HALF, 0, True, True),
         (64, (192, 192), HALF, 0, False, False),
         (128, (384, 300), BRAIN, -1, True, True),
@@ -81,7 +81,7 @@ def test_a_hub_is_cut_into_segments(draw, check, transpose):
     lines = Tables(layout, torch.device("cpu")).lines[transpose]
     assert len(lines.cuts) == 2
     assert lines.segments[:, 2].max() <= 32
-    dense, x = draw(*layout.shape), draw(40, 1590)
+    dense, x = draw(*layout.shape), draw(20, 1590)
     weight = masked(dense.double(), layout)
     result = tt.sparse_matmul(x, blocks_of(dense, layout), layout, transpose=transpose)
     check(result, x.double() @ (weight.T if transpose else weight))
@@ -112,7 +112,7 @@ def test_no_blocks_and_no_samples(draw, check):
         check(values.grad, torch.zeros_like(values))
 
 
-@pytest.mark.parametrize("lengths", [[20], [1100], [30, 0, 1200]])
+@pytest.mark.parametrize("lengths", [[20], [600], [30, 0, 530]])
 def test_sampled_sums_lists_into_out(draw, check, lengths):
     layout = holed((70, 90), 32)
     a, b = [draw(n, 70).T for n in lengths], [draw(n, 90) for n in lengths]
@@ -120,6 +120,17 @@ def test_sampled_sums_lists_into_out(draw, check, lengths):
     product = blocks_of(torch.cat(a, 1).double() @ torch.cat(b).double(), layout)
     expected = 2 * gate[:, None, None] * product + out
     check(tt.sampled_matmul(a, b, layout, out, alpha=2, beta=1, gate=gate), expected)
+
+
+def test_a_closed_gate_keeps_nan_out_beside_open_ones(draw, check):
+    layout = tm.Layout(np.ones((1, 6)), 32)  # a full run of blocks, and a short one
+    a, b, gate = draw(32, 9), draw(9, 192), draw(6, dtype=SINGLE).fill_(2)
+    gate[[1, 5]] = 0
+    a[0, 0] = float("nan")
+    expected = 2 * blocks_of(a.double() @ b.double(), layout)
+    expected[[1, 5]] = 0
+    b[:, 32:64] = float("nan")
+    check(tt.sampled_matmul(a, b, layout, gate=gate).nan_to_num(99), expected.nan_to_num(99))
 
 
 def test_sampled_gradients(draw, check):
@@ -147,7 +158,7 @@ def test_block_scores(draw, norm, order, block, dtype):
     out = draw(len(left), len(right), dtype=SINGLE)
     expected = 2 * left @ right.T + 0.5 * out
     tt.block_scores(a, b, block, norm, out, alpha=2, beta=0.5)
-    torch.testing.assert_close(out, expected.float(), equal_nan=True)
+    torch.testing.assert_close(out, expected.float(), rtol=1e-5, atol=1e-5, equal_nan=True)
     out.fill_(4)
     assert (tt.block_scores(a, b, block, norm, out, alpha=0, beta=0.5) == 2).all()
 

@@ -163,7 +163,7 @@ def peak_flops(dtype: str) -> float:
     width = as_dtype(dtype).itemsize // (2 if "complex" in dtype else 1)
     probe = "float64" if width == 8 else "float32"
     # Noise only ever lowers a sample, so the best so far stands.
-    _peaks[probe] = max(_peaks.get(probe, 0), *(_native.peak_flops(probe) for _ in range(3)))
+    _peaks[probe] = max(_peaks.get(probe, 0), _native.peak_flops(probe))
     return _peaks[probe]
 
 

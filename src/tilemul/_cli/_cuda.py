@@ -116,11 +116,21 @@ def prepare(case: Case, contestant: str) -> Call:
 _timers: weakref.WeakKeyDictionary[Call, Callable[[int], float]] = weakref.WeakKeyDictionary()
 
 
+def _refuse_synchronising(call: Call) -> None:
+    """Such a call would break the capture, and with it all later ones in this process."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def seconds(call: Call, repeats: int) -> float:
     """The device's time for `repeats` calls together."""
     from tilemul._gpu._einsum import graph_timer
 
     if call not in _timers:
+        _refuse_synchronising(call)
         _timers[call] = graph_timer(call, torch.device(_DEVICE))
     return _timers[call](repeats) * repeats
 

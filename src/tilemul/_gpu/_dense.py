@@ -71,6 +71,7 @@ class Product:
             itemsize=max(problem.dtypes[A].itemsize, problem.dtypes[B].itemsize),
             mode=problem.mode,
             along_k=any(axis.strides[self.larger] == 1 for axis in self.k),
+            vectors=problem.aligned and all(self._has_vectors(which) for which in (A, B, C)),
             describable=self._is_matrix(self.left, self.m) and self._is_matrix(self.right, self.n),
         )
         self.candidates = _tiles.candidates(self.shape, self.chip)
@@ -108,6 +109,11 @@ class Product:
                 inner *= extent
         dtypes = (*self.problem.dtypes[:C], torch.float32)
         return Product(self.problem._replace(axes=tuple(packed), dtypes=dtypes), self.device), steps
+
+    def _has_vectors(self, which: int) -> bool:
+        axes = sorted(self.outputs + self.k, key=lambda axis: axis.strides[which] or math.inf)
+        grain: int = self._walks(which, tuple(axes))[0].grain.value
+        return grain >= 4
 
     def _is_matrix(self, which: int, side: Group) -> bool:
         if self.batch or len(side) != 1 or len(self.k) != 1 or self.index != tl.int32:

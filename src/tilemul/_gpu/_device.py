@@ -87,8 +87,8 @@ class Launch:
                 self._compiled[variant](*leading, *self._trailing)
                 return
             compiled = self.kernel[self.grid](*leading, **self.fixed)
-            if compiled is not None and not torch.version.hip:  # AMD's variants depend on more
-                self._compiled[variant] = compiled[self.grid]
+            if not torch.version.hip:  # AMD's variants depend on more
+                self._compiled[variant] = (self.kernel if INTERPRETED else compiled)[self.grid]
 
 
 def _variant(argument: Any) -> Any:

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     itemsize: int
     mode: str  # see `dot_mode`; "sum" for one operand
     along_k: bool  # the larger operand's unit stride lies on K
+    vectors: bool  # all three tensors can be moved several elements at a time
     describable: bool  # both operands are aligned matrices, as tensor descriptors need
 
     @property
@@ -155,6 +156,8 @@ def _estimate_ns(tile: Tile, shape: Shape, chip: Chip) -> float:
     loop = count * max(arithmetic, step_bytes / _L2_BYTES_PER_NS)
     stores = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
     busy = max(loop, stores) if together > 1 else loop + stores
+    if not shape.vectors and accumulators > 64 * 32 * tile.warps:
+        busy *= 2  # beside an address for each element, so many accumulators spill
     extra = 0.0
     if tile.kernel == "gemm-tma":
         # No address arithmetic in the loop, but descriptors to build at each launch.

@@ -1,0 +1,44 @@
+"""The PyTorch examples, at small sizes and with nothing downloaded."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("tqdm")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(script, *arguments):
+    command = [sys.executable, EXAMPLES / script, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_language_models_are_of_one_size_and_learn():
+    table = run("sparse_language_model.py", "--steps", "40", "--seeds", "1")
+    sizes, bits = zip(*re.findall(r"([\d,]+)  (\S+) \(", table), strict=True)
+    sizes = [int(size.replace(",", "")) for size in sizes]
+    assert len(sizes) == 4
+    assert max(sizes) < 1.01 * min(sizes)
+    assert max(map(float, bits)) < 5.5  # guessing costs 7
+
+
+def test_distilling_brings_a_pruned_encoder_closer(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    letters = [start + letter for start in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=64, initializer_range=0.1, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    table = run("sparsify_minilm.py", "--model", tmp_path, "--steps", "30", "--densities", "0.5")
+    pruned, distilled = map(float, re.findall(r"(\S+\d) /", table))
+    assert pruned < distilled <= 1
