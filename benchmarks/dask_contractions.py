@@ -66,7 +66,10 @@ def measure(library: str, case: str, rounds: int) -> tuple[float, int, np.ndarra
     make, limit = CASES[case]
     subscripts, operands = make()
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "memory_limit": limit}
-    options |= {"dashboard_address": None, "silence_logs": logging.CRITICAL}  # shutting down is noisy
+    options |= {
+        "dashboard_address": None,
+        "silence_logs": logging.CRITICAL,
+    }  # shutting down is noisy
     with LocalCluster(**options) as cluster, Client(cluster) as client:
         EINSUMS[library]("i,i", *[da.ones(4, chunks=1)] * 2).compute()  # imports on the workers
         best = math.inf

@@ -80,8 +80,8 @@ class Pair {
   double rough_cycles() const { return tilemul::rough_cycles(problem_, isa()); }
 
   nb::tuple shape() const { return tuple_of(result_.shape); }
- nb::tuple strides() const { return tuple_of(result_.strides); }
- nb::object dtype() const { return result_.dtype; }
+  nb::tuple strides() const { return tuple_of(result_.strides); }
+  nb::object dtype() const { return result_.dtype; }
 
   Call copy() const { return call_of(std::make_shared<Copy>(problem_)); }
 
@@ -127,10 +127,10 @@ void bind_dense(nb::module_& module) {
            "labels"_a, "a"_a, "b"_a.none(), "out"_a.none(), "dtype"_a, "order"_a.none(), "conj_a"_a,
            "conj_b"_a)
       .def_prop_ro("shape", &Pair::shape)
-.def_prop_ro("strides", &Pair::strides)
-.def_prop_ro("dtype", &Pair::dtype)
-.def("rough_cycles", &Pair::rough_cycles)
-.def("key", &Pair::key)
+      .def_prop_ro("strides", &Pair::strides)
+      .def_prop_ro("dtype", &Pair::dtype)
+      .def("rough_cycles", &Pair::rough_cycles)
+      .def("key", &Pair::key)
       .def("candidates", &Pair::candidates)
       .def("plan", &Pair::plan, "candidate"_a)
       .def("copy", &Pair::copy);

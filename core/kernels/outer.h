@@ -83,7 +83,7 @@ struct OuterTile {
     TILEMUL_UNROLL for (int chain = 0; chain < Chains; ++chain) {
       each_sum([&](int i, int j, int p) { sums[chain][i][j][p] = V{}; });
     }
-const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
+    const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
     const Int lanes = s.partial_lanes, last = column.last;
     const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : column.last_in_b;
     constexpr int kUnroll = FixedA || FixedB || Chains > 1 ? kStepsPerFetch : 1;
@@ -104,10 +104,10 @@ const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelSte
       };
       Int rounds = s.depth >> (kUnroll / 2);
       if (Chains == 1 || rounds > 0) {
-      do {
-        if (FixedA || FixedB) ahead.fetch();
-        steps(std::integral_constant<int, kUnroll>());
-      } while (--rounds);
+        do {
+          if (FixedA || FixedB) ahead.fetch();
+          steps(std::integral_constant<int, kUnroll>());
+        } while (--rounds);
       }
       for (Int left = s.depth & (kUnroll - 1); left; --left)
         steps(std::integral_constant<int, 1>());

@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "plan/knob.h"
-
 namespace tilemul {
 namespace {
 
@@ -96,19 +94,15 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   const double spread = plan.packed[A] ? 1 : spread_of_rows(plan);
   const double a_panel = bytes[A] / row_tiles * std::max(in_l1[A], spread),
                b_panel = depth * tile_width * element;
-  const double b_reads = bytes[B] * (row_tiles - 1), a_reads = bytes[A] * (across / tile_width - 1);
-  const double resident =
-      bytes[B] * in_l2[B] + P(26, 0.19) * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
-  double cycles = b_reads * (P(27, 0.0017) * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
-                             P(28, 0.093) * misses(resident, P(29, 3) * l2));
-  cycles += a_reads * (P(30, 0.0014) * misses(a_panel + b_panel, P(31, 28) * kL1Bytes) +
-                       P(32, 0.0011) * misses(bytes[A] / row_tiles * in_l2[A], l2));
-  cycles += bytes[C] * (P(33, 0.0054) * misses(bytes[C] * in_l1[C], kL1Bytes) +
-                        P(34, 0.018) * misses(bytes[C] * in_l2[C], l2));
+  const double b_reads = bytes[B] * (row_tiles - 1);
+  const double resident = bytes[B] * in_l2[B] + 0.19 * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
+  double cycles = b_reads * (0.0017 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
+                             0.093 * misses(resident, 3 * l2));
+  cycles += bytes[C] * (0.0054 * misses(bytes[C] * in_l1[C], kL1Bytes) +
+                        0.018 * misses(bytes[C] * in_l2[C], l2));
   cycles += bytes[A] * (spread - 1) *
-            (P(68, 0.0067) +
-             P(69, 0.0047) * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
-  if (is_dot) return sites * cycles * P(35, 0.074);
+            (0.0067 + 0.0047 * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
+  if (is_dot) return sites * cycles * 0.074;
 
   // A step that lands on a new line, with nothing to have fetched it.
   const double steps = real(box.depth) * row_tiles * across / tile_width;
@@ -117,9 +111,8 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
     if (plan.packed[operand] || step < 0) continue;
     const Int stride = std::abs(plan.axes[step].stride[operand]);
     const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
-    if (operand == B)
-      cycles += steps * (P(36, 0.2) + (stride > 512 ? P(37, 2.5) : P(38, 0.78)) * missing);
-    if (operand == A && stride >= 64) cycles += steps * (P(39, 0.52) + P(40, 1.5) * missing);
+    if (operand == B) cycles += steps * (0.2 + (stride > 512 ? 2.5 : 0.78) * missing);
+    if (operand == A && stride >= 64) cycles += steps * (0.52 + 1.5 * missing);
   }
   return sites * cycles;
 }
@@ -127,12 +120,11 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
 // Bringing one byte to the core, of a box whose operand competes with `bytes` for the caches.
 double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) {
   // Each run starts cold, and drags in the rest of its first and last lines.
-  const double from_l3 = P(41, 0.035) * (1 + P(42, 180) / run + P(43, 1.6) * scatter);
-  const double from_memory =
-      P(44, 0.098) *
-      (1 + P(45, 100) / run + P(46, 1.2) * 4096 / (run + 4096) + P(47, 2.3) * scatter);
-  return from_l3 * misses(bytes, P(49, 0.92) * real(plan.target->l2_bytes)) +
-         from_memory * std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, P(50, 0.91) * kL3Bytes));
+  const double from_l3 = 0.035 * (1 + 180 / run + 1.6 * scatter);
+  const double from_memory = 0.098 * (1 + 100 / run + 1.2 * 4096 / (run + 4096) + 2.3 * scatter);
+  return from_l3 * misses(bytes, 0.92 * real(plan.target->l2_bytes)) +
+         from_memory *
+             std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, 0.91 * kL3Bytes));
 }
 
 double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
@@ -195,7 +187,9 @@ double total_cycles(const Plan& plan) {
   if (all_bytes > kL1Bytes / 2) kernel += stalls(plan, box, footprints);
   kernel *= full_boxes;
   if (plan.lane_axes == 1) {  // but they too take whole vectors
-    const auto padding = [&](Int lanes) { return real(round_up(lanes, plan.vector_lanes())) / real(lanes); };
+    const auto padding = [&](Int lanes) {
+      return real(round_up(lanes, plan.vector_lanes())) / real(lanes);
+    };
     kernel *= std::max(1.0, padding(plan.axes[0].extent) / padding(plan.axes[0].tile));
   }
   const double c_box = real(footprints[C].elements) * element;
@@ -203,7 +197,7 @@ double total_cycles(const Plan& plan) {
   const double strip = has_strips ? std::clamp(kStripBytes / c_box, 1.0, row_boxes) : 1;
   const double covered = prefetch_coverage(plan, box, footprints);
 
-  double other = boxes * P(51, 210), memory = 0, hidden = 0;
+  double other = boxes * 210, memory = 0, hidden = 0;
   for (int operand : {A, B, C}) {
     const Footprint& footprint = footprints[operand];
     const double distinct = real(footprint.boxes), packed_box = real(footprint.elements) * element;
@@ -216,46 +210,42 @@ double total_cycles(const Plan& plan) {
     const double revisited = distinct / batch_boxes * packed_box;
     const bool cached = operand != C && plan.packed[operand] && revisited <= kPackCacheBytes;
     // Threads each pack their own copy of what they share.
-    const double reads = cached ? std::min(visits, distinct * (1 + P(52, 0.32))) : visits;
+    const double reads = cached ? std::min(visits, distinct * (1 + 0.32)) : visits;
     other += reads * fill * move_cycles(plan, operand);
     if (all_bytes <= kL1Bytes / 2) continue;
     if (plan.packed[operand]) {
-      other +=
-          reads * fill * packed_box *
-          (P(53, 0.042) * misses(packed_box, kL1Bytes) + P(54, 0.051) * misses(packed_box, l2) +
-           P(55, 0.015) * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
-                                 8 * kL1Bytes));
+      other += reads * fill * packed_box *
+               (0.042 * misses(packed_box, kL1Bytes) + 0.051 * misses(packed_box, l2) +
+                0.015 * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
+                               8 * kL1Bytes));
     }
 
     // A few runs that the next box continues are as good as long ones.
     const bool continues =
         footprint.runs <= 16 && (footprint.run_role == Role::k || operand == C || depth_boxes == 1);
-    const double run = real(footprint.run_bytes) * (continues ? 1 + P(56, 2.4) : 1);
+    const double run = real(footprint.run_bytes) * (continues ? 1 + 2.4 : 1);
     const double crowded = crowded_bytes(plan, operand, footprint, l2);
-    const double ahead = covered * (1 - misses(crowded, P(71, 0.22) * l2));
+    const double ahead = covered * (1 - misses(crowded, 0.22 * l2));
     // The hardware follows only so many streams.
     const double at_once =
-        plan.packed[operand] ? P(70, 0.25) * misses(real(footprint.runs), 1024)
-                             : (1 - ahead * std::min(P(72, 0.47), 1.0)) *
-                                   misses(real(streams(plan, operand, box, footprint)), P(48, 21));
+        plan.packed[operand]
+            ? 0.25 * misses(real(footprint.runs), 1024)
+            : (1 - ahead * 0.47) * misses(real(streams(plan, operand, box, footprint)), 21);
     const double stored_box = footprint.bytes / distinct;
     double fetch = footprint.bytes * fetch_cycles(plan, all_bytes, run, at_once) *
-                   (operand == C ? 1 + P(57, 0.093) : 1);
+                   (operand == C ? 1 + 0.093 : 1);
     fetch += (visits - distinct) *
-             (cached ? packed_box * P(58, 0.02) * misses(revisited, l2)
-                     : stored_box * P(59, 0.52) * fetch_cycles(plan, revisited, run, at_once));
+             (cached ? packed_box * 0.02 * misses(revisited, l2)
+                     : stored_box * 0.52 * fetch_cycles(plan, revisited, run, at_once));
     memory += fetch;
-    hidden += fetch * (ahead * P(60, 0.43) +
-                       (1 - ahead) * (plan.packed[operand] ? P(61, 0.06) : P(62, 0.27)));
+    hidden += fetch * (ahead * 0.43 + (1 - ahead) * (plan.packed[operand] ? 0.06 : 0.27));
   }
   // C is read and written again for each box of K.
   const double again = full_boxes * (1 - 1 / depth_boxes) * c_box;
-  other += again * (P(63, 0.031) + P(64, 0.051) * misses(strip * c_box, l2));
+  other += again * (0.031 + 0.051 * misses(strip * c_box, l2));
 
-  if (plan.k_chunks > 1)
-    other += real(plan.k_chunks) * (P(65, 0.065) * footprints[C].bytes + P(66, 160));
-  return kernel + other + memory -
-         hidden * kernel / (kernel + hidden + 1) * std::min(P(67, 1.3), 1.9);
+  if (plan.k_chunks > 1) other += real(plan.k_chunks) * (0.065 * footprints[C].bytes + 160);
+  return kernel + other + memory - hidden * kernel / (kernel + hidden + 1) * 1.3;
 }
 
 }  // namespace tilemul

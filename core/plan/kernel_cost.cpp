@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "plan/knob.h"
-
 namespace tilemul {
 namespace {
 
@@ -22,23 +20,22 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
   double loads = width, finish = 0, loop = 0;
   switch (plan.kernel) {
     case Kernel::outer:
-      loads += parts * rows, finish = P(0, 13) + P(1, 1.5) * products;
-      loop = products >= 8 && steps >= 4 ? P(2, 0.1) : P(3, 0.67);
+      loads += parts * rows, finish = 13 + 1.5 * products;
+      loop = products >= 8 && steps >= 4 ? 0.1 : 0.67;
       break;
     case Kernel::lanewise:
-      loads += rows * width, finish = P(4, 8) + P(5, 2.3) * products, loop = P(6, 3);
+      loads += rows * width, finish = 8 + 2.3 * products, loop = 3;
       break;
     case Kernel::dot:
-      loads += rows, finish = P(7, 11) + P(8, 4.8) * products, loop = P(9, 2);
+      loads += rows, finish = 11 + 4.8 * products, loop = 2;
       break;
   }
   // Two multiply-adds and two loads a cycle; they get in each other's way a little.
-  const double throughput =
-      std::max(products * slots_of(sum), loads) / 2 + P(10, 0.23) * loads + loop;
+  const double throughput = std::max(products * slots_of(sum), loads) / 2 + 0.23 * loads + loop;
   // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
   const bool chained = rows == 1 && width <= 2 && plan.is_chained();
-  const double latency = chained || steps * segments <= 8 ? P(11, 1.5) : P(12, 5.3);
-  return segments * (steps * std::max(throughput, latency) + P(13, 4.7)) + finish;
+  const double latency = chained || steps * segments <= 8 ? 1.5 : 5.3;
+  return segments * (steps * std::max(throughput, latency) + 4.7) + finish;
 }
 
 }  // namespace
@@ -58,16 +55,14 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
   const Int across = is_dot ? box.columns : vectors;
   const double row_tiles = real(ceil_div(box.rows, tile_rows));
   const double rows = real(box.rows) / row_tiles;
-  const double length = is_dot ? real(vectors) + P(14, 0.33) * ragged : real(steps);
+  const double length = is_dot ? real(vectors) + 0.33 * ragged : real(steps);
   const double segments = is_dot ? real(box.depth) : real(box.depth) / real(steps);
   // Tiles come in two widths that differ by one.
   const Int tiles = ceil_div(across, tile_columns), width = across / tiles, wider = across % tiles;
   double cycles = real(tiles - wider) * tile_cycles(plan, rows, real(width), length, segments);
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
-  if (!is_dot && ragged && width == 1 && !wider)
-    cycles += P(15, 2.5) * rows + P(16, 0.33) * real(box.depth);
-  return real(box.sites) * row_tiles *
-         (real(is_dot ? 1 : box.columns) * cycles + P(17, 2.4) * rows);
+  if (!is_dot && ragged && width == 1 && !wider) cycles += 2.5 * rows + 0.33 * real(box.depth);
+  return real(box.sites) * row_tiles * (real(is_dot ? 1 : box.columns) * cycles + 2.4 * rows);
 }
 
 double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
@@ -79,12 +74,13 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
     while (rows > 0 && !table.by_shape[rows - 1][width]) --rows;
     if (rows == 0) break;
-    
-    const double cycles = kernel_cycles(plan, box, steps, rows, width) * (1 + kShortTilePenalty / rows);
+
+    const double cycles =
+        kernel_cycles(plan, box, steps, rows, width) * (1 + kShortTilePenalty / rows);
     if (width == 1 || cycles < best)
       best = cycles, plan.tile_rows = rows, plan.tile_columns = width;
-}
- return best / (1 + kShortTilePenalty / plan.tile_rows);
+  }
+  return best / (1 + kShortTilePenalty / plan.tile_rows);
 }
 
 double move_cycles(const Plan& plan, int operand) {
@@ -108,17 +104,14 @@ double move_cycles(const Plan& plan, int operand) {
   for (int i : plan.run_beside(operand, lanes)) run *= plan.axes[i].tile;
   const double moved_together = real(run) / real(ceil_div(run, side));
   const double scattered =
-      (real(width) * (operand == C ? P(18, 1.6) : P(19, 1.5)) + P(20, 0.81)) / moved_together +
-      P(21, 0.52) / real(run);
+      (real(width) * (operand == C ? 1.6 : 1.5) + 0.81) / moved_together + 0.52 / real(run);
   double whole = 0;  // the share of vectors
   if (contiguous >= width) {
     whole = contiguous == count || contiguous % width == 0 ? 1 : 1 - real(width) / real(contiguous);
   }
   const double vectors = real(ceil_div(count, width));
-  return P(22, 48) +
-         real(places) *
-             (P(23, 3.2) * whole + vectors * (whole * P(24, 2) + (1 - whole) * scattered)) +
-         vectors * (1 - whole) * real(width) * P(25, 3);
+  return 48 + real(places) * (3.2 * whole + vectors * (whole * 2 + (1 - whole) * scattered)) +
+         vectors * (1 - whole) * real(width) * 3;
 }
 
 }  // namespace tilemul

@@ -69,7 +69,7 @@ struct Plan : Problem {
 
   bool is_chained() const;  // whether there are too few sums to keep the multipliers busy
 
- std::string name() const;  // tells candidates apart
+  std::string name() const;  // tells candidates apart
   std::string describe_kernel() const;
 };
 

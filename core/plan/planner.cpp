@@ -1,10 +1,8 @@
 #include "plan/planner.h"
 
-#include <random>
 #include "plan/boxes.h"
 #include "plan/choices.h"
 #include "plan/cost.h"
-#include "plan/knob.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -37,8 +35,9 @@ struct Ranking {
   }
 };
 
-// Sizes and scores lane choices, at the depth that pays for most products and then at others. Unless
-// it `is_thorough`, it skips those that are hopeless, and stops when planning outgrows the product.
+// Sizes and scores lane choices, at the depth that pays for most products and then at others.
+// Unless it `is_thorough`, it skips those that are hopeless, and stops when planning outgrows the
+// product.
 template <class Keep>
 void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep keep) {
   double best = 1e300, trials = 0;
@@ -63,7 +62,8 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
     const Plan& choice = ranking.choices[ranking.order[i]];
     if (scores[i] > best * (is_thorough ? 4 : 1.6) || choice.kernel == Kernel::dot) continue;
     for (Int depth : {8, 32, 96}) {
-      if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000) score(choice, depth);
+      if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000)
+        score(choice, depth);
     }
   }
 }
@@ -113,7 +113,7 @@ double rough_cycles(const Problem& problem, const Isa& target) {
   const Ranking ranking(problem, target);
   double least = 1e300;
   explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
-return least;
+  return least;
 }
 
 Plan best_plan(const Problem& problem, const Isa& target) {
@@ -129,50 +129,12 @@ Plan best_plan(const Problem& problem, const Isa& target) {
       leaders[1] = plan;
     }
   });
-  const Int trials =
-      static_cast<Int>(std::min(leaders[0].cycles / kCyclesPerTrial, 400.0)) * knob("REFINE", 1);
+  const Int trials = static_cast<Int>(std::min(leaders[0].cycles / kCyclesPerTrial, 400.0));
   Plan best = refined(leaders[0], trials);
   if (leaders[1].target && leaders[1].cycles < 1.5 * leaders[0].cycles) {
     const Plan second = refined(leaders[1], trials / 2);
     if (second.cycles < best.cycles) best = second;
   }
-#ifdef TILEMUL_KNOBS
-  if (Int seed = knob("SEED", 0)) {
-    std::mt19937 rng(seed);
-    std::vector<Plan> rivals;
-    explore(Ranking(problem, target), true, true, [&](const Plan& plan) {
-      if (plan.cycles < best.cycles * (seed % 5 ? 1.6 : 3)) rivals.push_back(plan);
-    });
-    if (seed % 3) best = rivals[rng() % rivals.size()];
-    const Plan before = best;
-    for (int moves = rng() % 4 + (seed % 3 == 0), tries = 0;
-         moves && tries < 40 && best.axes.size(); ++tries) {
-      Plan other = best;
-      const int i = rng() % other.axes.size();
-      const Int t = other.axes[i].tile,
-                options[] = {t * 2, t / 2, t * 4, t / 4, other.axes[i].extent, t * 2, t / 2};
-      if (resize_axis(other, i, options[rng() % 7]) && total_cycles(other) < 2 * before.cycles)
-        best = other, --moves;
-    }
-    for (int operand : {A, B}) {
-      best.packed[operand] =
-          best.must_pack(operand) || (before.packed[operand] != (rng() % 6 == 0));
-    }
-    choose_tile(best, best.box(), inner_steps(best));
-    if (rng() % 4 == 0) {
-      Plan other = best;
-      other.tile_columns = rng() % 4 + 1;
-      other.tile_rows = std::min<Int>(kMaxTileRows, best.box().rows);
-      while (other.tile_rows && !other.tiles().by_shape[other.tile_rows - 1][other.tile_columns])
-        --other.tile_rows;
-      const Int across = best.kernel == Kernel::dot
-                             ? best.box().columns
-                             : ceil_div(best.box().lanes, best.vector_lanes());
-      if (other.tile_rows && other.tile_columns <= across) best = other;
-    }
-    best.cycles = total_cycles(best);
-  }
-#endif
   finish(best);
   return best;
 }
@@ -219,7 +181,7 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
   contraction.lay_out_result(c_order);
   const Problem plain = contraction.problem();
   // Writing C is a small part of a long sum, and less of a short product than choosing would be.
- if (rank < 2 || plain.terms() < 16384 || plain.extent_of(Role::k) > 2048) return;
+  if (rank < 2 || plain.terms() < 16384 || plain.extent_of(Role::k) > 2048) return;
 
   Ints strides[2];  // of the result's axes in A and B
   for (int operand : {A, B}) {
@@ -234,11 +196,14 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
   }
 
   // Caches matter only for a result that outgrows them.
-  const bool is_large = plain.terms() / static_cast<double>(plain.extent_of(Role::k)) * size_of(plain.types.result) > 2.0 * static_cast<double>(target.l2_bytes);
+  const bool is_large =
+      plain.terms() / static_cast<double>(plain.extent_of(Role::k)) * size_of(plain.types.result) >
+      2.0 * static_cast<double>(target.l2_bytes);
   const auto estimate = [&](const Problem& problem) {
     if (is_large) return rough_cycles(problem, target);
     double least = 1e300;
-    for (const Plan& choice : lane_choices(problem, target)) least = std::min(least, unblocked_cycles(choice));
+    for (const Plan& choice : lane_choices(problem, target))
+      least = std::min(least, unblocked_cycles(choice));
     return least;
   };
 

@@ -148,7 +148,7 @@ void Box::list_passes(const Plan& plan, const ShortList<Band>& row_bands,
                       const ShortList<Band>& column_bands) {
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
-for (const Band& rows : row_bands) {
+  for (const Band& rows : row_bands) {
     for (const Band& columns : column_bands) {
       passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
                          rows.first, rows.tiles, columns.first, columns.tiles,

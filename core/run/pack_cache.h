@@ -30,7 +30,7 @@ class PackCache {
   }
 
   Int slots() const { return slots_; }
- Int box_bytes() const { return box_bytes_; }
+  Int box_bytes() const { return box_bytes_; }
   char* slot(char* scratch, Int id) const { return scratch + boxes_ + slot_of(id) * box_bytes_; }
 
   // The box as the kernel reads it: `source` itself if the operand is not packed.

@@ -5,7 +5,6 @@
 #include "base/convert.h"
 #include "plan/boxes.h"
 #include "plan/cost.h"
-#include "plan/knob.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -53,10 +52,10 @@ Product::Product(const Plan& plan, int threads, int inputs)
   cycles = plan_.cycles;
   flops = plan_.flops();
   const bool is_one_box = grid_.result.count() * grid_.sum.count() == 1;
-  prefetches_ = !is_one_box && prefetching_pays(plan_) && knob("PF", 1);
+  prefetches_ = !is_one_box && prefetching_pays(plan_);
   for (int operand : {A, B, C}) {
-    views_.prefetch[operand] =
-        prefetches_ && plan_.footprint(operand).bytes > static_cast<double>(plan_.target->l2_bytes) / 2;
+    views_.prefetch[operand] = prefetches_ && plan_.footprint(operand).bytes >
+                                                  static_cast<double>(plan_.target->l2_bytes) / 2;
   }
   boxes_.reserve(grid_.shapes());
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
@@ -226,22 +225,6 @@ void Product::add_partial_sums(const Call& call, Int box) const {
 
 std::string Product::describe() const {
   using std::to_string;
-#ifdef TILEMUL_KNOBS
-  if (knob("DUMP", 0)) {
-    std::string t = "DUMP";
-    for (Int x :
-         {Int(plan_.kernel), Int(plan_.swapped_operands), Int(plan_.lane_axes),
-          Int(plan_.packed[0]), Int(plan_.packed[1]), Int(plan_.packed[2]), Int(plan_.tile_rows),
-          Int(plan_.tile_columns), plan_.k_chunks, Int(plan_.types.result),
-          Int(plan_.types.format[0].type), Int(plan_.types.format[1].type),
-          Int(plan_.types.format[2].type), Int(plan_.axes.size())})
-      t += " " + to_string(x);
-    for (const Axis& a : plan_.axes)
-      for (Int x : {a.extent, a.stride[0], a.stride[1], a.stride[2], a.tile, Int(a.role)})
-        t += " " + to_string(x);
-    return t + " # " + plan_.name();
-  }
-#endif
   return plan_.describe_kernel() +
          "\nwork items: " + to_string(grid_.result.count() * plan_.k_chunks) + " (" +
          to_string(grid_.result.count()) + " boxes of the result x " + to_string(plan_.k_chunks) +

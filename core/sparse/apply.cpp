@@ -1,7 +1,6 @@
 #include "sparse/apply.h"
 
 #include "plan/boxes.h"
-#include "plan/knob.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -14,7 +13,7 @@ constexpr Int kShares = 128;  // no stretch is much more than this fraction of t
 struct Progress {
   Int free_box;  // whose x is in the cache
   Int x_pieces;  // that are
- Int packs;     // numbers the boxes that are packed for one use
+  Int packs;     // numbers the boxes that are packed for one use
 };
 
 AxisList free_axes(const Plan& plan) {
@@ -53,18 +52,11 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
   list_stretches();
   plan_.packed[C] |= partials_ > 0;
 
-  lists_blocks_ = !plan_.packed[plan_.w()] && (plan_.keeps_x || !plan_.packed[plan_.x()]) && rows_.per_block * columns_.per_block == 1;
+  lists_blocks_ = !plan_.packed[plan_.w()] && (plan_.keeps_x || !plan_.packed[plan_.x()]) &&
+                  rows_.per_block * columns_.per_block == 1;
 
- Views views(plan_);
+  Views views(plan_);
   const int w = plan_.w();
-  const Footprint block = plan_.footprint(w);
-  const bool is_dense = static_cast<double>(block.run_bytes) == block.bytes &&
-                        row_axis_.stride[w] >= 0 && column_axis_.stride[w] >= 0;
-  if (is_dense && knob("SPF", 1) && plan_.kernel == Kernel::outer && plan_.box().rows >= 4 && rows_.per_block * columns_.per_block == 1 &&
-      block.run_bytes * index_->count() > plan_.target->l2_bytes * knob("SFAR", 1)) {
-    prefetch_bytes_ = block.run_bytes;
- in_order_ = !problem.transposed && !gated_ && block_stride_ == block.run_bytes;
-  }
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
     Extents extents = grid_.extents(plan_, shape);
     for (Int rows : rows_.extents) {
@@ -184,20 +176,13 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
                           plan_.packed[x] ? scratch : call.x};
   Segment segments[kMaxSegments];
   Int count = 0;
-  Prefetcher ahead;
-  const auto flush = [&](Int next_entry) {
-    // Blocks that follow each other in memory are one run.
-    const Int last = prefetch_bytes_ ? std::min(next_entry + count, index_->count()) : 0;
-    if (in_order_ && last > next_entry) ahead.add(call.values + next_entry * block_stride_, (last - next_entry) * block_stride_);
-    for (Int e = next_entry; !in_order_ && e < last; ++e) {
-      const Int block = entries[e].block;
-      if (!call.gate || call.gate[block] != 0) ahead.add(call.values + block * block_stride_, prefetch_bytes_);
-    }
-box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
+  Prefetcher nothing;  // the hardware follows the blocks as well as a list would
+  const auto flush = [&] {
+    box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, nothing);
     epilogue = &call.later, count = 0;
   };
 
-  // Calls of equal length: a short last one would not hide its prefetches.
+  // Calls of equal length.
   const Int length = stretch.end - stretch.first;
   const Int per_call = length <= plan_.blocks_per_call
                            ? length
@@ -213,20 +198,24 @@ box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilo
     Int e = stretch.first;
     if (lists_blocks_) {
       // Nothing to decide block by block, but for a ragged last column.
-      const Int end = stretch.end - (length > 0 && kinds[1] != 0 && entries[stretch.end - 1].column == last_column);
+      const Int end = stretch.end - (length > 0 && kinds[1] != 0 &&
+                                     entries[stretch.end - 1].column == last_column);
       const Int x_bytes = plan_.packed[x] ? x_cache_.box_bytes() : x_step;
       const Int x_origin = (plan_.packed[x] ? x_cache_.slot(scratch, 0) : dense) - bases[1];
-      for (; e < end; flush(e)) {
+      for (; e < end; flush()) {
         if (e > stretch.first && worker.should_stop()) return;
         const Int listed = std::min(per_call, end - e), w_bytes = block_stride_;
         for (Int i = 0; i < listed; ++i) {
-          const Int w_offset = entries[e + i].block * w_bytes, x_offset = x_origin + entries[e + i].column * x_bytes;
+          const Int w_offset = entries[e + i].block * w_bytes,
+                    x_offset = x_origin + entries[e + i].column * x_bytes;
           segments[i] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
         }
-        for (Int i = 0; i < listed && plan_.packed[x] && progress.x_pieces < x_cache_.slots(); ++i) {
+        for (Int i = 0; i < listed && plan_.packed[x] && progress.x_pieces < x_cache_.slots();
+             ++i) {
           const Int column = entries[e + i].column;
           if (x_cache_.holds(scratch, column)) continue;
-          x_cache_.get(scratch, column, box->transfers[x], dense + column * x_step), ++progress.x_pieces;
+          x_cache_.get(scratch, column, box->transfers[x], dense + column * x_step),
+              ++progress.x_pieces;
         }
         count = listed, e += listed;
       }
@@ -237,7 +226,7 @@ box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilo
       if (wanted < 0 || (call.gate && call.gate[block] == 0)) continue;
       if (wanted != kind || count == per_call) {
         if (count == per_call && worker.should_stop()) return;
-        if (count > 0) flush(e);
+        if (count > 0) flush();
         kind = wanted, box = &box_of(spot.shape, row_kind, kind);
       }
       const Int use = progress.packs++;
@@ -250,9 +239,9 @@ box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilo
       const Int w_offset = in_w - bases[0], x_offset = in_x - bases[1];
       segments[count++] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
     }
-    if (count > 0) flush(stretch.end);
+    if (count > 0) flush();
   }
-  if (epilogue != &call.later) flush(stretch.end);
+  if (epilogue != &call.later) flush();
   if (stretch.partial < 0) box->end(out, buffer, call.beta);
 }
 

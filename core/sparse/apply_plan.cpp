@@ -4,7 +4,6 @@
 
 #include "plan/choices.h"
 #include "plan/cost.h"
-#include "plan/knob.h"
 #include "plan/packed_layout.h"
 #include "run/pack_cache.h"
 
@@ -69,7 +68,8 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
   const Int element = size_of(problem.types.accumulator());
   const Int width = target.vector_bytes / element, vectors = problem.extent_of(Role::n);
 
-  const Int depth = vectors <= 4 ? knob("SDEPTH1", 2048) : knob("SDEPTH", 256);
+  // One kernel call sums this deep: with more, the pieces of x that it reads outgrow L1.
+  const Int depth = vectors <= 4 ? 512 : 128;
   const Int per_call = std::clamp<Int>(depth / columns.tile, 1, 128);
   const Int typical = std::clamp<Int>(Int(pieces / std::max(row_pieces, 1.0)), 1, per_call);
 
@@ -97,13 +97,11 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
     for (const Axis& axis : plan.axes) boxes *= real(axis.extent) / real(axis.tile);
     plan.cycles = boxes * (pieces * each + x_packs * move_cycles(plan, x) +
                            row_pieces * (60 + move_cycles(plan, C)));
-    if (knob("SPACK", 0) == 2 && plan.packed[x] && !plan.must_pack(x)) return;
- if (!best.target || plan.cycles < best.cycles) best = plan;
+    if (!best.target || plan.cycles < best.cycles) best = plan;
   };
 
   for (const Plan& choice : lane_choices(problem, target)) {
     for (Int wanted : {2 * width, 3 * width, 4 * width, 6 * width, 8 * width, 12 * width}) {
-      if (knob("SWIDTH", 0) && wanted != knob("SWIDTH", 0) * width) continue;
       ApplyPlan plan;
       static_cast<Plan&>(plan) = choice;
       plan.blocks_per_call = per_call;
@@ -114,16 +112,12 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
         plan.packed[optional] |=
             plan.types.is_widened(optional) && (vectors > 4 || optional == plan.x());
       }
-      if (knob("SKERNEL", -1) >= 0 &&
-          knob("SKERNEL", -1) != int(plan.kernel) + plan.swapped_operands)
-        continue;
-      if (knob("SPACK", 0) != 1) score(plan);
-      if (!plan.packed[plan.x()] || knob("SPACK", 0)) plan.packed[plan.x()] = true, score(plan);
-      if (wanted >= vectors && !knob("SWIDTH", 0)) break;
+      score(plan);
+      if (!plan.packed[plan.x()]) plan.packed[plan.x()] = true, score(plan);
+      if (wanted >= vectors) break;
     }
   }
-  if (knob("SHOW", 0)) printf("%s %ld keeps=%d %.0f\n", best.name().c_str(), best.blocks_per_call, best.keeps_x, best.cycles / 5400);
- return best;
+  return best;
 }
 
 }  // namespace tilemul

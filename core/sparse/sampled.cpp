@@ -6,7 +6,6 @@
 
 #include "plan/boxes.h"
 #include "plan/cost.h"
-#include "plan/knob.h"
 
 namespace tilemul {
 namespace {
@@ -32,7 +31,7 @@ Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm&
   const Int row_bytes = round_up(columns_.tile, plan.vector_lanes()) * plan.element_bytes() *
                         std::max<Int>(columns_.blocks() * columns_.per_block, 1);
   const Int depth = std::max<Int>(term.depth, 1);
-  const Int deepest = std::clamp<Int>(kPackCacheBytes * 3 / 4 / row_bytes, 64, knob("GDEPTH", 256));
+  const Int deepest = std::clamp<Int>(kPackCacheBytes * 3 / 4 / row_bytes, 64, 256);
   const Int* c = problem.value_strides;
   plan.axes = {{columns_.tile, {0, term.strides[B][1], c[2]}, columns_.tile, Role::n, kColumnTag},
                {rows_.tile, {term.strides[A][0], 0, c[1]}, rows_.tile, Role::m, kRowTag},
@@ -68,7 +67,7 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
     if (is_new) {
       Stage& stage = stages_.emplace_back(Stage{plan, Grid(plan, {}), {}});
       Views views(plan);
-      views.prefetch[B] = knob("GPF", 1);
+
       for (Int shape = 0; shape < stage.grid.shapes(); ++shape) {
         Extents extents = stage.grid.extents(plan, shape);
         for (Int rows : rows_.extents) {
@@ -132,6 +131,7 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
             b_pieces = columns_.blocks() * columns_.per_block;
   char* const scratch = worker.scratch;
 
+  Prefetcher nothing;
   Int step = 0;
   for (std::size_t term = 0; term < stage_of_.size(); ++term) {
     const auto& [plan, grid, boxes] = stages_[stage_of_[term]];
@@ -158,7 +158,6 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
                              : box.begin(out, buffer, arguments.beta) ? arguments.beta
                                                                       : kZero;
         const double gate = call.gate ? call.gate[block] : 1;
-        Prefetcher ahead;
         if (gate != 0 && !plan.no_terms) {
           char* a = arguments.inputs[2 * term] + spot.offset[A] +
                     rows_.start(row, down) * row_axis.stride[A];
@@ -171,17 +170,12 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
           b = caches_[B].get(scratch, step * b_pieces + column * columns_.per_block + across,
                              box.transfers[B], b);
 
-          if (per_block == 1 && piece + 1 < end && !box.runs[B].starts.empty()) {
-            const Int next = step * b_pieces + entries[block + 1].column;
-            if (caches_[B].holds(scratch, next))
-              ahead.add(caches_[B].slot(scratch, next), b_bytes_);
-          }
           const Scalar alpha{arguments.alpha.real * gate, arguments.alpha.imag * gate,
                              arguments.alpha.whole};
-          box.multiply(a, b, buffer ? buffer : out, epilogue_of(plan, alpha, beta), ahead);
+          box.multiply(a, b, buffer ? buffer : out, epilogue_of(plan, alpha, beta), nothing);
         } else if (step == 0) {
           box.multiply(out, out, buffer ? buffer : out, nullptr, 0, epilogue_of(plan, kOne, beta),
-                       ahead);
+                       nothing);
         }
         if (step + 1 == steps_) box.end(out, buffer, arguments.beta);
       }

@@ -154,7 +154,9 @@ class Einsum:
             return pair.rough_cycles() + reading.rough_cycles()
 
         inputs = [terms[read] for read in own.reads]
-        orders = _intermediates.rival_orders(Term(own.labels, fastest, False), partner, reader.labels)
+        orders = _intermediates.rival_orders(
+            Term(own.labels, fastest, False), partner, reader.labels
+        )
         return min([fastest, *(self._pair(own, inputs, False, x) for x in orders)], key=cycles)
 
     def steps(self) -> list[Step]:

@@ -90,7 +90,9 @@ def _draw_speeds(ax: Any, rows: list[tuple[str, list[Result]]]) -> None:
     _label_factors(ax.xaxis, *ax.get_xlim())
     if slowest < _SLOWEST_SHOWN:
         labels = [label.get_text() for label in ax.get_xticklabels()]
-        ax.set_xticklabels([f"\N{LESS-THAN OR EQUAL TO}{x}" if x == _times(_SLOWEST_SHOWN) else x for x in labels])
+        ax.set_xticklabels(
+            [f"\N{LESS-THAN OR EQUAL TO}{x}" if x == _times(_SLOWEST_SHOWN) else x for x in labels]
+        )
     ax.set_xlabel("speed relative to the fastest peer (geometric mean)")
     ax.legend(
         handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False,
