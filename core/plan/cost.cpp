@@ -185,8 +185,8 @@ double total_cycles(const Plan& plan) {
 
   double kernel = kernel_cycles(plan, box, inner_steps(plan), plan.tile_rows, plan.tile_columns);
   if (all_bytes > kL1Bytes / 2) kernel += stalls(plan, box, footprints);
-  kernel *= full_boxes;
-  if (plan.lane_axes == 1) {  // but they too take whole vectors
+  kernel *= full_boxes * (1 + 0.1 * (1 - fill));  // their tiles are smaller, and so slower
+  if (plan.lane_axes == 1) {                      // but they too take whole vectors
     const auto padding = [&](Int lanes) {
       return real(round_up(lanes, plan.vector_lanes())) / real(lanes);
     };

@@ -73,7 +73,8 @@ class Launch:
     def __init__(self, kernel: Any, programs: int, device: torch.device, **fixed: Any) -> None:
         if programs >= 2**31:
             raise ValueError(f"the product needs {programs} tiles, too many for one GPU launch")
-        self.kernel, self.grid, self.fixed = kernel, (programs, 1, 1), fixed | _OPTIONS
+        self.kernel, self.grid = kernel, (programs, 1, 1)
+        self.fixed: dict[str, Any] = fixed | _OPTIONS
         self._device = device.index if device.type == "cuda" else -1
         self._trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._compiled: dict[tuple[Any, ...], Any] = {}
