@@ -41,7 +41,10 @@ Int streams(const Plan& plan, int operand, const BoxShape& box, const Footprint&
   const int step = plan.step_axis();
   const Int pages = footprint.runs * ceil_div(footprint.run_bytes, 1024);
   if (footprint.run_role == Role::batch && plan.kernel != Kernel::lanewise) return footprint.runs;
-  if (operand != C && step >= 0 && std::abs(plan.axes[step].stride[operand]) > 256)
+  const bool reads_long_runs =
+      plan.kernel == Kernel::dot && box.lanes * plan.element_bytes() >= 512;
+  if (operand != C && step >= 0 && !reads_long_runs &&
+      std::abs(plan.axes[step].stride[operand]) > 256)
     return std::min(box.depth, pages);
   return std::min<Int>(operand == B ? 1 : std::min<Int>(plan.tile_rows, box.rows), pages);
 }
@@ -238,6 +241,12 @@ double total_cycles(const Plan& plan) {
              (cached ? packed_box * 0.02 * misses(revisited, l2)
                      : stored_box * 0.52 * fetch_cycles(plan, revisited, run, at_once));
     memory += fetch;
+    // A run that is visited again starts with a TLB miss, which no prefetch hides.
+    if (operand == C && !plan.packed[C]) {
+      other += 150 * real(footprint.runs) * (boxes - distinct) * misses(strip * c_box, l2);
+    } else if (operand != C && !cached) {
+      other += 60 * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
+    }
     hidden += fetch * (ahead * 0.43 + (1 - ahead) * (plan.packed[operand] ? 0.06 : 0.27));
   }
   // C is read and written again for each box of K.

@@ -57,6 +57,14 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
 
   Views views(plan_);
   const int w = plan_.w();
+  const Footprint block = plan_.footprint(w);
+  const bool is_one_run = static_cast<double>(block.run_bytes) == block.bytes &&
+                          row_axis_.stride[w] >= 0 && column_axis_.stride[w] >= 0;
+  if (is_one_run && rows_.per_block * columns_.per_block == 1 && plan_.kernel == Kernel::outer &&
+      plan_.box().rows >= 4 && block.run_bytes * index_->count() > plan_.target->l2_bytes) {
+    prefetch_bytes_ = block.run_bytes;
+  }
+
   for (Int shape = 0; shape < grid_.shapes(); ++shape) {
     Extents extents = grid_.extents(plan_, shape);
     for (Int rows : rows_.extents) {
@@ -176,9 +184,15 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
                           plan_.packed[x] ? scratch : call.x};
   Segment segments[kMaxSegments];
   Int count = 0;
-  Prefetcher nothing;  // the hardware follows the blocks as well as a list would
-  const auto flush = [&] {
-    box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, nothing);
+  Prefetcher ahead;
+  const auto flush = [&](Int next_entry) {
+    const Int last = prefetch_bytes_ ? std::min(next_entry + count, index_->count()) : 0;
+    for (Int e = next_entry; e < last; ++e) {
+      const Int block = entries[e].block;
+      if (!call.gate || call.gate[block] != 0)
+        ahead.add(call.values + block * block_stride_, prefetch_bytes_);
+    }
+    box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
     epilogue = &call.later, count = 0;
   };
 
@@ -202,7 +216,7 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
                                      entries[stretch.end - 1].column == last_column);
       const Int x_bytes = plan_.packed[x] ? x_cache_.box_bytes() : x_step;
       const Int x_origin = (plan_.packed[x] ? x_cache_.slot(scratch, 0) : dense) - bases[1];
-      for (; e < end; flush()) {
+      for (; e < end; flush(e)) {
         if (e > stretch.first && worker.should_stop()) return;
         const Int listed = std::min(per_call, end - e), w_bytes = block_stride_;
         for (Int i = 0; i < listed; ++i) {
@@ -226,7 +240,7 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
       if (wanted < 0 || (call.gate && call.gate[block] == 0)) continue;
       if (wanted != kind || count == per_call) {
         if (count == per_call && worker.should_stop()) return;
-        if (count > 0) flush();
+        if (count > 0) flush(e);
         kind = wanted, box = &box_of(spot.shape, row_kind, kind);
       }
       const Int use = progress.packs++;
@@ -239,9 +253,9 @@ void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
       const Int w_offset = in_w - bases[0], x_offset = in_x - bases[1];
       segments[count++] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
     }
-    if (count > 0) flush();
+    if (count > 0) flush(stretch.end);
   }
-  if (epilogue != &call.later) flush();
+  if (epilogue != &call.later) flush(stretch.end);
   if (stretch.partial < 0) box->end(out, buffer, call.beta);
 }
 

@@ -48,7 +48,7 @@ class SparseApply : public Operation {
   std::vector<Box> boxes_;
   PackCache w_cache_, x_cache_;
   bool lists_blocks_ = false;  // whether segments follow from the index alone
-  Int w_bytes_ = 0, c_bytes_ = 0;
+  Int w_bytes_ = 0, c_bytes_ = 0, prefetch_bytes_ = 0;
   Int partials_ = 0, buffer_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
 };
 

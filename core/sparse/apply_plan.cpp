@@ -69,7 +69,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
   const Int width = target.vector_bytes / element, vectors = problem.extent_of(Role::n);
 
   // One kernel call sums this deep: with more, the pieces of x that it reads outgrow L1.
-  const Int depth = vectors <= 4 ? 512 : 128;
+  const Int depth = vectors <= 4 ? 1024 : 128;
   const Int per_call = std::clamp<Int>(depth / columns.tile, 1, 128);
   const Int typical = std::clamp<Int>(Int(pieces / std::max(row_pieces, 1.0)), 1, per_call);
 

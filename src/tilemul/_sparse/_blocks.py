@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilemul._sparse._layout import Layout, Pair, block_grid
+
+_LINE = 64
 
 
 def as_tiles(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
@@ -18,6 +21,18 @@ def as_tiles(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
     if padding != ((0, 0), (0, 0)):
         matrix = np.pad(matrix, padding)
     return matrix.reshape(grid[0], block[0], grid[1], block[1]).swapaxes(1, 2)
+
+
+def new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Zeros that start on a cache line, so that a small block touches no line more than it needs."""
+    raw = np.zeros(math.prod(layout._values_shape) * dtype.itemsize + _LINE, np.uint8)
+    return np.ndarray(layout._values_shape, dtype, raw.data, -raw.ctypes.data % _LINE)
+
+
+def gather(tiles: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    values = new_values(layout, tiles.dtype)
+    values[...] = tiles[layout.rows, layout.cols]
+    return values
 
 
 def to_dense(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
@@ -45,6 +60,6 @@ def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
     _, old_places, new_places = np.intersect1d(
         source._positions(), target._positions(), assume_unique=True, return_indices=True
     )
-    moved = np.zeros(target._values_shape, values.dtype)
+    moved = new_values(target, values.dtype)
     moved[new_places] = values[old_places]
     return moved

@@ -67,7 +67,7 @@ class BlockSparse:
             count = count_at_density(density, (tiles.shape[0], tiles.shape[1]))
             positions = _pruning.strongest(tiles, count)
         layout = Layout._from_positions(positions, block, (a.shape[0], a.shape[1]))
-        return cls(layout, np.ascontiguousarray(tiles[layout.rows, layout.cols]))
+        return cls(layout, _blocks.gather(tiles, layout))
 
     @classmethod
     def from_scipy(cls, s: Any, block: PairLike | None = None) -> BlockSparse:
