@@ -26,11 +26,13 @@ double best_seconds(Work work) {
 }  // namespace
 
 double peak_flops(DType type) {
-  constexpr Int kRounds = 1 << 20;
+  // Many tasks, as in a product: one slow core must not hold the others up.
+  constexpr Int kRounds = 1 << 16;
   const int threads = available_threads();
+  const Int tasks = 16 * threads;
   const double seconds = best_seconds(
-      [&] { parallel_for(threads, threads, 0, [&](Int, Worker&) { isa().spin(type, kRounds); }); });
-  return isa().spin(type, 1) * kRounds * threads / seconds;
+      [&] { parallel_for(tasks, threads, 0, [&](Int, Worker&) { isa().spin(type, kRounds); }); });
+  return isa().spin(type, 1) * static_cast<double>(kRounds * tasks) / seconds;
 }
 
 double read_bandwidth(Int bytes) {

@@ -68,4 +68,21 @@ int default_threads() {
   return std::clamp(cpus, 1, kMaxThreads);
 }
 
+#ifdef __linux__
+int current_cpu() { return sched_getcpu(); }
+
+void step_off(int cpu) {
+  cpu_set_t allowed;
+  if (cpu < 0 || current_cpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return;
+  cpu_set_t others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_cpu() { return -1; }
+void step_off(int) {}
+#endif
+
 }  // namespace tilemul

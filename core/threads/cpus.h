@@ -14,4 +14,10 @@ int cgroup_cpus(const std::string& root = "");
 // TILEMUL_NUM_THREADS, else OMP_NUM_THREADS, else the affinity mask capped by the quota.
 int default_threads();
 
+// The CPU that this thread runs on, or -1 if the system does not say.
+int current_cpu();
+
+// Moves this thread to another of the CPUs it may use, if it is on `cpu`. Its affinity is kept.
+void step_off(int cpu);
+
 }  // namespace tilemul

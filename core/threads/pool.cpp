@@ -111,6 +111,7 @@ class Pool {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     hire(threads);
     job_ = &job;
+    callers_cpu_.store(current_cpu(), std::memory_order_relaxed);
     const std::uint64_t generation = (state_.load(std::memory_order_relaxed) >> 32) + 1;
     const std::uint64_t invited = std::min(threads, hired_);
     state_.store(generation << 32 | invited << 16);
@@ -182,6 +183,10 @@ class Pool {
         bed.is_taken.store(true);
         if (!is_invited()) bed.alarm.wait(lock);
         bed.is_taken.store(false);
+        lock.unlock();
+        // Where another library's idle workers spin on every core, the system wakes this thread
+        // beside the caller. It does better to share a core with one of them.
+        step_off(callers_cpu_.load(std::memory_order_relaxed));
         continue;
       }
       if (!state_.compare_exchange_strong(state, state + 1)) continue;
@@ -194,6 +199,7 @@ class Pool {
 
   alignas(64) std::atomic<std::uint64_t> state_{0};
   Job* job_ = nullptr;
+  std::atomic<int> callers_cpu_{-1};
   alignas(64) std::atomic<bool> busy_{false};
   int hired_ = 1;  // the caller is thread 0
   std::unique_ptr<Bed> beds_[kMaxThreads];

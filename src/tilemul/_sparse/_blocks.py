@@ -24,7 +24,7 @@ def as_tiles(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
 
 
 def new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that a small block touches no line more than it needs."""
+    """Zeros that start on a cache line, so that a small block spans no more lines than it must."""
     raw = np.zeros(math.prod(layout._values_shape) * dtype.itemsize + _LINE, np.uint8)
     return np.ndarray(layout._values_shape, dtype, raw.data, -raw.ctypes.data % _LINE)
 
