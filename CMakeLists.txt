@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(tilemul VERSION 0.1.0 LANGUAGES C CXX)
 
-option(TILEMUL_PYTHON "Build the Python extension" ${SKBUILD})
 option(TILEMUL_TESTS "Build the tests of the core and the C example" OFF)
 option(TILEMUL_WERROR "Treat warnings as errors" OFF)
 set(TILEMUL_ISAS "" CACHE STRING "Instruction sets to build (default: all of the architecture)")
@@ -22,7 +21,7 @@ if(TILEMUL_SANITIZE)
 endif()
 
 add_subdirectory(core)
-if(TILEMUL_PYTHON)
+if(SKBUILD)
   add_subdirectory(binding)
 endif()
 if(TILEMUL_TESTS)
