@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "plan/planner.h"
+#include "plan/result_layout.h"
 #include "run/copy.h"
 #include "run/product.h"
 #include "threads/pool.h"

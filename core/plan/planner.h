@@ -17,9 +17,6 @@ double rough_cycles(const Problem& problem, const Isa& target);
 // The best plan first, then its rivals by their estimated cost. All are correct.
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target);
 
-// Gives C the dense layout that is fastest to write, and C order on a tie.
-void lay_out_fastest(Contraction& contraction, const Isa& target);
-
 // Calls `visit` on the plan with each combination of the packing that is optional.
 template <class Visit>
 void for_each_packing(Plan& plan, Visit visit) {

@@ -6,15 +6,7 @@
 namespace tilemul {
 namespace {
 
-constexpr Int kMaxSegments = 128;
 constexpr Int kShares = 128;  // no stretch is much more than this fraction of the work
-
-// At the start of a thread's scratch.
-struct Progress {
-  Int free_box;  // whose x is in the cache
-  Int x_pieces;  // that are
-  Int packs;     // numbers the boxes that are packed for one use
-};
 
 AxisList free_axes(const Plan& plan) {
   AxisList list;
@@ -25,13 +17,6 @@ AxisList free_axes(const Plan& plan) {
 }
 
 }  // namespace
-
-struct SparseApply::Call {
-  char *values, *x, *out, *partial_sums;
-  const double* gate;
-  Scalar beta;
-  Epilogue first, fresh, later;
-};
 
 SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparseProblem& problem)
     : index_(std::move(index)),
@@ -77,16 +62,27 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
   }
   table_bytes += sizeof(SparseApply) + bytes_of(stretches_) + index_->bytes();
 
-  w_bytes_ = views.of[w].bytes, c_bytes_ = views.of[C].bytes;
+  lay_out_scratch(views);
+}
+
+void SparseApply::lay_out_scratch(const Views& views) {
+  w_bytes_ = views.of[plan_.w()].bytes, c_bytes_ = views.of[C].bytes;
   thread_bytes_ = round_up(sizeof(Progress), 64);
   w_cache_ = PackCache(w_bytes_, plan_.blocks_per_call, thread_bytes_);
+
+  // Threads that work on one box of x pack it together, unless much of it meets no block.
+  const Int x_bytes = views.of[plan_.x()].bytes, free_boxes = grid_.result.count();
   const Int x_pieces = std::max<Int>(columns_.blocks() * columns_.per_block, 1);
-  x_cache_ = PackCache(views.of[plan_.x()].bytes, plan_.keeps_x ? x_pieces : plan_.blocks_per_call,
-                       thread_bytes_);
+  const bool shares_x = plan_.packed[plan_.x()] && index_->count() >= columns_.blocks() &&
+                        free_boxes < threads_worth(cycles, available_threads()) &&
+                        x_pieces <= PackCache::slots_within_budget(x_bytes) / free_boxes;
+  x_cache_ = PackCache(x_bytes, plan_.keeps_x ? x_pieces : plan_.blocks_per_call,
+                       shares_x ? shared_x_bytes_ : thread_bytes_);
+
   buffer_ = thread_bytes_;
   thread_bytes_ += c_bytes_;
-  partial_bytes_ = partials_ * grid_.result.count() * c_bytes_;
-  scratch_bytes = thread_bytes_ + partial_bytes_;
+  partial_bytes_ = partials_ * free_boxes * c_bytes_;
+  scratch_bytes = thread_bytes_ + partial_bytes_ + free_boxes * shared_x_bytes_;
 }
 
 void SparseApply::list_stretches() {
@@ -121,20 +117,23 @@ void SparseApply::list_stretches() {
 
 void SparseApply::run(const Arguments& arguments) const {
   if (plan_.no_output) return;
-  const Scratch partial_sums(partial_bytes_);
+  const Int free_boxes = grid_.result.count(), work = stretches_.back().work_before;
+  const Scratch shared(free_boxes * shared_x_bytes_ + partial_bytes_);
   const Call call{arguments.inputs[0],
                   arguments.inputs[1],
                   arguments.out,
-                  partial_sums.data(),
+                  shared.data() + free_boxes * shared_x_bytes_,
+                  shared.data(),
                   gated_ ? reinterpret_cast<const double*>(arguments.inputs[2]) : nullptr,
                   arguments.beta,
                   epilogue_of(plan_, arguments.alpha, arguments.beta),
                   epilogue_of(plan_, arguments.alpha, kZero),
                   epilogue_of(plan_, arguments.alpha, kOne)};
 
-  // Tasks are equal lengths of the work, counted in blocks, over all boxes of x.
-  const Int free_boxes = grid_.result.count(), work = stretches_.back().work_before;
   const int threads = threads_worth(cycles, arguments.threads);
+  if (shared_x_bytes_) pack_shared_x(call, threads);
+
+  // Tasks are equal lengths of the work, counted in blocks, over all boxes of x.
   const Int each =
       std::clamp<Int>(static_cast<Int>(std::min(cycles, 1e12) / threads / 10000), 1, 16);
   const Int tasks = threads == 1 ? 1 : threads * each;
@@ -144,8 +143,10 @@ void SparseApply::run(const Arguments& arguments) const {
     const Int first = part_start(free_boxes * work, tasks, task);
     const Int end = part_start(free_boxes * work, tasks, task + 1);
     for (Int free_box = first / work; free_box * work < end; ++free_box) {
-      if (progress.free_box != free_box)
-        x_cache_.clear(worker.scratch), progress.free_box = free_box, progress.x_pieces = 0;
+      if (progress.free_box != free_box) {
+        if (!shared_x_bytes_) x_cache_.clear(worker.scratch);
+        progress.free_box = free_box, progress.x_pieces = shared_x_bytes_ ? x_cache_.slots() : 0;
+      }
       const Spot spot = grid_.result.at(free_box);
       const Int before = free_box * work;
       auto stretch =
@@ -164,99 +165,25 @@ char* SparseApply::out_of(const Call& call, const Spot& spot, const Stretch& str
   return call.out + spot.offset[C] + rows_.start(stretch.row, stretch.piece) * row_axis_.stride[C];
 }
 
-void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
-                              const Stretch& stretch, Worker& worker) const {
-  const int w = plan_.w(), x = plan_.x(), row_kind = rows_.kind(stretch.row, stretch.piece);
-  char* const scratch = worker.scratch;
-  Progress& progress = *reinterpret_cast<Progress*>(scratch);
-  char* const out = out_of(call, spot, stretch);
-  char* buffer = plan_.packed[C] ? scratch + buffer_ : nullptr;
-  if (stretch.partial >= 0) {
-    buffer = call.partial_sums + (free_box * partials_ + stretch.partial) * c_bytes_;
-  }
-  const Box* box = &box_of(spot.shape, row_kind, 0);
-  const bool opens_row = stretch.first == stored_.starts[stretch.row];
-  const bool applies_beta = opens_row && box->begin(out, buffer, call.beta);
-  const Epilogue* epilogue = applies_beta ? &call.first : &call.fresh;
-
-  const BlockIndex::Entry* const entries = stored_.entries.data();
-  char* const bases[2] = {plan_.packed[w] ? scratch : call.values,
-                          plan_.packed[x] ? scratch : call.x};
-  Segment segments[kMaxSegments];
-  Int count = 0;
-  Prefetcher ahead;
-  const auto flush = [&](Int next_entry) {
-    const Int last = prefetch_bytes_ ? std::min(next_entry + count, index_->count()) : 0;
-    for (Int e = next_entry; e < last; ++e) {
-      const Int block = entries[e].block;
-      if (!call.gate || call.gate[block] != 0)
-        ahead.add(call.values + block * block_stride_, prefetch_bytes_);
-    }
-    box->multiply(bases[w], bases[x], buffer ? buffer : out, segments, count, *epilogue, ahead);
-    epilogue = &call.later, count = 0;
-  };
-
-  // Calls of equal length.
-  const Int length = stretch.end - stretch.first;
-  const Int per_call = length <= plan_.blocks_per_call
-                           ? length
-                           : ceil_div(length, ceil_div(length, plan_.blocks_per_call));
-  const Int x_step = columns_.block * column_axis_.stride[x];
-  for (Int piece = 0; piece < columns_.per_block; ++piece) {
-    char* const values = call.values + stretch.piece * rows_.tile * row_axis_.stride[w] +
-                         piece * columns_.tile * column_axis_.stride[w];
-    char* const dense = call.x + spot.offset[x] + piece * columns_.tile * column_axis_.stride[x];
-    const Int last_column = columns_.blocks() - 1;
-    const int kinds[2] = {columns_.kind(0, piece), columns_.kind(last_column, piece)};
-    int kind = -1;
-    Int e = stretch.first;
-    if (lists_blocks_) {
-      // Nothing to decide block by block, but for a ragged last column.
-      const Int end = stretch.end - (length > 0 && kinds[1] != 0 &&
-                                     entries[stretch.end - 1].column == last_column);
-      const Int x_bytes = plan_.packed[x] ? x_cache_.box_bytes() : x_step;
-      const Int x_origin = (plan_.packed[x] ? x_cache_.slot(scratch, 0) : dense) - bases[1];
-      for (; e < end; flush(e)) {
-        if (e > stretch.first && worker.should_stop()) return;
-        const Int listed = std::min(per_call, end - e), w_bytes = block_stride_;
-        for (Int i = 0; i < listed; ++i) {
-          const Int w_offset = entries[e + i].block * w_bytes,
-                    x_offset = x_origin + entries[e + i].column * x_bytes;
-          segments[i] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
-        }
-        for (Int i = 0; i < listed && plan_.packed[x] && progress.x_pieces < x_cache_.slots();
-             ++i) {
-          const Int column = entries[e + i].column;
-          if (x_cache_.holds(scratch, column)) continue;
-          x_cache_.get(scratch, column, box->transfers[x], dense + column * x_step),
-              ++progress.x_pieces;
-        }
-        count = listed, e += listed;
+void SparseApply::pack_shared_x(const Call& call, int threads) const {
+  const Int free_boxes = grid_.result.count(), pieces = x_cache_.slots();
+  for (Int box = 0; box < free_boxes; ++box) x_cache_.clear(call.shared_x + box * shared_x_bytes_);
+  const int x = plan_.x();
+  const Int tasks = 4 * threads;
+  parallel_for(tasks, threads, 0, [&](Int task, Worker&) {
+    for (Int box = 0; box < free_boxes; ++box) {
+      const Spot spot = grid_.result.at(box);
+      const Int end = part_start(pieces, tasks, task + 1);
+      for (Int id = part_start(pieces, tasks, task); id < end; ++id) {
+        const Int column = id / columns_.per_block, piece = id % columns_.per_block;
+        const int kind = columns_.kind(column, piece);
+        if (kind < 0) continue;
+        x_cache_.get(
+            call.shared_x + box * shared_x_bytes_, id, box_of(spot.shape, 0, kind).transfers[x],
+            call.x + spot.offset[x] + columns_.start(column, piece) * column_axis_.stride[x]);
       }
     }
-    for (; e < stretch.end; ++e) {
-      const auto [column, block] = entries[e];
-      const int wanted = kinds[column == last_column];
-      if (wanted < 0 || (call.gate && call.gate[block] == 0)) continue;
-      if (wanted != kind || count == per_call) {
-        if (count == per_call && worker.should_stop()) return;
-        if (count > 0) flush(e);
-        kind = wanted, box = &box_of(spot.shape, row_kind, kind);
-      }
-      const Int use = progress.packs++;
-      char* const in_w =
-          w_cache_.get(scratch, use, box->transfers[w], values + block * block_stride_);
-      if (call.gate && call.gate[block] != 1)
-        plan_.kernels().scale(in_w, call.gate[block], w_bytes_);
-      const Int id = plan_.keeps_x ? column * columns_.per_block + piece : use;
-      char* const in_x = x_cache_.get(scratch, id, box->transfers[x], dense + column * x_step);
-      const Int w_offset = in_w - bases[0], x_offset = in_x - bases[1];
-      segments[count++] = w == A ? Segment{w_offset, x_offset} : Segment{x_offset, w_offset};
-    }
-    if (count > 0) flush(stretch.end);
-  }
-  if (epilogue != &call.later) flush(stretch.end);
-  if (stretch.partial < 0) box->end(out, buffer, call.beta);
+  });
 }
 
 void SparseApply::add_partial_sums(const Call& call, Int free_box) const {
@@ -275,10 +202,8 @@ void SparseApply::add_partial_sums(const Call& call, Int free_box) const {
 
 std::string SparseApply::describe() const {
   Int longest = 0;
-  for (std::size_t i = 1; i < stretches_.size(); ++i) {
-    longest = std::max(longest, stretches_[i].end - stretches_[i].first);
-  }
-  if (!stretches_.empty()) longest = std::max(longest, stretches_[0].end - stretches_[0].first);
+  for (const Stretch& stretch : stretches_)
+    longest = std::max(longest, stretch.end - stretch.first);
   const Int items = plan_.no_output ? 0 : grid_.result.count() * (Int(stretches_.size()) - 1);
   return plan_.describe_kernel() + "\nwork items: " + std::to_string(items) + " (of at most " +
          std::to_string(longest) + " of the " + std::to_string(index_->count()) + " stored blocks)";

@@ -23,9 +23,24 @@ class SparseApply : public Operation {
     Int partial;  // its buffer among the partial sums, or -1 if it is the whole row
     Int work_before;
   };
-  struct Call;
+  struct Call {
+    char *values, *x, *out;
+    char *partial_sums, *shared_x;
+    const double* gate;
+    Scalar beta;
+    Epilogue first, fresh, later;
+  };
+  // At the start of a thread's scratch.
+  struct Progress {
+    Int free_box;  // whose x is in the cache
+    Int x_pieces;  // that are
+    Int packs;     // numbers the boxes that are packed for one use
+  };
+  class StretchSum;
 
   void list_stretches();
+  void lay_out_scratch(const Views& views);
+  void pack_shared_x(const Call& call, int threads) const;
   const Box& box_of(Int shape, int row_kind, int column_kind) const {
     return boxes_[(shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
                   column_kind];
@@ -49,6 +64,7 @@ class SparseApply : public Operation {
   PackCache w_cache_, x_cache_;
   bool lists_blocks_ = false;  // whether segments follow from the index alone
   Int w_bytes_ = 0, c_bytes_ = 0, prefetch_bytes_ = 0;
+  Int shared_x_bytes_ = 0;  // for each free box; 0 if each thread packs what it needs
   Int partials_ = 0, buffer_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
 };
 

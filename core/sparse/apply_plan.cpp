@@ -70,7 +70,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
 
   // One kernel call sums this deep: with more, the pieces of x that it reads outgrow L1.
   const Int depth = vectors <= 4 ? 1024 : 128;
-  const Int per_call = std::clamp<Int>(depth / columns.tile, 1, 128);
+  const Int per_call = std::clamp<Int>(depth / columns.tile, 1, kMaxBlocksPerCall);
   const Int typical = std::clamp<Int>(Int(pieces / std::max(row_pieces, 1.0)), 1, per_call);
 
   ApplyPlan best;

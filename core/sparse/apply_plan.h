@@ -16,6 +16,8 @@ struct SparseProblem {
   Types types;
 };
 
+constexpr Int kMaxBlocksPerCall = 128;
+
 struct ApplyPlan : Plan {
   Int blocks_per_call = 1;  // the length of the kernel's segment list
   bool keeps_x = false;     // whether packed pieces of x fit the cache, to serve every row

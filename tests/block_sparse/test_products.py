@@ -195,6 +195,22 @@ def test_bits_do_not_depend_on_threads(rng):
     assert len(results) == 1
 
 
+@pytest.mark.parametrize("columns", [32, 100, 200])
+@pytest.mark.parametrize("block", [(16, 16), (32, 32), (24, 300)])
+def test_threads_that_share_the_packed_operand_agree_with_one(rng, columns, block):
+    layout = tm.layouts.random((1500, 1450), 0.4, block=block, seed=1)
+    values = rng.integers(-2, 3, (layout.nblocks, *block)).astype(np.float32)
+    w = tm.BlockSparse(layout, values)
+    x = rng.integers(-2, 3, (1450, columns)).astype(np.float16)  # converted, so always packed
+    expected, original = w.to_dense() @ x.astype(np.float32), tm.get_num_threads()
+    try:
+        for threads in 8, 1, 3:
+            tm.set_num_threads(threads)
+            assert_same(w @ x, expected)
+    finally:
+        tm.set_num_threads(original)
+
+
 def test_steps_of_a_graph(rng):
     w, dense = random_matrix(rng)
     x, y = integers(rng, (9, 21)), np.zeros((9, 21))

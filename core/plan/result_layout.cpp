@@ -1,0 +1,78 @@
+#include "plan/result_layout.h"
+
+#include <cstdlib>
+
+#include "plan/boxes.h"
+#include "plan/choices.h"
+#include "plan/planner.h"
+
+namespace tilemul {
+
+void lay_out_fastest(Contraction& contraction, const Isa& target) {
+  const Tensor& result = contraction.tensors[C];
+  const int rank = result.labels.size();
+  Ints c_order;
+  for (int i = 0; i < rank; ++i) c_order.push_back(i);
+  contraction.lay_out_result(c_order);
+  const Problem plain = contraction.problem();
+  // Writing C is a small part of a long sum, and less of a short product than choosing would be.
+  if (rank < 2 || plain.terms() < 16384 || plain.extent_of(Role::k) > 2048) return;
+
+  Ints strides[2];  // of the result's axes in A and B
+  for (int operand : {A, B}) {
+    const Tensor& tensor = contraction.tensors[operand];
+    for (Int label : result.labels) {
+      Int stride = 0;
+      for (int i = 0; i < tensor.labels.size(); ++i) {
+        if (tensor.labels[i] == label && tensor.shape[i] > 1) stride += tensor.strides[i];
+      }
+      strides[operand].push_back(std::abs(stride));
+    }
+  }
+
+  // Caches matter only for a result that outgrows them.
+  const bool is_large =
+      plain.terms() / static_cast<double>(plain.extent_of(Role::k)) * size_of(plain.types.result) >
+      2.0 * static_cast<double>(target.l2_bytes);
+  const auto estimate = [&](const Problem& problem) {
+    if (is_large) return rough_cycles(problem, target);
+    double least = 1e300;
+    for (const Plan& choice : lane_choices(problem, target))
+      least = std::min(least, unblocked_cycles(choice));
+    return least;
+  };
+
+  // Each rival moves the lanes of one operand innermost, in that operand's order.
+  Ints tried[5] = {c_order}, best_order = c_order;
+  int tried_count = 1;
+  double best = -1;
+  for (int operand : {A, B}) {
+    for (bool shared : {false, true}) {
+      Ints inner;
+      for (int i = 0; i < rank; ++i) {
+        if (strides[operand][i] && (strides[1 - operand][i] != 0) == shared) inner.push_back(i);
+      }
+      inner.sort_by([&](Int i) { return strides[operand][int(i)]; });
+      Int count = 1;
+      for (int i = 0; i < inner.size(); ++i) {
+        if (count >= 2048) inner.truncate(i);
+        if (count < 2048) count *= result.shape[int(inner[i])];
+      }
+      Ints order;
+      for (int i = 0; i < rank; ++i) {
+        if (!inner.contains(i)) order.push_back(i);
+      }
+      for (int i = inner.size() - 1; i >= 0; --i) order.push_back(inner[i]);
+      if (std::find(tried, tried + tried_count, order) != tried + tried_count) continue;
+      tried[tried_count++] = order;
+
+      if (best < 0) best = 0.95 * estimate(plain);
+      contraction.lay_out_result(order);
+      const double cycles = estimate(contraction.problem());
+      if (cycles < best) best = cycles, best_order = order;
+    }
+  }
+  contraction.lay_out_result(best_order);
+}
+
+}  // namespace tilemul
