@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "plan/cost.h"
-
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -33,6 +32,9 @@ void cut(Plan& plan, int index, Int count) {
   Axis& axis = plan.axes[index];
   const Int even = ceil_div(axis.extent, count), unit = granule(plan, index);
   axis.tile = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
+  // Kernels come in every height, so rows need not leave a sliver.
+  const Int rest = axis.extent - axis.tile;
+  if (axis.role == Role::m && rest > 0 && 4 * rest < axis.tile) axis.tile = even;
 }
 
 void limit_ragged_axes(Plan& plan) {

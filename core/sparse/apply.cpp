@@ -101,7 +101,7 @@ void SparseApply::list_stretches() {
   Int work = 0;
   for (Int row = 0; row < rows_.blocks(); ++row) {
     const Int first = stored_.starts[row], count = stored_.starts[row + 1] - first;
-    const Int parts = count > 2 * longest ? ceil_div(count, longest) : 1;
+    const Int parts = count - longest > longest / 2 ? ceil_div(count, longest) : 1;
     for (Int piece = 0; piece < rows_.per_block && rows_.kind(row, piece) >= 0; ++piece) {
       if (parts > 1) cut_rows_.push_back(static_cast<Int>(stretches_.size()));
       for (Int part = 0; part < parts; ++part) {
