@@ -237,6 +237,8 @@ double total_cycles(const Plan& plan) {
     const double stored_box = footprint.bytes / distinct;
     double fetch = footprint.bytes * fetch_cycles(plan, all_bytes, run, at_once) *
                    (operand == C ? 1 + 0.093 : 1);
+    // With few boxes of rows, threads are likely to take one each, and each then reads all of B.
+    if (operand == B && row_boxes > 1) fetch *= 1 + 0.5 / row_boxes;
     fetch += (visits - distinct) *
              (cached ? packed_box * 0.02 * misses(revisited, l2)
                      : stored_box * 0.52 * fetch_cycles(plan, revisited, run, at_once));
