@@ -34,7 +34,7 @@ void cut(Plan& plan, int index, Int count) {
   axis.tile = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
   // Kernels come in every height, so rows need not leave a sliver.
   const Int rest = axis.extent - axis.tile;
-  if (axis.role == Role::m && rest > 0 && 4 * rest < axis.tile) axis.tile = even;
+  if (axis.role == Role::m && rest > 0 && 3 * rest <= axis.tile) axis.tile = even;
 }
 
 void limit_ragged_axes(Plan& plan) {
