@@ -45,7 +45,8 @@ Int streams(const Plan& plan, int operand, const BoxShape& box, const Footprint&
       plan.kernel == Kernel::dot && box.lanes * plan.element_bytes() >= 512;
   if (operand != C && step >= 0 && !reads_long_runs &&
       std::abs(plan.axes[step].stride[operand]) > 256)
-    return std::min(box.depth, pages);
+    // Cutting the sum finer than eight streams gains nothing: fewer leave bandwidth unused.
+    return std::min(std::max(box.depth, std::min<Int>(plan.extent_of(Role::k), 8)), pages);
   return std::min<Int>(operand == B ? 1 : std::min<Int>(plan.tile_rows, box.rows), pages);
 }
 
