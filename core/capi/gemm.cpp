@@ -58,7 +58,8 @@ class RecentPlans {
     auto found = std::find_if(entries_.begin(), entries_.end(),
                               [&](const auto& entry) { return entry && entry->gemm == gemm; });
     if (found == entries_.end()) {
-      *--found = std::unique_ptr<Entry>(new Entry{gemm, plan_of(contraction_of(gemm))});
+      found = entries_.begin() + (entries_.size() - 1);
+      *found = std::unique_ptr<Entry>(new Entry{gemm, plan_of(contraction_of(gemm))});
     }
     std::rotate(entries_.begin(), found, found + 1);
     return entries_[0]->plan;
