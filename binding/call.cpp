@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <optional>
 
 #include "run/program.h"
 #include "threads/pool.h"
@@ -20,17 +21,35 @@ using namespace nb::literals;
 // Below this, giving up the GIL costs more than it lets others do.
 constexpr double kBriefCycles = 3000;
 
-Scalar scalar_of(const char* name, nb::handle value, nb::handle dtype) {
-  if (PyLong_CheckExact(value.ptr())) {
+// Plain numbers that plainly fit. The rules, in Python, judge any other.
+std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
+  if (PyLong_Check(value)) {
     int overflow;
-    const long number = PyLong_AsLongAndOverflow(value.ptr(), &overflow);
-    if (number == 0 || number == 1) return number ? kOne : kZero;
-  } else if (PyFloat_CheckExact(value.ptr()) && !is_integer(format_of(dtype).type)) {
-    const double number = PyFloat_AS_DOUBLE(value.ptr());
-    if (std::abs(number) < 1e38) return {number, 0, 0};
+    const Int number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    const Scalar scalar{static_cast<double>(number), 0, number};
+    if (number == 0 || number == 1) return scalar;
+    const DType type = format_of(dtype).type;
+    const int bits = std::min(8 * size_of(type) - is_signed(type), 63);
+    const bool fits = (number >= 0 || is_signed(type)) && (number < 0 ? ~number : number) >> bits == 0;
+    if (!overflow && (fits || !is_integer(type))) return scalar;
+  } else if (PyFloat_Check(value) || PyComplex_Check(value)) {
+    const Py_complex number = PyComplex_AsCComplex(value);
+    const DType type = format_of(dtype).type;
+    const bool fits = std::abs(number.real) + std::abs(number.imag) < 1e38;
+    if (fits && !is_integer(type) && (number.imag == 0 || is_complex(type))) {
+      return Scalar{number.real, number.imag, 0};
+    }
+  } else if (PyArray_IsScalar(value, Number)) {
+    const nb::object item = nb::handle(value).attr("item")();
+    if (!PyArray_IsScalar(item.ptr(), Generic)) return plain_scalar(item.ptr(), dtype);
   }
+  return std::nullopt;
+}
+
+Scalar scalar_of(const char* name, nb::handle value, nb::handle dtype) {
+  if (const std::optional<Scalar> scalar = plain_scalar(value.ptr(), dtype)) return *scalar;
   const nb::object parts =
-      nb::module_::import_("tilemul._dtypes").attr("scalar_parts")(name, value, dtype);
+      nb::module_::import_("tilemul._rules._types").attr("scalar_parts")(name, value, dtype);
   return {nb::cast<double>(parts[0]), nb::cast<double>(parts[1]), nb::cast<Int>(parts[2])};
 }
 
@@ -87,16 +106,16 @@ Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
   Call program;
   std::vector<Step> steps;
   for (const auto& [call, reads, writes, alpha, beta, after] : tuples) {
-    steps.push_back({call->operation, reads, writes, scalar_of("alpha", alpha, call->scalar_dtype),
-                     scalar_of("beta", beta, call->scalar_dtype), after});
-    if (writes == inputs) program = *call;
+    steps.push_back({call->operation, reads, writes, scalar_of("alpha", alpha, call->result.scalar_dtype),
+                     scalar_of("beta", beta, call->result.scalar_dtype), after});
+    if (writes == inputs) program.result = call->result;
   }
   program.operation = std::make_shared<Program>(inputs, temporary_bytes, std::move(steps));
   return program;
 }
 
 void run_program(const Call& program, const nb::list& arrays) {
-  if (arrays.size() != std::size_t(program.operation->input_count) || program.dtype.is_valid()) {
+  if (arrays.size() != std::size_t(program.operation->input_count) || program.result.dtype.is_valid()) {
     throw nb::value_error("these are not the arrays of this program");
   }
   std::vector<char*> data;
@@ -106,39 +125,38 @@ void run_program(const Call& program, const nb::list& arrays) {
 
 }  // namespace
 
-nb::object Call::run(PyArrayObject* const* inputs, PyArrayObject* out, nb::handle alpha,
-                     nb::handle beta) const {
+nb::object run(const Operation& operation, const Result& result, const Passed& passed) {
   Arguments arguments{};
-  arguments.alpha = scalar_of("alpha", alpha, scalar_dtype);
-  arguments.beta = scalar_of("beta", beta, scalar_dtype);
-  if (!out && !is_zero(arguments.beta)) {
+  arguments.alpha = scalar_of("alpha", passed.alpha, result.scalar_dtype);
+  arguments.beta = scalar_of("beta", passed.beta, result.scalar_dtype);
+  if (!passed.out && !is_zero(arguments.beta)) {
     throw nb::value_error("beta scales what out holds, so a non-zero beta needs out");
   }
-  Buffer<char*, 16> data(operation->input_count);
-  for (int i = 0; i < operation->input_count; ++i) data.data()[i] = PyArray_BYTES(inputs[i]);
+  Buffer<char*, 16> data(passed.count);
+  for (std::size_t i = 0; i < passed.count; ++i) data[i] = passed.inputs[i].data;
   arguments.inputs = data.data();
-
-  nb::object result = nb::borrow(reinterpret_cast<PyObject*>(out));
-  if (!out) {
-    static_assert(sizeof(npy_intp) == sizeof(Int));
-    result = checked(PyArray_NewFromDescr(
-        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(dtype.inc_ref().ptr()), shape.size(),
-        reinterpret_cast<const npy_intp*>(shape.begin()),
-        reinterpret_cast<const npy_intp*>(strides.begin()), nullptr, 0, nullptr));
+  if (passed.out) {
+    arguments.out = passed.out->data;
+    execute(operation, arguments);
+    return nb::borrow(passed.out->object);
   }
-  PyArrayObject* const array = reinterpret_cast<PyArrayObject*>(result.ptr());
-  arguments.out = PyArray_BYTES(array);
-  execute(*operation, arguments);
-  if (out || !shape.empty() || !unwraps_scalar) return result;
-  return checked(PyArray_ToScalar(arguments.out, array));
+  nb::object fresh = passed.front.allocate(result, arguments.out);
+  execute(operation, arguments);
+  return passed.front.deliver(std::move(fresh), result);
+}
+
+Result result_like(nb::handle geometry, nb::handle scalar_dtype) {
+  const nb::object dtype = geometry.attr("dtype");
+  return {ints_of(geometry.attr("shape")), ints_of(geometry.attr("strides")), dtype,
+          format_of(dtype).type, nb::borrow(scalar_dtype)};
 }
 
 void bind_calls(nb::module_& module) {
   nb::class_<Call>(module, "Call")
-      .def_prop_ro("shape", [](const Call& call) { return tuple_of(call.shape); })
-      .def_prop_ro("strides", [](const Call& call) { return tuple_of(call.strides); })
-      .def_prop_ro("dtype", [](const Call& call) { return call.dtype; })
-      .def_rw("unwraps_scalar", &Call::unwraps_scalar)
+      .def_prop_ro("shape", [](const Call& call) { return tuple_of(call.result.shape); })
+      .def_prop_ro("strides", [](const Call& call) { return tuple_of(call.result.strides); })
+      .def_prop_ro("dtype", [](const Call& call) { return call.result.dtype; })
+      .def_rw("form", &Call::form)
       .def_prop_ro("flops", [](const Call& call) { return call.operation->flops; })
       .def_prop_ro("cycles", [](const Call& call) { return call.operation->cycles; })
       .def_prop_ro("scratch_bytes", [](const Call& call) { return call.operation->scratch_bytes; })
@@ -151,7 +169,6 @@ void bind_calls(nb::module_& module) {
       });
   module.def("program", make_program, "inputs"_a, "temporary_bytes"_a, "steps"_a);
   module.def("run_program", run_program, "program"_a, "arrays"_a);
-  module.attr("CallCache") = make_call_cache_type();
 }
 
 }  // namespace tilemul

@@ -1,35 +1,29 @@
-// An operation as Python sees it, and how to run it on arrays.
+// An operation as Python sees it, and how to run it on arrays or tensors.
 #pragma once
 
-#include "numpy_api.h"
+#include "front.h"
 #include "run/operation.h"
 
 namespace tilemul {
 
 struct Call {
   SharedOperation operation;
-  Ints shape, strides;         // of the result
-  nb::object dtype;            // of the result
-  nb::object scalar_dtype;     // what alpha and beta must fit
-  bool unwraps_scalar = true;  // a result of rank 0 becomes a NumPy scalar
-
-  // The arrays must be like those it was planned for. `out` may be null.
-  nb::object run(PyArrayObject* const* inputs, PyArrayObject* out, nb::handle alpha,
-                 nb::handle beta) const;
+  Result result;
+  nb::object form = nb::none();  // a Form, if other sizes of its operands need no new look from Python
 };
 
-// Room for `count` things, on the stack if they are few.
-template <class T, std::size_t Few>
-class Buffer {
- public:
-  explicit Buffer(std::size_t count) : many_(count > Few ? new T[count] : nullptr) {}
-  T* data() { return many_ ? many_.get() : few_; }
-
- private:
-  T few_[Few];
-  std::unique_ptr<T[]> many_;
+// What a caller passes. The operands must be like those that the operation was planned for.
+struct Passed {
+  const Front& front;
+  const Operand* inputs;
+  std::size_t count;
+  const Operand* out;  // or null
+  nb::handle alpha, beta;
 };
 
-nb::object make_call_cache_type();
+nb::object run(const Operation& operation, const Result& result, const Passed& passed);
+
+// The result that has this geometry, of an array or of anything else with its attributes.
+Result result_like(nb::handle geometry, nb::handle scalar_dtype);
 
 }  // namespace tilemul

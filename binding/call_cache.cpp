@@ -1,165 +1,231 @@
-// The way into every product: cache(out, alpha, beta, options, *operands).
+// The way into every product: cache.arrays(out, alpha, beta, options, *operands), and likewise for
+// tensors. Written on CPython's own interface: 100 ns matter here.
 //
-// It remembers what describe(options, out, *operands) returned for these options and these dtypes,
-// shapes and strides, so that a repeated call runs no Python. That is a Call, or else a function
-// (out, alpha, beta, *operands). Written on CPython's own interface: 100 ns matter here.
-#include <cstring>
-#include <unordered_map>
-#include <vector>
-
-#include "call.h"
-#include "threads/pool.h"
+// The options are a tuple, and options[0](options, out, *operands) applies the rules. It returns a
+// Call, or else a function of (out, alpha, beta, *operands). The cache keeps that for these options,
+// types, shapes and strides, so that a repeated call runs no Python. If the Call has a Form, calls
+// of other sizes run none either.
+#include "base/cache.h"
+#include "overlap.h"
+#include "pair.h"
+#include "plan/planner.h"
+#include "plan/rule.h"
+#include "run/product.h"
+#include "tensors.h"
 
 namespace tilemul {
 namespace {
 
-constexpr std::size_t kMaxEntries = 4096;
-constexpr Int kMaxBytes = 32 << 20;
+constexpr std::size_t kLeadingArguments = 4;
 
-struct Entry {
-  std::vector<Int> key;
-  nb::object options, described;
-  const Call* call;  // within `described`, or null
+struct Known {
+  nb::object options, value;
+  const void* native = nullptr;  // the Call or the Form within `value`, unless that is a function
 };
 
 struct CallCache {
-  PyObject_HEAD vectorcallfunc vectorcall;
-  PyObject* describe;
-  std::unordered_map<std::uint64_t, Entry>* entries;
-  Int bytes;
+  PyObject_HEAD Cache<Known>* entries;
   std::uint64_t epoch;
 };
 
 std::uint64_t current_epoch = 0;  // caches from an earlier one are stale
+PyObject* needs_gradient_mark = nullptr;
 
-void empty(CallCache& cache) {
-  const auto old = std::move(*cache.entries);  // destructors may run Python, and so call back
-  cache.entries->clear();
-  cache.bytes = 0, cache.epoch = current_epoch;
-}
-
-Int* append_key(Int* key, PyArrayObject* array) {
-  const PyArray_Descr* dtype = PyArray_DESCR(array);
-  const int rank = PyArray_NDIM(array);
-  *key++ = Int{dtype->type_num} << 16 | dtype->byteorder << 8 | rank;
-  for (int i = 0; i < rank; ++i) *key++ = PyArray_DIM(array, i), *key++ = PyArray_STRIDE(array, i);
-  return key;
-}
-
-std::pair<const char*, const char*> span_of(PyArrayObject* array) {
-  const char *low = PyArray_BYTES(array), *high = low + PyArray_ITEMSIZE(array);
-  for (int i = 0; i < PyArray_NDIM(array); ++i) {
-    if (PyArray_DIM(array, i) == 0) return {nullptr, nullptr};
-    const npy_intp reach = PyArray_STRIDE(array, i) * (PyArray_DIM(array, i) - 1);
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
-}
-
-bool overlaps(PyArrayObject* out, PyArrayObject* const* inputs, std::size_t count) {
-  const auto python = [](const char* name, auto... arrays) {
-    const nb::object function = nb::module_::import_("tilemul._overlap").attr(name);
-    return nb::cast<bool>(function(nb::handle(reinterpret_cast<PyObject*>(arrays))...));
-  };
-  const auto [low, high] = span_of(out);
-  for (std::size_t i = 0; i < count; ++i) {
-    const auto [other_low, other_high] = span_of(inputs[i]);
-    if (low < other_high && other_low < high && python("overlap", out, inputs[i])) return true;
-  }
-  if (PyArray_IS_C_CONTIGUOUS(out) || PyArray_IS_F_CONTIGUOUS(out)) return false;
-  return python("overlaps_itself", out);
-}
-
-nb::object dispatch(CallCache& cache, PyObject* const* args, PyArrayObject* out,
-                    PyArrayObject* const* inputs, std::size_t count) {
-  std::size_t words = 2 + (out ? 1 + 2 * PyArray_NDIM(out) : 0);
-  for (std::size_t i = 0; i < count; ++i) words += 1 + 2 * PyArray_NDIM(inputs[i]);
-  Buffer<Int, 128> key(words);
-  Int* end = key.data();
-  *end++ = available_threads(), *end++ = static_cast<Int>(count);
-  for (std::size_t i = 0; i < count; ++i) end = append_key(end, inputs[i]);
-  if (out) append_key(end, out);
-
-  PyObject* const options = args[3];
-  const Py_hash_t options_hash = PyObject_Hash(options);
-  const bool can_cache = options_hash != -1;
-  if (!can_cache) PyErr_Clear();  // describing them names the option that is wrong
-  std::uint64_t hash = options_hash;
-  for (std::size_t i = 0; i < words; ++i)
-    hash = ((hash << 7 | hash >> 57) ^ key.data()[i]) * 0x9e3779b97f4a7c15u;
-
-  if (cache.epoch != current_epoch) empty(cache);
-  nb::object described;
-  const Call* call = nullptr;
-  if (const auto found = cache.entries->find(hash); can_cache && found != cache.entries->end()) {
-    const Entry& entry = found->second;
-    if (entry.key.size() == words && std::memcmp(entry.key.data(), key.data(), words * 8) == 0) {
-      described = entry.described, call = entry.call;
-      const nb::object known = entry.options;  // comparing may run Python, which may evict it
-      const int is_same = PyObject_RichCompareBool(known.ptr(), options, Py_EQ);
-      if (is_same < 0) throw nb::python_error();
-      if (!is_same) described.reset();
+// Whether the operand is gapless in C order, and in Fortran order, as two bits.
+Int orders_of(const Operand& operand) {
+  if (operand.shape.contains(0)) return 3;
+  const int rank = operand.shape.size();
+  Int bits = 0;
+  for (bool is_fortran : {false, true}) {
+    Int bytes = operand.item_bytes;
+    bool is_gapless = true;
+    for (int j = 0; j < rank; ++j) {
+      const int i = is_fortran ? j : rank - 1 - j;
+      is_gapless &= operand.shape[i] == 1 || operand.strides[i] == bytes;
+      bytes *= operand.shape[i];
     }
+    bits |= is_gapless << is_fortran;
+  }
+  return bits;
+}
+
+// One call on its way through the cache.
+class Lookup {
+ public:
+  Lookup(CallCache& cache, PyObject* options, const Passed& passed)
+      : entries_(*cache.entries), options_(options), options_hash_(PyObject_Hash(options)), passed_(passed) {
+    if (options_hash_ == -1) PyErr_Clear();  // the rules will name the option that is wrong
+    if (cache.epoch != current_epoch) cache.epoch = current_epoch, entries_.clear();
   }
 
-  Buffer<PyObject*, 16> buffer(count + 3);
-  PyObject** const forwarded = buffer.data();
-  PyObject* const out_object = out ? reinterpret_cast<PyObject*>(out) : Py_None;
-  std::memcpy(forwarded + 3, inputs, count * sizeof(PyObject*));
-  if (!described.is_valid()) {
-    forwarded[1] = options, forwarded[2] = out_object;
-    described = checked(PyObject_Vectorcall(cache.describe, forwarded + 1, count + 2, nullptr));
-    call = nb::isinstance<Call>(described) ? nb::inst_ptr<Call>(described) : nullptr;
-    if (call && std::size_t(call->operation->input_count) != count) {
+  nb::object run() {
+    sign(exact_, available_threads(), [&](const Operand& operand) {
+      for (int i = 0; i < operand.shape.size(); ++i) exact_.add(operand.shape[i]), exact_.add(operand.strides[i]);
+    });
+    if (const Known known = find(exact_); known.value.is_valid()) return run_known(known);
+
+    age_ = entries_.note_miss(exact_);
+    Signature of_any_size;
+    sign(of_any_size, 0, [&](const Operand& operand) { of_any_size.add(orders_of(operand)); });
+    const Known form = find(of_any_size);
+    if (form.native) {
+      Result result;
+      const Form& rules = *static_cast<const Form*>(form.native);
+      if (const auto problem = rules.problem_of(passed_, result)) return plan_and_run(*problem, rules.factors(), result);
+    }
+
+    const Known described = describe();
+    const auto* const call = static_cast<const Call*>(described.native);
+    if (call && !form.native && !call->form.is_none()) {
+      keep(of_any_size, {described.options, call->form, &nb::cast<const Form&>(call->form)}, sizeof(Form));
+    }
+    keep(exact_, described, call ? sizeof(Call) + call->operation->table_bytes : kFunctionBytes);
+    return run_known(described);
+  }
+
+ private:
+  static constexpr Int kFunctionBytes = 4096;  // a guess at what its closure holds
+
+  template <class AddSizes>
+  void sign(Signature& signature, Int threads, AddSizes add_sizes) const {
+    signature.add(options_hash_);
+    signature.add(threads << 32 | Int(passed_.count) << 1 | (passed_.out != nullptr));
+    const auto add = [&](const Operand& operand) {
+      signature.add(operand.type * 256 + operand.shape.size());
+      add_sizes(operand);
+    };
+    std::for_each(passed_.inputs, passed_.inputs + passed_.count, add);
+    if (passed_.out) add(*passed_.out);
+  }
+
+  // Options that only hash alike, as -1 and -2 do, lengthen the signature until it is their own.
+  Known find(Signature& signature) const {
+    for (; options_hash_ != -1; signature.add(0)) {
+      const Known* const found = entries_.find(signature);
+      if (!found) break;
+      Known known = *found;  // comparing may run Python, which may evict it
+      const int is_same = PyObject_RichCompareBool(known.options.ptr(), options_, Py_EQ);
+      if (is_same < 0) throw nb::python_error();
+      if (is_same) return known;
+    }
+    return {};
+  }
+
+  void keep(const Signature& signature, Known known, Int bytes) {
+    if (options_hash_ != -1) entries_.insert(signature, std::move(known), bytes, age_ != Cache<Known>::kNever);
+  }
+
+  nb::object plan_and_run(const Problem& problem, int factors, const Result& result) {
+    const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
+    if (by_rule && !Cache<Known>::recurs_soon(age_)) {
+      return tilemul::run(Product(*by_rule, available_threads(), factors), result, passed_);
+    }
+    const auto product = std::make_shared<Product>(by_rule ? *by_rule : best_plan(problem, isa()), available_threads(), factors);
+    const nb::object call = nb::cast(Call{product, result});
+    keep(exact_, {nb::borrow(options_), call, nb::inst_ptr<Call>(call)}, sizeof(Call) + product->table_bytes);
+    return tilemul::run(*product, result, passed_);
+  }
+
+  // Calls function(*leading, *operands).
+  nb::object call_python(PyObject* function, std::initializer_list<PyObject*> leading) const {
+    Buffer<PyObject*, 16> arguments(leading.size() + passed_.count);
+    PyObject** end = std::copy(leading.begin(), leading.end(), arguments.data());
+    for (std::size_t i = 0; i < passed_.count; ++i) *end++ = passed_.inputs[i].object;
+    return checked(PyObject_Vectorcall(function, arguments.data(), end - arguments.data(), nullptr));
+  }
+
+  PyObject* out() const { return passed_.out ? passed_.out->object : Py_None; }
+
+  Known describe() const {
+    if (!PyTuple_Check(options_) || PyTuple_GET_SIZE(options_) == 0) {
+      throw nb::type_error("the options must be a tuple that starts with a function");
+    }
+    Known known{nb::borrow(options_), call_python(PyTuple_GET_ITEM(options_, 0), {options_, out()})};
+    if (!nb::isinstance<Call>(known.value)) return known;
+    const Call* const call = nb::inst_ptr<Call>(known.value);
+    if (std::size_t(call->operation->input_count) != passed_.count) {
       throw nb::value_error("the call was planned for another number of operands");
     }
-    if (cache.entries->size() >= kMaxEntries || cache.bytes > kMaxBytes) empty(cache);
-    if (can_cache) {
-      Entry entry{{key.data(), key.data() + words}, nb::borrow(options), described, call};
-      std::swap((*cache.entries)[hash], entry);
-      cache.bytes += words * 8 + (call ? sizeof(Call) + call->operation->table_bytes : 0);
-    }
+    known.native = call;
+    return known;
   }
-  if (call) return call->run(inputs, out, args[1], args[2]);
-  forwarded[0] = out_object, forwarded[1] = args[1], forwarded[2] = args[2];
-  return checked(PyObject_Vectorcall(described.ptr(), forwarded, count + 3, nullptr));
+
+  nb::object run_known(const Known& known) const {
+    const auto* const call = static_cast<const Call*>(known.native);
+    if (call) return tilemul::run(*call->operation, call->result, passed_);
+    return call_python(known.value.ptr(), {out(), passed_.alpha.ptr(), passed_.beta.ptr()});
+  }
+
+  Cache<Known>& entries_;
+  PyObject* const options_;
+  const Py_hash_t options_hash_;
+  const Passed& passed_;
+  Signature exact_;
+  Int age_ = 0;
+};
+
+bool overlaps_itself(const Operand& operand) {
+  return tilemul::overlaps_itself(operand.shape, operand.strides, operand.item_bytes);
 }
 
-nb::object call_through(CallCache& cache, PyObject* const* args, std::size_t arg_count) {
-  if (arg_count < 4) throw nb::type_error("expected out, alpha, beta, options and operands");
-  const std::size_t count = arg_count - 4;
-  Buffer<PyArrayObject*, 16> buffer(count);
-  PyArrayObject** const inputs = buffer.data();
-  std::vector<nb::object> converted;
-  for (std::size_t i = 0; i < count; ++i) {
-    PyObject* operand = args[4 + i];
-    if (!PyArray_CheckExact(operand)) {
-      operand =
-          converted.emplace_back(checked(PyArray_FROM_OF(operand, NPY_ARRAY_ENSUREARRAY))).ptr();
-    }
-    inputs[i] = reinterpret_cast<PyArrayObject*>(operand);
+// Where `out` overlaps an operand or itself, the product goes by way of a copy of it.
+nb::object run_safely(CallCache& cache, PyObject* options, const Passed& passed) {
+  const Operand* const out = passed.out;
+  const auto overlaps_out = [&](const Operand& input) {
+    return !are_disjoint(*out, input) && passed.front.may_overlap(*out, input);
+  };
+  if (!out || !(overlaps_itself(*out) || std::any_of(passed.inputs, passed.inputs + passed.count, overlaps_out))) {
+    return Lookup(cache, options, passed).run();
   }
-  if (args[0] == Py_None) return dispatch(cache, args, nullptr, inputs, count);
-
-  if (!PyArray_Check(args[0])) {
-    throw nb::type_error(
-        (std::string("out must be a NumPy array, not ") + Py_TYPE(args[0])->tp_name).c_str());
-  }
-  PyArrayObject* const out = as_array(args[0]);
-  if (!PyArray_ISWRITEABLE(out)) throw nb::value_error("out is read-only");
-  if (!overlaps(out, inputs, count)) return dispatch(cache, args, out, inputs, count);
-
-  const nb::object copy = checked(PyArray_NewCopy(out, NPY_KEEPORDER));
-  dispatch(cache, args, as_array(copy), inputs, count);
-  if (PyArray_CopyInto(out, as_array(copy)) < 0) throw nb::python_error();
-  return nb::borrow(args[0]);
+  const nb::object copy = passed.front.copy(out->object);
+  Operand separate;
+  passed.front.read_out(copy.ptr(), separate);
+  Passed detour = passed;
+  detour.out = &separate;
+  Lookup(cache, options, detour).run();
+  passed.front.assign(out->object, copy.ptr());
+  return nb::borrow(out->object);
 }
 
-PyObject* vectorcall(PyObject* self, PyObject* const* args, std::size_t flags, PyObject*) {
+nb::object through(const Front& front, CallCache& cache, PyObject* const* args, std::size_t count) {
+  Buffer<Operand, 3> inputs(count);
+  Buffer<nb::object, 3> converted(count);
+  for (std::size_t i = 0; i < count; ++i) front.read(args[kLeadingArguments + i], inputs[i], converted[i]);
+  Operand out;
+  if (args[0] != Py_None) front.read_out(args[0], out);
+  return run_safely(cache, args[3], {front, inputs.data(), count, args[0] == Py_None ? nullptr : &out, args[1], args[2]});
+}
+
+nb::object on_arrays(CallCache& cache, PyObject* const* args, std::size_t count) {
+  return through(array_front(), cache, args, count);
+}
+
+// For an operator's kernel, which PyTorch has already dispatched to.
+nb::object on_tensors(CallCache& cache, PyObject* const* args, std::size_t count) {
+  const OnTorchThreads borrowed;
+  return through(tensor_front(), cache, args, count);
+}
+
+// Past the dispatcher. It returns None if the call needs an operator, and a mark if only autograd.
+nb::object on_plain_tensors(CallCache& cache, PyObject* const* args, std::size_t count) {
+  if (is_watched()) return nb::none();
+  const bool has_out = args[0] != Py_None;
+  Buffer<Operand, 4> operands(count + 1);
+  for (std::size_t i = 0; i < count + has_out; ++i) {
+    if (!read_plain_tensor(i < count ? args[kLeadingArguments + i] : args[0], operands[i])) return nb::none();
+  }
+  if (has_out && overlaps_itself(operands[count])) return nb::none();
+  if (needs_gradient(operands.data(), count + has_out)) return has_out ? nb::none() : nb::borrow(needs_gradient_mark);
+  const OnTorchThreads borrowed;
+  return run_safely(cache, args[3],
+                    {tensor_front(), operands.data(), count, has_out ? &operands[count] : nullptr, args[1], args[2]});
+}
+
+template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
+PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   try {
-    return call_through(*reinterpret_cast<CallCache*>(self), args, PyVectorcall_NARGS(flags))
-        .release()
-        .ptr();
+    if (std::size_t(count) < kLeadingArguments) throw nb::type_error("expected out, alpha, beta, options and operands");
+    return Way(*reinterpret_cast<CallCache*>(self), args, count - kLeadingArguments).release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const nb::builtin_exception& error) {
@@ -173,48 +239,45 @@ PyObject* vectorcall(PyObject* self, PyObject* const* args, std::size_t flags, P
   return nullptr;
 }
 
+template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
+PyMethodDef method(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter<Way>)), METH_FASTCALL, nullptr};
+}
+
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
-  PyObject* describe;
-  if (!PyArg_ParseTuple(args, "O", &describe)) return nullptr;
+  long long budget;
+  if (!PyArg_ParseTuple(args, "L", &budget)) return nullptr;
   auto* cache = reinterpret_cast<CallCache*>(type->tp_alloc(type, 0));
   if (!cache) return nullptr;
-  cache->vectorcall = vectorcall;
-  cache->describe = Py_NewRef(describe);
-  cache->entries = new (std::nothrow) std::unordered_map<std::uint64_t, Entry>;
+  cache->entries = new (std::nothrow) Cache<Known>(std::max<Int>(budget, 0));
   if (cache->entries) return reinterpret_cast<PyObject*>(cache);
   Py_DECREF(cache);
   return PyErr_NoMemory();
 }
 
 void destroy(PyObject* self) {
-  auto* cache = reinterpret_cast<CallCache*>(self);
-  delete cache->entries;
-  Py_XDECREF(cache->describe);
+  delete reinterpret_cast<CallCache*>(self)->entries;
   Py_TYPE(self)->tp_free(self);
-}
-
-PyObject* forget_all(PyObject*, PyObject*) {
-  ++current_epoch;
-  Py_RETURN_NONE;
 }
 
 }  // namespace
 
-nb::object make_call_cache_type() {
-  static PyMethodDef methods[] = {{"forget_all", forget_all, METH_NOARGS | METH_STATIC, nullptr},
-                                  {}};
+void bind_call_cache(nb::module_& module) {
+  static PyMethodDef methods[] = {method<on_arrays>("arrays"), method<on_tensors>("tensors"),
+                                  method<on_plain_tensors>("plain_tensors"), {}};
   static PyTypeObject type{};
   Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
   type.tp_name = "tilemul._native.CallCache";
   type.tp_basicsize = sizeof(CallCache);
-  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(CallCache, vectorcall);
-  type.tp_call = PyVectorcall_Call;
+  type.tp_flags = Py_TPFLAGS_DEFAULT;
   type.tp_new = create;
   type.tp_dealloc = destroy;
   type.tp_methods = methods;
   if (PyType_Ready(&type) < 0) throw nb::python_error();
-  return nb::borrow(reinterpret_cast<PyObject*>(&type));
+  module.attr("CallCache") = nb::handle(reinterpret_cast<PyObject*>(&type));
+  needs_gradient_mark = nb::module_::import_("builtins").attr("object")().release().ptr();
+  module.attr("NEEDS_GRADIENT") = nb::handle(needs_gradient_mark);
+  module.def("forget_calls", [] { ++current_epoch; });
 }
 
 }  // namespace tilemul

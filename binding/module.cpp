@@ -4,30 +4,36 @@
 
 #include "kernels/kernels.h"
 #include "numpy_api.h"
+#include "overlap.h"
 #include "run/probes.h"
 #include "threads/cpus.h"
 #include "threads/pool.h"
+#include "tilemul.h"
 
 NB_MODULE(_native, module) {
   using namespace tilemul;
   using namespace nb::literals;
   if (_import_array() < 0) throw nb::python_error();
   nb::set_leak_warnings(false);  // caches live until the process ends
+  module.attr("version") = tilemul_version();
   module.attr("isa") = isa().name;
   module.attr("vector_bytes") = isa().vector_bytes;
   bind_calls(module);
-  bind_dense(module);
+  bind_call_cache(module);
+  bind_pairs(module);
   bind_sparse(module);
+  bind_tensors(module);
 
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);
   module.def("cgroup_cpus", cgroup_cpus, "root"_a);
+  module.def("limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); }, "threads"_a);
   module.def(
-      "borrow_openmp",
-      [](std::uintptr_t team, int threads) {
-        return borrow_openmp(reinterpret_cast<OpenMpParallel>(team), threads);
+      "overlaps_itself",
+      [](nb::handle shape, nb::handle strides, Int item_bytes) {
+        return overlaps_itself(ints_of(shape), ints_of(strides), item_bytes);
       },
-      "team"_a, "threads"_a);
+      "shape"_a, "strides"_a, "item_bytes"_a);
   module.def(
       "peak_flops",
       [](const std::string& type) {

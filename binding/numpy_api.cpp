@@ -6,7 +6,7 @@ namespace tilemul {
 
 Format format_of(PyArray_Descr* dtype) {
   const bool swapped = !PyArray_ISNBO(dtype->byteorder);
-  if (std::strcmp(dtype->typeobj->tp_name, "ml_dtypes.bfloat16") == 0) {
+  if (dtype->type_num >= NPY_USERDEF && std::strcmp(dtype->typeobj->tp_name, "ml_dtypes.bfloat16") == 0) {
     return {DType::bfloat16, swapped};
   }
   for (int i = 0; i < kDTypes && dtype->type_num < NPY_USERDEF; ++i) {
@@ -31,12 +31,6 @@ Ints ints_of(nb::handle sequence) {
     values.push_back(nb::cast<Int>(item));
   }
   return values;
-}
-
-Ints ints_of(const npy_intp* values, int count) {
-  Ints list;
-  for (int i = 0; i < count; ++i) list.push_back(values[i]);
-  return list;
 }
 
 nb::tuple tuple_of(const Ints& values) {

@@ -31,11 +31,12 @@ inline nb::object checked(PyObject* result) {
 Format format_of(PyArray_Descr* dtype);
 Format format_of(nb::handle dtype);
 Ints ints_of(nb::handle sequence);
-Ints ints_of(const npy_intp* values, int count);
 nb::tuple tuple_of(const Ints& values);
 
 void bind_calls(nb::module_& module);
-void bind_dense(nb::module_& module);
+void bind_call_cache(nb::module_& module);
+void bind_pairs(nb::module_& module);
+void bind_tensors(nb::module_& module);
 void bind_sparse(nb::module_& module);
 
 }  // namespace tilemul

@@ -44,13 +44,8 @@ Format read_values(const BlockIndex& index, nb::handle values, Int (&strides)[3]
   return format_of(values.attr("dtype"));
 }
 
-Call call_of(SharedOperation operation, nb::handle out, nb::handle dtype) {
-  return {std::move(operation), ints_of(out.attr("shape")), ints_of(out.attr("strides")),
-          out.attr("dtype"), nb::borrow(dtype)};
-}
-
 Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle values, nb::handle x,
-                 int axis, nb::handle out, nb::handle dtype, bool gated) {
+                 int axis, nb::handle out, nb::handle dtype, bool gated, nb::handle bias) {
   SparseProblem problem;
   problem.transposed = transposed, problem.gated = gated, problem.axis = axis;
   problem.x_shape = ints_of(x.attr("shape"));
@@ -60,34 +55,38 @@ Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle value
                     format_of(x.attr("dtype")), format_of(out.attr("dtype"))},
                    format_of(dtype).type,
                    {conj, false}};
-  return call_of(std::make_shared<SparseApply>(self.index, problem), out, dtype);
+  if (!bias.is_none()) {
+    if (!(ints_of(bias.attr("shape")) == Ints{self.index->side(transposed).size})) {
+      throw nb::value_error("the bias must have one number for each output feature");
+    }
+    problem.types.bias = format_of(bias.attr("dtype")).type;
+    problem.bias_stride = ints_of(bias.attr("strides"))[0];
+  }
+  return {std::make_shared<SparseApply>(self.index, problem), result_like(out, dtype)};
 }
 
 Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, nb::handle dtype,
                   bool gated) {
   SampledProblem problem;
   problem.format = read_values(*self.index, out, problem.value_strides);
-  problem.result = format_of(dtype).type, problem.gated = gated;
+  problem.result = format_of(dtype).type, problem.gated = gated, problem.clears_overhang = true;
   for (std::size_t i = 0; i + 1 < operands.size(); i += 2) {
     SampledTerm& term = problem.terms.emplace_back();
     for (int operand : {A, B}) {
-      PyArrayObject* array = as_array(operands[i + operand]);
-      std::copy_n(PyArray_STRIDES(array), 2, term.strides[operand]);
-      term.formats[operand] = format_of(PyArray_DESCR(array));
-      term.depth = PyArray_DIM(array, 1 - operand);
+      const nb::object matrix = operands[i + operand];
+      std::copy_n(ints_of(matrix.attr("strides")).begin(), 2, term.strides[operand]);
+      term.formats[operand] = format_of(matrix.attr("dtype"));
+      term.depth = ints_of(matrix.attr("shape"))[1 - operand];
     }
   }
-  return call_of(std::make_shared<SampledProduct>(self.index, problem), out, dtype);
+  return {std::make_shared<SampledProduct>(self.index, problem), result_like(out, dtype)};
 }
 
-void norms_into(nb::handle x, Int block, bool l2, nb::handle out) {
-  PyArrayObject* array = as_array(x);
-  const npy_intp *shape = PyArray_DIMS(array), *strides = PyArray_STRIDES(array);
-  const DType type = format_of(PyArray_DESCR(array)).type;
-  char* const norms = PyArray_BYTES(as_array(out));
-  const nb::gil_scoped_release released;
-  block_norms(PyArray_BYTES(array), type, {shape[0], shape[1], shape[2]},
-              {strides[0], strides[1], strides[2]}, block, l2, norms);
+Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {
+  const Ints shape = ints_of(x.attr("shape")), strides = ints_of(x.attr("strides"));
+  if (shape.size() != 3) throw nb::value_error("block norms take an array of three axes");
+  return {std::make_shared<BlockNorms>(format_of(x.attr("dtype")), shape.begin(), strides.begin(), block, l2),
+          result_like(out, out.attr("dtype"))};
 }
 
 }  // namespace
@@ -96,9 +95,10 @@ void bind_sparse(nb::module_& module) {
   nb::class_<Index>(module, "BlockIndex")
       .def("__init__", make_index, "rows"_a, "cols"_a, "block"_a, "shape"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
-           "out"_a, "dtype"_a, "gated"_a)
+           "out"_a, "dtype"_a, "gated"_a, "bias"_a.none())
+      .def_prop_ro("nbytes", [](const Index& self) { return self.index->bytes(); })
       .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gated"_a);
-  module.def("block_norms", norms_into, "x"_a, "block"_a, "l2"_a, "out"_a);
+  module.def("plan_norms", plan_norms, "x"_a, "block"_a, "l2"_a, "out"_a);
 }
 
 }  // namespace tilemul

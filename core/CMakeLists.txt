@@ -1,5 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
-     base/*.cpp capi/*.cpp kernels/*.cpp plan/*.cpp run/*.cpp sparse/*.cpp threads/*.cpp)
+     base/*.cpp capi/*.cpp kernels/*.cpp pack/*.cpp plan/*.cpp plan/cost/*.cpp run/*.cpp
+     sparse/*.cpp threads/*.cpp)
 
 if(NOT TILEMUL_ISAS)
   set(TILEMUL_ISAS generic)
@@ -35,8 +36,9 @@ endif()
 foreach(isa IN LISTS TILEMUL_ISAS)
   string(TOUPPER ${isa} name)
   list(APPEND definitions TILEMUL_HAS_${name})
-  list(PREPEND sources simd/${isa}.cpp)  # the slowest to compile start first
-  set_property(SOURCE simd/${isa}.cpp PROPERTY COMPILE_OPTIONS ${kernel_flags} ${${isa}_flags})
+  list(PREPEND sources kernels/isa/${isa}.cpp)  # the slowest to compile start first
+  set_property(SOURCE kernels/isa/${isa}.cpp PROPERTY COMPILE_OPTIONS
+               ${kernel_flags} ${${isa}_flags} -fno-math-errno)
 endforeach()
 set_property(SOURCE kernels/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
 set_property(SOURCE capi/library.cpp PROPERTY COMPILE_DEFINITIONS

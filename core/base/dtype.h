@@ -7,7 +7,6 @@ namespace tilemul {
 
 using Int = std::int64_t;
 
-// The types that kernels accumulate in come first: they index the kernel tables.
 enum class DType : std::uint8_t {
   float32,
   float64,
@@ -25,7 +24,6 @@ enum class DType : std::uint8_t {
   uint64,
   boolean,
 };
-constexpr int kAccumulators = 6;
 constexpr int kDTypes = 15;
 
 constexpr int size_of(DType type) {
@@ -47,6 +45,7 @@ constexpr bool is_complex(DType type) {
 constexpr bool is_integer(DType type) {
   return type == DType::int32 || type == DType::int64 || type >= DType::int8;
 }
+constexpr bool is_signed(DType type) { return type < DType::uint8; }
 
 // Sums and products wrap alike for either sign, and commute with truncation, so two integer
 // accumulators serve all eight integer types.
@@ -61,6 +60,8 @@ struct Format {
   DType type = DType::float32;
   bool byte_swapped = false;
 };
+
+enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu };
 
 // alpha or beta. Integer accumulators read `whole`, which a double could not hold exactly.
 struct Scalar {

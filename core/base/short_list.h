@@ -1,9 +1,9 @@
-// A list that lives on the stack: planning a small product must not wait for malloc.
+// A list that lies in place while it is short: planning a small product must not wait for malloc.
 #pragma once
 
 #include <algorithm>
-#include <cassert>
 #include <initializer_list>
+#include <type_traits>
 
 #include "base/dtype.h"
 
@@ -12,8 +12,10 @@ namespace tilemul {
 // Axes are at least 2 long and a product has under 2^62 terms, so 64 always suffice.
 constexpr int kMaxAxes = 64;
 
-template <class T>
+template <class T, int Few = (sizeof(T) == 1 ? 32 : 8)>
 class ShortList {
+  static_assert(std::is_trivially_copyable_v<T>);
+
  public:
   ShortList() {}
   ShortList(std::initializer_list<T> items) {
@@ -21,13 +23,21 @@ class ShortList {
   }
   ShortList(const ShortList& other) { *this = other; }
   ShortList& operator=(const ShortList& other) {
-    size_ = other.size_;
-    for (int i = 0; i < size_; ++i) items_[i] = other.items_[i];
+    resize(other.size_);
+    for (int i = 0; i < other.size_; ++i) items_[i] = other.items_[i];
     return *this;
   }
+  ~ShortList() {
+    if (items_ != few_) delete[] items_;
+  }
 
-  void push_back(const T& item) {
-    assert(size_ < kMaxAxes);
+  void reserve(Int capacity) {
+    if (capacity > capacity_) move_to_heap(static_cast<int>(capacity));
+  }
+  // New items hold garbage.
+  void resize(Int size) { reserve(size), size_ = static_cast<int>(size); }
+  void push_back(T item) {
+    if (size_ == capacity_) move_to_heap(2 * size_);
     items_[size_++] = item;
   }
   void erase(int index) {
@@ -53,18 +63,29 @@ class ShortList {
   }
   int size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  T& operator[](int index) { return items_[index]; }
-  const T& operator[](int index) const { return items_[index]; }
+  Int heap_bytes() const { return items_ == few_ ? 0 : capacity_ * Int{sizeof(T)}; }
+  T& operator[](Int index) { return items_[index]; }
+  const T& operator[](Int index) const { return items_[index]; }
   T& back() { return items_[size_ - 1]; }
+  const T& back() const { return items_[size_ - 1]; }
   T* begin() { return items_; }
   T* end() { return items_ + size_; }
   const T* begin() const { return items_; }
   const T* end() const { return items_ + size_; }
 
  private:
-  int size_ = 0;
-  T items_[kMaxAxes];
+  __attribute__((noinline)) void move_to_heap(int capacity) {
+    T* const larger = new T[capacity];
+    std::copy_n(items_, size_, larger);
+    if (items_ != few_) delete[] items_;
+    items_ = larger, capacity_ = capacity;
+  }
+
+  T* items_ = few_;
+  int size_ = 0, capacity_ = Few;
+  T few_[Few];
 };
+using Ints = ShortList<Int>;
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }

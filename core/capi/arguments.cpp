@@ -7,7 +7,7 @@ namespace tilemul {
 namespace {
 
 // Only the plain cases: whether strides collide at all is a knapsack problem.
-void check_distinct_elements(const Tensor& c) {
+void check_distinct_elements(const LabelledArray& c) {
   for (int i = 0; i < c.shape.size(); ++i) {
     if (c.shape[i] == 1) continue;
     if (c.strides[i] == 0) refuse("axis ", i, " of c has stride 0, so its elements coincide");
@@ -52,13 +52,13 @@ Scalar read_scalar(tilemul_scalar value, DType result, const char* name) {
   return {value.real, 0, static_cast<Int>(value.real)};
 }
 
-Tensor read_tensor(const tilemul_tensor& given, int operand) {
+LabelledArray read_tensor(const tilemul_tensor& given, int operand) {
   const char* const name = kOperandNames[operand];
   if (given.rank < 0 || given.rank > kMaxAxes) {
     refuse("the rank of ", name, " is ", given.rank, ", but must be from 0 to ", kMaxAxes);
   }
   if (given.rank > 0 && !given.extents) refuse("the extents of ", name, " are NULL");
-  Tensor tensor;
+  LabelledArray tensor;
   for (int i = 0; i < given.rank; ++i) {
     if (given.extents[i] < 0) refuse("axis ", i, " of ", name, " has a negative extent");
     tensor.shape.push_back(given.extents[i]);

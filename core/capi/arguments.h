@@ -40,8 +40,8 @@ Types read_types(const Description* const (&given)[3]) {
 }
 
 // Its shape, and its strides in bytes.
-Tensor read_tensor(const tilemul_tensor& given, int operand);
+LabelledArray read_tensor(const tilemul_tensor& given, int operand);
 
-inline bool is_empty(const Tensor& tensor) { return tensor.shape.contains(0); }
+inline bool is_empty(const LabelledArray& tensor) { return tensor.shape.contains(0); }
 
 }  // namespace tilemul

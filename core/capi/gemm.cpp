@@ -1,19 +1,26 @@
 // GEMM as a contraction, whose plan each thread remembers for a while.
-#include <array>
-#include <cstring>
+#include <optional>
 
+#include "base/cache.h"
 #include "capi/plan.h"
+#include "plan/planner.h"
+#include "plan/rule.h"
 #include "threads/pool.h"
 
 using namespace tilemul;
 
 namespace {
 
-// All that a plan depends on. Without padding, so that it compares as bytes.
+// All that a plan depends on.
 struct Gemm {
   Int dtype, order, op[2], m, n, k, leading[3], stride[3], count, threads;
 
-  bool operator==(const Gemm& other) const { return std::memcmp(this, &other, sizeof other) == 0; }
+  Signature signature() const {
+    Signature words;
+    for (Int word : {dtype, order, op[A], op[B], m, n, k, count, threads}) words.add(word);
+    for (int operand : {A, B, C}) words.add(leading[operand]), words.add(stride[operand]);
+    return words;
+  }
 };
 
 Contraction contraction_of(const Gemm& gemm) {
@@ -40,38 +47,37 @@ Contraction contraction_of(const Gemm& gemm) {
     strides[operand][fast] = 1, strides[operand][3 - fast] = gemm.leading[operand];
     given[operand] = {tilemul_dtype(gemm.dtype), 3, extents[operand], strides[operand],
                       op == TILEMUL_CONJUGATE_TRANSPOSE};
-    contraction.tensors[operand] = read_tensor(given[operand], operand);
-    contraction.tensors[operand].labels = labels[operand];
+    contraction.arrays[operand] = read_tensor(given[operand], operand);
+    contraction.arrays[operand].labels = labels[operand];
   }
   contraction.types = read_types<tilemul_tensor>({&given[A], &given[B], &given[C]});
   return contraction;
 }
 
-// Planning takes far longer than a small product. The latest used come first.
-class RecentPlans {
- public:
-  // Exit handlers run after the main thread's cache is destroyed, and may still multiply.
-  static inline thread_local bool is_gone = false;
-  ~RecentPlans() { is_gone = true; }
+// Exit handlers run after the main thread's cache is destroyed, and may still multiply.
+thread_local bool plans_are_gone = false;
 
-  const tilemul_plan& get(const Gemm& gemm) {
-    auto found = std::find_if(entries_.begin(), entries_.end(),
-                              [&](const auto& entry) { return entry && entry->gemm == gemm; });
-    if (found == entries_.end()) {
-      found = entries_.begin() + (entries_.size() - 1);
-      *found = std::unique_ptr<Entry>(new Entry{gemm, plan_of(contraction_of(gemm))});
-    }
-    std::rotate(entries_.begin(), found, found + 1);
-    return entries_[0]->plan;
-  }
-
- private:
-  struct Entry {
-    Gemm gemm;
-    tilemul_plan plan;
-  };
-  std::array<std::unique_ptr<Entry>, 16> entries_;
+struct Plans : Cache<tilemul_plan> {
+  Plans() : Cache(2 << 20) {}
+  ~Plans() { plans_are_gone = true; }
 };
+
+template <class Use>
+void with_plan(const Gemm& gemm, Use use) {
+  static thread_local Plans plans;
+  const Signature signature = gemm.signature();
+  if (const tilemul_plan* known = plans_are_gone ? nullptr : plans.find(signature)) return use(*known);
+
+  const Contraction contraction = contraction_of(gemm);
+  const Problem problem = contraction.problem();
+  const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
+  const tilemul_plan plan = plan_of(contraction, by_rule ? *by_rule : best_plan(problem, isa()));
+  const Int age = plans_are_gone ? 0 : plans.note_miss(signature);
+  if (!plans_are_gone && (!by_rule || Plans::recurs_soon(age))) {
+    plans.insert(signature, plan, sizeof plan + plan.operation->table_bytes, age != Plans::kNever);
+  }
+  use(plan);
+}
 
 }  // namespace
 
@@ -92,9 +98,7 @@ tilemul_status tilemul_gemm_batched(tilemul_dtype dtype, tilemul_order order, ti
                     {stride_a, stride_b, stride_c},
                     count,
                     available_threads()};
-    if (RecentPlans::is_gone) return plan_of(contraction_of(gemm)).execute(alpha, a, b, beta, c);
-    static thread_local RecentPlans recent;
-    recent.get(gemm).execute(alpha, a, b, beta, c);
+    with_plan(gemm, [&](const tilemul_plan& plan) { plan.execute(alpha, a, b, beta, c); });
   });
 }
 

@@ -1,12 +1,40 @@
 // Plans of products through the caller's offset tables.
+#include <cmath>
 #include <numeric>
 
 #include "capi/plan.h"
-#include "capi/table_product.h"
+#include "plan/planner.h"
+#include "run/product.h"
 
 using namespace tilemul;
 
 namespace {
+
+// Roles, as indices: the batch, M, N and K.
+constexpr int kRolesOf[3][3] = {{0, 1, 3}, {0, 3, 2}, {0, 1, 2}};
+
+bool steps_evenly(const std::vector<Int>& offsets) {
+  for (std::size_t i = 2; i < offsets.size(); ++i) {
+    if (offsets[i] - offsets[i - 1] != offsets[1] - offsets[0]) return false;
+  }
+  return true;
+}
+
+// The stride that would cost about as much: one element if most neighbours are adjacent, else the
+// geometric mean of their distances.
+Int typical_stride(const std::vector<Int>& offsets, Int element) {
+  constexpr Int kLongRun = 8;
+  const Int size = static_cast<Int>(offsets.size());
+  Int runs = 1;
+  double logarithms = 0;
+  for (Int i = 1; i < size; ++i) {
+    const Int step = offsets[i] - offsets[i - 1];
+    runs += step != element;
+    logarithms += std::log2(double(std::max(std::abs(step), element)));
+  }
+  if (size >= kLongRun * runs) return element;
+  return std::max<Int>(Int(std::exp2(logarithms / double(size - 1))) / element, 2) * element;
+}
 
 std::vector<Int> read_table(const int64_t* given, Int size, Int element, int operand,
                             const char* name) {
@@ -58,6 +86,37 @@ void sort_axis(std::vector<Int> (&tables)[3][4], int role) {
   for (int operand : {A, B, C}) tables[operand][role] = std::move(sorted[operand]);
 }
 
+// Takes the tables apart into strides, the tables that no stride describes, and where they start.
+Problem problem_of(const Int (&extents)[4], std::vector<Int> (&offsets)[3][4], const Types& types,
+                   Int (&origin)[3]) {
+  Problem problem;
+  problem.types = types;
+  problem.no_output = extents[0] == 0 || extents[1] == 0 || extents[2] == 0;
+  problem.no_terms = extents[3] == 0;
+  OffsetTables tables;
+  for (int role = 0; role < 4 && !problem.no_output; ++role) {
+    Axis axis{extents[role], {}, 1, Role(role), 0};
+    for (int operand : {A, B, C}) {
+      std::vector<Int>& table = offsets[operand][role];
+      if (table.empty()) continue;
+      const Int first = table[0];
+      origin[operand] += first;
+      for (Int& offset : table) offset -= first;
+      if (steps_evenly(table)) {
+        axis.stride[operand] = table.size() > 1 ? table[1] : 0;
+      } else {
+        axis.stride[operand] = typical_stride(table, size_of(types.format[operand].type));
+        tables.push_back(std::move(table));
+        axis.table[operand] = static_cast<std::uint8_t>(tables.size());
+      }
+    }
+    if (axis.extent > 1) problem.axes.push_back(axis);
+  }
+  if (!tables.empty()) problem.tables = std::make_shared<OffsetTables>(std::move(tables));
+  normalise(problem.axes);
+  return problem;
+}
+
 }  // namespace
 
 tilemul_status tilemul_plan_offsets(int64_t count, int64_t m, int64_t n, int64_t k,
@@ -69,31 +128,27 @@ tilemul_status tilemul_plan_offsets(int64_t count, int64_t m, int64_t n, int64_t
       refuse("the product is too large: it has 2**62 terms or more");
     }
     const tilemul_offsets* const given[3] = {a, b, c};
-    TableProblem problem{{count, m, n, k}, {}, read_types(given)};
-    tilemul_plan result{nullptr, problem.types.result, {}, false};
+    const Int extents[4] = {count, m, n, k};
+    const Types types = read_types(given);
+    tilemul_plan result{nullptr, types.result, {}, false};
     std::vector<Int> offsets[3][4];
     for (int operand : {A, B, C}) {
       const auto& [batch, row, column] = kRolesOf[operand];
       result.is_empty[operand] =
-          count == 0 || problem.extents[row] == 0 || problem.extents[column] == 0;
+          count == 0 || extents[row] == 0 || extents[column] == 0;
       if (result.is_empty[operand]) continue;
-      const Int element = size_of(problem.types.format[operand].type);
+      const Int element = size_of(types.format[operand].type);
       const tilemul_offsets& from = *given[operand];
       std::vector<Int>* const tables = offsets[operand];
       if (from.batch || (operand == C && count > 1)) {
         tables[batch] = read_table(from.batch, count, element, operand, "batch");
       }
-      tables[row] = read_table(from.row, problem.extents[row], element, operand, "row");
-      tables[column] = read_table(from.column, problem.extents[column], element, operand, "column");
+      tables[row] = read_table(from.row, extents[row], element, operand, "row");
+      tables[column] = read_table(from.column, extents[column], element, operand, "column");
     }
     for (int role = 0; role < 4; ++role) sort_axis(offsets, role);
-    for (int operand : {A, B, C}) {
-      for (int role : kRolesOf[operand]) {
-        problem.tables[operand][role] = OffsetTable(std::move(offsets[operand][role]),
-                                                    size_of(problem.types.format[operand].type));
-      }
-    }
-    result.operation = std::make_shared<TableProduct>(std::move(problem));
+    const Problem problem = problem_of(extents, offsets, types, result.origin);
+    result.operation = std::make_shared<Product>(best_plan(problem, isa()), available_threads());
     return result;
   });
 }

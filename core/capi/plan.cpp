@@ -15,7 +15,7 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
     if (!is_empty[operand])
       required(static_cast<const char*>(given[operand]), kOperandNames[operand]);
     data[operand] =
-        is_empty[operand] ? &nothing : static_cast<char*>(const_cast<void*>(given[operand]));
+        is_empty[operand] ? &nothing : static_cast<char*>(const_cast<void*>(given[operand])) + origin[operand];
   }
   const Arguments arguments{data,
                             data[C],
@@ -30,14 +30,10 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
   operation->run(arguments);
 }
 
-tilemul_plan tilemul::plan_of(const Contraction& contraction) {
-  const Problem problem = contraction.problem();
-  const auto& [a, b, c] = contraction.tensors;
-  return {std::make_shared<Product>(best_plan(problem, isa()), available_threads()),
-          contraction.types.result,
-          {is_empty(a), is_empty(b), is_empty(c)},
-          true,
-          problem};
+tilemul_plan tilemul::plan_of(const Contraction& contraction, const Plan& plan) {
+  const auto& [a, b, c] = contraction.arrays;
+  return {std::make_shared<Product>(plan, available_threads()), contraction.types.result,
+          {is_empty(a), is_empty(b), is_empty(c)}};
 }
 
 tilemul_status tilemul_plan_contraction(const tilemul_tensor* a, const int32_t* a_labels,
@@ -50,19 +46,22 @@ tilemul_status tilemul_plan_contraction(const tilemul_tensor* a, const int32_t* 
     Contraction contraction;
     contraction.types = read_types(given);
     for (int operand : {A, B, C}) {
-      Tensor& tensor = contraction.tensors[operand] = read_tensor(*given[operand], operand);
-      for (int i = 0; i < tensor.shape.size(); ++i) {
+      LabelledArray& array = contraction.arrays[operand] = read_tensor(*given[operand], operand);
+      for (int i = 0; i < array.shape.size(); ++i) {
         if (!labels[operand]) refuse("the labels of ", kOperandNames[operand], " are NULL");
-        tensor.labels.push_back(labels[operand][i]);
+        array.labels.push_back(labels[operand][i]);
       }
     }
-    const auto& tensors = contraction.tensors;
+    const auto& arrays = contraction.arrays;
     for (int i = 0; i < c->rank; ++i) {
-      if (tensors[A].labels.contains(c_labels[i]) || tensors[B].labels.contains(c_labels[i]))
+      if (arrays[A].labels.contains(c_labels[i]) || arrays[B].labels.contains(c_labels[i]))
         continue;
       refuse("axis ", i, " of c has the label ", c_labels[i], ", which neither a nor b has");
     }
-    return plan_of(contraction);
+    const Problem problem = contraction.problem();
+    tilemul_plan result = plan_of(contraction, best_plan(problem, isa()));
+    result.problem = problem;
+    return result;
   });
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "capi/arguments.h"
+#include "plan/plan.h"
 #include "run/operation.h"
 
 struct tilemul_plan {
@@ -12,6 +13,7 @@ struct tilemul_plan {
   bool is_empty[3];                              // by operand; its pointer may then be NULL
   bool is_strided = true;                        // if so, each pointer is that of an element
   std::optional<tilemul::Problem> problem = {};  // if the planner has other candidates for it
+  tilemul::Int origin[3] = {};                   // what to add to each pointer
   std::string description = {};
 
   void execute(tilemul_scalar alpha, const void* a, const void* b, tilemul_scalar beta,
@@ -20,8 +22,8 @@ struct tilemul_plan {
 
 namespace tilemul {
 
-// The planner's choice.
-tilemul_plan plan_of(const Contraction& contraction);
+// A contraction, as `plan` runs it.
+tilemul_plan plan_of(const Contraction& contraction, const Plan& plan);
 
 // Hands the caller what `make` returns.
 template <class Make>

@@ -23,8 +23,8 @@ std::string text_of(const Ints& shape) {
   return "(" + text + ")";
 }
 
-Tensor read_shaped(const tilemul_tensor& given, int operand, const Ints& shape) {
-  const Tensor tensor = read_tensor(given, operand);
+LabelledArray read_shaped(const tilemul_tensor& given, int operand, const Ints& shape) {
+  const LabelledArray tensor = read_tensor(given, operand);
   if (!(tensor.shape == shape)) {
     refuse(kOperandNames[operand], " has the extents ", text_of(tensor.shape), ", but needs ",
            text_of(shape));
@@ -56,9 +56,9 @@ tilemul_status tilemul_plan_sparse(const tilemul_layout* layout, tilemul_op op,
     Ints shape = read_tensor(*b, B).shape;
     if (axis < 0 || axis >= b->rank) refuse("axis is ", axis, ", but b has rank ", b->rank);
     shape[axis] = index->side(!problem.transposed).size;
-    const Tensor x = read_shaped(*b, B, shape);
+    const LabelledArray x = read_shaped(*b, B, shape);
     shape[axis] = index->side(problem.transposed).size;
-    const Tensor out = read_shaped(*c, C, shape);
+    const LabelledArray out = read_shaped(*c, C, shape);
     problem.x_shape = x.shape, problem.x_strides = x.strides, problem.out_strides = out.strides;
     return tilemul_plan{std::make_shared<SparseApply>(index, problem),
                         problem.types.result,
@@ -79,8 +79,8 @@ tilemul_status tilemul_plan_sampled(const tilemul_layout* layout, const tilemul_
 
     if (a->rank != 2) refuse("a must be a matrix, but has rank ", a->rank);
     const Int depth = read_tensor(*a, A).shape[1];
-    const Tensor left = read_shaped(*a, A, {layout->rows, depth});
-    const Tensor right = read_shaped(*b, B, {depth, layout->columns});
+    const LabelledArray left = read_shaped(*a, A, {layout->rows, depth});
+    const LabelledArray right = read_shaped(*b, B, {depth, layout->columns});
     problem.terms.push_back(
         {depth,
          {{left.strides[0], left.strides[1]}, {right.strides[0], right.strides[1]}},

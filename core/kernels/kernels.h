@@ -13,6 +13,7 @@ enum class Kernel : std::uint8_t {
 };
 constexpr int kKernels = 3;
 
+// A box, as offsets: a site for each entry of its batch, and a segment for each run of its sum.
 struct Site {
   Int a, b, c;
 };
@@ -76,6 +77,7 @@ struct TileTable {
   TileKernel chained[3];
 };
 
+// Where something lies in an operand, and in its packed copy.
 struct Place {
   Int operand, packed;
 };
@@ -96,32 +98,70 @@ struct NormSweep {
   const char* x;
   char* out;
   Int count, length, count_step, length_step;
-  bool l2;
+  bool l2;  // else the largest magnitude
 };
 
-// The kernels for one stored type. For a half type, the tiles read it in their streamed operand
-// (B of `outer`, A of `dot`), and float32 in the other.
-struct KernelSet {
+// The last pass over finished sums: activation(sum + bias), in lines of `length` adjacent sums.
+struct Line {
+  Int sums, bias;
+};
+struct LastSweep {
+  char* sums;
+  const char* bias;  // null if there is none
+  const Line* lines;
+  Int line_count, length;
+  bool bias_moves;  // along a line; if not, each line has one number
+  Activation activation;
+};
+
+// A family's kernels for operands that are stored as one type. If that is not the packed type, the
+// tiles read it in their streamed operand (B of `outer`, A of `dot`), and the packed type in the other.
+struct StoredKernels {
+  DType type;
   TileTable tiles[kKernels];
   MoveKernel pack, unpack;
-  void (*add)(char* sum, const char* term, Int bytes);
-  void (*scale)(char* data, double factor, Int bytes);
+  // These are null but for real floating-point types.
+  void (*last_pass)(const LastSweep&);  // with a bias of this type
   void (*norms_across)(const NormSweep&);
   void (*norms_along)(const NormSweep&);
 };
 
+// What a processor can do, as bits.
+using Features = unsigned;
+constexpr Features kAvx2 = 1, kAvx512 = 2;
+
+// The kernels that share one multiply-add, and so one packed form of their operands.
+struct Family {
+  Features needs;  // beyond those of its instruction set
+  DType accumulator, packed;
+  int k_group;  // a packed element holds this many steps of K, and is as wide as a sum
+  // Its own packed type comes first. Types that it does not list are converted as they are packed.
+  const StoredKernels* stored;
+  int stored_count;
+  void (*add)(char* sum, const char* term, Int bytes);
+  void (*scale)(char* data, double factor, Int bytes);
+};
+
 struct Isa {
   const char* name;
+  Features needs;
   int vector_bytes;
   // Typical, not detected: blocking fixes the order of a sum, which may depend on the instruction
   // set but not on the machine.
   Int l2_bytes;
-  KernelSet sets[kAccumulators + 2];             // by DType, up to bfloat16
+  const Family* families;  // of those with one accumulator, the fastest first
+  int family_count;
   double (*spin)(DType type, Int rounds);        // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };
 
 // The best that this CPU runs, or the one that TILEMUL_ISA names.
 const Isa& isa();
+
+// The fastest family that this CPU runs, and that packs operands of these types without loss.
+const Family& family_for(const Isa& target, DType accumulator, DType a, DType b);
+
+// Null if only `convert` knows the format. Integers of one width share their kernels.
+const StoredKernels* kernels_for(const Family& family, Format format);
 
 }  // namespace tilemul

@@ -2,8 +2,12 @@
 // tile that fits the registers.
 #pragma once
 
+#include <iterator>
+
 #include "kernels/dot.h"
+#include "kernels/last_pass.h"
 #include "kernels/move.h"
+#include "kernels/norms.h"
 #include "kernels/outer.h"
 #include "kernels/streams.h"
 
@@ -55,36 +59,55 @@ constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
 }
 
 template <class Math, class Stored = Plain<Math::kBytes>>
-constexpr KernelSet kernel_set() {
+constexpr StoredKernels stored_as(DType type) {
   constexpr auto shapes = std::make_integer_sequence<int, kMaxTileRows*(kMaxTileColumns + 1)>();
-  KernelSet set{};
-  set.tiles[int(Kernel::outer)] = tile_table<Math, Stored, Kernel::outer>(shapes);
-  set.tiles[int(Kernel::lanewise)] = tile_table<Math, Stored, Kernel::lanewise>(shapes);
-  set.tiles[int(Kernel::dot)] = tile_table<Math, Stored, Kernel::dot>(shapes);
-  set.pack = Mover<Stored, true>::move;
-  set.unpack = Mover<Stored, false>::move;
-  set.add = add<typename Math::V>;
-  if constexpr (typename Math::Real(0.5) != 0) {
-    set.scale = scale<Math>;
-    if constexpr (Math::kParts == 1) {
-      set.norms_across = Norms<Math, Stored>::across;
-      set.norms_along = Norms<Math, Stored>::along;
-    }
+  StoredKernels kernels{};
+  kernels.type = type;
+  kernels.tiles[int(Kernel::outer)] = tile_table<Math, Stored, Kernel::outer>(shapes);
+  kernels.tiles[int(Kernel::lanewise)] = tile_table<Math, Stored, Kernel::lanewise>(shapes);
+  kernels.tiles[int(Kernel::dot)] = tile_table<Math, Stored, Kernel::dot>(shapes);
+  kernels.pack = Mover<Stored, true>::move;
+  kernels.unpack = Mover<Stored, false>::move;
+  if constexpr (std::is_floating_point_v<typename Math::Real> && Math::kParts == 1) {
+    kernels.last_pass = LastPass<Math, Stored>::sweep;
+    kernels.norms_across = Norms<Math, Stored>::across;
+    kernels.norms_along = Norms<Math, Stored>::along;
   }
-  return set;
+  return kernels;
 }
 
-constexpr Isa stamp(const char* name, Int l2_bytes) {
-  using Single = RealMath<float, F32>;
-  return {name,
-          kVectorBytes,
-          l2_bytes,
-          {kernel_set<Single>(), kernel_set<RealMath<double, F64>>(),
-           kernel_set<ComplexMath<float, F32>>(), kernel_set<ComplexMath<double, F64>>(),
-           kernel_set<RealMath<std::uint32_t, U32>>(), kernel_set<Int64Math>(),
-           kernel_set<Single, Half<DType::float16>>(), kernel_set<Single, Half<DType::bfloat16>>()},
-          spin,
-          stream};
+template <class Math, int Count>
+constexpr Family family_of(const StoredKernels (&stored)[Count], Features needs = 0) {
+  const DType packed = stored[0].type;
+  Family family{needs,  accumulator_of(packed), packed, Math::kBytes / size_of(packed),
+                stored, Count, add<typename Math::V>, nullptr};
+  if constexpr (std::is_floating_point_v<typename Math::Real>) family.scale = scale<Math>;
+  return family;
+}
+
+using Float32Math = RealMath<float, F32>;
+using Float64Math = RealMath<double, F64>;
+using Complex64Math = ComplexMath<float, F32>;
+using Complex128Math = ComplexMath<double, F64>;
+using Int32Math = RealMath<std::uint32_t, U32>;
+
+constexpr StoredKernels kFloat32[] = {
+    stored_as<Float32Math>(DType::float32),
+    stored_as<Float32Math, Half<DType::float16>>(DType::float16),
+    stored_as<Float32Math, Half<DType::bfloat16>>(DType::bfloat16)};
+constexpr StoredKernels kFloat64[] = {stored_as<Float64Math>(DType::float64)};
+constexpr StoredKernels kComplex64[] = {stored_as<Complex64Math>(DType::complex64)};
+constexpr StoredKernels kComplex128[] = {stored_as<Complex128Math>(DType::complex128)};
+constexpr StoredKernels kInt32[] = {stored_as<Int32Math>(DType::int32)};
+constexpr StoredKernels kInt64[] = {stored_as<Int64Math>(DType::int64)};
+
+constexpr Family kFamilies[] = {
+    family_of<Float32Math>(kFloat32),     family_of<Float64Math>(kFloat64),
+    family_of<Complex64Math>(kComplex64), family_of<Complex128Math>(kComplex128),
+    family_of<Int32Math>(kInt32),         family_of<Int64Math>(kInt64)};
+
+constexpr Isa stamp(const char* name, Features needs, Int l2_bytes) {
+  return {name, needs, kVectorBytes, l2_bytes, kFamilies, std::size(kFamilies), spin, stream};
 }
 
 }  // namespace

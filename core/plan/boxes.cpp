@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "plan/cost.h"
+#include "plan/cost/plan_cost.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -12,7 +12,7 @@ constexpr double kCyclesPerThread = 12000;  // less is not worth a handover
 constexpr Int kMaxChunks = 64;
 constexpr int kMaxRaggedAxes = 4;  // each doubles the number of box shapes
 
-// What an axis's tile should be a multiple of.
+// What an axis's extent in a box should be a multiple of.
 Int granule(const Plan& plan, int index) {
   const Axis& axis = plan.axes[index];
   if (index == 0 && plan.lane_axes > 0) {
@@ -20,31 +20,31 @@ Int granule(const Plan& plan, int index) {
   }
   for (int operand : {A, B, C}) {
     const Int element = size_of(plan.types.format[operand].type);
-    if (axis.stride[operand] == element && axis.tile >= 24) {
+    if (axis.stride[operand] == element && axis.box >= 24) {
       return axis.role == Role::m ? 24 : 8;  // whole granules, and whole tiles of any height
     }
   }
   return axis.role == Role::m ? plan.tile_rows : 1;
 }
 
-// Cuts an axis into `count` tiles, as even as its granule allows.
+// Cuts an axis into `count` parts, as even as its granule allows.
 void cut(Plan& plan, int index, Int count) {
   Axis& axis = plan.axes[index];
   const Int even = ceil_div(axis.extent, count), unit = granule(plan, index);
-  axis.tile = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
+  axis.box = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
   // Kernels come in every height, so rows need not leave a sliver.
-  const Int rest = axis.extent - axis.tile;
-  if (axis.role == Role::m && rest > 0 && 3 * rest <= axis.tile) axis.tile = even;
+  const Int rest = axis.extent - axis.box;
+  if (axis.role == Role::m && rest > 0 && 3 * rest <= axis.box) axis.box = even;
 }
 
 void limit_ragged_axes(Plan& plan) {
   int ragged = 0;
-  // K first, so that its tiles do not depend on how the others are shared among threads.
+  // K first, so that its cuts do not depend on how the others are shared among threads.
   for (bool summed : {true, false}) {
     for (Axis& axis : plan.axes) {
-      if ((axis.role == Role::k) != summed || axis.extent % axis.tile == 0) continue;
+      if ((axis.role == Role::k) != summed || axis.extent % axis.box == 0) continue;
       if (++ragged <= kMaxRaggedAxes || axis.tag) continue;
-      while (axis.extent % axis.tile != 0) --axis.tile;
+      while (axis.extent % axis.box != 0) --axis.box;
     }
   }
 }
@@ -54,7 +54,7 @@ class Grower {
   explicit Grower(Plan& plan) : plan_(plan) {
     capacity_ = plan.target->l2_bytes * 3 / 4 / plan.element_bytes();
     for (const Axis& axis : plan.axes) {
-      for (int operand : {A, B, C}) elements_[operand] *= has(operand, axis.role) ? axis.tile : 1;
+      for (int operand : {A, B, C}) elements_[operand] *= has(operand, axis.role) ? axis.box : 1;
     }
   }
 
@@ -65,13 +65,13 @@ class Grower {
   void grow_role(Role role, Int wanted, bool lanes_only = false) {
     const int end = lanes_only ? plan_.lane_axes : plan_.axes.size();
     Int count = 1;
-    for (int i = 0; i < end; ++i) count *= plan_.axes[i].role == role ? plan_.axes[i].tile : 1;
+    for (int i = 0; i < end; ++i) count *= plan_.axes[i].role == role ? plan_.axes[i].box : 1;
     for (int i = 0; i < end && count < wanted; ++i) {
       const Axis& axis = plan_.axes[i];
       if (axis.role != role) continue;
-      const Int others = count / axis.tile;
+      const Int others = count / axis.box;
       grow_axis(i, (wanted + others / 2) / others);
-      count = others * axis.tile;
+      count = others * axis.box;
     }
   }
 
@@ -83,26 +83,26 @@ class Grower {
       const Int stride = std::abs(axis.stride[operand]);
       if (run >= bytes || stride > run + 32) return;
       if (deepen || axis.role != Role::k) grow_axis(i, ceil_div(bytes, stride));
-      if (axis.tile < axis.extent) return;
-      run += stride * (axis.tile - 1);
+      if (axis.box < axis.extent) return;
+      run += stride * (axis.box - 1);
     }
   }
 
  private:
-  void grow_axis(int index, Int tile) {
+  void grow_axis(int index, Int box) {
     Axis& axis = plan_.axes[index];
-    if (tile <= axis.tile || axis.tile == axis.extent || axis.tag) return;
+    if (box <= axis.box || axis.box == axis.extent || axis.tag) return;
     Int fixed = 0, per_step = 0, without[3];
     for (int operand : {A, B, C}) {
       const bool grows = has(operand, axis.role);
-      without[operand] = grows ? elements_[operand] / axis.tile : elements_[operand];
+      without[operand] = grows ? elements_[operand] / axis.box : elements_[operand];
       (grows ? per_step : fixed) += without[operand];
     }
     // Rather a little more than a sliver left over.
-    if (axis.extent <= tile + tile / 2) tile = axis.extent;
-    axis.tile = std::max(axis.tile, std::min(tile, (capacity_ - fixed) / per_step));
+    if (axis.extent <= box + box / 2) box = axis.extent;
+    axis.box = std::max(axis.box, std::min(box, (capacity_ - fixed) / per_step));
     for (int operand : {A, B, C}) {
-      if (has(operand, axis.role)) elements_[operand] = without[operand] * axis.tile;
+      if (has(operand, axis.role)) elements_[operand] = without[operand] * axis.box;
     }
   }
 
@@ -177,22 +177,21 @@ double settle(Plan& plan) {
 
 }  // namespace
 
-double unblocked_cycles(Plan plan) {
-  for (Axis& axis : plan.axes) axis.tile = axis.extent;
-  double cycles = settle(plan);
-  for (int operand : {A, B, C}) cycles += move_cycles(plan, operand);
-  return cycles;
+void make_one_box(Plan& plan) {
+  for (Axis& axis : plan.axes) axis.box = axis.extent;
+  plan.cycles = settle(plan);
+  for (int operand : {A, B, C}) plan.cycles += move_cycles(plan, operand);
 }
 
 void size_boxes(Plan& plan, Int depth) {
   const Axes seeds = plan.axes;
-  for (Axis& axis : plan.axes) axis.tile = axis.tag ? axis.tile : axis.extent;
+  for (Axis& axis : plan.axes) axis.box = axis.tag ? axis.box : axis.extent;
   settle(plan);
   const BoxShape whole = plan.box();
   double elements = 0;
   for (int operand : {A, B, C}) {
     double count = 1;
-    for (const Axis& axis : plan.axes) count *= has(operand, axis.role) ? double(axis.tile) : 1;
+    for (const Axis& axis : plan.axes) count *= has(operand, axis.role) ? double(axis.box) : 1;
     elements += count;
   }
   if (elements * static_cast<double>(plan.element_bytes()) <= 48 << 10) return;
@@ -201,25 +200,25 @@ void size_boxes(Plan& plan, Int depth) {
   grow_boxes(plan, whole, depth);
   for (int i = 0; i < plan.axes.size(); ++i) {
     const Axis& axis = plan.axes[i];
-    if (axis.tile > 1 && axis.tile < axis.extent && !axis.tag) {
-      cut(plan, i, ceil_div(axis.extent, axis.tile));
+    if (axis.box > 1 && axis.box < axis.extent && !axis.tag) {
+      cut(plan, i, ceil_div(axis.extent, axis.box));
     }
   }
   limit_ragged_axes(plan);
   settle(plan);
 }
 
-bool resize_axis(Plan& plan, int index, Int tile) {
+bool resize_axis(Plan& plan, int index, Int box) {
   Axis& axis = plan.axes[index];
-  const Int before = axis.tile;
-  axis.tile = std::clamp<Int>(tile, 1, axis.extent);
-  if (axis.tile > 1) cut(plan, index, (axis.extent + axis.tile / 2) / axis.tile);
+  const Int before = axis.box;
+  axis.box = std::clamp<Int>(box, 1, axis.extent);
+  if (axis.box > 1) cut(plan, index, (axis.extent + axis.box / 2) / axis.box);
   limit_ragged_axes(plan);
-  if (axis.tile == before) return false;
+  if (axis.box == before) return false;
   Int elements = 0;
   for (int operand : {A, B, C}) {
     Int count = 1;
-    for (const Axis& each : plan.axes) count *= has(operand, each.role) ? each.tile : 1;
+    for (const Axis& each : plan.axes) count *= has(operand, each.role) ? each.box : 1;
     elements += count;
   }
   if (elements > 2 * plan.target->l2_bytes / plan.element_bytes()) return false;
@@ -233,11 +232,11 @@ void bound_packed_boxes(Plan& plan) {
       Axis* largest = nullptr;
       for (int i = plan.axes.size() - 1; i >= 0; --i) {
         Axis& axis = plan.axes[i];
-        if (!has(operand, axis.role) || axis.tag || axis.tile == 1) continue;
-        if (!largest || (i >= plan.lane_axes && axis.tile > largest->tile)) largest = &axis;
+        if (!has(operand, axis.role) || axis.tag || axis.box == 1) continue;
+        if (!largest || (i >= plan.lane_axes && axis.box > largest->box)) largest = &axis;
       }
       if (!largest) break;
-      largest->tile = ceil_div(largest->tile, 2);
+      largest->box = ceil_div(largest->box, 2);
       limit_ragged_axes(plan);
     }
   }
@@ -266,16 +265,16 @@ void split_sum(Plan& plan) {
 
   int slowest = -1;  // of the K axes that have more than one element in a box
   for (int i = 0; i < split.axes.size(); ++i) {
-    if (split.axes[i].role == Role::k && (slowest < 0 || split.axes[i].tile > 1)) slowest = i;
+    if (split.axes[i].role == Role::k && (slowest < 0 || split.axes[i].box > 1)) slowest = i;
   }
   if (slowest < 0 || box_bytes > kMaxPackedBox) return;
   for (; chunks > 1; chunks /= 2) {
-    const Int extent = plan.axes[slowest].extent, count = ceil_div(extent, plan.axes[slowest].tile);
+    const Int extent = plan.axes[slowest].extent, count = ceil_div(extent, plan.axes[slowest].box);
     for (Int more = 0; more < chunks; ++more) {
-      split.axes[slowest].tile = plan.axes[slowest].tile;
+      split.axes[slowest].box = plan.axes[slowest].box;
       if (more > 0) cut(split, slowest, count + more);
       const Int depth_boxes = split.boxes_of(Role::k);
-      if (split.axes[slowest].tile > plan.axes[slowest].tile) continue;
+      if (split.axes[slowest].box > plan.axes[slowest].box) continue;
       if (depth_boxes % chunks != 0 && depth_boxes < 16 * chunks) continue;
       split.k_chunks = chunks;
       limit_ragged_axes(split);
@@ -303,19 +302,19 @@ void share_boxes(Plan& plan, int threads) {
     std::pair<int, Int> best_rank;
     for (int i = 0; i < plan.axes.size(); ++i) {
       const Axis& axis = plan.axes[i];
-      const bool inner_lane = i + 1 < plan.lane_axes && plan.axes[i + 1].tile > 1;
-      if (axis.role == Role::k || axis.tag || axis.tile == 1 || spent[i] || inner_lane) continue;
+      const bool inner_lane = i + 1 < plan.lane_axes && plan.axes[i + 1].box > 1;
+      if (axis.role == Role::k || axis.tag || axis.box == 1 || spent[i] || inner_lane) continue;
       const int preference = axis.role == Role::batch ? 2 : (axis.role == Role::n) == b_is_larger;
       const std::pair rank(preference, std::abs(axis.stride[C]));
       if (best < 0 || rank > best_rank) best = i, best_rank = rank;
     }
     if (best < 0) break;
     Axis& axis = plan.axes[best];
-    const Int before = axis.tile, count = ceil_div(axis.extent, before);
-    for (Int more = 1; axis.tile >= before && more <= count; ++more) cut(plan, best, count + more);
-    if (axis.tile >= before ||
-        (best == 0 && plan.lane_axes > 0 && axis.tile < plan.vector_lanes())) {
-      axis.tile = before;
+    const Int before = axis.box, count = ceil_div(axis.extent, before);
+    for (Int more = 1; axis.box >= before && more <= count; ++more) cut(plan, best, count + more);
+    if (axis.box >= before ||
+        (best == 0 && plan.lane_axes > 0 && axis.box < plan.vector_lanes())) {
+      axis.box = before;
       spent[best] = true;
     }
   }

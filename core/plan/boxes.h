@@ -5,8 +5,11 @@
 
 namespace tilemul {
 
-// The kernels and the packing that cannot be avoided, were the whole problem one box in cache.
-double unblocked_cycles(Plan plan);
+// Makes the whole problem one box, with the packing that cannot be avoided. Its cycles are those of
+// data in the cache, and so a lower bound for every plan with these lanes.
+void make_one_box(Plan& plan);
+
+inline double unblocked_cycles(Plan plan) { return make_one_box(plan), plan.cycles; }
 
 // Grows the plan's boxes to fit the cache, about `depth` steps of K deep (0: as deep as pays), and
 // chooses the tile and the packing that cannot be avoided. Axes with a tag stay as they are.
@@ -25,7 +28,7 @@ void share_boxes(Plan& plan, int threads);
 // The number of threads that work of this many cycles keeps busy.
 int threads_worth(double cycles, int threads);
 
-// Gives one axis about this tile. On a false, nothing changed or the box is too large to use.
-bool resize_axis(Plan& plan, int index, Int tile);
+// Gives one axis about this extent in a box. On a false, nothing changed or the box is too large to use.
+bool resize_axis(Plan& plan, int index, Int box);
 
 }  // namespace tilemul

@@ -84,11 +84,10 @@ class Chooser {
   void add(const AxisList& lanes) {
     if (std::find(tried_, tried_ + tried_count_, lanes) != tried_ + tried_count_) return;
     tried_[tried_count_++] = lanes;
-    Plan& plan = plans_.emplace_back(Plan());
-    plan.types = problem_->types;
-    plan.no_output = problem_->no_output, plan.no_terms = problem_->no_terms;
-    plan.target = &target_, plan.kernel = kernel_, plan.swapped_operands = swapped_;
+    Plan& plan = plans_.emplace_back(*problem_, target_);
+    plan.kernel = kernel_, plan.swapped_operands = swapped_;
     plan.lane_axes = lanes.size();
+    plan.axes.truncate(0);
     for (int i : lanes) plan.axes.push_back(problem_->axes[i]);
     for (int i = 0; i < problem_->axes.size(); ++i) {
       if (!lanes.contains(i)) plan.axes.push_back(problem_->axes[i]);

@@ -8,7 +8,7 @@ namespace {
 constexpr Int kMaxTerms = Int{1} << 62;
 
 [[noreturn]] void refuse(int operand, int axis, const std::string& why) {
-  const char* const names[] = {"a", "b", "the output"};
+  const char* const names[] = {"a", "b", "the output", "the bias"};
   throw std::invalid_argument("axis " + std::to_string(axis) + " of " + names[operand] + " " + why);
 }
 
@@ -21,14 +21,19 @@ struct Labelled {
 }  // namespace
 
 Problem Contraction::problem() const {
-  Labelled found[3 * kMaxAxes];
-  Labelled* end = found;
+  ShortList<Labelled, 16> found;
+  const auto find = [&](Int label) {
+    return std::find_if(found.begin(), found.end(), [&](auto& x) { return x.label == label; });
+  };
   for (int operand : {A, B, C}) {
-    const Tensor& tensor = tensors[operand];
-    for (int i = 0; i < tensor.labels.size(); ++i) {
-      const Int label = tensor.labels[i], extent = tensor.shape[i];
-      Labelled* entry = std::find_if(found, end, [&](auto& x) { return x.label == label; });
-      if (entry == end) *end++ = {label, {-1, -1, -1}, {1, {0, 0, 0}, 1, Role::k, 0}};
+    const LabelledArray& array = arrays[operand];
+    for (int i = 0; i < array.labels.size(); ++i) {
+      const Int label = array.labels[i], extent = array.shape[i];
+      Labelled* entry = find(label);
+      if (entry == found.end()) {
+        found.push_back({label, {-1, -1, -1}, {1, {0, 0, 0, 0}, 1, Role::k, 0}});
+        entry = &found.back();
+      }
       Axis& axis = entry->axis;
       const Int before = entry->extent_in[operand];
       if (extent < 0) refuse(operand, i, "has a negative size");
@@ -43,18 +48,27 @@ Problem Contraction::problem() const {
       if (operand == C) axis.role = Role::batch;
       if (extent == 1) continue;
       axis.extent = extent;
-      axis.stride[operand] += tensor.strides[i];
+      axis.stride[operand] += array.strides[i];
     }
+  }
+
+  for (int i = 0; i < bias.labels.size(); ++i) {
+    if (bias.shape[i] == 1) continue;
+    Labelled* const entry = find(bias.labels[i]);
+    if (entry == found.end() || entry->extent_in[C] != bias.shape[i]) {
+      refuse(kBias, i, "does not match the output");
+    }
+    entry->axis.stride[kBias] += bias.strides[i];
   }
 
   Problem problem;
   problem.types = types;
-  for (const Labelled* entry = found; entry != end; ++entry) {
-    if (entry->axis.extent != 0) continue;
-    (entry->axis.role == Role::k ? problem.no_terms : problem.no_output) = true;
+  for (const Labelled& entry : found) {
+    if (entry.axis.extent != 0) continue;
+    (entry.axis.role == Role::k ? problem.no_terms : problem.no_output) = true;
   }
   Int terms = 1;
-  for (Labelled* entry = found; entry != end && !problem.no_output; ++entry) {
+  for (Labelled* entry = found.begin(); entry != found.end() && !problem.no_output; ++entry) {
     Axis& axis = entry->axis;
     if (axis.extent <= 1 || (problem.no_terms && axis.role == Role::k)) continue;
     if (problem.no_terms) axis.stride[A] = axis.stride[B] = 0;
@@ -68,14 +82,14 @@ Problem Contraction::problem() const {
 }
 
 void Contraction::infer_result_shape() {
-  Tensor& result = tensors[C];
+  LabelledArray& result = arrays[C];
   result.shape = {};
   for (Int label : result.labels) {
     Int extent = 1;
     for (int operand : {A, B}) {
-      const Tensor& tensor = tensors[operand];
-      for (int i = 0; i < tensor.labels.size(); ++i) {
-        if (tensor.labels[i] == label && tensor.shape[i] != 1) extent = tensor.shape[i];
+      const LabelledArray& array = arrays[operand];
+      for (int i = 0; i < array.labels.size(); ++i) {
+        if (array.labels[i] == label && array.shape[i] != 1) extent = array.shape[i];
       }
     }
     result.shape.push_back(extent);
@@ -83,7 +97,7 @@ void Contraction::infer_result_shape() {
 }
 
 void Contraction::lay_out_result(const Ints& order) {
-  Tensor& result = tensors[C];
+  LabelledArray& result = arrays[C];
   result.strides = result.shape;
   Int bytes = size_of(types.format[C].type);
   for (int i = order.size() - 1; i >= 0; --i) {

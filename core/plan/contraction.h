@@ -5,17 +5,16 @@
 
 namespace tilemul {
 
-using Ints = ShortList<Int>;
-
-struct Tensor {
+struct LabelledArray {
   Ints labels, shape, strides;  // strides in bytes
 };
 
 // C[labels] = sum of A[labels] * B[labels]. Within A or B a repeated label takes a diagonal, and
-// an extent of 1 broadcasts. Mismatches throw std::invalid_argument.
+// an extent of 1 broadcasts, as in the bias, whose labels are among C's. Mismatches throw std::invalid_argument.
 struct Contraction {
-  Tensor tensors[3];
+  LabelledArray arrays[3];
   Types types;
+  LabelledArray bias = {};
 
   Problem problem() const;
 

@@ -20,7 +20,7 @@ View view_of(const Plan& plan, int operand) {
   Int bytes = view.element_bytes;
   const auto stack = [&](int axis) {
     view.stride[axis] = bytes;
-    bytes *= axes[axis].tile;
+    bytes *= axes[axis].box;
   };
   const auto stack_role = [&](Role role) {
     for (int i = 0; i < axes.size() && has(operand, role); ++i) {

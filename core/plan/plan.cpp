@@ -4,15 +4,24 @@
 
 namespace tilemul {
 
-const KernelSet& Plan::kernels() const {
-  const bool reads_half = !packed[streamed()] && types.is_widened(streamed());
-  return target->sets[int(reads_half ? types.format[streamed()].type : types.accumulator())];
+Plan::Plan(const Problem& problem, const Isa& isa) : Problem(problem), target(&isa) {
+  const DType sum = types.accumulator();
+  family = &family_for(isa, sum, types.format[A].type, types.format[B].type);
+  for (int operand : {A, B}) stored[operand] = kernels_for(*family, types.format[operand]);
+  // A narrow result wraps before it reaches a wide C.
+  if (is_integer(sum) && size_of(types.result) != size_of(sum)) return;
+  stored[C] = kernels_for(family_for(isa, sum, sum, sum), types.format[C]);
+}
+
+const TileTable& Plan::tiles() const {
+  const bool widens = !packed[streamed()] && is_widened(streamed());
+  return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
 }
 
 BoxShape Plan::box() const {
   Int lanes = 1, by_role[4] = {1, 1, 1, 1};
   for (int i = 0; i < axes.size(); ++i) {
-    (i < lane_axes ? lanes : by_role[int(axes[i].role)]) *= axes[i].tile;
+    (i < lane_axes ? lanes : by_role[int(axes[i].role)]) *= axes[i].box;
   }
   return {lanes, by_role[int(Role::batch)], by_role[int(Role::m)], by_role[int(Role::n)],
           by_role[int(Role::k)]};
@@ -25,18 +34,18 @@ Footprint Plan::footprint(int operand) const {
   result.bytes = static_cast<double>(element);
   for (const Axis& axis : axes) {
     if (!has(operand, axis.role)) continue;
-    result.elements *= axis.tile;
+    result.elements *= axis.box;
     if (axis.stride[operand] == 0) continue;
     result.bytes *= static_cast<double>(axis.extent);
-    if (axis.tile < axis.extent) result.boxes *= ceil_div(axis.extent, axis.tile);
+    if (axis.box < axis.extent) result.boxes *= ceil_div(axis.extent, axis.box);
   }
   for (int i : by_stride(operand)) {
     const Axis& axis = axes[i];
     const Int stride = std::abs(axis.stride[operand]);
     if (result.runs > 1 || stride > result.run_bytes + 32) {
-      result.runs *= axis.tile;
+      result.runs *= axis.box;
     } else {
-      result.run_bytes += stride * (axis.tile - 1);
+      result.run_bytes += stride * (axis.box - 1);
       result.run_role = axis.role;
     }
   }
@@ -46,7 +55,7 @@ Footprint Plan::footprint(int operand) const {
 Int Plan::boxes_of(Role role) const {
   Int count = 1;
   for (const Axis& axis : axes) {
-    if (axis.role == role && axis.tile < axis.extent) count *= ceil_div(axis.extent, axis.tile);
+    if (axis.role == role && axis.box < axis.extent) count *= ceil_div(axis.extent, axis.box);
   }
   return count;
 }
@@ -64,20 +73,26 @@ AxisList Plan::by_stride(int operand) const {
   return list;
 }
 
+bool Plan::follows_tables(int operand) const {
+  const auto moves_by_table = [&](const Axis& axis) { return axis.table[operand] && axis.box > 1; };
+  return tables && std::any_of(axes.begin(), axes.end(), moves_by_table);
+}
+
 bool Plan::lanes_are_contiguous(int operand) const {
   Int expected = size_of(types.format[operand].type);
   for (int i = 0; i < lane_axes; ++i) {
-    if (axes[i].tile == 1) continue;
+    if (axes[i].box == 1) continue;
     if (axes[i].stride[operand] != expected) return false;
-    // A ragged tile leaves a gap in the last box, so only the slowest lane axis may be cut.
-    expected = axes[i].tile == axes[i].extent ? expected * axes[i].tile : INT64_MIN;
+    // A ragged cut leaves a gap in the last box, so only the slowest lane axis may be cut.
+    expected = axes[i].box == axes[i].extent ? expected * axes[i].box : INT64_MIN;
   }
   return true;
 }
 
 bool Plan::must_pack(int operand) const {
+  if (follows_tables(operand)) return true;
   const bool widens = operand == streamed() && kernel != Kernel::lanewise;
-  if (!types.is_plain(operand) && !(widens && types.is_widened(operand))) return true;
+  if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
 }
 
@@ -96,7 +111,7 @@ AxisList Plan::packed_lanes(int operand) const {
   for (int i = 0; i < axes.size(); ++i) {
     if (axes[i].role != role) continue;
     list.push_back(i);
-    if (axes[i].extent % axes[i].tile != 0) break;  // an edge box has a gap here
+    if (axes[i].extent % axes[i].box != 0) break;  // an edge box has a gap here
   }
   return list;
 }
@@ -105,10 +120,10 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
   AxisList run;
   Int expected = size_of(types.format[operand].type);
   for (int i : by_stride(operand)) {
-    if (axes[i].tile == 1) continue;
+    if (axes[i].box == 1) continue;
     if (lanes.contains(i) || axes[i].stride[operand] != expected) break;
     run.push_back(i);
-    expected *= axes[i].tile;
+    expected *= axes[i].box;
   }
   return run;
 }
@@ -125,7 +140,7 @@ int Plan::step_axis() const {
   for (int i = lane_axes; i < axes.size(); ++i) {
     if (axes[i].role != Role::k) continue;
     // The first is the nearest in memory, but a very short loop costs more than it saves.
-    if (best < 0 || (axes[best].tile < 4 && axes[i].tile > axes[best].tile)) best = i;
+    if (best < 0 || (axes[best].box < 4 && axes[i].box > axes[best].box)) best = i;
   }
   return best;
 }
@@ -159,8 +174,8 @@ std::string Plan::name() const {
           to_string(tile_columns) + " pack=" + packed_operands(*this) + " box=";
   for (int i = 0; i < axes.size(); ++i) {
     if (i > 0) text += i == lane_axes ? "|" : ",";
-    text += role_name(*this, axes[i].role) + to_string(axes[i].tile);
-    if (axes[i].tile < axes[i].extent) text += "/" + to_string(axes[i].extent);
+    text += role_name(*this, axes[i].role) + to_string(axes[i].box);
+    if (axes[i].box < axes[i].extent) text += "/" + to_string(axes[i].extent);
   }
   return k_chunks > 1 ? text + " sums=" + to_string(k_chunks) : text;
 }
@@ -173,7 +188,7 @@ std::string Plan::describe_kernel() const {
                      role_name(*this, lane_role()) + ", tile " + to_string(tile_rows) + " x " +
                      to_string(width) + "\nbox:";
   for (const Axis& axis : axes) {
-    text += std::string(" ") + role_name(*this, axis.role) + " " + to_string(axis.tile) + "/" +
+    text += std::string(" ") + role_name(*this, axis.role) + " " + to_string(axis.box) + "/" +
             to_string(axis.extent);
   }
   return text + (axes.empty() ? " one element" : "") + "\npacking: " + packed_operands(*this);

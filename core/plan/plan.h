@@ -1,6 +1,6 @@
 // How one problem is run, as plain data.
 //
-// The problem is cut into boxes: `Axis::tile` of each axis. For each box, operands that the kernel
+// The problem is cut into boxes: `Axis::box` of each axis. For each box, operands that the kernel
 // cannot read in place are packed, and the kernel sweeps the box tile by tile.
 #pragma once
 
@@ -27,7 +27,7 @@ struct BoxShape {
 
 // A box in an operand's memory.
 struct Footprint {
-  Int elements = 1, run_bytes = 0;  // of one box, and of its contiguous stretches
+  Int elements = 1, run_bytes = 0;  // of one box, and of its contiguous runs
   Int runs = 1;
   Role run_role = Role::n;  // of the slowest axis within a run
   Int boxes = 1;            // distinct ones
@@ -36,6 +36,8 @@ struct Footprint {
 
 struct Plan : Problem {
   const Isa* target = nullptr;
+  const Family* family = nullptr;
+  const StoredKernels* stored[3] = {};  // by operand; null where only `convert` knows the format
   Kernel kernel = Kernel::outer;
   bool swapped_operands = false;  // the plan's A is the caller's B
   int lane_axes = 0;              // the first axes are the lanes, fastest first
@@ -44,6 +46,14 @@ struct Plan : Problem {
   Int k_chunks = 1;   // partial sums, for threads to share
   double cycles = 0;  // the cost model's estimate, for one thread
 
+  Plan() {}
+  // With the outer kernel, and boxes as the axes have them.
+  Plan(const Problem& problem, const Isa& isa);
+
+  // Whether the operand's elements are as the tiles take them, or of a narrower type that has kernels.
+  bool is_plain(int operand) const { return stored[operand] && stored[operand]->type == packed_type(operand); }
+  bool is_widened(int operand) const { return stored[operand] && !is_plain(operand); }
+  DType packed_type(int operand) const { return operand == C ? family->accumulator : family->packed; }
   Int element_bytes() const { return size_of(types.accumulator()); }
   Int vector_lanes() const { return target->vector_bytes / element_bytes(); }
   Role lane_role() const {
@@ -51,8 +61,7 @@ struct Plan : Problem {
   }
   // The operand that a kernel can read as a half type.
   int streamed() const { return kernel == Kernel::dot ? A : B; }
-  const KernelSet& kernels() const;
-  const TileTable& tiles() const { return kernels().tiles[static_cast<int>(kernel)]; }
+  const TileTable& tiles() const;
 
   BoxShape box() const;
   Footprint footprint(int operand) const;
@@ -60,6 +69,7 @@ struct Plan : Problem {
   Int output_boxes() const;
   AxisList by_stride(int operand) const;  // the axes it moves along, fastest first
 
+  bool follows_tables(int operand) const;  // within a box
   bool lanes_are_contiguous(int operand) const;
   bool must_pack(int operand) const;
   AxisList packed_lanes(int operand) const;  // the axes that are contiguous once it is packed

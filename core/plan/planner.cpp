@@ -2,8 +2,9 @@
 
 #include "plan/boxes.h"
 #include "plan/choices.h"
-#include "plan/cost.h"
+#include "plan/cost/plan_cost.h"
 #include "plan/packed_layout.h"
+#include "plan/rule.h"
 
 namespace tilemul {
 namespace {
@@ -14,7 +15,7 @@ constexpr double kCyclesPerTrial = 60000;  // keeps refining to a few percent of
 template <class Keep>
 void score_packings(Plan& sized, Keep keep) {
   for_each_packing(sized, [&](Plan& plan) {
-    if (plan.types.is_widened(plan.streamed())) choose_tile(plan, plan.box(), inner_steps(plan));
+    if (plan.is_widened(plan.streamed())) choose_tile(plan, plan.box(), inner_steps(plan));
     plan.cycles = total_cycles(plan);
     keep(plan);
   });
@@ -68,12 +69,12 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
 }
 
-// Doubles or halves one tile at a time, for as long as that pays and the budget of trials lasts.
+// Doubles or halves the box along one axis at a time, for as long as that pays and the budget of trials lasts.
 Plan refined(Plan best, Int trials) {
-  const auto attempt = [&](int axis, Int tile, int other_axis, Int other_tile) {
+  const auto attempt = [&](int axis, Int box, int other_axis, Int other_box) {
     Plan trial = best;
-    if (other_axis >= 0 && !resize_axis(trial, other_axis, other_tile)) return false;
-    if (!resize_axis(trial, axis, tile)) return false;
+    if (other_axis >= 0 && !resize_axis(trial, other_axis, other_box)) return false;
+    if (!resize_axis(trial, axis, box)) return false;
     const double bar = best.cycles * 0.99;
     bool is_better = false;
     score_packings(trial, [&](const Plan& plan) {
@@ -86,15 +87,15 @@ Plan refined(Plan best, Int trials) {
     has_changed = false;
     for (int i = 0; i < best.axes.size() && trials > 0; ++i) {
       const Axis& axis = best.axes[i];
-      has_changed |= attempt(i, axis.tile / 2, -1, 0) || attempt(i, axis.tile * 2, -1, 0) ||
-                     (axis.tile * 2 < axis.extent && attempt(i, axis.extent, -1, 0));
+      has_changed |= attempt(i, axis.box / 2, -1, 0) || attempt(i, axis.box * 2, -1, 0) ||
+                     (axis.box * 2 < axis.extent && attempt(i, axis.extent, -1, 0));
     }
-    // At the cache's limit, one tile can only grow at another's cost.
+    // At the cache's limit, a box can only grow along one axis at another's cost.
     for (int i = 0; i < best.axes.size() && !has_changed; ++i) {
       for (int j = 0; j < best.axes.size() && trials > 0; ++j) {
         const Axis &grows = best.axes[i], &shrinks = best.axes[j];
-        if (i == j || grows.tile == grows.extent || shrinks.tile == 1) continue;
-        has_changed |= attempt(i, grows.tile * 2, j, shrinks.tile / 2);
+        if (i == j || grows.box == grows.extent || shrinks.box == 1) continue;
+        has_changed |= attempt(i, grows.box * 2, j, shrinks.box / 2);
       }
     }
   }
@@ -107,16 +108,7 @@ void finish(Plan& plan) {
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
 }
 
-}  // namespace
-
-double rough_cycles(const Problem& problem, const Isa& target) {
-  const Ranking ranking(problem, target);
-  double least = 1e300;
-  explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
-  return least;
-}
-
-Plan best_plan(const Problem& problem, const Isa& target) {
+Plan searched_plan(const Problem& problem, const Isa& target) {
   // The two best that differ in their lanes.
   Plan leaders[2];
   explore(Ranking(problem, target), false, true, [&](const Plan& plan) {
@@ -139,6 +131,20 @@ Plan best_plan(const Problem& problem, const Isa& target) {
   return best;
 }
 
+}  // namespace
+
+double rough_cycles(const Problem& problem, const Isa& target) {
+  const Ranking ranking(problem, target);
+  double least = 1e300;
+  explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
+  return least;
+}
+
+Plan best_plan(const Problem& problem, const Isa& target) {
+  const std::optional<Plan> plan = plan_by_rule(problem, target);
+  return plan ? *plan : searched_plan(problem, target);
+}
+
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
   std::vector<Plan> rivals;
   explore(Ranking(problem, target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
@@ -155,6 +161,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
     plans.push_back(plan);
     names.push_back(std::move(name));
   };
+  if (plan_by_rule(problem, target)) add(searched_plan(problem, target));
   // The best plan on other register tiles.
   for (int width = 2; width <= kMaxTileColumns; ++width) {
     Plan plan = plans[0];

@@ -9,6 +9,7 @@
 
 namespace tilemul {
 
+// By rule if the problem is small, else by a search with the cost model.
 Plan best_plan(const Problem& problem, const Isa& target);
 
 // The cycles of a good plan, in a fraction of the time that finding the best one takes.
@@ -25,9 +26,9 @@ void for_each_packing(Plan& plan, Visit visit) {
   const int step = plan.step_axis();
   const auto may_pay = [&](int operand) {
     if (plan.packed[operand]) return false;
-    if (plan.types.is_widened(operand)) return true;
-    return plan.kernel == Kernel::outer && step >= 0 && plan.axes[step].tile > 1 &&
-           (plan.box().depth > plan.axes[step].tile ||
+    if (plan.is_widened(operand)) return true;
+    return plan.kernel == Kernel::outer && step >= 0 && plan.axes[step].box > 1 &&
+           (plan.box().depth > plan.axes[step].box ||
             std::abs(plan.axes[step].stride[operand]) > (operand == A ? 16 : 128));
   };
   const bool optional[2] = {may_pay(A), may_pay(B)};

@@ -5,20 +5,6 @@
 
 namespace tilemul {
 
-bool Types::is_plain(int operand) const {
-  const DType type = format[operand].type, sum = accumulator();
-  if (format[operand].byte_swapped) return false;
-  if (!is_integer(sum)) return type == sum;
-  // A narrow result wraps before it reaches a wide C.
-  const bool wraps_first = operand == C && size_of(result) != size_of(sum);
-  return is_integer(type) && size_of(type) == size_of(sum) && !wraps_first;
-}
-
-bool Types::is_widened(int operand) const {
-  return is_half(format[operand].type) && !format[operand].byte_swapped &&
-         accumulator() == DType::float32;
-}
-
 Int Problem::extent_of(Role role) const {
   Int extent = 1;
   for (const Axis& axis : axes) extent *= axis.role == role ? axis.extent : 1;
@@ -41,6 +27,7 @@ Problem Problem::swapped() const {
   std::swap(other.types.conj[A], other.types.conj[B]);
   for (Axis& axis : other.axes) {
     std::swap(axis.stride[A], axis.stride[B]);
+    std::swap(axis.table[A], axis.table[B]);
     axis.role = axis.role == Role::m ? Role::n : axis.role == Role::n ? Role::m : axis.role;
   }
   return other;
@@ -53,7 +40,7 @@ std::string Problem::key() const {
   }
   for (const Axis& axis : axes) {
     text.append(" ").append(name_of(axis.role)).append(std::to_string(axis.extent));
-    for (Int stride : axis.stride) text.append(":").append(std::to_string(stride));
+    for (int operand : {A, B, C}) text.append(":").append(std::to_string(axis.stride[operand]));
   }
   return text;
 }
@@ -61,8 +48,8 @@ std::string Problem::key() const {
 namespace {
 
 bool continues(const Axis& inner, const Axis& outer) {
-  if (inner.role != outer.role) return false;
-  for (int operand : {A, B, C}) {
+  if (inner.role != outer.role || inner.has_table() || outer.has_table()) return false;
+  for (int operand : {A, B, C, kBias}) {
     Int end;
     if (__builtin_mul_overflow(inner.stride[operand], inner.extent, &end)) return false;
     if (outer.stride[operand] != end) return false;
@@ -74,7 +61,7 @@ bool continues(const Axis& inner, const Axis& outer) {
 
 void normalise(Axes& axes) {
   for (Axis& axis : axes) {
-    axis.tile = 1;
+    axis.box = 1;
     if (axis.role == Role::k) continue;
     axis.role = axis.stride[A] == 0 ? Role::n : axis.stride[B] == 0 ? Role::m : Role::batch;
   }

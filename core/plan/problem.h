@@ -1,14 +1,17 @@
 // The one form that every product takes: a list of axes.
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "base/short_list.h"
 
 namespace tilemul {
 
-// Operands, as indices.
-constexpr int A = 0, B = 1, C = 2;
+// Operands, as indices. The bias is added to C's finished sums, and so is never packed.
+constexpr int A = 0, B = 1, C = 2, kBias = 3;
 
 enum class Role : std::uint8_t { batch, m, n, k };
 
@@ -18,30 +21,42 @@ constexpr bool has(int operand, Role role) {
 
 struct Axis {
   Int extent;
-  Int stride[3];  // in bytes
-  Int tile;       // the extent within a box, which the plan chooses
+  Int stride[4];  // in bytes
+  Int box;        // the extent within a box, which the plan chooses
   Role role;
   std::uint8_t tag;  // lets a caller find an axis again after a plan has reordered them
+  // If not 0, the operand's offsets along this axis are in that of the problem's tables, counted
+  // from 1. Its stride is then only a typical one, for the planner.
+  std::uint8_t table[3] = {0, 0, 0};
+
+  bool has_table() const { return table[A] | table[B] | table[C]; }
 };
+constexpr int kMaxAxesWithTables = 4;  // of a problem that has any table
 using Axes = ShortList<Axis>;
+using OffsetTables = std::vector<std::vector<Int>>;  // in bytes; each starts with 0
 
 struct Types {
   Format format[3];
   DType result = DType::float32;  // what the product is before it is cast to C's format
   bool conj[2] = {false, false};
+  // The last pass, which real floating-point products can have: activation(sum + bias).
+  std::optional<DType> bias = std::nullopt;
+  Activation activation = Activation::none;
 
   DType accumulator() const { return accumulator_of(result); }
-  // Whether the operand's bits are the accumulator's, or those of a half that kernels widen.
-  bool is_plain(int operand) const;
-  bool is_widened(int operand) const;
+  bool has_last_pass() const { return bias || activation != Activation::none; }
 };
 
 struct Problem {
   Axes axes;
   Types types;
+  std::shared_ptr<const OffsetTables> tables;
   bool no_output = false;  // C is empty
   bool no_terms = false;   // the sum is empty: A and B are not read
 
+  const Int* table_of(const Axis& axis, int operand) const {
+    return axis.table[operand] ? (*tables)[axis.table[operand] - 1].data() : nullptr;
+  }
   Int extent_of(Role role) const;
   double terms() const;
   double flops() const;

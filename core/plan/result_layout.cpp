@@ -9,7 +9,7 @@
 namespace tilemul {
 
 void lay_out_fastest(Contraction& contraction, const Isa& target) {
-  const Tensor& result = contraction.tensors[C];
+  const LabelledArray& result = contraction.arrays[C];
   const int rank = result.labels.size();
   Ints c_order;
   for (int i = 0; i < rank; ++i) c_order.push_back(i);
@@ -20,11 +20,11 @@ void lay_out_fastest(Contraction& contraction, const Isa& target) {
 
   Ints strides[2];  // of the result's axes in A and B
   for (int operand : {A, B}) {
-    const Tensor& tensor = contraction.tensors[operand];
+    const LabelledArray& array = contraction.arrays[operand];
     for (Int label : result.labels) {
       Int stride = 0;
-      for (int i = 0; i < tensor.labels.size(); ++i) {
-        if (tensor.labels[i] == label && tensor.shape[i] > 1) stride += tensor.strides[i];
+      for (int i = 0; i < array.labels.size(); ++i) {
+        if (array.labels[i] == label && array.shape[i] > 1) stride += array.strides[i];
       }
       strides[operand].push_back(std::abs(stride));
     }

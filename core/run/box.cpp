@@ -1,38 +1,37 @@
 #include "run/box.h"
 
+#include <cstdlib>
+
 namespace tilemul {
 namespace {
 
 // Vectors that cover `count` contiguous lanes; the last steps back if it can.
-std::vector<Place> dense_vectors(Int count, Int width, Int element_bytes) {
-  std::vector<Place> vectors(ceil_div(count, width));
-  for (std::size_t v = 0; v < vectors.size(); ++v) {
+Vectors dense_vectors(Int count, Int width, Int element_bytes) {
+  Vectors vectors;
+  vectors.resize(ceil_div(count, width));
+  for (Int v = 0; v < vectors.size(); ++v) {
     const Int first = std::min<Int>(v * width, std::max<Int>(count - width, 0));
     vectors[v] = {first, first * element_bytes};
   }
   return vectors;
 }
 
-template <class Entry, class Advance>
-void extend_by_role(std::vector<Entry>& table, const Plan& plan, const Extents& extents, Role role,
-                    Advance advance) {
+// `moved(entry, i, j)` is the entry at index j of axis i.
+template <class Table, class Moved>
+void extend_by_role(Table& table, const Plan& plan, const Extents& extents, Role role, Moved moved) {
   for (int i = plan.lane_axes; i < plan.axes.size(); ++i) {
     if (plan.axes[i].role != role) continue;
-    extend(table, extents[i], [&](const Entry& entry) { return advance(entry, i); });
+    extend(table, extents[i], [&](const auto& entry, Int j) { return moved(entry, i, j); });
   }
 }
 
 }  // namespace
 
-Epilogue epilogue_of(const Plan& plan, const Scalar& alpha, const Scalar& beta) {
-  return {alpha, beta, !is_one(alpha), !is_zero(beta), plan.types.conj[A], plan.types.conj[B]};
-}
-
 // Sizes differ by one at most, the smaller first.
-ShortList<Box::Band> Box::even_bands(Int count, int largest) {
+Box::Bands Box::even_bands(Int count, int largest) {
   const Int tiles = ceil_div(count, largest), larger = count % tiles;
   const int size = static_cast<int>(count / tiles);
-  ShortList<Band> bands{{size, 0, tiles - larger, 0}};
+  Bands bands{{size, 0, tiles - larger, 0}};
   if (larger) bands.push_back({size + 1, (tiles - larger) * size, larger, 0});
   return bands;
 }
@@ -44,19 +43,19 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
   for (int i = 0; i < plan.lane_axes; ++i) lanes *= extents[i];
 
   extend_by_role(sites_, plan, extents, Role::batch,
-                 [&](Site x, int i) { return Site{x.a + a[i], x.b + b[i], x.c + c[i]}; });
+                 [&](Site x, int i, Int j) { return Site{x.a + j * a[i], x.b + j * b[i], x.c + j * c[i]}; });
   extend_by_role(rows_, plan, extents, Role::m,
-                 [&](Row x, int i) { return Row{x.a + a[i], x.c + c[i]}; });
+                 [&](Row x, int i, Int j) { return Row{x.a + j * a[i], x.c + j * c[i]}; });
   columns_.push_back({});
   extend_by_role(columns_, plan, extents, Role::n,
-                 [&](Column x, int i) { return Column{0, x.b + b[i], x.c + c[i], 0, 0}; });
+                 [&](Column x, int i, Int j) { return Column{0, x.b + j * b[i], x.c + j * c[i], 0, 0}; });
   list_segments(plan, views, extents, lanes);
 
   b_is_whole_ = views.of[B].panel_bytes > 0 || lanes % plan.vector_lanes() == 0;
-  std::vector<Place> packed_b;
-  ShortList<Band> column_bands;
+  Vectors packed_b;
+  Bands column_bands;
   if (plan.kernel == Kernel::dot) {
-    column_bands = even_bands(static_cast<Int>(columns_.size()), plan.tile_columns);
+    column_bands = even_bands(columns_.size(), plan.tile_columns);
     for (Band& band : column_bands) band.partial_lanes = lanes % plan.vector_lanes();
   } else {
     column_bands = list_panels(plan, views, lanes, packed_b);
@@ -64,17 +63,18 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
 
   for (int operand : {A, B, C}) {
     const View& view = views.of[operand];
-    if (views.prefetch[operand]) runs[operand] = Runs(plan, operand, extents);
+    if (views.prefetch[operand]) runs_[operand] = Runs(plan, operand, extents);
     if (!plan.packed[operand]) continue;
     Int count = 1;
     for (int i : view.lanes) count *= extents[i];
-    transfers[operand] =
-        Transfer(plan, operand, view, extents,
+    sources_[operand] =
+        source_of(plan, operand, view, extents,
                  view.panel_bytes ? packed_b
                                   : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
-  list_passes(plan, even_bands(static_cast<Int>(rows_.size()), plan.tile_rows), column_bands);
+  list_passes(plan, even_bands(rows_.size(), plan.tile_rows), column_bands);
+  if (plan.types.has_last_pass()) list_lines(plan, views.of[C], extents);
 }
 
 void Box::list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes) {
@@ -85,7 +85,7 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
   } else if (int step = plan.step_axis(); step >= 0) {
     int first = step;
     for (int i = step - 1; i >= plan.lane_axes; --i) {
-      if (plan.axes[i].role == Role::k && plan.axes[i].tile > 1) first = i;
+      if (plan.axes[i].role == Role::k && plan.axes[i].box > 1) first = i;
     }
     if (plan.packed[A] && plan.packed[B]) step = first;
     a_step_ = a[step], b_step_ = b[step];
@@ -99,17 +99,17 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
   segments_.push_back({0, 0});
   for (int i = plan.lane_axes; i < plan.axes.size(); ++i) {
     if (plan.axes[i].role != Role::k || in_loop[i]) continue;
-    extend(segments_, extents[i], [&](Segment x) { return Segment{x.a + a[i], x.b + b[i]}; });
+    extend(segments_, extents[i], [&](Segment x, Int j) { return Segment{x.a + j * a[i], x.b + j * b[i]}; });
   }
 }
 
 // Turns each column into a row of panels, each a tile wide, grouped by width.
-ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int lanes,
-                                      std::vector<Place>& packed_b) {
+Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes,
+                                      Vectors& packed_b) {
   const Int width = plan.vector_lanes(), element = plan.element_bytes();
   const Int vector_bytes = plan.target->vector_bytes;
   const View& b = views.of[B];
-  ShortList<Band> bands = even_bands(ceil_div(lanes, width), plan.tile_columns);
+  Bands bands = even_bands(ceil_div(lanes, width), plan.tile_columns);
   if (Band& last = bands.back(); last.size == 1 && lanes % width != 0) {
     // No neighbour in the tile to step back over.
     const Band narrow{0, last.first + --last.tiles, 1, lanes % width};
@@ -117,12 +117,12 @@ ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int 
     bands.push_back(narrow);
   }
 
-  const std::vector<Column> outer = std::move(columns_);
-  columns_.clear();
+  const auto outer = columns_;
+  columns_.truncate(0);
   columns_.reserve(outer.size() * ceil_div(ceil_div(lanes, width), plan.tile_columns));
   Int panel = 0;
   for (Band& band : bands) {
-    const Int vectors = std::max(band.size, 1), first_column = static_cast<Int>(columns_.size());
+    const Int vectors = std::max(band.size, 1), first_column = columns_.size();
     for (const Column& column : outer) {
       for (Int t = 0; t < band.tiles; ++t) {
         const Int first = (band.first + t * vectors) * width;
@@ -131,7 +131,7 @@ ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int 
         const Int last_in_b = b.panel_bytes ? (vectors - 1) * vector_bytes : last * b.element_bytes;
         columns_.push_back({first * element, column.b + in_b, column.c + first * element,
                             last * element, last_in_b});
-        for (Int v = 0; v < vectors && b.panel_bytes && &column == outer.data(); ++v) {
+        for (Int v = 0; v < vectors && b.panel_bytes && &column == outer.begin(); ++v) {
           packed_b.push_back(
               {first + (v + 1 < vectors ? v * width : last), in_b + v * vector_bytes});
         }
@@ -139,13 +139,13 @@ ShortList<Box::Band> Box::list_panels(const Plan& plan, const Views& views, Int 
     }
     panel += band.tiles;
     band.first = first_column;
-    band.tiles *= static_cast<Int>(outer.size());
+    band.tiles *= outer.size();
   }
   return bands;
 }
 
-void Box::list_passes(const Plan& plan, const ShortList<Band>& row_bands,
-                      const ShortList<Band>& column_bands) {
+void Box::list_passes(const Plan& plan, const Bands& row_bands,
+                      const Bands& column_bands) {
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
   for (const Band& rows : row_bands) {
@@ -156,7 +156,27 @@ void Box::list_passes(const Plan& plan, const ShortList<Band>& row_bands,
       fetches_ += rows.tiles * columns.tiles;
     }
   }
-  fetches_ *= static_cast<Int>(sites_.size()) * (depth_ / kStepsPerFetch);
+  fetches_ *= sites_.size() * (depth_ / kStepsPerFetch);
+}
+
+// A line is as long as the sums are adjacent, and the bias is either adjacent too or stays put.
+void Box::list_lines(const Plan& plan, const View& c, const Extents& extents) {
+  AxisList axes;
+  for (int i = 0; i < plan.axes.size(); ++i) {
+    if (has(C, plan.axes[i].role) && extents[i] > 1) axes.push_back(i);
+  }
+  axes.sort_by([&](int i) { return std::abs(c.stride[i]); });
+  const Int bias_bytes = plan.types.bias ? size_of(*plan.types.bias) : 0;
+  lines_.push_back({0, 0});
+  for (int i : axes) {
+    const Int stride = c.stride[i], in_bias = plan.axes[i].stride[kBias];
+    if (line_length_ == 1) bias_moves_ = in_bias != 0;
+    if (stride == line_length_ * c.element_bytes && in_bias == bias_moves_ * line_length_ * bias_bytes) {
+      line_length_ *= extents[i];
+    } else {
+      extend(lines_, extents[i], [=](Line x, Int j) { return Line{x.sums + j * stride, x.bias + j * in_bias}; });
+    }
+  }
 }
 
 void Box::multiply(const char* a, const char* b, char* c, const Segment* segments,
@@ -168,7 +188,7 @@ void Box::multiply(const char* a, const char* b, char* c, const Segment* segment
   sweep.b_is_whole = b_is_whole_;
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
-  sweep.sites = sites_.data(), sweep.site_count = static_cast<Int>(sites_.size());
+  sweep.sites = sites_.begin(), sweep.site_count = sites_.size();
   sweep.ahead = ahead.cursor(), sweep.fetches_pairs = ahead.lines() > fetches_ * segment_count;
   for (const Pass& pass : passes_) {
     sweep.rows = &rows_[pass.first_row], sweep.row_tiles = pass.row_tiles;
@@ -181,10 +201,10 @@ void Box::multiply(const char* a, const char* b, char* c, const Segment* segment
 }
 
 Int Box::table_bytes() const {
-  Int bytes = static_cast<Int>(sizeof(Box)) + bytes_of(sites_) + bytes_of(rows_) +
-              bytes_of(columns_) + bytes_of(segments_) + bytes_of(passes_);
+  Int bytes = sizeof(Box) + sites_.heap_bytes() + rows_.heap_bytes() + columns_.heap_bytes() +
+              segments_.heap_bytes() + passes_.heap_bytes() + lines_.heap_bytes();
   for (int operand : {A, B, C}) {
-    bytes += transfers[operand].table_bytes() + bytes_of(runs[operand].starts);
+    bytes += (sources_[operand] ? sources_[operand]->table_bytes() : 0) + runs_[operand].starts.heap_bytes();
   }
   return bytes;
 }

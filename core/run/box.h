@@ -1,8 +1,8 @@
 // Everything needed to multiply boxes of one shape: offset tables and the kernel calls.
 #pragma once
 
+#include "pack/source.h"
 #include "run/prefetch.h"
-#include "run/transfer.h"
 
 namespace tilemul {
 
@@ -13,8 +13,6 @@ struct Views {
   explicit Views(const Plan& plan) : of{view_of(plan, A), view_of(plan, B), view_of(plan, C)} {}
 };
 
-Epilogue epilogue_of(const Plan& plan, const Scalar& alpha, const Scalar& beta);
-
 class Box {
  public:
   Box(const Plan& plan, const Views& views, const Extents& extents);
@@ -22,27 +20,20 @@ class Box {
   // c = alpha * a * b + beta * c, each as its view sees it.
   void multiply(const char* a, const char* b, char* c, const Epilogue& epilogue,
                 Prefetcher& ahead) const {
-    multiply(a, b, c, segments_.data(), static_cast<Int>(segments_.size()), epilogue, ahead);
+    multiply(a, b, c, segments_.begin(), segments_.size(), epilogue, ahead);
   }
   // The same over other segments of K, for a box with one K axis.
   void multiply(const char* a, const char* b, char* c, const Segment* segments, Int segment_count,
                 const Epilogue& epilogue, Prefetcher& ahead) const;
 
-  // Where C's box is summed, `buffer` or else C itself, before the first multiplication and after
-  // the last. `begin` returns whether the kernel still has to apply beta.
-  bool begin(const char* out, char* buffer, const Scalar& beta) const {
-    if (!buffer || is_zero(beta)) return true;
-    if (transfers[C].is_lossless()) transfers[C].pack(out, buffer);
-    return transfers[C].is_lossless();
-  }
-  void end(char* out, char* buffer, const Scalar& beta) const {
-    if (buffer) transfers[C].unpack(out, buffer, beta);
+  // The last pass over the box's sums, all but its pointers and its activation.
+  LastSweep last_sweep() const {
+    return {nullptr, nullptr, lines_.begin(), lines_.size(), line_length_, bias_moves_, {}};
   }
 
+  const Source* source(int operand) const { return sources_[operand].get(); }  // if it is packed
+  const Runs& runs(int operand) const { return runs_[operand]; }  // if it is prefetched
   Int table_bytes() const;
-
-  Transfer transfers[3];
-  Runs runs[3];
 
  private:
   // Tiles of one size, `tiles` of them from entry `first` of a table on.
@@ -51,23 +42,30 @@ class Box {
     Int first, tiles;
     Int partial_lanes;
   };
+  using Bands = ShortList<Band, 3>;
   struct Pass {
     TileKernel kernel;
     Int first_row, row_tiles, first_column, column_tiles, partial_lanes;
   };
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
-  ShortList<Band> list_panels(const Plan& plan, const Views& views, Int lanes,
-                              std::vector<Place>& packed_b);
-  void list_passes(const Plan& plan, const ShortList<Band>& row_bands,
-                   const ShortList<Band>& column_bands);
-  static ShortList<Band> even_bands(Int count, int largest);
+  Bands list_panels(const Plan& plan, const Views& views, Int lanes,
+                              Vectors& packed_b);
+  void list_passes(const Plan& plan, const Bands& row_bands,
+                   const Bands& column_bands);
+  void list_lines(const Plan& plan, const View& c, const Extents& extents);
+  static Bands even_bands(Int count, int largest);
 
-  std::vector<Site> sites_;
-  std::vector<Row> rows_;
-  std::vector<Column> columns_;
-  std::vector<Segment> segments_;
-  std::vector<Pass> passes_;
+  std::unique_ptr<const Source> sources_[3];
+  Runs runs_[3];
+  ShortList<Site, 1> sites_;
+  ShortList<Row, 16> rows_;
+  ShortList<Column, 4> columns_;
+  ShortList<Segment, 1> segments_;
+  ShortList<Pass, 4> passes_;
+  ShortList<Line, 1> lines_;
+  Int line_length_ = 1;
+  bool bias_moves_ = false;
   Int depth_ = 1, a_step_ = 0, b_step_ = 0;
   Int fetches_ = 0;  // the chances to prefetch, for each segment
   bool b_is_whole_ = false;

@@ -5,7 +5,7 @@ namespace tilemul {
 Grid::Grid(const Plan& plan, const AxisList& order) {
   Odometer::Wheel wheels[kMaxAxes];
   const auto is_cut = [&](int i) {
-    return plan.axes[i].tile < plan.axes[i].extent && !plan.axes[i].tag;
+    return plan.axes[i].box < plan.axes[i].extent && !plan.axes[i].tag;
   };
   Int ids[2] = {1, 1};
   // The batch is the slowest part of an id, so that a pack cache turns over batch by batch.
@@ -14,17 +14,20 @@ Grid::Grid(const Plan& plan, const AxisList& order) {
       const Axis& axis = plan.axes[i];
       if (!is_cut(i) || (axis.role == Role::batch) != is_batch) continue;
       Odometer::Wheel& wheel = wheels[i];
-      wheel.count = ceil_div(axis.extent, axis.tile);
-      for (int operand : {A, B, C}) wheel.step.offset[operand] = axis.stride[operand] * axis.tile;
+      wheel = {ceil_div(axis.extent, axis.box), axis.box, {}, {}, 0, axis.has_table() ? i : -1, {}};
+      for (int operand : {A, B, C, kBias}) {
+        if (operand != kBias && (wheel.table[operand] = plan.table_of(axis, operand))) continue;
+        wheel.offset[operand] = axis.stride[operand] * axis.box;
+      }
       for (int operand : {A, B}) {
         // A ragged box of a broadcast operand is still another box.
-        const bool moves = axis.stride[operand] != 0 || axis.extent % axis.tile != 0;
+        const bool moves = axis.stride[operand] != 0 || axis.extent % axis.box != 0;
         if (!has(operand, axis.role) || !moves) continue;
-        wheel.step.id[operand] = ids[operand];
+        wheel.id[operand] = ids[operand];
         ids[operand] *= wheel.count;
         if (!is_batch) distinct[operand] = ids[operand];
       }
-      if (axis.extent % axis.tile != 0) wheel.step.shape = shapes(), ragged.push_back(i);
+      if (axis.extent % axis.box != 0) wheel.last_shape = shapes(), ragged.push_back(i);
       if (axis.role == Role::k) sum.add(wheel);
     }
   }
@@ -35,10 +38,10 @@ Grid::Grid(const Plan& plan, const AxisList& order) {
 
 Extents Grid::extents(const Plan& plan, Int shape) const {
   Extents box;
-  for (const Axis& axis : plan.axes) box.push_back(axis.tile);
+  for (const Axis& axis : plan.axes) box.push_back(axis.box);
   for (int bit = 0; bit < ragged.size(); ++bit) {
     const Axis& axis = plan.axes[ragged[bit]];
-    if (shape >> bit & 1) box[ragged[bit]] = axis.extent % axis.tile;
+    if (shape >> bit & 1) box[ragged[bit]] = axis.extent % axis.box;
   }
   return box;
 }

@@ -5,16 +5,23 @@
 
 namespace tilemul {
 
-// Spots add up: a box of the result plus a box of the sum is a box of the problem.
-struct Spot {
-  Int offset[3] = {0, 0, 0};
-  Int id[2] = {0, 0};  // equal where the box of A, or of B, is the same
-  Int shape = 0;       // a bit for each axis that is at its ragged end
+// Where a box lies. Positions add up: one of the result plus one of the sum is one of the problem.
+struct Position {
+  Int offset[4] = {};                   // by operand
+  Int id[2] = {};                       // equal where the box of A, or of B, is the same
+  Int shape = 0;                        // a bit for each axis that is at its ragged end
+  Int corner[kMaxAxesWithTables] = {};  // the index along each axis that has a table
 
-  Spot operator+(const Spot& other) const {
-    return {{offset[A] + other.offset[A], offset[B] + other.offset[B], offset[C] + other.offset[C]},
-            {id[A] + other.id[A], id[B] + other.id[B]},
-            shape + other.shape};
+  Position operator+(const Position& other) const {
+    Position sum = *this;
+    for (int operand : {A, B, C, kBias}) sum.offset[operand] += other.offset[operand];
+    for (int operand : {A, B}) sum.id[operand] += other.id[operand];
+    for (int i = 0; i < kMaxAxesWithTables; ++i) sum.corner[i] += other.corner[i];
+    sum.shape += other.shape;
+    return sum;
+  }
+  void advance(const Axis& axis, Int index) {
+    for (int operand : {A, B, C, kBias}) offset[operand] += index * axis.stride[operand];
   }
 };
 
@@ -22,22 +29,30 @@ struct Spot {
 class Odometer {
  public:
   struct Wheel {
-    Int count;
-    Spot step;  // its `shape` applies to the last box only
+    Int count, box;
+    Int offset[4], id[2];  // from one box to the next
+    Int last_shape;
+    int axis;  // if it has a table, else -1
+    const Int* table[3];
   };
   void add(const Wheel& wheel) { wheels_.push_back(wheel), count_ *= wheel.count; }
   Int count() const { return count_; }
 
-  Spot at(Int index) const {
-    Spot spot;
+  Position at(Int index) const {
+    Position position;
     for (const Wheel& wheel : wheels_) {
       const Int i = index < wheel.count ? index : index % wheel.count;
       index = index < wheel.count ? 0 : index / wheel.count;
-      for (int operand : {A, B, C}) spot.offset[operand] += i * wheel.step.offset[operand];
-      for (int operand : {A, B}) spot.id[operand] += i * wheel.step.id[operand];
-      if (i + 1 == wheel.count) spot.shape += wheel.step.shape;
+      for (int operand : {A, B, C, kBias}) position.offset[operand] += i * wheel.offset[operand];
+      for (int operand : {A, B}) position.id[operand] += i * wheel.id[operand];
+      if (i + 1 == wheel.count) position.shape += wheel.last_shape;
+      if (wheel.axis < 0) continue;
+      position.corner[wheel.axis] = i * wheel.box;
+      for (int operand : {A, B, C}) {
+        if (wheel.table[operand]) position.offset[operand] += wheel.table[operand][i * wheel.box];
+      }
     }
-    return spot;
+    return position;
   }
 
  private:
@@ -49,7 +64,7 @@ class Odometer {
 struct Grid {
   Odometer result, sum;
   Int distinct[2] = {1, 1};  // boxes of A and B within one box of the batch
-  AxisList ragged;           // by bit of Spot::shape
+  AxisList ragged;           // by bit of Position::shape
 
   // `order` lists the result's axes, fastest first.
   Grid(const Plan& plan, const AxisList& order);

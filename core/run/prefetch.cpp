@@ -12,7 +12,7 @@ Runs::Runs(const Plan& plan, int operand, const Extents& extents)
       bytes += std::abs(stride) * (extents[i] - 1);
       if (stride < 0) starts[0] += stride * (extents[i] - 1);
     } else {
-      extend(starts, extents[i], [=](Int start) { return start + stride; });
+      extend(starts, extents[i], [=](Int start, Int j) { return start + j * stride; });
     }
   }
 }

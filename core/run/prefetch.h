@@ -1,13 +1,13 @@
 // Lists the next box, for the kernel to fetch a line at a time while it works on this one.
 #pragma once
 
-#include "run/offsets.h"
+#include "pack/offsets.h"
 
 namespace tilemul {
 
 // A box in memory: runs of equal length.
 struct Runs {
-  std::vector<Int> starts;
+  ShortList<Int, 1> starts;
   Int bytes = 0;
 
   Runs() = default;

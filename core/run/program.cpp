@@ -14,7 +14,7 @@ namespace {
 constexpr double kSmallStepCycles = 200000;
 // Running steps early keeps their results alive for longer; this bounds what a wave can add.
 constexpr double kMaxWaveCycles = 64 * kSmallStepCycles;
-constexpr std::size_t kMaxStepInputs = 3;
+constexpr std::size_t kMaxStepInputs = 4;
 
 // First fit, in a space that grows at its end.
 class Arena {

@@ -1,6 +1,6 @@
 #include "sparse/apply.h"
 
-#include "plan/boxes.h"
+#include "run/work.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -29,7 +29,8 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
       grid_(plan_, free_axes(plan_)),
       row_axis_(plan_.axes[tagged_axis(plan_, kRowTag)]),
       column_axis_(plan_.axes[tagged_axis(plan_, kColumnTag)]) {
-  input_count = 2 + gated_;
+  check_last_pass(plan_);
+  input_count = 2 + gated_ + plan_.types.bias.has_value();
   cycles = plan_.cycles;
   flops =
       plan_.flops() * static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
@@ -60,7 +61,7 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
       }
     }
   }
-  table_bytes += sizeof(SparseApply) + bytes_of(stretches_) + index_->bytes();
+  table_bytes += sizeof(SparseApply) + bytes_of(stretches_);
 
   lay_out_scratch(views);
 }
@@ -119,84 +120,66 @@ void SparseApply::run(const Arguments& arguments) const {
   if (plan_.no_output) return;
   const Int free_boxes = grid_.result.count(), work = stretches_.back().work_before;
   const Scratch shared(free_boxes * shared_x_bytes_ + partial_bytes_);
-  const Call call{arguments.inputs[0],
-                  arguments.inputs[1],
-                  arguments.out,
-                  shared.data() + free_boxes * shared_x_bytes_,
-                  shared.data(),
-                  gated_ ? reinterpret_cast<const double*>(arguments.inputs[2]) : nullptr,
-                  arguments.beta,
-                  epilogue_of(plan_, arguments.alpha, arguments.beta),
-                  epilogue_of(plan_, arguments.alpha, kZero),
-                  epilogue_of(plan_, arguments.alpha, kOne)};
-
-  const int threads = threads_worth(cycles, arguments.threads);
-  if (shared_x_bytes_) pack_shared_x(call, threads);
+  const Running run{arguments.inputs[0],
+                    arguments.inputs[1],
+                    shared.data() + free_boxes * shared_x_bytes_,
+                    shared.data(),
+                    gated_ ? reinterpret_cast<const double*>(arguments.inputs[2]) : nullptr,
+                    {plan_, arguments, plan_.types.bias ? arguments.inputs[2 + gated_] : nullptr}};
+  if (shared_x_bytes_) pack_shared_x(run, arguments.threads);
 
   // Tasks are equal lengths of the work, counted in blocks, over all boxes of x.
-  const Int each =
-      std::clamp<Int>(static_cast<Int>(std::min(cycles, 1e12) / threads / 10000), 1, 16);
-  const Int tasks = threads == 1 ? 1 : threads * each;
-  parallel_for(tasks, threads, thread_bytes_, [&](Int task, Worker& worker) {
+  const Work products{free_boxes * work, cycles, 16};
+  products.share(arguments.threads, thread_bytes_, [&](Int first, Int end, Worker& worker) {
     Progress& progress = *reinterpret_cast<Progress*>(worker.scratch);
     if (worker.is_new) progress = {-1, 0, 0}, w_cache_.clear(worker.scratch);
-    const Int first = part_start(free_boxes * work, tasks, task);
-    const Int end = part_start(free_boxes * work, tasks, task + 1);
     for (Int free_box = first / work; free_box * work < end; ++free_box) {
       if (progress.free_box != free_box) {
         if (!shared_x_bytes_) x_cache_.clear(worker.scratch);
         progress.free_box = free_box, progress.x_pieces = shared_x_bytes_ ? x_cache_.slots() : 0;
       }
-      const Spot spot = grid_.result.at(free_box);
+      const Position position = grid_.result.at(free_box);
       const Int before = free_box * work;
       auto stretch =
           std::partition_point(stretches_.begin(), stretches_.end(),
                                [&](const Stretch& s) { return before + s.work_before < first; });
       for (; stretch->row >= 0 && before + stretch->work_before < end; ++stretch) {
         if (worker.should_stop()) return;
-        run_stretch(call, free_box, spot, *stretch, worker);
+        run_stretch(run, free_box, position, *stretch, worker);
       }
     }
   });
-  for (Int box = 0; box < free_boxes && partials_ > 0; ++box) add_partial_sums(call, box);
+  for (Int box = 0; box < free_boxes && partials_ > 0; ++box) add_partial_sums(run, box);
 }
 
-char* SparseApply::out_of(const Call& call, const Spot& spot, const Stretch& stretch) const {
-  return call.out + spot.offset[C] + rows_.start(stretch.row, stretch.piece) * row_axis_.stride[C];
-}
-
-void SparseApply::pack_shared_x(const Call& call, int threads) const {
+void SparseApply::pack_shared_x(const Running& run, int threads) const {
   const Int free_boxes = grid_.result.count(), pieces = x_cache_.slots();
-  for (Int box = 0; box < free_boxes; ++box) x_cache_.clear(call.shared_x + box * shared_x_bytes_);
+  for (Int box = 0; box < free_boxes; ++box) x_cache_.clear(run.shared_x + box * shared_x_bytes_);
   const int x = plan_.x();
-  const Int tasks = 4 * threads;
-  parallel_for(tasks, threads, 0, [&](Int task, Worker&) {
+  Work{pieces, cycles, 4}.share(threads, 0, [&](Int first, Int end, Worker&) {
     for (Int box = 0; box < free_boxes; ++box) {
-      const Spot spot = grid_.result.at(box);
-      const Int end = part_start(pieces, tasks, task + 1);
-      for (Int id = part_start(pieces, tasks, task); id < end; ++id) {
+      const Position position = grid_.result.at(box);
+      for (Int id = first; id < end; ++id) {
         const Int column = id / columns_.per_block, piece = id % columns_.per_block;
         const int kind = columns_.kind(column, piece);
         if (kind < 0) continue;
         x_cache_.get(
-            call.shared_x + box * shared_x_bytes_, id, box_of(spot.shape, 0, kind).transfers[x],
-            call.x + spot.offset[x] + columns_.start(column, piece) * column_axis_.stride[x]);
+            run.shared_x + box * shared_x_bytes_, id, box_of(position.shape, 0, kind).source(x),
+            run.x + position.offset[x] + columns_.start(column, piece) * column_axis_.stride[x]);
       }
     }
   });
 }
 
-void SparseApply::add_partial_sums(const Call& call, Int free_box) const {
-  const Spot spot = grid_.result.at(free_box);
+void SparseApply::add_partial_sums(const Running& run, Int free_box) const {
+  const Position position = grid_.result.at(free_box);
   for (Int first : cut_rows_) {
     const Stretch& head = stretches_[first];
-    char* const total = call.partial_sums + (free_box * partials_ + head.partial) * c_bytes_;
-    for (Int i = 1;
-         stretches_[first + i].row == head.row && stretches_[first + i].piece == head.piece; ++i) {
-      plan_.kernels().add(total, total + i * c_bytes_, c_bytes_);
-    }
-    box_of(spot.shape, rows_.kind(head.row, head.piece), 0)
-        .end(out_of(call, spot, head), total, call.beta);
+    char* const total = run.partial_sums + (free_box * partials_ + head.partial) * c_bytes_;
+    Int count = 1;
+    while (stretches_[first + count].row == head.row && stretches_[first + count].piece == head.piece) ++count;
+    const Box& box = box_of(position.shape, rows_.kind(head.row, head.piece), 0);
+    run.output.close({box, position_of(position, head), total}, count, c_bytes_, c_bytes_);
   }
 }
 

@@ -1,9 +1,9 @@
-// Sparse times dense. Inputs: the values, x and, if gated, one double per stored block.
+// Sparse times dense. Inputs: the values, x, one double per stored block if it is gated, and
+// the bias if it has one.
 #pragma once
 
-#include "run/grid.h"
-#include "run/operation.h"
-#include "run/pack_cache.h"
+#include "pack/pack_cache.h"
+#include "run/output.h"
 #include "sparse/apply_plan.h"
 #include "threads/pool.h"
 
@@ -23,12 +23,11 @@ class SparseApply : public Operation {
     Int partial;  // its buffer among the partial sums, or -1 if it is the whole row
     Int work_before;
   };
-  struct Call {
-    char *values, *x, *out;
+  struct Running {
+    char *values, *x;
     char *partial_sums, *shared_x;
     const double* gate;
-    Scalar beta;
-    Epilogue first, fresh, later;
+    Output output;
   };
   // At the start of a thread's scratch.
   struct Progress {
@@ -40,15 +39,18 @@ class SparseApply : public Operation {
 
   void list_stretches();
   void lay_out_scratch(const Views& views);
-  void pack_shared_x(const Call& call, int threads) const;
+  void pack_shared_x(const Running& run, int threads) const;
   const Box& box_of(Int shape, int row_kind, int column_kind) const {
     return boxes_[(shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
                   column_kind];
   }
-  char* out_of(const Call& call, const Spot& spot, const Stretch& stretch) const;
-  void run_stretch(const Call& call, Int free_box, const Spot& spot, const Stretch& stretch,
+  Position position_of(Position free_box, const Stretch& stretch) const {
+    free_box.advance(row_axis_, rows_.start(stretch.row, stretch.piece));
+    return free_box;
+  }
+  void run_stretch(const Running& run, Int free_box, const Position& position, const Stretch& stretch,
                    Worker& worker) const;
-  void add_partial_sums(const Call& call, Int free_box) const;
+  void add_partial_sums(const Running& run, Int free_box) const;
 
   std::shared_ptr<const BlockIndex> index_;
   const BlockIndex::Rows& stored_;

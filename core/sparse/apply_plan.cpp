@@ -3,9 +3,9 @@
 #include <stdexcept>
 
 #include "plan/choices.h"
-#include "plan/cost.h"
+#include "plan/cost/plan_cost.h"
 #include "plan/packed_layout.h"
-#include "run/pack_cache.h"
+#include "pack/pack_cache.h"
 
 namespace tilemul {
 namespace {
@@ -21,9 +21,9 @@ Problem one_block(const SparseProblem& sparse, const Pieces& rows, const Pieces&
   for (int i = 0; i < sparse.x_shape.size(); ++i) {
     for (int operand : {B, C}) {
       if (i == sparse.axis) continue;
-      free.tensors[operand].labels.push_back(i);
-      free.tensors[operand].shape.push_back(sparse.x_shape[i]);
-      free.tensors[operand].strides.push_back(
+      free.arrays[operand].labels.push_back(i);
+      free.arrays[operand].shape.push_back(sparse.x_shape[i]);
+      free.arrays[operand].strides.push_back(
           (operand == B ? sparse.x_strides : sparse.out_strides)[i]);
     }
   }
@@ -32,10 +32,10 @@ Problem one_block(const SparseProblem& sparse, const Pieces& rows, const Pieces&
   const Int row_stride = sparse.value_strides[1 + sparse.transposed];
   const Int column_stride = sparse.value_strides[2 - sparse.transposed];
   problem.axes.push_back(
-      {rows.tile, {row_stride, 0, sparse.out_strides[sparse.axis]}, rows.tile, Role::m, kRowTag});
-  problem.axes.push_back({columns.tile,
+      {rows.full, {row_stride, 0, sparse.out_strides[sparse.axis], sparse.bias_stride}, rows.full, Role::m, kRowTag});
+  problem.axes.push_back({columns.full,
                           {column_stride, sparse.x_strides[sparse.axis], 0},
-                          columns.tile,
+                          columns.full,
                           Role::k,
                           kColumnTag});
   return problem;
@@ -49,10 +49,10 @@ void size_free_axes(Plan& plan, Int wanted) {
     if (axis.tag) continue;
     const Int room = std::max<Int>(wanted / count, 1);
     const bool is_lanes = i == 0 && plan.lane_axes > 0;
-    axis.tile = axis.extent <= room + room / 2 ? axis.extent : room;
-    if (axis.tile < axis.extent && !is_lanes)
-      axis.tile = ceil_div(axis.extent, ceil_div(axis.extent, room));
-    count = axis.tile < axis.extent ? wanted : count * axis.tile;
+    axis.box = axis.extent <= room + room / 2 ? axis.extent : room;
+    if (axis.box < axis.extent && !is_lanes)
+      axis.box = ceil_div(axis.extent, ceil_div(axis.extent, room));
+    count = axis.box < axis.extent ? wanted : count * axis.box;
   }
 }
 
@@ -70,7 +70,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
 
   // One kernel call sums this deep: with more, the pieces of x that it reads outgrow L1.
   const Int depth = vectors <= 4 ? 1024 : 128;
-  const Int per_call = std::clamp<Int>(depth / columns.tile, 1, kMaxBlocksPerCall);
+  const Int per_call = std::clamp<Int>(depth / columns.full, 1, kMaxBlocksPerCall);
   const Int typical = std::clamp<Int>(Int(pieces / std::max(row_pieces, 1.0)), 1, per_call);
 
   ApplyPlan best;
@@ -78,14 +78,14 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
     const int w = plan.w(), x = plan.x();
     BoxShape box = plan.box();
     box.depth *= typical;
-    choose_tile(plan, box, columns.tile);
+    choose_tile(plan, box, columns.full);
     const Int x_bytes = view_of(plan, x).bytes;
     if (x_bytes * per_call > kPackCacheBytes || view_of(plan, C).bytes > kMaxPackedBox) {
       plan.blocks_per_call = std::max<Int>(kPackCacheBytes / std::max<Int>(x_bytes, 1) / 2, 1);
       plan.blocks_per_call = std::min(plan.blocks_per_call, per_call);
     }
     plan.keeps_x = x_pieces <= PackCache::slots_within_budget(x_bytes);
-    const double kernel = kernel_cycles(plan, box, columns.tile, plan.tile_rows, plan.tile_columns);
+    const double kernel = kernel_cycles(plan, box, columns.full, plan.tile_rows, plan.tile_columns);
     double each = (kernel + stall_cycles(plan, box) + 100) / real(typical) + 4 +
                   move_cycles(plan, w) * (sparse.gated ? 1.5 : 1);
     const Int x_box = plan.footprint(x).elements * element;
@@ -94,7 +94,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
     if (w_box * pieces > real(target.l2_bytes)) each += 0.03 * w_box;
     const double x_packs = plan.keeps_x ? std::min(2 * real(x_pieces), pieces) : pieces;
     double boxes = 1;
-    for (const Axis& axis : plan.axes) boxes *= real(axis.extent) / real(axis.tile);
+    for (const Axis& axis : plan.axes) boxes *= real(axis.extent) / real(axis.box);
     plan.cycles = boxes * (pieces * each + x_packs * move_cycles(plan, x) +
                            row_pieces * (60 + move_cycles(plan, C)));
     if (!best.target || plan.cycles < best.cycles) best = plan;
@@ -110,7 +110,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
       plan.packed[plan.w()] |= sparse.gated;  // a gate scales the packed copy
       for (int optional : {plan.w(), plan.x()}) {
         plan.packed[optional] |=
-            plan.types.is_widened(optional) && (vectors > 4 || optional == plan.x());
+            plan.is_widened(optional) && (vectors > 4 || optional == plan.x());
       }
       score(plan);
       if (!plan.packed[plan.x()]) plan.packed[plan.x()] = true, score(plan);

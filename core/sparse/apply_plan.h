@@ -13,6 +13,7 @@ struct SparseProblem {
   Int value_strides[3] = {};  // block, row, column, as stored
   Ints x_shape, x_strides, out_strides;
   int axis = 0;
+  Int bias_stride = 0;  // the bias, if `types` has one, runs along that axis
   Types types;
 };
 

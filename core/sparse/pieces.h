@@ -16,25 +16,25 @@ inline int tagged_axis(const Plan& plan, std::uint8_t tag) {
 }
 
 struct Pieces : Side {
-  Int per_block, tile;
+  Int per_block, full;
   // A full piece, the last of a block, and the last of the matrix, where these differ.
   ShortList<Int> extents;
 
   explicit Pieces(Side side) : Side(side) {
     const Int used = std::clamp<Int>(size, 1, block);
-    tile = used <= 128 ? used : round_up(ceil_div(used, ceil_div(used, 128)), 8);
-    per_block = ceil_div(used, tile);
-    for (Int extent : {tile, used % tile, size % block % tile}) {
+    full = used <= 128 ? used : round_up(ceil_div(used, ceil_div(used, 128)), 8);
+    per_block = ceil_div(used, full);
+    for (Int extent : {full, used % full, size % block % full}) {
       if (extent > 0 && !extents.contains(extent)) extents.push_back(extent);
     }
   }
 
   // Which of `extents` a piece has, or -1 if it lies beyond the matrix.
   int kind(Int index, Int piece) const {
-    const Int extent = size_of_block(index) - piece * tile;
-    return extent >= tile ? 0 : extent <= 0 ? -1 : extent == extents[1] ? 1 : 2;
+    const Int extent = size_of_block(index) - piece * full;
+    return extent >= full ? 0 : extent <= 0 ? -1 : extent == extents[1] ? 1 : 2;
   }
-  Int start(Int index, Int piece) const { return index * block + piece * tile; }
+  Int start(Int index, Int piece) const { return index * block + piece * full; }
 };
 
 }  // namespace tilemul

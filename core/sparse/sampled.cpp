@@ -1,11 +1,12 @@
 #include "sparse/sampled.h"
 
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <stdexcept>
 
-#include "plan/boxes.h"
-#include "plan/cost.h"
+#include "plan/cost/plan_cost.h"
+#include "run/work.h"
 
 namespace tilemul {
 namespace {
@@ -14,27 +15,22 @@ constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
 
 }  // namespace
 
-struct SampledProduct::Call {
-  const Arguments& arguments;
-  const double* gate;
-};
-
 Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm& term) const {
-  Plan plan;
-  plan.target = &isa();
-  plan.types = {{term.formats[A], term.formats[B], problem.format},
+  Problem block;
+  block.types = {{term.formats[A], term.formats[B], problem.format},
                 problem.result,
                 {problem.conj[A], problem.conj[B]}};
-  plan.no_terms = term.depth == 0;
+  block.no_terms = term.depth == 0;
+  Plan plan(block, isa());
   plan.lane_axes = 1;
   // Shallow enough that all of b stays packed, for every block row to use.
-  const Int row_bytes = round_up(columns_.tile, plan.vector_lanes()) * plan.element_bytes() *
+  const Int row_bytes = round_up(columns_.full, plan.vector_lanes()) * plan.element_bytes() *
                         std::max<Int>(columns_.blocks() * columns_.per_block, 1);
   const Int depth = std::max<Int>(term.depth, 1);
   const Int deepest = std::clamp<Int>(kPackCacheBytes * 3 / 4 / row_bytes, 64, 256);
   const Int* c = problem.value_strides;
-  plan.axes = {{columns_.tile, {0, term.strides[B][1], c[2]}, columns_.tile, Role::n, kColumnTag},
-               {rows_.tile, {term.strides[A][0], 0, c[1]}, rows_.tile, Role::m, kRowTag},
+  plan.axes = {{columns_.full, {0, term.strides[B][1], c[2]}, columns_.full, Role::n, kColumnTag},
+               {rows_.full, {term.strides[A][0], 0, c[1]}, rows_.full, Role::m, kRowTag},
                {depth,
                 {term.strides[A][1], term.strides[B][0], 0},
                 ceil_div(depth, ceil_div(depth, deepest)),
@@ -43,7 +39,7 @@ Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm&
   plan.packed[A] = plan.must_pack(A) || std::abs(term.strides[A][1]) > 128;
   plan.packed[B] = true;
   plan.packed[C] = plan.must_pack(C);
-  choose_tile(plan, plan.box(), plan.axes[kDepthAxis].tile);
+  choose_tile(plan, plan.box(), plan.axes[kDepthAxis].box);
   return plan;
 }
 
@@ -53,7 +49,8 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
       rows_(index_->side(0)),
       columns_(index_->side(1)),
       gated_(problem.gated),
-      block_stride_(problem.value_strides[0]) {
+      clears_overhang_(problem.clears_overhang) {
+  std::copy_n(problem.value_strides, 3, value_strides_);
   if (problem.terms.empty()) throw std::invalid_argument("there is no product to sample");
   input_count = 2 * static_cast<int>(problem.terms.size()) + gated_;
   const double pieces = static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
@@ -88,7 +85,7 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
               (150 + kernel_cycles(plan, plan.box(), inner_steps(plan), plan.tile_rows,
                                    plan.tile_columns));
   }
-  table_bytes += bytes_of(stages_) + bytes_of(stage_of_) + index_->bytes();
+  table_bytes += Int(stages_.size() * sizeof(Stage)) + bytes_of(stage_of_);
 
   const Int b_pieces = std::max<Int>(columns_.blocks() * columns_.per_block, 1);
   const Int most = PackCache::slots_within_budget(b_bytes_);
@@ -102,27 +99,40 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
 }
 
 void SampledProduct::run(const Arguments& arguments) const {
-  const Call call{
-      arguments,
-      gated_ ? reinterpret_cast<const double*>(arguments.inputs[input_count - 1]) : nullptr};
   const Int pieces = index_->count() * rows_.per_block * columns_.per_block;
-  const int threads = threads_worth(cycles, arguments.threads);
   // Unless all of b stays packed, each task packs it again.
-  const Int each = threads == 1 ? 1 : steps_ == 1 || caches_[B].slots() > columns_.blocks() ? 8 : 2;
-  const Int tasks = std::min(pieces, threads * each);
-  parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {
+  const Work products{pieces, cycles, steps_ == 1 || caches_[B].slots() > columns_.blocks() ? 8 : 2};
+  products.share(arguments.threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
     for (const PackCache& cache : caches_) {
       if (worker.is_new) cache.clear(worker.scratch);
     }
-    const Int end = part_start(pieces, tasks, task + 1);
-    for (Int first = part_start(pieces, tasks, task); first < end; first += strip_pieces_) {
-      run_strip(call, first, std::min(end, first + strip_pieces_), worker);
+    for (; first < end; first += strip_pieces_) {
+      run_strip(arguments, first, std::min(end, first + strip_pieces_), worker);
     }
   });
+  if (clears_overhang_) clear_overhang(arguments.out);
 }
 
-void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& worker) const {
-  const Arguments& arguments = call.arguments;
+void SampledProduct::clear_overhang(char* values) const {
+  const auto& [to_block, to_row, to_column] = value_strides_;
+  const int element = size_of(stages_[0].plan.types.format[C].type);
+  for (bool of_columns : {false, true}) {
+    const Side side = index_->side(of_columns);
+    const Int inside = side.size % side.block;
+    if (inside == 0) continue;
+    const auto& [starts, entries] = index_->rows(of_columns);
+    for (Int e = starts[side.blocks() - 1]; e < starts[side.blocks()]; ++e) {
+      for (Int row = of_columns ? 0 : inside; row < rows_.block; ++row) {
+        for (Int column = of_columns ? inside : 0; column < columns_.block; ++column) {
+          std::memset(values + entries[e].block * to_block + row * to_row + column * to_column, 0, element);
+        }
+      }
+    }
+  }
+}
+
+void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, Worker& worker) const {
+  const auto* const gates = gated_ ? reinterpret_cast<const double*>(arguments.inputs[input_count - 1]) : nullptr;
   const auto& [starts, entries] = index_->rows(false);
   const Int per_block = rows_.per_block * columns_.per_block;
   const Int first_row =
@@ -136,8 +146,9 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
   for (std::size_t term = 0; term < stage_of_.size(); ++term) {
     const auto& [plan, grid, boxes] = stages_[stage_of_[term]];
     const Axis &row_axis = plan.axes[kRowAxis], &column_axis = plan.axes[kColumnAxis];
+    const Output output(plan, arguments, nullptr);
     for (Int sum = 0; sum < grid.sum.count(); ++sum, ++step) {
-      const Spot spot = grid.sum.at(sum);
+      const Position position = grid.sum.at(sum);
       Int row = first_row;
       for (Int piece = first; piece < end; ++piece) {
         if (worker.should_stop()) return;
@@ -147,37 +158,35 @@ void SampledProduct::run_strip(const Call& call, Int first, Int end, Worker& wor
         const int row_kind = rows_.kind(row, down), column_kind = columns_.kind(column, across);
         if (row_kind < 0 || column_kind < 0) continue;
         const Box& box =
-            boxes[(spot.shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
+            boxes[(position.shape * rows_.extents.size() + row_kind) * columns_.extents.size() +
                   column_kind];
-        char* const out = arguments.out + block * block_stride_ +
-                          down * rows_.tile * row_axis.stride[C] +
-                          across * columns_.tile * column_axis.stride[C];
-        char* const buffer =
-            c_bytes_ ? scratch + buffers_ + (steps_ > 1 ? piece - first : 0) * c_bytes_ : nullptr;
-        const Scalar& beta = step > 0                                 ? kOne
-                             : box.begin(out, buffer, arguments.beta) ? arguments.beta
-                                                                      : kZero;
-        const double gate = call.gate ? call.gate[block] : 1;
+        Position in_output;
+        in_output.offset[C] = block * value_strides_[0] + down * rows_.full * row_axis.stride[C] +
+                              across * columns_.full * column_axis.stride[C];
+        const OutputBox target{box, in_output,
+            c_bytes_ ? scratch + buffers_ + (steps_ > 1 ? piece - first : 0) * c_bytes_ : nullptr};
+        char* const sums = output.sums(target);
+        Epilogue epilogue = step == 0 ? output.open(target, true) : output.resume();
+        const double gate = gates ? gates[block] : 1;
         if (gate != 0 && !plan.no_terms) {
-          char* a = arguments.inputs[2 * term] + spot.offset[A] +
+          char* a = arguments.inputs[2 * term] + position.offset[A] +
                     rows_.start(row, down) * row_axis.stride[A];
-          char* b = arguments.inputs[2 * term + 1] + spot.offset[B] +
+          char* b = arguments.inputs[2 * term + 1] + position.offset[B] +
                     columns_.start(column, across) * column_axis.stride[B];
           if (plan.packed[A]) {
             a = caches_[A].get(scratch, step * a_pieces + row * rows_.per_block + down,
-                               box.transfers[A], a);
+                               box.source(A), a);
           }
           b = caches_[B].get(scratch, step * b_pieces + column * columns_.per_block + across,
-                             box.transfers[B], b);
+                             box.source(B), b);
 
-          const Scalar alpha{arguments.alpha.real * gate, arguments.alpha.imag * gate,
-                             arguments.alpha.whole};
-          box.multiply(a, b, buffer ? buffer : out, epilogue_of(plan, alpha, beta), nothing);
+          epilogue.alpha.real *= gate, epilogue.alpha.imag *= gate;
+          epilogue.scales = !is_one(epilogue.alpha);
+          box.multiply(a, b, sums, epilogue, nothing);
         } else if (step == 0) {
-          box.multiply(out, out, buffer ? buffer : out, nullptr, 0, epilogue_of(plan, kOne, beta),
-                       nothing);
+          box.multiply(sums, sums, sums, nullptr, 0, epilogue, nothing);
         }
-        if (step + 1 == steps_) box.end(out, buffer, arguments.beta);
+        if (step + 1 == steps_) output.close(target);
       }
     }
   }

@@ -1,10 +1,12 @@
 // A sum of dense products, at the stored blocks only. Inputs: a and b of each term and, if gated,
-// one double per stored block. What the blocks hold beyond the matrix is left alone.
+// one double per stored block. What the blocks hold beyond the matrix is left alone, or
+// on request cleared.
 #pragma once
 
-#include "run/grid.h"
-#include "run/operation.h"
-#include "run/pack_cache.h"
+#include <deque>
+
+#include "pack/pack_cache.h"
+#include "run/output.h"
 #include "sparse/pieces.h"
 #include "threads/pool.h"
 
@@ -23,7 +25,7 @@ struct SampledProblem {
   Format format;
   DType result = DType::float32;
   bool conj[2] = {false, false};
-  bool gated = false;
+  bool gated = false, clears_overhang = false;
 };
 
 class SampledProduct : public Operation {
@@ -40,16 +42,16 @@ class SampledProduct : public Operation {
     Grid grid;
     std::vector<Box> boxes;
   };
-  struct Call;
 
   Plan plan_term(const SampledProblem& problem, const SampledTerm& term) const;
-  void run_strip(const Call& call, Int first, Int end, Worker& worker) const;
+  void run_strip(const Arguments& arguments, Int first, Int end, Worker& worker) const;
+  void clear_overhang(char* values) const;
 
   std::shared_ptr<const BlockIndex> index_;
   Pieces rows_, columns_;
-  bool gated_;
-  Int block_stride_;
-  std::vector<Stage> stages_;
+  bool gated_, clears_overhang_;
+  Int value_strides_[3];
+  std::deque<Stage> stages_;
   std::vector<std::size_t> stage_of_;  // by term; terms that lie alike share one
   PackCache caches_[2];
   Int steps_ = 0, strip_pieces_ = 1, b_bytes_ = 0, c_bytes_ = 0, buffers_ = 0;

@@ -5,11 +5,11 @@ namespace tilemul {
 
 class SparseApply::StretchSum {
  public:
-  StretchSum(const SparseApply& op, const Call& call, Int free_box, const Spot& spot,
+  StretchSum(const SparseApply& op, const Running& run, Int free_box, const Position& position,
              const Stretch& stretch, Worker& worker)
       : op_(op),
-        call_(call),
-        spot_(spot),
+        run_(run),
+        position_(position),
         stretch_(stretch),
         worker_(worker),
         progress_(*reinterpret_cast<Progress*>(worker.scratch)),
@@ -17,29 +17,29 @@ class SparseApply::StretchSum {
         w_(op.plan_.w()),
         x_(op.plan_.x()),
         row_kind_(op.rows_.kind(stretch.row, stretch.piece)),
-        box_(&op.box_of(spot.shape, row_kind_, 0)),
-        out_(op.out_of(call, spot, stretch)),
-        buffer_(stretch.partial >= 0
-                    ? call.partial_sums + (free_box * op.partials_ + stretch.partial) * op.c_bytes_
+        box_(&op.box_of(position.shape, row_kind_, 0)),
+        in_output_(op.position_of(position, stretch)),
+        target_{*box_, in_output_,
+                stretch.partial >= 0 ? run.partial_sums + (free_box * op.partials_ + stretch.partial) * op.c_bytes_
                 : op.plan_.packed[C] ? worker.scratch + op.buffer_
-                                     : nullptr),
-        x_home_(op.shared_x_bytes_ ? call.shared_x + free_box * op.shared_x_bytes_
+                                     : nullptr},
+        x_home_(op.shared_x_bytes_ ? run.shared_x + free_box * op.shared_x_bytes_
                                    : worker.scratch),
         x_step_(op.columns_.block * op.column_axis_.stride[x_]) {
-    bases_[w_] = op.plan_.packed[w_] ? worker.scratch : call.values;
-    bases_[x_] = op.plan_.packed[x_] ? x_home_ : call.x;
+    bases_[w_] = op.plan_.packed[w_] ? worker.scratch : run.values;
+    bases_[x_] = op.plan_.packed[x_] ? x_home_ : run.x;
     const Int length = stretch.end - stretch.first, most = op.plan_.blocks_per_call;
     per_call_ = length <= most ? length : ceil_div(length, ceil_div(length, most));
   }
 
   void run() {
     const bool opens_row = stretch_.first == op_.stored_.starts[stretch_.row];
-    epilogue_ = opens_row && box_->begin(out_, buffer_, call_.beta) ? &call_.first : &call_.fresh;
+    epilogue_ = &run_.output.open(target_, opens_row);
     const Int first = op_.lists_blocks_ ? add_whole_blocks() : stretch_.first;
     for (Int piece = 0; piece < op_.columns_.per_block && first < stretch_.end; ++piece)
       add_pieces(first, piece);
-    if (epilogue_ != &call_.later) multiply(0, stretch_.end);
-    if (stretch_.partial < 0) box_->end(out_, buffer_, call_.beta);
+    if (epilogue_ != &run_.output.resume()) multiply(0, stretch_.end);
+    if (stretch_.partial < 0) run_.output.close(target_);
   }
 
  private:
@@ -52,7 +52,7 @@ class SparseApply::StretchSum {
                              entries_[stretch_.end - 1].column == last_column &&
                              op_.columns_.kind(last_column, 0) != 0;
     const Int end = stretch_.end - ends_ragged, w_bytes = op_.block_stride_;
-    char* const dense = call_.x + spot_.offset[x_];
+    char* const dense = run_.x + position_.offset[x_];
     const Int x_bytes = packs_x ? cache.box_bytes() : x_step_;
     const Int x_origin = (packs_x ? cache.slot(x_home_, 0) : dense) - bases_[x_];
     for (Int first = stretch_.first; first < end; first += per_call_) {
@@ -65,7 +65,7 @@ class SparseApply::StretchSum {
       for (Int i = 0; i < count && packs_x && progress_.x_pieces < cache.slots(); ++i) {
         const Int column = entries[i].column;
         if (cache.holds(x_home_, column)) continue;
-        cache.get(x_home_, column, box_->transfers[x_], dense + column * x_step_);
+        cache.get(x_home_, column, box_->source(x_), dense + column * x_step_);
         ++progress_.x_pieces;
       }
       multiply(count, first + count);
@@ -76,10 +76,10 @@ class SparseApply::StretchSum {
   // The same piece of each block, which may be gated, ragged, or in need of packing.
   void add_pieces(Int first, Int piece) {
     const Pieces& columns = op_.columns_;
-    char* const values = call_.values + stretch_.piece * op_.rows_.tile * op_.row_axis_.stride[w_] +
-                         piece * columns.tile * op_.column_axis_.stride[w_];
+    char* const values = run_.values + stretch_.piece * op_.rows_.full * op_.row_axis_.stride[w_] +
+                         piece * columns.full * op_.column_axis_.stride[w_];
     char* const dense =
-        call_.x + spot_.offset[x_] + piece * columns.tile * op_.column_axis_.stride[x_];
+        run_.x + position_.offset[x_] + piece * columns.full * op_.column_axis_.stride[x_];
     const Int last_column = columns.blocks() - 1;
     const int kinds[2] = {columns.kind(0, piece), columns.kind(last_column, piece)};
     int kind = -1;
@@ -87,19 +87,19 @@ class SparseApply::StretchSum {
     for (Int e = first; e < stretch_.end; ++e) {
       const auto [column, block] = entries_[e];
       const int wanted = kinds[column == last_column];
-      const double gate = call_.gate ? call_.gate[block] : 1;
+      const double gate = run_.gate ? run_.gate[block] : 1;
       if (wanted < 0 || gate == 0) continue;
       if (wanted != kind || count == per_call_) {
         if (count == per_call_ && worker_.should_stop()) return;
         if (count > 0) multiply(count, e);
-        count = 0, kind = wanted, box_ = &op_.box_of(spot_.shape, row_kind_, kind);
+        count = 0, kind = wanted, box_ = &op_.box_of(position_.shape, row_kind_, kind);
       }
       const Int use = progress_.packs++;
-      char* const w = op_.w_cache_.get(worker_.scratch, use, box_->transfers[w_],
+      char* const w = op_.w_cache_.get(worker_.scratch, use, box_->source(w_),
                                        values + block * op_.block_stride_);
-      if (gate != 1) op_.plan_.kernels().scale(w, gate, op_.w_bytes_);
+      if (gate != 1) op_.plan_.family->scale(w, gate, op_.w_bytes_);
       const Int id = op_.plan_.keeps_x ? column * columns.per_block + piece : use;
-      char* const x = op_.x_cache_.get(x_home_, id, box_->transfers[x_], dense + column * x_step_);
+      char* const x = op_.x_cache_.get(x_home_, id, box_->source(x_), dense + column * x_step_);
       segments_[count++] = segment(w - bases_[w_], x - bases_[x_]);
     }
     if (count > 0) multiply(count, stretch_.end);
@@ -114,24 +114,25 @@ class SparseApply::StretchSum {
     const Int end = op_.prefetch_bytes_ ? std::min(next_entry + count, op_.index_->count()) : 0;
     for (Int e = next_entry; e < end; ++e) {
       const Int block = entries_[e].block;
-      if (call_.gate && call_.gate[block] == 0) continue;
-      ahead_.add(call_.values + block * op_.block_stride_, op_.prefetch_bytes_);
+      if (run_.gate && run_.gate[block] == 0) continue;
+      ahead_.add(run_.values + block * op_.block_stride_, op_.prefetch_bytes_);
     }
-    box_->multiply(bases_[A], bases_[B], buffer_ ? buffer_ : out_, segments_, count, *epilogue_,
+    box_->multiply(bases_[A], bases_[B], run_.output.sums(target_), segments_, count, *epilogue_,
                    ahead_);
-    epilogue_ = &call_.later;
+    epilogue_ = &run_.output.resume();
   }
 
   const SparseApply& op_;
-  const Call& call_;
-  const Spot& spot_;
+  const Running& run_;
+  const Position& position_;
   const Stretch& stretch_;
   Worker& worker_;
   Progress& progress_;
   const BlockIndex::Entry* const entries_;
   const int w_, x_, row_kind_;
   const Box* box_;
-  char *const out_, *const buffer_;
+  const Position in_output_;
+  const OutputBox target_;
   char* const x_home_;  // where the cache of x lies
   const Int x_step_;
   char* bases_[2];  // what the segments count from
@@ -141,9 +142,9 @@ class SparseApply::StretchSum {
   Prefetcher ahead_;
 };
 
-void SparseApply::run_stretch(const Call& call, Int free_box, const Spot& spot,
+void SparseApply::run_stretch(const Running& run, Int free_box, const Position& position,
                               const Stretch& stretch, Worker& worker) const {
-  StretchSum(*this, call, free_box, spot, stretch, worker).run();
+  StretchSum(*this, run, free_box, position, stretch, worker).run();
 }
 
 }  // namespace tilemul

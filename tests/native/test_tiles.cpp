@@ -16,10 +16,13 @@ constexpr std::pair<DType, tilemul_dtype> kStoredTypes[] = {
 
 // The planner is bypassed: it would never choose some of these tiles.
 void expect_tile(DType stored, tilemul_dtype dtype, Kernel kernel, int rows, int width) {
-  Plan plan;
-  plan.target = &isa(), plan.kernel = kernel, plan.lane_axes = 1;
+  Problem problem;
+  problem.types.result = accumulator_of(stored);
+  for (Format& format : problem.types.format) format.type = problem.types.result;
+  problem.types.format[kernel == Kernel::dot ? A : B].type = stored;
+  Plan plan(problem, isa());
+  plan.kernel = kernel, plan.lane_axes = 1;
   plan.tile_rows = rows, plan.tile_columns = std::max(width, 1);
-  plan.types.result = accumulator_of(stored);
   const Int vector = plan.vector_lanes();
   const Int ragged = one_in(2) && width != 1 ? random_in(0, vector - 1) : 0;
   const Int lanes = width == 0 ? random_in(1, vector - 1) : width * vector - ragged;
@@ -38,7 +41,7 @@ void expect_tile(DType stored, tilemul_dtype dtype, Kernel kernel, int rows, int
   std::string labels;
   for (int operand : {A, B, C}) {
     const bool is_widened = is_half(stored) && operand != plan.streamed();
-    const DType type = plan.types.format[operand].type = is_widened ? DType::float32 : stored;
+    const DType type = plan.types.format[operand].type;
     std::vector<Axis*> axes;  // fastest first
     for (Axis& axis : plan.axes) {
       if (has(operand, axis.role)) axes.push_back(&axis);
@@ -76,7 +79,8 @@ void expect_tile(DType stored, tilemul_dtype dtype, Kernel kernel, int rows, int
 TEST(every_tile) {
   for (const auto& [stored, dtype] : kStoredTypes) {
     for (Kernel kernel : {Kernel::outer, Kernel::lanewise, Kernel::dot}) {
-      const TileTable& table = isa().sets[int(stored)].tiles[int(kernel)];
+      const Family& family = family_for(isa(), accumulator_of(stored), stored, stored);
+      const TileTable& table = kernels_for(family, {stored})->tiles[int(kernel)];
       const bool has_one_lane = isa().vector_bytes == size_of(stored);
       for (int rows = 1; rows <= kMaxTileRows; ++rows) {
         for (int width = has_one_lane; width <= kMaxTileColumns; ++width) {

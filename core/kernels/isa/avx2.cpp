@@ -2,7 +2,7 @@
 #define TILEMUL_VECTOR_BYTES 32
 #include <immintrin.h>
 
-#include "simd/vectors.h"
+#include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
@@ -53,5 +53,5 @@ TILEMUL_INLINE void store_partial(char* to, F32 value, Int bytes) {
 #include "kernels/stamp.h"
 
 namespace tilemul {
-extern const Isa avx2_isa = stamp("avx2", 512 << 10);
+extern const Isa avx2_isa = stamp("avx2", kAvx2, 512 << 10);
 }

@@ -1,7 +1,8 @@
-#include "run/transfer.h"
+#include "pack/packer.h"
 
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 
 #include "base/convert.h"
 
@@ -47,79 +48,106 @@ void add_scaled(DType from, const char* values, DType to, char* old, Int count,
 
 }  // namespace
 
-Transfer::Transfer(const Plan& plan, int operand, const View& view, const Extents& extents,
-                   std::vector<Place> vectors)
-    : format_(plan.types.format[operand]),
+Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& extents,
+               const Vectors& vectors, const Int* corner)
+    : kernels_(plan.stored[operand]),
+      format_(plan.types.format[operand]),
+      packed_type_(plan.packed_type(operand)),
       result_(plan.types.result),
       width_(plan.vector_lanes()),
       is_dense_(view.panel_bytes == 0) {
-  if (plan.types.is_plain(operand)) kernels_ = &plan.target->sets[int(plan.types.accumulator())];
-  if (plan.types.is_widened(operand)) kernels_ = &plan.target->sets[int(format_.type)];
   const Int element = size_of(format_.type);
+  // Calls visit with the function from an index along an axis to its offset in the operand.
+  const auto along = [&](int i, auto visit) {
+    if (const Int* table = corner ? plan.table_of(plan.axes[i], operand) : nullptr) {
+      return visit([at = table + corner[i], first = table[corner[i]]](Int j) { return at[j] - first; });
+    }
+    visit([stride = plan.axes[i].stride[operand]](Int j) { return j * stride; });
+  };
 
-  lane_count_ = 1;
-  Int stretch = 1;  // lanes come in contiguous stretches of this many
   for (int i : view.lanes) {
-    const bool continues = plan.axes[i].stride[operand] == stretch * element;
-    if (stretch == lane_count_ && continues) stretch *= extents[i];
+    const Axis& axis = plan.axes[i];
+    contiguous_ &= extents[i] == 1 || (axis.stride[operand] == lane_count_ * element && !axis.table[operand]);
     lane_count_ *= extents[i];
   }
-  contiguous_ = stretch == lane_count_;
   if (!contiguous_ || vectors.back().operand + width_ > lane_count_) {
     lanes_.reserve(lane_count_ + width_);
     lanes_.push_back(0);
     for (int i : view.lanes) {
-      extend(lanes_, extents[i], [step = plan.axes[i].stride[operand]](Int x) { return x + step; });
+      along(i, [&](auto offset) {
+        extend(lanes_, extents[i], [=](Int lane, Int j) { return lane + offset(j); });
+      });
     }
-    lanes_.resize(lane_count_ + width_, lanes_.back());
+    for (Int i = 0; i < width_; ++i) lanes_.push_back(lanes_.back());
   }
-  if (!kernels_) {
-    scattered_ = std::move(vectors);
-  } else {
-    for (const Place& vector : vectors) {
-      if (contiguous_ && vector.operand + width_ <= lane_count_) {
-        whole_.push_back({vector.operand * element, vector.packed});
-      } else if (vector.operand % stretch + width_ <= stretch) {
-        whole_.push_back({lanes_[vector.operand], vector.packed});
-      } else {
-        scattered_.push_back(vector);
-      }
-    }
-  }
+  sort_vectors(vectors);
 
   // The other axes, in the operand's own order.
   AxisList others;
+  Int place_count = 1;
   for (int i = 0; i < plan.axes.size(); ++i) {
     if (has(operand, plan.axes[i].role) && !view.lanes.contains(i) && extents[i] > 1) {
-      others.push_back(i);
+      others.push_back(i), place_count *= extents[i];
     }
   }
   others.sort_by([&](int i) { return std::uint64_t(std::abs(plan.axes[i].stride[operand])) - 1; });
+  places_.reserve(place_count);
   places_.push_back({0, 0});
   for (int i : others) {
-    const Int step = plan.axes[i].stride[operand], packed_step = view.stride[i];
-    if (run_ == Int(places_.size()) && step == run_ * element) run_ *= extents[i];
-    extend(places_, extents[i],
-           [=](Place x) { return Place{x.operand + step, x.packed + packed_step}; });
+    along(i, [&](auto offset) {
+      extend(places_, extents[i], [=, step = view.stride[i]](Place x, Int j) {
+        return Place{x.operand + offset(j), x.packed + j * step};
+      });
+    });
+  }
+  if (kernels_ && !scattered_.empty()) measure_run();
+}
+
+void Packer::sort_vectors(const Vectors& vectors) {
+  const Int element = size_of(format_.type);
+  const auto is_whole = [&](Int first) {
+    if (!kernels_ || first + width_ > lane_count_) return false;
+    for (Int i = 1; i < width_ && !contiguous_; ++i) {
+      if (lanes_[first + i] != lanes_[first] + i * element) return false;
+    }
+    return true;
+  };
+  for (const Place& vector : vectors) {
+    const bool whole = is_whole(vector.operand);
+    Vectors& list = whole ? whole_ : scattered_;
+    list.reserve(vectors.size());
+    const Int offset = !whole ? vector.operand : contiguous_ ? vector.operand * element : lanes_[vector.operand];
+    list.push_back({offset, vector.packed});
   }
 }
 
-Move Transfer::move() const {
-  return {whole_.data(),      scattered_.data(),      lanes_.data(),       places_.data(),
-          Int(whole_.size()), Int(scattered_.size()), Int(places_.size()), run_};
+// The longest run that divides the places into contiguous groups.
+void Packer::measure_run() {
+  const Int element = size_of(format_.type);
+  run_ = places_.size();
+  for (Int i = 1, start = 0; i < places_.size() && run_ > 1; ++i) {
+    if (places_[i].operand == places_[i - 1].operand + element) continue;
+    if (i - start != run_) run_ = std::gcd(run_, i);
+    start = i;
+  }
 }
 
-void Transfer::pack(const char* operand, char* packed) const {
+Move Packer::move() const {
+  return {whole_.begin(), scattered_.begin(), lanes_.begin(), places_.begin(),
+          whole_.size(),  scattered_.size(),  places_.size(), run_};
+}
+
+void Packer::pack(const char* operand, char* packed) const {
   if (!kernels_) return pack_converting(operand, packed);
   kernels_->pack(move(), const_cast<char*>(operand), packed);
 }
 
-void Transfer::unpack(char* operand, char* packed, const Scalar& beta) const {
+void Packer::unpack(char* operand, char* packed, const Scalar& beta) const {
   if (!kernels_) return unpack_converting(operand, packed, beta);
   kernels_->unpack(move(), operand, packed);
 }
 
-void Transfer::gather(const char* operand, Int first, Int count, char* raw) const {
+void Packer::gather(const char* operand, Int first, Int count, char* raw) const {
   const int element = size_of(format_.type);
   if (contiguous_) {
     std::memcpy(raw, operand + first * element, count * element);
@@ -130,26 +158,25 @@ void Transfer::gather(const char* operand, Int first, Int count, char* raw) cons
   if (format_.byte_swapped) swap_bytes(format_.type, raw, count);
 }
 
-void Transfer::pack_converting(const char* operand, char* packed) const {
-  const DType sum = accumulator_of(result_);
-  const Int sum_bytes = size_of(sum), vector_bytes = width_ * sum_bytes;
+void Packer::pack_converting(const char* operand, char* packed) const {
+  const Int packed_bytes = size_of(packed_type_), vector_bytes = width_ * packed_bytes;
   alignas(64) char raw[kChunk * 16], converted[kChunk * 16 + 64];
   const auto convert_lanes = [&](const char* from, Int first, Int count, char* to) {
     const bool as_it_lies = contiguous_ && !format_.byte_swapped;
     if (!as_it_lies) gather(from, first, count, raw);
-    convert(format_.type, as_it_lies ? from + first * size_of(format_.type) : raw, sum, to, count);
+    convert(format_.type, as_it_lies ? from + first * size_of(format_.type) : raw, packed_type_, to, count);
   };
   for (const Place& place : places_) {
     const char* const from = operand + place.operand;
     char* const to = packed + place.packed;
     for (Int first = 0; is_dense_ && first < lane_count_; first += kChunk) {
-      convert_lanes(from, first, std::min(kChunk, lane_count_ - first), to + first * sum_bytes);
+      convert_lanes(from, first, std::min(kChunk, lane_count_ - first), to + first * packed_bytes);
     }
     for (auto vector = scattered_.begin(); !is_dense_ && vector != scattered_.end();) {
       const Int first = vector->operand, count = std::min(kChunk, lane_count_ - first);
       convert_lanes(from, first, count, converted);
       for (; vector != scattered_.end() && vector->operand + width_ <= first + kChunk; ++vector) {
-        const char* const lanes = converted + (vector->operand - first) * sum_bytes;
+        const char* const lanes = converted + (vector->operand - first) * packed_bytes;
         for (Int i = 0; i < vector_bytes; i += 16)
           std::memcpy(to + vector->packed + i, lanes + i, 16);
       }
@@ -157,7 +184,7 @@ void Transfer::pack_converting(const char* operand, char* packed) const {
   }
 }
 
-void Transfer::unpack_converting(char* operand, const char* packed, const Scalar& beta) const {
+void Packer::unpack_converting(char* operand, const char* packed, const Scalar& beta) const {
   const DType sum = accumulator_of(result_);
   const DType type = is_integer(result_) ? result_ : sum;
   const int element = size_of(format_.type);
@@ -185,8 +212,8 @@ void Transfer::unpack_converting(char* operand, const char* packed, const Scalar
   }
 }
 
-Int Transfer::table_bytes() const {
-  return bytes_of(lanes_) + bytes_of(whole_) + bytes_of(scattered_) + bytes_of(places_);
+Int Packer::heap_bytes() const {
+  return lanes_.heap_bytes() + whole_.heap_bytes() + scattered_.heap_bytes() + places_.heap_bytes();
 }
 
 }  // namespace tilemul

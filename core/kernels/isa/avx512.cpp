@@ -7,7 +7,7 @@
 #include <immintrin.h>
 #endif
 
-#include "simd/vectors.h"
+#include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
@@ -79,5 +79,5 @@ TILEMUL_INLINE void store_partial(char* to, F32 value, Int bytes) {
 #include "kernels/stamp.h"
 
 namespace tilemul {
-extern const Isa avx512_isa = stamp("avx512", 1 << 20);
+extern const Isa avx512_isa = stamp("avx512", kAvx512, 1 << 20);
 }

@@ -2,7 +2,7 @@
 // Its figures are a least-squares fit to the times of random plans on a Zen 3.
 #pragma once
 
-#include "plan/kernel_cost.h"
+#include "plan/cost/kernel_cost.h"
 
 namespace tilemul {
 

@@ -1,4 +1,4 @@
-#include "plan/cost.h"
+#include "plan/cost/plan_cost.h"
 
 #include <cstdlib>
 
@@ -24,13 +24,13 @@ double crowded_bytes(const Plan& plan, int operand, const Footprint& box, double
   double most = real(box.runs * (box.run_bytes + 48));
   const auto power = [&](const Axis& axis) {
     const Int stride = axis.stride[operand];
-    return axis.tile == 1 || std::abs(stride) <= box.run_bytes ? element
+    return axis.box == 1 || std::abs(stride) <= box.run_bytes ? element
                                                                : std::min(way, stride & -stride);
   };
   for (const Axis& axis : plan.axes) {
     if (power(axis) <= 128) continue;
     Int bytes = power(axis);
-    for (const Axis& other : plan.axes) bytes *= power(other) >= power(axis) ? other.tile : 1;
+    for (const Axis& other : plan.axes) bytes *= power(other) >= power(axis) ? other.box : 1;
     most = std::max(most, real(bytes));
   }
   return most;
@@ -55,15 +55,15 @@ double spread_of_rows(const Plan& plan) {
   Int run = plan.element_bytes(), rows = plan.tile_rows;
   const Axis* first_row = nullptr;
   for (const Axis& axis : plan.axes) {
-    if (!first_row && axis.role == Role::m && axis.tile > 1) first_row = &axis;
+    if (!first_row && axis.role == Role::m && axis.box > 1) first_row = &axis;
   }
   for (int i : plan.by_stride(A)) {
     const Axis& axis = plan.axes[i];
     if (axis.stride[A] != run) break;
     if (axis.role == Role::k || (i < plan.lane_axes))
-      run *= axis.tile;
+      run *= axis.box;
     else if (&axis == first_row)
-      run *= std::min(rows, axis.tile);
+      run *= std::min(rows, axis.box);
     else
       break;
   }
@@ -194,7 +194,7 @@ double total_cycles(const Plan& plan) {
     const auto padding = [&](Int lanes) {
       return real(round_up(lanes, plan.vector_lanes())) / real(lanes);
     };
-    kernel *= std::max(1.0, padding(plan.axes[0].extent) / padding(plan.axes[0].tile));
+    kernel *= std::max(1.0, padding(plan.axes[0].extent) / padding(plan.axes[0].box));
   }
   const double c_box = real(footprints[C].elements) * element;
   const bool has_strips = needs_strips(plan, footprints[B].bytes, footprints[C].bytes);

@@ -1,7 +1,7 @@
 // The portable kernels: 16-byte vectors of whatever the compiler's baseline has.
 #define TILEMUL_VECTOR_BYTES 16
 #include "base/half.h"
-#include "simd/vectors.h"
+#include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
@@ -26,5 +26,5 @@ TILEMUL_INLINE U32 extend(Halves h) { return __builtin_convertvector(h, U32); }
 #include "kernels/stamp.h"
 
 namespace tilemul {
-extern const Isa generic_isa = stamp("generic", 512 << 10);
+extern const Isa generic_isa = stamp("generic", 0, 512 << 10);
 }

@@ -1,4 +1,4 @@
-#include "plan/kernel_cost.h"
+#include "plan/cost/kernel_cost.h"
 
 #include <cstdlib>
 
@@ -44,7 +44,7 @@ Int inner_steps(const Plan& plan) {
   const int step = plan.step_axis();
   if (step < 0) return 1;
   // Packed on both sides, the K axes fuse.
-  return plan.packed[A] && plan.packed[B] ? plan.box().depth : plan.axes[step].tile;
+  return plan.packed[A] && plan.packed[B] ? plan.box().depth : plan.axes[step].box;
 }
 
 double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
@@ -90,18 +90,18 @@ double move_cycles(const Plan& plan, int operand) {
   const Int element = size_of(plan.types.format[operand].type);
   for (int i : lanes) {
     if (count == contiguous && plan.axes[i].stride[operand] == contiguous * element) {
-      contiguous *= plan.axes[i].tile;
+      contiguous *= plan.axes[i].box;
     }
-    count *= plan.axes[i].tile;
+    count *= plan.axes[i].box;
   }
   for (int i = 0; i < plan.axes.size(); ++i) {
-    if (has(operand, plan.axes[i].role) && !lanes.contains(i)) places *= plan.axes[i].tile;
+    if (has(operand, plan.axes[i].role) && !lanes.contains(i)) places *= plan.axes[i].box;
   }
-  if (!plan.types.is_plain(operand) && !plan.types.is_widened(operand)) {
+  if (!plan.is_plain(operand) && !plan.is_widened(operand)) {
     return real(places) * (40 + real(count) * (contiguous == count ? 0.7 : 2.5));
   }
   const Int width = plan.vector_lanes(), side = 16 / plan.element_bytes();
-  for (int i : plan.run_beside(operand, lanes)) run *= plan.axes[i].tile;
+  for (int i : plan.run_beside(operand, lanes)) run *= plan.axes[i].box;
   const double moved_together = real(run) / real(ceil_div(run, side));
   const double scattered =
       (real(width) * (operand == C ? 1.6 : 1.5) + 0.81) / moved_together + 0.52 / real(run);

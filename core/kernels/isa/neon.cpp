@@ -2,7 +2,7 @@
 #define TILEMUL_VECTOR_BYTES 16
 #include <arm_neon.h>
 
-#include "simd/vectors.h"
+#include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
@@ -25,5 +25,5 @@ TILEMUL_INLINE U32 extend(Halves h) { return (U32)vmovl_u16((uint16x4_t)h); }
 #include "kernels/stamp.h"
 
 namespace tilemul {
-extern const Isa neon_isa = stamp("neon", 1 << 20);
+extern const Isa neon_isa = stamp("neon", 0, 1 << 20);
 }

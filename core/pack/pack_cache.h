@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "run/transfer.h"
+#include "pack/source.h"
 
 namespace tilemul {
 
@@ -33,12 +33,12 @@ class PackCache {
   Int box_bytes() const { return box_bytes_; }
   char* slot(char* scratch, Int id) const { return scratch + boxes_ + slot_of(id) * box_bytes_; }
 
-  // The box as the kernel reads it: `source` itself if the operand is not packed.
-  char* get(char* scratch, Int id, const Transfer& transfer, char* source) const {
-    if (!slots_) return source;
+  // The box as the kernel reads it: `origin` itself if the operand is not packed.
+  char* get(char* scratch, Int id, const Source* source, char* origin, const Int* corner = nullptr) const {
+    if (!slots_) return origin;
     char* const packed = slot(scratch, id);
     Int& tag = reinterpret_cast<Int*>(scratch + tags_)[slot_of(id)];
-    if (tag != id) transfer.pack(source, packed), tag = id;
+    if (tag != id) source->pack(origin, corner, packed), tag = id;
     return packed;
   }
 

@@ -56,6 +56,11 @@ TILEMUL_INLINE V splat(T value) {
   return value - V{};
 }
 
+template <class Mask, class V>
+TILEMUL_INLINE V choose(Mask takes_a, V a, V b) {
+  return (V)(((Mask)a & takes_a) | ((Mask)b & ~takes_a));
+}
+
 template <class Pattern, int... Word>
 TILEMUL_INLINE F32 shuffle_words(F32 a, F32 b, std::integer_sequence<int, Word...>) {
 #if defined(__clang__) || __GNUC__ >= 12

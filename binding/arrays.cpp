@@ -1,0 +1,74 @@
+// The front for NumPy's arrays, and for whatever converts to one.
+#include "front.h"
+
+namespace tilemul {
+namespace {
+
+void read_array(PyObject* object, Operand& operand) {
+  PyArrayObject* const array = reinterpret_cast<PyArrayObject*>(object);
+  const PyArray_Descr* const dtype = PyArray_DESCR(array);
+  operand.object = object, operand.data = PyArray_BYTES(array);
+  operand.type = Int{dtype->type_num} * 256 + dtype->byteorder;
+  operand.item_bytes = PyArray_ITEMSIZE(array);
+  const int rank = PyArray_NDIM(array);
+  operand.shape.resize(rank), operand.strides.resize(rank);
+  for (int i = 0; i < rank; ++i) {
+    operand.shape[i] = PyArray_DIM(array, i), operand.strides[i] = PyArray_STRIDE(array, i);
+  }
+}
+
+class ArrayFront final : public Front {
+ public:
+  void read(PyObject* object, Operand& operand, nb::object& converted) const override {
+    if (!PyArray_CheckExact(object)) {
+      converted = checked(PyArray_FROM_OF(object, NPY_ARRAY_ENSUREARRAY));
+      object = converted.ptr();
+    }
+    read_array(object, operand);
+  }
+
+  void read_out(PyObject* object, Operand& operand) const override {
+    if (!PyArray_Check(object)) {
+      throw nb::type_error((std::string("out must be a NumPy array, not ") + Py_TYPE(object)->tp_name).c_str());
+    }
+    if (!PyArray_ISWRITEABLE(as_array(object))) throw nb::value_error("out is read-only");
+    read_array(object, operand);
+  }
+
+  nb::object allocate(const Result& result, char*& data) const override {
+    static_assert(sizeof(npy_intp) == sizeof(Int));
+    nb::object array = checked(PyArray_NewFromDescr(
+        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(result.dtype.inc_ref().ptr()),
+        result.shape.size(), reinterpret_cast<const npy_intp*>(result.shape.begin()),
+        reinterpret_cast<const npy_intp*>(result.strides.begin()), nullptr, 0, nullptr));
+    data = PyArray_BYTES(reinterpret_cast<PyArrayObject*>(array.ptr()));
+    return array;
+  }
+
+  nb::object deliver(nb::object fresh, const Result& result) const override {
+    if (!result.shape.empty() || !result.unwraps_scalar) return fresh;
+    return checked(PyArray_ToScalar(PyArray_BYTES(as_array(fresh)), as_array(fresh)));
+  }
+
+  bool may_overlap(const Operand& a, const Operand& b) const override {
+    const nb::object overlap = nb::module_::import_("tilemul._rules._overlap").attr("overlap");
+    return nb::cast<bool>(overlap(nb::handle(a.object), nb::handle(b.object)));
+  }
+
+  nb::object copy(PyObject* object) const override {
+    return checked(PyArray_NewCopy(as_array(object), NPY_KEEPORDER));
+  }
+
+  void assign(PyObject* to, PyObject* from) const override {
+    if (PyArray_CopyInto(as_array(to), as_array(from)) < 0) throw nb::python_error();
+  }
+};
+
+}  // namespace
+
+const Front& array_front() {
+  static const ArrayFront front;
+  return front;
+}
+
+}  // namespace tilemul

@@ -1,0 +1,14 @@
+// Quick tests of whether writing one element can change another.
+#pragma once
+
+#include "front.h"
+
+namespace tilemul {
+
+// Sees through rows, columns and interleaved slices of one array. A false proves nothing.
+bool are_disjoint(const Operand& a, const Operand& b);
+
+// Whether two indices may name one element, so that threads would race for it.
+bool overlaps_itself(const Ints& shape, const Ints& strides, Int item_bytes);
+
+}  // namespace tilemul

@@ -1,0 +1,40 @@
+// Plans pairwise contractions.
+#pragma once
+
+#include "call.h"
+#include "plan/plan.h"
+
+namespace tilemul {
+
+// A contraction of two arrays or of one, whose result has its layout.
+struct Pair {
+  int factors;
+  Contraction contraction;
+  std::optional<Ints> order;  // of a new result's axes, if the caller fixed it
+  Problem problem;
+  Result result;
+
+  Call call_of(const Plan& plan) const;
+};
+
+// What the rules made of one call, for all that differ from it only in sizes and strides.
+class Form {
+ public:
+  // Of the `exact` labels no size of 1 broadcasts. `stretches_out` lets `out` be larger than the
+  // product where that has size 1. `tuned` is a set of the numbers of terms that may have a verdict.
+  Form(const Pair& pair, nb::handle exact, bool stretches_out, nb::object tuned);
+
+  // Nothing if the rules must look again: to word an error, or to find a stored tuning.
+  std::optional<Problem> problem_of(const Passed& passed, Result& result) const;
+  int factors() const { return pair_.factors; }
+
+ private:
+  bool has_exact_sizes(const Contraction& contraction) const;
+
+  Pair pair_;
+  Ints exact_;
+  bool stretches_out_;
+  nb::object tuned_;
+};
+
+}  // namespace tilemul

@@ -1,0 +1,113 @@
+// Plans by signature, within a budget of bytes and with no cliff: a cycle of signatures that is too
+// long for it still hits in part, and signatures that come only once displace none that recur.
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "base/short_list.h"
+
+namespace tilemul {
+
+// All that a plan depends on.
+class Signature {
+ public:
+  void add(Int word) {
+    words_.push_back(word);
+    hash_ = ((hash_ << 27 | hash_ >> 37) ^ static_cast<std::uint64_t>(word)) * 0x9e3779b97f4a7c15u;
+  }
+  std::uint64_t hash() const { return hash_; }
+  const Int* begin() const { return words_.begin(); }
+  const Int* end() const { return words_.end(); }
+
+ private:
+  ShortList<Int, 64> words_;
+  std::uint64_t hash_ = 1;
+};
+
+template <class Value>
+class Cache {
+ public:
+  explicit Cache(Int budget) : budget_(budget) {}
+
+  // Valid until the cache changes.
+  const Value* find(const Signature& signature) const {
+    const auto found = entries_.find(signature.hash());
+    if (found == entries_.end()) return nullptr;
+    const std::vector<Int>& words = found->second.words;
+    const bool is_it = std::equal(words.begin(), words.end(), signature.begin(), signature.end());
+    return is_it ? &found->second.value : nullptr;
+  }
+
+  // Notes a miss. Returns how many misses ago the same signature missed, or kNever.
+  static constexpr Int kNever = INT64_MAX;
+  Int note_miss(const Signature& signature) {
+    if (misses_.empty()) misses_.resize(budget_ / kBudgetPerMiss + 1);
+    const auto mark = static_cast<std::uint32_t>(signature.hash() ^ signature.hash() >> 24) | 1;
+    Miss& miss = misses_[(signature.hash() >> 32) * misses_.size() >> 32];
+    const Int age = miss.mark == mark ? Int{clock_ - miss.time} : kNever;
+    miss = {mark, clock_++};
+    return age;
+  }
+
+  // A plan that is made in less time than storing it takes is only kept if it recurs this soon.
+  static bool recurs_soon(Int age) { return age < 1024; }
+
+  // A value that has not recurred yet competes only with its like, for a small part of the budget.
+  void insert(const Signature& signature, Value value, Int bytes, bool recurs) {
+    std::vector<Entry> evicted;  // destroyed last, since a destructor may call back
+    Entry entry{{signature.begin(), signature.end()}, std::move(value), 0};
+    if (const auto found = entries_.find(signature.hash()); found != entries_.end()) {
+      entry.bytes = found->second.bytes;
+      return std::swap(found->second, entry);
+    }
+    // However large one value is, it must not push all the others out.
+    const Int part = budget_ / kParts, room = recurs ? budget_ - part : part;
+    entry.bytes = std::min(bytes + kEntryBytes + 8 * Int(entry.words.size()), part / 2);
+    Pool& pool = pools_[recurs];
+    while (!pool.hashes.empty() && pool.bytes + entry.bytes > room) {
+      random_ = random_ * 6364136223846793005u + 1442695040888963407u;
+      std::uint64_t& hash = pool.hashes[(random_ >> 32) * pool.hashes.size() >> 32];
+      pool.bytes -= evicted.emplace_back(std::move(entries_.at(hash))).bytes;
+      entries_.erase(hash);
+      hash = pool.hashes.back();
+      pool.hashes.pop_back();
+    }
+    const Int charged = entry.bytes;
+    if (pool.hashes.size() == pool.hashes.capacity()) pool.hashes.reserve(2 * entries_.size() + 1);
+    entries_.emplace(signature.hash(), std::move(entry));
+    pool.hashes.push_back(signature.hash());
+    pool.bytes += charged;
+  }
+
+  void clear() {
+    const auto evicted = std::move(entries_);
+    entries_.clear();
+    pools_[0] = pools_[1] = {};
+  }
+
+ private:
+  static constexpr Int kParts = 16, kEntryBytes = 160, kBudgetPerMiss = 2048;
+
+  struct Entry {
+    std::vector<Int> words;
+    Value value;
+    Int bytes;
+  };
+  struct Pool {
+    std::vector<std::uint64_t> hashes;
+    Int bytes = 0;
+  };
+  struct Miss {
+    std::uint32_t mark, time;
+  };
+
+  Int budget_;
+  std::unordered_map<std::uint64_t, Entry> entries_;
+  Pool pools_[2];  // by whether their values have recurred
+  std::vector<Miss> misses_;
+  std::uint32_t clock_ = 0;
+  std::uint64_t random_ = 0;
+};
+
+}  // namespace tilemul

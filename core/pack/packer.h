@@ -1,0 +1,36 @@
+// Packs one box of an operand, or unpacks one of C, converting the type on the way.
+#pragma once
+
+#include "pack/source.h"
+
+namespace tilemul {
+
+class Packer {
+ public:
+  // `corner` is null unless the operand follows tables within the box.
+  Packer(const Plan& plan, int operand, const View& view, const Extents& extents,
+         const Vectors& vectors, const Int* corner);
+
+  void pack(const char* operand, char* packed) const;
+  void unpack(char* operand, char* packed, const Scalar& beta) const;
+  Int heap_bytes() const;
+
+ private:
+  void sort_vectors(const Vectors& vectors);
+  void measure_run();
+  Move move() const;
+  void gather(const char* operand, Int first, Int count, char* raw) const;
+  void pack_converting(const char* operand, char* packed) const;
+  void unpack_converting(char* operand, const char* packed, const Scalar& beta) const;
+
+  const StoredKernels* kernels_;  // null for formats that only `convert` knows
+  Format format_;
+  DType packed_type_, result_;
+  Int lane_count_ = 1, width_, run_ = 1;
+  bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed
+  Ints lanes_;
+  Vectors whole_, scattered_;
+  ShortList<Place, 4> places_;
+};
+
+}  // namespace tilemul

@@ -1,0 +1,13 @@
+// Plans small products without a search, in less time than they take to run.
+#pragma once
+
+#include <optional>
+
+#include "plan/plan.h"
+
+namespace tilemul {
+
+// One box, with only the packing that cannot be avoided. Nothing if the problem is not small.
+std::optional<Plan> plan_by_rule(const Problem& problem, const Isa& target);
+
+}  // namespace tilemul

@@ -1,0 +1,47 @@
+// The result of a running product, box by box: beta, partial sums, and the last pass.
+#pragma once
+
+#include "run/grid.h"
+#include "run/operation.h"
+
+namespace tilemul {
+
+// One box of the result, while it is being summed.
+struct OutputBox {
+  const Box& box;
+  const Position& position;
+  char* buffer;  // for its sums, if C is packed
+};
+
+class Output {
+ public:
+  // `bias` is null unless the plan has one.
+  Output(const Plan& plan, const Arguments& arguments, const char* bias);
+
+  // For a product in which this operand is the number 1.
+  void set_unit(int operand) { on_c_.unit = on_nothing_.unit = on_sums_.unit = operand; }
+
+  char* sums(const OutputBox& at) const { return at.buffer ? at.buffer : c_ + at.position.offset[C]; }
+
+  // Before a box's first multiplication, and returns its epilogue. Of several partial sums, the one
+  // that `leads` takes in what C held.
+  const Epilogue& open(const OutputBox& at, bool leads) const;
+  // The epilogue of every later multiplication.
+  const Epilogue& resume() const { return on_sums_; }
+  // After the last: the sums become part of C.
+  void close(const OutputBox& at) const;
+  // The same for `count` partial sums, `apart` bytes apart, which are added in their order.
+  void close(const OutputBox& at, Int count, Int bytes, Int apart) const;
+
+ private:
+  const Plan& plan_;
+  char* c_;
+  const char* bias_;
+  void (*last_pass_)(const LastSweep&) = nullptr;
+  Epilogue on_c_, on_nothing_, on_sums_;
+};
+
+// Throws std::invalid_argument unless there are kernels for the plan's last pass.
+void check_last_pass(const Plan& plan);
+
+}  // namespace tilemul

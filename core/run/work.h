@@ -1,0 +1,36 @@
+// How every product shares its work among threads.
+#pragma once
+
+#include "plan/boxes.h"
+#include "threads/pool.h"
+
+namespace tilemul {
+
+struct Work {
+  Int items;      // of about equal cost
+  double cycles;  // of them all
+  // Several tasks a thread make up for one that is slow to start, or shares its core. A product
+  // whose tasks each pack or fetch something anew asks for fewer, or longer ones.
+  Int most_tasks_per_thread = 32, least_items_per_task = 1;
+
+  Int task_count(int threads) const {
+    constexpr double kLeastTaskCycles = 10000;
+    if (threads == 1) return std::min<Int>(items, 1);
+    const double affordable = std::min(cycles / (threads * kLeastTaskCycles), double(most_tasks_per_thread));
+    const Int each = std::min(items / (threads * least_items_per_task), Int(affordable));
+    return std::min(items, threads * std::max<Int>(each, 1));
+  }
+
+  // Calls body(first, end, worker) on ranges that cover the items, on as many threads as it pays to use.
+  template <class Body>
+  void share(int most_threads, Int scratch_bytes, Body body) const {
+    const int threads = threads_worth(cycles, most_threads);
+    const Int tasks = task_count(threads);
+    if (tasks == 0) return;
+    parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {
+      body(part_start(items, tasks, task), part_start(items, tasks, task + 1), worker);
+    });
+  }
+};
+
+}  // namespace tilemul
