@@ -23,9 +23,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tilemul import layouts
-from tilemul._gpu import _dense, _device, _sparse, _tiles
-from tilemul._gpu._dense import product_of
-from tilemul._gpu._tables import Tables
+from tilemul.torch._triton import _dense, _device, _sparse, _tiles
+from tilemul.torch._triton._dense import product_of
+from tilemul.torch._triton._tables import Tables
 
 CHIPS = {
     80: _device.Chip("A100", 80, 108, 163 * 1024),

@@ -13,8 +13,8 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tilemul._cli import _cpu
-from tilemul._cli._cases import Einsum
+from tilemul._bench import _cpu
+from tilemul._bench._cases import Einsum
 
 LIBRARIES = {"tilemul": "tilemul", "numpy": "NumPy", "torch": "PyTorch"}
 MIB = 2**20

@@ -44,10 +44,20 @@ Format read_values(const BlockIndex& index, nb::handle values, Int (&strides)[3]
   return format_of(values.attr("dtype"));
 }
 
+Gates read_gates(const BlockIndex& index, nb::handle gate) {
+  if (gate.is_none()) return {};
+  const auto [type, is_swapped] = format_of(gate.attr("dtype"));
+  if (!(ints_of(gate.attr("shape")) == Ints{index.count()}) || is_swapped ||
+      (type != DType::float32 && type != DType::float64)) {
+    throw nb::value_error("gate must have one float32 or float64 number for each block");
+  }
+  return {true, type == DType::float32, ints_of(gate.attr("strides"))[0]};
+}
+
 Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle values, nb::handle x,
-                 int axis, nb::handle out, nb::handle dtype, bool gated, nb::handle bias) {
+                 int axis, nb::handle out, nb::handle dtype, nb::handle gate, nb::handle bias) {
   SparseProblem problem;
-  problem.transposed = transposed, problem.gated = gated, problem.axis = axis;
+  problem.transposed = transposed, problem.gates = read_gates(*self.index, gate), problem.axis = axis;
   problem.x_shape = ints_of(x.attr("shape"));
   problem.x_strides = ints_of(x.attr("strides"));
   problem.out_strides = ints_of(out.attr("strides"));
@@ -66,10 +76,10 @@ Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle value
 }
 
 Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, nb::handle dtype,
-                  bool gated) {
+                  nb::handle gate) {
   SampledProblem problem;
   problem.format = read_values(*self.index, out, problem.value_strides);
-  problem.result = format_of(dtype).type, problem.gated = gated, problem.clears_overhang = true;
+  problem.result = format_of(dtype).type, problem.gates = read_gates(*self.index, gate), problem.clears_overhang = true;
   for (std::size_t i = 0; i + 1 < operands.size(); i += 2) {
     SampledTerm& term = problem.terms.emplace_back();
     for (int operand : {A, B}) {
@@ -95,9 +105,9 @@ void bind_sparse(nb::module_& module) {
   nb::class_<Index>(module, "BlockIndex")
       .def("__init__", make_index, "rows"_a, "cols"_a, "block"_a, "shape"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
-           "out"_a, "dtype"_a, "gated"_a, "bias"_a.none())
+           "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none())
       .def_prop_ro("nbytes", [](const Index& self) { return self.index->bytes(); })
-      .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gated"_a);
+      .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gate"_a.none());
   module.def("plan_norms", plan_norms, "x"_a, "block"_a, "l2"_a, "out"_a);
 }
 

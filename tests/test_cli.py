@@ -1,5 +1,7 @@
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 
 import tilemul as tm
-from tilemul._cli import _cpu, _demo, _race, main
-from tilemul._cli._cases import Einsum, Matmul, Sparse
-from tilemul._cli._worker import Worker, WorkerError
+from tilemul._bench import _cpu, _race
+from tilemul._bench._cases import Einsum, Matmul, Sparse
+from tilemul._bench._worker import Worker, WorkerError
+from tilemul._cli import _demo, main
 
 QUICKLY = ["--rounds", "1", "--seconds", "0.001"]
 
@@ -127,8 +130,8 @@ def test_a_failing_worker_is_reported():
     with contextlib.closing(Worker("cpu", 1)) as worker:
         with pytest.raises(WorkerError, match="ValueError"):
             worker.ask("load", Matmul("", (2, 3), (4, 5)), "numpy", False)
-        worker._process.kill()
-        with pytest.raises(WorkerError, match="ended with status -9"):
+        os.kill(worker.pid, signal.SIGKILL)
+        with pytest.raises(WorkerError, match="its process ended"):
             worker.ask("unload")
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import tilemul as tm
-from tilemul import _config, _native
+from tilemul import _native
 from tilemul._cli import main
+from tilemul._system._processor import tuning_device
 from tilemul._tuning import _contest, _store
 
 FORMAT_1 = Path(__file__).with_name("tuning-v1.json")
@@ -19,7 +20,7 @@ A, B = np.random.default_rng(0).integers(-3, 4, (2, 96, 96)).astype(np.float32)
 def restart():
     """Forget what a new process would not know."""
     _store.forget()
-    _native.CallCache.forget_all()
+    _native.forget_calls()
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,7 @@ def last_wins(monkeypatch):
 
 
 def choices():
-    return list(_store.read()[_config.tuning_device()].values())
+    return list(_store.read()[tuning_device()].values())
 
 
 def python(code, *arguments):

@@ -23,14 +23,14 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
       stored_(index_->rows(problem.transposed)),
       rows_(index_->side(problem.transposed)),
       columns_(index_->side(!problem.transposed)),
-      gated_(problem.gated),
+      gates_(problem.gates),
       block_stride_(problem.value_strides[0]),
       plan_(plan_apply(*index_, problem, isa())),
       grid_(plan_, free_axes(plan_)),
       row_axis_(plan_.axes[tagged_axis(plan_, kRowTag)]),
       column_axis_(plan_.axes[tagged_axis(plan_, kColumnTag)]) {
   check_last_pass(plan_);
-  input_count = 2 + gated_ + plan_.types.bias.has_value();
+  input_count = 2 + gates_.exist + plan_.types.bias.has_value();
   cycles = plan_.cycles;
   flops =
       plan_.flops() * static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
@@ -124,8 +124,8 @@ void SparseApply::run(const Arguments& arguments) const {
                     arguments.inputs[1],
                     shared.data() + free_boxes * shared_x_bytes_,
                     shared.data(),
-                    gated_ ? reinterpret_cast<const double*>(arguments.inputs[2]) : nullptr,
-                    {plan_, arguments, plan_.types.bias ? arguments.inputs[2 + gated_] : nullptr}};
+                    gates_.exist ? arguments.inputs[2] : nullptr,
+                    {plan_, arguments, plan_.types.bias ? arguments.inputs[2 + gates_.exist] : nullptr}};
   if (shared_x_bytes_) pack_shared_x(run, arguments.threads);
 
   // Tasks are equal lengths of the work, counted in blocks, over all boxes of x.

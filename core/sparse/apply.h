@@ -1,5 +1,4 @@
-// Sparse times dense. Inputs: the values, x, one double per stored block if it is gated, and
-// the bias if it has one.
+// Sparse times dense. Inputs: the values, x, and then any gates and any bias.
 #pragma once
 
 #include "pack/pack_cache.h"
@@ -26,7 +25,7 @@ class SparseApply : public Operation {
   struct Running {
     char *values, *x;
     char *partial_sums, *shared_x;
-    const double* gate;
+    const char* gates;
     Output output;
   };
   // At the start of a thread's scratch.
@@ -55,7 +54,7 @@ class SparseApply : public Operation {
   std::shared_ptr<const BlockIndex> index_;
   const BlockIndex::Rows& stored_;
   Pieces rows_, columns_;
-  bool gated_;
+  Gates gates_;
   Int block_stride_;
   ApplyPlan plan_;
   Grid grid_;  // over the other axes of x

@@ -87,7 +87,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
     plan.keeps_x = x_pieces <= PackCache::slots_within_budget(x_bytes);
     const double kernel = kernel_cycles(plan, box, columns.full, plan.tile_rows, plan.tile_columns);
     double each = (kernel + stall_cycles(plan, box) + 100) / real(typical) + 4 +
-                  move_cycles(plan, w) * (sparse.gated ? 1.5 : 1);
+                  move_cycles(plan, w) * (sparse.gates.exist ? 1.5 : 1);
     const Int x_box = plan.footprint(x).elements * element;
     if (x_box * x_pieces > target.l2_bytes) each += 0.03 * real(x_box);
     const double w_box = real(plan.footprint(w).elements * element);
@@ -107,7 +107,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
       plan.blocks_per_call = per_call;
       size_free_axes(plan, wanted);
       for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
-      plan.packed[plan.w()] |= sparse.gated;  // a gate scales the packed copy
+      plan.packed[plan.w()] |= sparse.gates.exist;  // a gate scales the packed copy
       for (int optional : {plan.w(), plan.x()}) {
         plan.packed[optional] |=
             plan.is_widened(optional) && (vectors > 4 || optional == plan.x());

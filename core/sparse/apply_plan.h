@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/contraction.h"
+#include "sparse/gates.h"
 #include "sparse/pieces.h"
 
 namespace tilemul {
@@ -9,7 +10,8 @@ namespace tilemul {
 // out[..., i, ...] = sum over j of W[i, j] * x[..., j, ...], where W is the stored matrix or its
 // transpose. In `types`, A is the values and B is x.
 struct SparseProblem {
-  bool transposed = false, gated = false;
+  bool transposed = false;
+  Gates gates;
   Int value_strides[3] = {};  // block, row, column, as stored
   Ints x_shape, x_strides, out_strides;
   int axis = 0;

@@ -48,11 +48,11 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
     : index_(std::move(index)),
       rows_(index_->side(0)),
       columns_(index_->side(1)),
-      gated_(problem.gated),
+      gates_(problem.gates),
       clears_overhang_(problem.clears_overhang) {
   std::copy_n(problem.value_strides, 3, value_strides_);
   if (problem.terms.empty()) throw std::invalid_argument("there is no product to sample");
-  input_count = 2 * static_cast<int>(problem.terms.size()) + gated_;
+  input_count = 2 * static_cast<int>(problem.terms.size()) + gates_.exist;
   const double pieces = static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
   std::map<std::pair<std::string, bool>, std::size_t> known;
   Int a_bytes = 0;
@@ -132,7 +132,6 @@ void SampledProduct::clear_overhang(char* values) const {
 }
 
 void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, Worker& worker) const {
-  const auto* const gates = gated_ ? reinterpret_cast<const double*>(arguments.inputs[input_count - 1]) : nullptr;
   const auto& [starts, entries] = index_->rows(false);
   const Int per_block = rows_.per_block * columns_.per_block;
   const Int first_row =
@@ -167,7 +166,7 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, W
             c_bytes_ ? scratch + buffers_ + (steps_ > 1 ? piece - first : 0) * c_bytes_ : nullptr};
         char* const sums = output.sums(target);
         Epilogue epilogue = step == 0 ? output.open(target, true) : output.resume();
-        const double gate = gates ? gates[block] : 1;
+        const double gate = gates_.at(arguments.inputs[input_count - 1], block);
         if (gate != 0 && !plan.no_terms) {
           char* a = arguments.inputs[2 * term] + position.offset[A] +
                     rows_.start(row, down) * row_axis.stride[A];

@@ -1,5 +1,5 @@
-// A sum of dense products, at the stored blocks only. Inputs: a and b of each term and, if gated,
-// one double per stored block. What the blocks hold beyond the matrix is left alone, or
+// A sum of dense products, at the stored blocks only. Inputs: a and b of each term and then any
+// gates. What the blocks hold beyond the matrix is left alone, or
 // on request cleared.
 #pragma once
 
@@ -7,6 +7,7 @@
 
 #include "pack/pack_cache.h"
 #include "run/output.h"
+#include "sparse/gates.h"
 #include "sparse/pieces.h"
 #include "threads/pool.h"
 
@@ -25,7 +26,8 @@ struct SampledProblem {
   Format format;
   DType result = DType::float32;
   bool conj[2] = {false, false};
-  bool gated = false, clears_overhang = false;
+  Gates gates;
+  bool clears_overhang = false;
 };
 
 class SampledProduct : public Operation {
@@ -49,7 +51,8 @@ class SampledProduct : public Operation {
 
   std::shared_ptr<const BlockIndex> index_;
   Pieces rows_, columns_;
-  bool gated_, clears_overhang_;
+  Gates gates_;
+  bool clears_overhang_;
   Int value_strides_[3];
   std::deque<Stage> stages_;
   std::vector<std::size_t> stage_of_;  // by term; terms that lie alike share one

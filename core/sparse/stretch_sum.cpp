@@ -87,7 +87,7 @@ class SparseApply::StretchSum {
     for (Int e = first; e < stretch_.end; ++e) {
       const auto [column, block] = entries_[e];
       const int wanted = kinds[column == last_column];
-      const double gate = run_.gate ? run_.gate[block] : 1;
+      const double gate = op_.gates_.at(run_.gates, block);
       if (wanted < 0 || gate == 0) continue;
       if (wanted != kind || count == per_call_) {
         if (count == per_call_ && worker_.should_stop()) return;
@@ -114,7 +114,7 @@ class SparseApply::StretchSum {
     const Int end = op_.prefetch_bytes_ ? std::min(next_entry + count, op_.index_->count()) : 0;
     for (Int e = next_entry; e < end; ++e) {
       const Int block = entries_[e].block;
-      if (run_.gate && run_.gate[block] == 0) continue;
+      if (op_.gates_.at(run_.gates, block) == 0) continue;
       ahead_.add(run_.values + block * op_.block_stride_, op_.prefetch_bytes_);
     }
     box_->multiply(bases_[A], bases_[B], run_.output.sums(target_), segments_, count, *epilogue_,

@@ -2,17 +2,17 @@
 
 from tilemul import layouts
 from tilemul._config import config, get_include, get_library_dir
-from tilemul._dense import dot, matmul, tensordot, transpose, vecdot
-from tilemul._einsum import einsum, einsum_path
-from tilemul._graph import Graph
-from tilemul._plan import plan
+from tilemul._native import version as __version__
+from tilemul._numpy._dense import dot, matmul, tensordot, transpose, vecdot
+from tilemul._numpy._einsum import einsum, einsum_path
+from tilemul._numpy._graph import Graph
+from tilemul._numpy._plan import plan, tune
+from tilemul._numpy._scores import block_scores
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
+from tilemul._sparse._norms import block_norms
 from tilemul._sparse._sampled import sampled_matmul
-from tilemul._sparse._scores import block_norms, block_scores
-from tilemul._threads import get_num_threads, set_num_threads
-from tilemul._tuning._tune import tune
-from tilemul._version import __version__
+from tilemul._system._threads import get_num_threads, set_num_threads
 
 __all__ = [
     "BlockSparse",

@@ -1,18 +1,23 @@
+import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._geometry import Strided
+from tilemul._rules._geometry import Strided
 
+_T = TypeVar("_T")
+
+version: str
 isa: str
 vector_bytes: int
+NEEDS_GRADIENT: object
 
 class Call:
     """A planned operation, and the geometry of its result."""
 
-    unwraps_scalar: bool
+    form: Form | None
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
@@ -31,24 +36,46 @@ class Call:
     def waves(self) -> list[list[int]]: ...
 
 class CallCache:
-    def __init__(self, describe: Callable[..., Call | Callable[..., Any]], /) -> None: ...
-    def __call__(self, out: Any, alpha: Any, beta: Any, options: Any, /, *operands: Any) -> Any: ...
-    @staticmethod
-    def forget_all() -> None: ...
+    """`options[0](options, out, *operands)` gives a Call, or a function; binding/call_cache.cpp."""
+
+    def __init__(self, budget_bytes: int, /) -> None: ...
+    def arrays(self, out: Any, alpha: Any, beta: Any, options: Any, /, *operands: Any) -> Any: ...
+    def tensors(self, out: Any, alpha: Any, beta: Any, options: Any, /, *operands: Any) -> Any: ...
+    def plain_tensors(
+        self, out: Any, alpha: Any, beta: Any, options: Any, /, *operands: Any
+    ) -> Any:
+        """None if the call needs an operator, and NEEDS_GRADIENT if it needs only autograd."""
+
+class Activation(enum.Enum):
+    none = 0
+    relu = 1
+    gelu = 2
+    gelu_tanh = 3
+    silu = 4
+
+class Form:
+    """What the rules made of one call, for all that differ from it only in sizes and strides."""
+
+    def __init__(
+        self, pair: Pair, exact: Sequence[int], stretches_out: bool, tuned: frozenset[float]
+    ) -> None: ...
 
 class Pair:
     """A contraction of two arrays, or of one if b is None, before it is planned."""
 
     def __init__(
         self,
-        labels: tuple[Sequence[int], Sequence[int], Sequence[int]],
+        labels: tuple[Sequence[int], ...],  # of a, b, the result and any bias
         a: Strided,
         b: Strided | None,
         out: Strided | None,
         dtype: np.dtype[Any],
         order: Sequence[int] | None,
-        conj_a: bool,
-        conj_b: bool,
+        conj_a: bool = False,
+        conj_b: bool = False,
+        bias: Strided | None = None,
+        activation: Activation = ...,
+        unwraps_scalar: bool = True,
     ) -> None: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -70,6 +97,8 @@ class BlockIndex:
         block: tuple[int, int],
         shape: tuple[int, int],
     ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
     def plan_apply(
         self,
         transposed: bool,
@@ -79,10 +108,15 @@ class BlockIndex:
         axis: int,
         out: Strided,
         dtype: np.dtype[Any],
-        gated: bool,
+        gate: Strided | None,
+        bias: Strided | None,
     ) -> Call: ...
     def plan_sampled(
-        self, operands: tuple[NDArray[Any], ...], out: Strided, dtype: np.dtype[Any], gated: bool
+        self,
+        operands: tuple[Strided, ...],
+        out: Strided,
+        dtype: np.dtype[Any],
+        gate: Strided | None,
     ) -> Call: ...
 
 def program(
@@ -96,10 +130,15 @@ def problem_axes(
     shapes: Sequence[Sequence[int]],
     strides: Sequence[Sequence[int]],
 ) -> list[tuple[str, int, int, int, int]]: ...
-def block_norms(x: NDArray[Any], block: int, l2: bool, out: NDArray[Any]) -> None: ...
+def plan_norms(x: Strided, block: int, l2: bool, out: Strided) -> Call: ...
+def forget_calls() -> None: ...
+def overlaps_itself(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> bool: ...
+def introduce_torch(torch: Any, exchange: Any, openmp_entry: int) -> None: ...
+def is_watched() -> bool: ...
+def on_torch_threads(function: Callable[[], _T]) -> _T: ...
 def set_num_threads(threads: int) -> None: ...
 def get_num_threads() -> int: ...
 def cgroup_cpus(root: str) -> int: ...
-def borrow_openmp(team: int, threads: int) -> int: ...
+def limit_this_thread(threads: int) -> int: ...
 def peak_flops(dtype: str) -> float: ...
 def read_bandwidth(nbytes: int) -> float: ...

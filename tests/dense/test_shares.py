@@ -9,6 +9,7 @@ from exact import shaped
 
 import tilemul as tm
 from tilemul._sparse import _products
+from tilemul._sparse._matrix import as_application
 
 THREADS = 64
 LEAST_EFFICIENCY = 0.7
@@ -74,7 +75,7 @@ def test_sparse(layout, columns):
     layout = layout()
     w = tm.BlockSparse(layout, shaped((layout.nblocks, 32, 32), "f4"))
     x = shaped((w.shape[1], columns), "f4")
-    given, *operands = _products.as_application(w, x, (None, "same_kind", "K"))
+    _, given, *operands = as_application(w, x, (None, "same_kind", "K"))
     printout = _products.describe(given, None, *operands).describe()
     longest = int(re.search(r"of at most (\d+)", printout)[1])
     tile = max(int(x) for x in re.findall(rf"n (\d+)/{columns}\b", printout))

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tilemul._cli import _cuda
-from tilemul._cli._cases import Einsum, Matmul, Sparse
-from tilemul._cli._race import disagreement
+from tilemul._bench import _cuda
+from tilemul._bench._cases import Einsum, Matmul, Sparse
+from tilemul._bench._race import disagreement
 
 CASES = [
     Matmul("dense", (16, 32), (32, 48), "bfloat16", "b"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilemul.torch as tt
-from tilemul._gpu import _dense, _device, _tiles, _walks
+from tilemul.torch._triton import _dense, _device, _tiles, _walks
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -176,7 +176,7 @@ def test_other_types_are_refused(draw, dtype):
 
 
 def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
-    from tilemul._gpu import _einsum
+    from tilemul.torch._triton import _einsum
 
     a, b = draw(20, 40), draw(40, 30)
     candidates = tt.plan("ij,jk", a, b).candidates

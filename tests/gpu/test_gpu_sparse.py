@@ -4,7 +4,7 @@ import torch
 
 import tilemul as tm
 import tilemul.torch as tt
-from tilemul._gpu._tables import Tables
+from tilemul.torch._triton._tables import Tables
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 

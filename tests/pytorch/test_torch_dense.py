@@ -9,7 +9,6 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import tilemul.torch as tt
 from tilemul._tuning import _store
-from tilemul.torch import _cpu
 
 DTYPES = [
     torch.float64,
@@ -163,20 +162,6 @@ def test_plan_and_tune(monkeypatch, tmp_path):
     assert list(tmp_path.glob("*.json"))
     with pytest.raises(ValueError, match=r"\(19, 30\).*\(20, 30\)"):
         planned(a[1:], b)
-
-
-def test_products_run_on_pytorchs_threads(monkeypatch):
-    calls = []
-    monkeypatch.setattr(_cpu._native, "borrow_openmp", lambda *given: calls.append(given) or 0)
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(3)
-        tt.matmul(draw(2, 2), draw(2, 2))
-    finally:
-        torch.set_num_threads(before)
-    (address, threads), undone = calls
-    assert (threads, undone) == (3, (0, 0))
-    assert address or sys.platform != "linux"
 
 
 @pytest.mark.parametrize(

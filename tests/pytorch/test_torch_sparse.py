@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilemul as tm
 import tilemul.torch as tt
-from tilemul.torch import _index
+from tilemul.torch._ops import _index
 
 # Ragged on both sides, with an empty block row and column.
 LAYOUT = tm.Layout([[1, 0, 1], [0, 0, 0], [1, 0, 1]], (2, 3), (5, 7))

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 import tilemul as tm
-from tilemul._cli._cases import Einsum, Matmul, Shape, as_dtype
+from tilemul._bench._cases import Einsum, Matmul, Shape, as_dtype
 
 
 class UsageError(Exception):

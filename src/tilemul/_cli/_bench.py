@@ -10,13 +10,14 @@ import os
 import sys
 from typing import Any
 
+from tqdm import tqdm
+
 import tilemul as tm
-from tilemul._cli import _report
+from tilemul._bench import _report
+from tilemul._bench._cases import Case, Device, load_device
+from tilemul._bench._race import Race, Result
 from tilemul._cli._arguments import UsageError, own_problem
-from tilemul._cli._cases import Case, Device, load_device
 from tilemul._cli._info import installed_versions
-from tilemul._cli._race import Race, Result
-from tilemul._progress import Progress
 
 FORMAT_VERSION = 1
 
@@ -55,7 +56,7 @@ def _measure(cases: list[Case], options: argparse.Namespace, hardware: str) -> d
     width = max(len(case.name) for case in cases)
     results: list[Result] = []
     race = Race(options.device, threads, options.rounds, options.seconds)
-    with contextlib.closing(race), Progress() as progress:
+    with contextlib.closing(race):
         peak, bandwidth = race.peak_flops(cases[0].dtype) / 1e9, race.bandwidth() / 1e9
         print(f"{hardware}, threads: {threads}", file=table)
         print(
@@ -64,11 +65,10 @@ def _measure(cases: list[Case], options: argparse.Namespace, hardware: str) -> d
             file=table,
         )
         print(_report.heading(width), file=table, flush=True)
-        for done, case in enumerate(cases):
-            progress.show(done / len(cases), case.name)
+        for case in tqdm(cases, leave=False, disable=None):
             results.append(race.run(case))
-            progress.clear()
-            print(_report.row(results[-1], width), file=table, flush=True)
+            tqdm.write(_report.row(results[-1], width), file=table)
+            table.flush()
     print(f"\n{_report.summary(results)}", file=table)
     return {
         "tilemul_bench": FORMAT_VERSION,
@@ -97,7 +97,7 @@ def run(options: argparse.Namespace) -> int:
             json.dump(report, file, indent=1)
     finished = ["speedup" in result for result in report["results"]]
     if options.plot and any(finished):
-        from tilemul._cli import _charts
+        from tilemul._bench import _charts
 
         _charts.save(report, options.plot)
         print(f"The chart is in {options.plot}", file=sys.stderr)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 
+from tqdm import tqdm
+
 import tilemul as tm
-from tilemul._cli import _cpu, _report
-from tilemul._cli._cases import Case, Einsum, Matmul, Sparse
-from tilemul._cli._race import Race
-from tilemul._progress import Progress
+from tilemul._bench import _cpu, _report
+from tilemul._bench._cases import Case, Einsum, Matmul, Sparse
+from tilemul._bench._race import Race
 
 _TRIPLES = (24, 24, 12, 24), (12, 12, 12, 24)
 _WORKLOADS: dict[str, Case] = {
@@ -32,19 +33,17 @@ def run(options: argparse.Namespace) -> int:
     print(f"tilemul {tm.__version__} on {_cpu.describe()}, threads: {threads}\n")
     print(f"{'':32}{'NumPy':>10}{'tilemul':>10}{'speed-up':>10}", flush=True)
     race = Race("cpu", threads, rounds=3, seconds=0.05, peers=["numpy"])
-    with contextlib.closing(race), Progress() as progress:
-        for done, (title, case) in enumerate(_WORKLOADS.items()):
-            progress.show(done / len(_WORKLOADS), title)
+    with contextlib.closing(race):
+        for title, case in tqdm(_WORKLOADS.items(), leave=False, disable=None):
             times, failures = race.times(case)
-            progress.clear()
             if failures:
-                print(f"{title:32}FAILED: {failures}")
+                tqdm.write(f"{title:32}FAILED: {failures}")
                 status = 1
                 continue
             ours = times.pop("tilemul")
             theirs = min(times.values())
             cells = f"{_report.duration(theirs):>10}{_report.duration(ours):>10}"
-            print(f"{title:32}{cells}{theirs / ours:>9.1f}x", flush=True)
+            tqdm.write(f"{title:32}{cells}{theirs / ours:>9.1f}x")
     if status == 0:
         print("\nEvery result agrees with NumPy's. `tilemul bench` runs more cases and more peers.")
     return status

@@ -6,25 +6,25 @@ import argparse
 
 import numpy as np
 
-from tilemul import _config
+import tilemul as tm
+from tilemul._bench._cases import Matmul, as_dtype
 from tilemul._cli._arguments import own_problem, subscripts_of
-from tilemul._cli._cases import Matmul, as_dtype
+from tilemul._system._processor import tuning_device
 from tilemul._tuning import _store
-from tilemul._tuning._tune import tune
 
 
 def run(options: argparse.Namespace) -> int:
     case = own_problem(options.what, options.dtype)
-    shapes, order = ((case.a, case.b), "C") if isinstance(case, Matmul) else (case.shapes, "K")
+    shapes = (case.a, case.b) if isinstance(case, Matmul) else case.shapes
     operands = [np.empty(shape, as_dtype(case.dtype)) for shape in shapes]
-    tuned = tune(subscripts_of(case), *operands, order=order, budget=options.budget)
+    tuned = tm.tune(subscripts_of(case), *operands, budget=options.budget)
     print(tuned)
-    stored = _store.read().get(_config.tuning_device(), {})
-    for number, step in enumerate(tuned._steps):
-        if step.pair is None or step.pair.key() not in stored:
+    stored = _store.read().get(tuning_device(), {})
+    for number, pair in enumerate(tuned._planned.pairs):
+        if pair.key() not in stored:
             return 1  # the store has warned why
-        choice, (default, *rivals) = stored[step.pair.key()], step.pair.candidates()
+        choice, (default, *rivals) = stored[pair.key()], pair.candidates()
         verdict = "the default stays" if choice == default else f"{choice} beats {default}"
         print(f"step {number}, {1 + len(rivals)} candidates: {verdict}")
-    print(f"Stored in {_store.path()}" if tuned._steps else "There is nothing to tune.")
+    print(f"Stored in {_store.path()}" if tuned._planned.pairs else "There is nothing to tune.")
     return 0

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._sparse._layout import Layout, Pair, block_grid
+from tilemul._rules._blocks import Pair, block_grid
+from tilemul._sparse._layout import Layout
 
 _LINE = 64
 
 
-def as_tiles(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
+def as_grid(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
     """A matrix as (block row, block column, row, column): a view, unless edges need padding."""
     height, width = matrix.shape
     grid = block_grid((height, width), block)
@@ -38,7 +39,7 @@ def gather(tiles: NDArray[Any], layout: Layout) -> NDArray[Any]:
 def to_dense(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
     grid, block = layout._grid, layout.block
     padded = np.zeros((grid[0] * block[0], grid[1] * block[1]), values.dtype)
-    as_tiles(padded, block)[layout.rows, layout.cols] = values
+    as_grid(padded, block)[layout.rows, layout.cols] = values
     return np.ascontiguousarray(padded[: layout.shape[0], : layout.shape[1]])
 
 

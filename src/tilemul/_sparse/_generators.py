@@ -7,16 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilemul._sparse._layout import (
-    Indices,
-    Layout,
-    Pair,
-    PairLike,
-    as_block,
-    as_shape,
-    block_grid,
-    count_at_density,
-)
+from tilemul._rules._blocks import Pair, PairLike, as_block, as_shape, block_grid, count_at_density
+from tilemul._sparse._layout import Indices, Layout
 
 
 def _grid(shape: PairLike, block: PairLike) -> Pair:

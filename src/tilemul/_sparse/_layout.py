@@ -2,67 +2,24 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tilemul import _native
+from tilemul._rules._blocks import (
+    MAX_BLOCKS_ALONG_SIDE,
+    Pair,
+    PairLike,
+    as_block,
+    as_shape,
+    block_grid,
+)
 from tilemul._sparse import _plotting
 
-Pair = tuple[int, int]
-PairLike = int | Sequence[int]
 Indices = NDArray[np.int64]
-
-# The lookup tables have an entry per block row and block column, stored or not.
-MAX_BLOCKS_ALONG_SIDE = 2**28
-MAX_BLOCK_SIDE = 2**28
-MAX_SIDE = 2**36
-
-
-def _as_pair(value: Any, name: str, least: int, most: int) -> Pair:
-    try:
-        items = tuple(value) if np.iterable(value) else (value, value)
-        pair = tuple(operator.index(item) for item in items)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer or two integers, not {value!r}") from None
-    if len(pair) != 2:
-        raise ValueError(f"{name} must have two entries, not {len(pair)}")
-    if min(pair) < least:
-        raise ValueError(f"{name} {pair} has an entry below {least}")
-    if max(pair) > most:
-        raise ValueError(f"{name} {pair} is too large: the limit is {most} a side")
-    return pair[0], pair[1]
-
-
-def as_block(block: PairLike) -> Pair:
-    """A checked block shape; one integer means a square."""
-    return _as_pair(block, "block", 1, MAX_BLOCK_SIDE)
-
-
-def as_shape(shape: PairLike) -> Pair:
-    """A checked matrix shape; one integer means a square."""
-    return _as_pair(shape, "shape", 0, MAX_SIDE)
-
-
-def block_grid(shape: Pair, block: Pair) -> Pair:
-    """How many block rows and block columns cover the shape."""
-    grid = -(-shape[0] // block[0]), -(-shape[1] // block[1])
-    if max(grid) > MAX_BLOCKS_ALONG_SIDE:
-        raise ValueError(
-            f"shape {shape} is too large for block {block}: "
-            f"the limit is {MAX_BLOCKS_ALONG_SIDE} blocks a side"
-        )
-    return grid
-
-
-def count_at_density(density: float, grid: Pair) -> int:
-    """The number of blocks that comes nearest to a density."""
-    if not 0 <= density <= 1:
-        raise ValueError(f"density must lie between 0 and 1, not {density}")
-    return round(float(density) * grid[0] * grid[1])
 
 
 def as_indices(indices: ArrayLike, name: str, count: int) -> Indices:
@@ -85,6 +42,8 @@ class Layout:
     `mask` has one truth value per block. `shape` is the size of the matrix in elements, and is
     needed only when the last block row or column is cut short.
     """
+
+    __module__ = "tilemul"  # what pickles name
 
     def __init__(
         self, mask: ArrayLike, block: PairLike = (32, 32), shape: PairLike | None = None
@@ -197,10 +156,13 @@ class Layout:
         return self.rows * self._grid[1] + self.cols
 
     @cached_property
-    def _index(self) -> Any:
-        from tilemul import _native
-
+    def _index(self) -> _native.BlockIndex:
         return _native.BlockIndex(self.rows, self.cols, self._block, self._shape)
+
+    @cached_property
+    def _calls(self) -> _native.CallCache:
+        """Its own, so that its plans die with it and no other layout's crowd them out."""
+        return _native.CallCache((2 << 20) + 8 * self._index.nbytes)
 
     @cached_property
     def _transpose(self) -> tuple[Layout, Indices]:
@@ -234,3 +196,8 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout({self._summary()})"
+
+
+def check_layout(layout: object) -> None:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a Layout, not {type(layout).__name__}")

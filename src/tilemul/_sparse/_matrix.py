@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-import tilemul
-from tilemul._sparse import _blocks, _pruning
-from tilemul._sparse._layout import Layout, Pair, PairLike, as_block, count_at_density
-
-_TYPE_CODES = "fdFDe" + np.typecodes["AllInteger"]
+from tilemul._rules import _types
+from tilemul._rules._blocks import Pair, PairLike, as_block, count_at_density
+from tilemul._sparse import _blocks, _norms, _products
+from tilemul._sparse._layout import Layout, check_layout
 
 
 def _check_dtype(dtype: np.dtype[Any]) -> None:
-    if dtype.char not in _TYPE_CODES and dtype.type.__name__ != "bfloat16":
+    if not _types.has_kernel(dtype):
         raise TypeError(f"a BlockSparse cannot hold {dtype}; convert it to a type such as float32")
 
 
@@ -30,11 +30,6 @@ def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
     return values
 
 
-def _check_layout(layout: object) -> None:
-    if not isinstance(layout, Layout):
-        raise TypeError(f"layout must be a Layout, not {type(layout).__name__}")
-
-
 class BlockSparse:
     """A matrix that stores only the blocks of a layout.
 
@@ -42,11 +37,12 @@ class BlockSparse:
     caller, so the next product sees whatever is written to it.
     """
 
+    __module__ = "tilemul"  # what pickles name
     __slots__ = ("__weakref__", "_conjugated", "_stored", "_transposed", "_values")
     __array_ufunc__ = None  # makes `array @ matrix` defer to __rmatmul__
 
     def __init__(self, layout: Layout, values: ArrayLike) -> None:
-        _check_layout(layout)
+        check_layout(layout)
         self._stored = layout
         self._values = _checked_values(layout, values)
         self._transposed = self._conjugated = False
@@ -60,14 +56,14 @@ class BlockSparse:
         if a.ndim != 2:
             raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
         _check_dtype(a.dtype)
-        tiles = _blocks.as_tiles(a, block)
+        grid = _blocks.as_grid(a, block)
         if density is None:
-            positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in tiles])
+            positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in grid])
         else:
-            count = count_at_density(density, (tiles.shape[0], tiles.shape[1]))
-            positions = _pruning.strongest(tiles, count)
+            count = count_at_density(density, (grid.shape[0], grid.shape[1]))
+            positions = _norms.strongest(grid, count)
         layout = Layout._from_positions(positions, block, (a.shape[0], a.shape[1]))
-        return cls(layout, _blocks.gather(tiles, layout))
+        return cls(layout, _blocks.gather(grid, layout))
 
     @classmethod
     def from_scipy(cls, s: Any, block: PairLike | None = None) -> BlockSparse:
@@ -141,13 +137,27 @@ class BlockSparse:
 
         `gate` has one factor per stored block; a zero skips the block.
         """
-        return tilemul._sparse._products.apply(self, x, axis, gate)
+        given = self._options(True, operator.index(axis), _products.DEFAULTS)
+        gates = () if gate is None else (_products.as_gate(gate, len(self._values)),)
+        result: NDArray[Any] = self._stored._calls.arrays(
+            None, 1, 0, given, self._values, x, *gates
+        )
+        return result
+
+    def _options(self, flipped: bool, axis: int | None, rest: Any) -> _products.Options:
+        index, shape, transposed = (
+            self._stored._index,
+            self._stored._shape,
+            self._transposed != flipped,
+        )
+        return _products.describe, index, shape, transposed, self._conjugated, axis, rest
 
     def __matmul__(self, x: ArrayLike) -> Any:
-        return tilemul._sparse._products.matmul(self, x)
+        layout, *arguments = as_application(self, x, _products.DEFAULTS)
+        return layout._calls.arrays(None, 1, 0, *arguments)
 
     def __rmatmul__(self, x: ArrayLike) -> Any:
-        return tilemul._sparse._products.matmul(x, self)
+        return self.apply(x)
 
     def matvec(self, x: ArrayLike) -> Any:
         """`w @ x`, under the name that SciPy's solvers look for."""
@@ -158,17 +168,17 @@ class BlockSparse:
         return self.H @ x
 
     def prune(self, density: float) -> BlockSparse:
-        """A copy with only the blocks of largest Frobenius norm, at most `density` of all."""
+        """A copy with only the blocks of largest Frobenius norm, up to `density`."""
         layout = self.layout
         count = count_at_density(density, layout._grid)
         values = self._resolved_values()
-        kept = _pruning.strongest(values, count)
+        kept = _norms.strongest(values, count)
         pruned = Layout._from_positions(layout._positions()[kept], layout.block, layout.shape)
         return type(self)(pruned, values[kept])
 
     def with_layout(self, layout: Layout) -> BlockSparse:
         """A copy on another layout: common blocks keep their values, and new ones are zero."""
-        _check_layout(layout)
+        check_layout(layout)
         return type(self)(layout, _blocks.move(self.layout, self._resolved_values(), layout))
 
     def to_dense(self) -> NDArray[Any]:
@@ -207,3 +217,12 @@ class BlockSparse:
 
     def __repr__(self) -> str:
         return f"BlockSparse({self.layout._summary()}, dtype={self.dtype})"
+
+
+def as_application(a: Any, b: Any, rest: Any) -> tuple[Layout, _products.Options, Any, Any]:
+    """`a @ b` as the stored layout, the options, the values and the dense operand."""
+    if not isinstance(a, BlockSparse):
+        return b._stored, b._options(True, -1, rest), b._values, a
+    if isinstance(b, BlockSparse):
+        raise TypeError("one operand of a product must be dense; to_dense() makes it so")
+    return a._stored, a._options(False, None, rest), a._values, b

@@ -8,16 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._sparse._layout import (
-    Indices,
-    Layout,
-    Pair,
-    PairLike,
-    as_block,
-    as_indices,
-    as_shape,
-    block_grid,
-)
+from tilemul._rules._blocks import Pair, PairLike, as_block, as_shape, block_grid
+from tilemul._sparse._layout import Indices, Layout, as_indices
 
 _GUESSED_SIDES = (32, 16, 8, 4, 2)
 _LEAST_FILL = 0.7

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._atomic import replacing
 from tilemul._sparse import _scipy
 from tilemul._sparse._layout import Layout
+from tilemul._system._atomic import replacing
 
 _Matrix = TypeVar("_Matrix")
 

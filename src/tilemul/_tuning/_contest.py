@@ -5,12 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Any
 
 Sampler = Callable[[], float]  # runs a candidate, and returns the seconds of one call
 
 _SAMPLES_PER_HEAT = 3
 _FEWEST_DUELS, _MOST_DUELS = 4, 25
 _LEAST_GAIN = 1.02
+
+
+def check_request(budget: float, candidate: int | None) -> None:
+    if candidate is not None:
+        raise TypeError("tune chooses the candidate; use plan to force one")
+    if not budget > 0:
+        raise ValueError(f"budget must be a positive number of seconds, not {budget}")
+
+
+def progress_bar(wanted: bool) -> Any:
+    """It runs from 0 to 1, on a terminal or in a notebook."""
+    from tqdm.auto import tqdm  # slow to import, and few programs tune
+
+    layout = "tuning {percentage:3.0f}% {bar} {desc}"
+    return tqdm(total=1, bar_format=layout, leave=False, disable=None if wanted else True)
 
 
 def _challenger(samplers: Sequence[Sampler], deadline: float) -> int:

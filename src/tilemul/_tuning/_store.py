@@ -11,7 +11,7 @@ import os
 import sys
 import warnings
 
-from tilemul._atomic import replacing
+from tilemul._system._atomic import replacing
 
 FORMAT_VERSION = 1
 MAX_VERDICTS_PER_DEVICE = 20_000  # the oldest go first

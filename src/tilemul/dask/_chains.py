@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 import tilemul as tm
 from tilemul import _native
-from tilemul._subscripts import Labels
+from tilemul._rules._subscripts import Labels
 from tilemul.dask._chunking import LEAST_TASK_BYTES, WANTED_CHAINS, Chunks, aligned
 
 _MOST_PRODUCTS_PER_LINK = 16
@@ -29,12 +29,11 @@ _MOST_LINKS_PER_CHAIN = 8
 @contextlib.contextmanager
 def _task_threads() -> Iterator[None]:
     """Dask already runs a task per core, so a task gets one thread unless the user asks."""
-    # With no team to borrow, this only sets the calling thread's count.
-    previous = _native.borrow_openmp(0, 0 if os.environ.get("TILEMUL_NUM_THREADS") else 1)
+    previous = _native.limit_this_thread(0 if os.environ.get("TILEMUL_NUM_THREADS") else 1)
     try:
         yield
     finally:
-        _native.borrow_openmp(0, previous)
+        _native.limit_this_thread(previous)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import dask
 from dask.utils import parse_bytes
 
-from tilemul._subscripts import Labels
+from tilemul._rules._subscripts import Labels
 
 Cuts = tuple[int, ...]  # the sizes of the chunks along one axis
 Chunks = dict[int, Cuts]  # by label

@@ -10,13 +10,14 @@ import dask.array as da
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilemul import _dense, _dtypes, _forms, _path, _subscripts
-from tilemul._path import Contraction
-from tilemul._subscripts import Equation, Labels
+from tilemul._einsum import _path, _steps
+from tilemul._einsum._steps import Step
+from tilemul._rules import _forms, _subscripts, _types
+from tilemul._rules._subscripts import Equation, Labels
 from tilemul.dask._chains import contract
 from tilemul.dask._chunking import Chunks, common_chunks
 
-Stage = tuple[Contraction, Equation, Chunks]
+Stage = tuple[Step, Chunks]
 
 # In multiply-adds: handing an element from task to task, and scheduling a product.
 _ELEMENT_COST = 50
@@ -34,31 +35,26 @@ def _as_dask(operands: Sequence[Any]) -> list[Any]:
     return arrays
 
 
-def _stages(
-    equation: Equation, arrays: Sequence[Any], steps: Sequence[Contraction], itemsize: int
-) -> list[Stage]:
-    terms, cuts, stages = list(equation.inputs), [array.chunks for array in arrays], []
+def _stages(arrays: Sequence[Any], steps: Sequence[Step], itemsize: int) -> list[Stage]:
+    cuts, stages = [array.chunks for array in arrays], []
     for step in steps:
-        inputs = tuple(terms[read] for read in step.reads)
-        chunks = common_chunks([cuts[read] for read in step.reads], inputs, step.labels, itemsize)
-        stages.append((step, equation._replace(inputs=inputs, output=step.labels), chunks))
-        terms.append(step.labels)
-        cuts.append(tuple(chunks[label] for label in step.labels))
+        inputs, output, _ = step.equation
+        chunks = common_chunks([cuts[read] for read in step.reads], inputs, output, itemsize)
+        stages.append((step, chunks))
+        cuts.append(tuple(chunks[label] for label in output))
     return stages
 
 
 def _cost(stage: Stage) -> int:
-    _, equation, chunks = stage
-    terms = list(equation.inputs)
+    equation, chunks = stage[0].equation, stage[1]
+    terms = equation.inputs
 
     def size(labels: Labels) -> int:
         return math.prod(max(chunks[label]) for label in set(labels))
 
     each = _PRODUCT_COST + _ELEMENT_COST * sum(map(size, (*terms, equation.output)))
     shapes = [[max(chunks[label]) for label in term] for term in terms]
-    for reads, labels in _path.pairwise_steps(equation, shapes, _path.strategy(True)):
-        each += size(terms[reads[0]] + terms[reads[-1]])
-        terms.append(labels)
+    each += sum(step.terms for step in _steps.lower(equation, shapes, _path.DEFAULT))
     return each * math.prod(map(len, chunks.values()))
 
 
@@ -67,10 +63,10 @@ def _evaluate(
 ) -> Any:
     shapes = [array.shape for array in arrays]
     sizes = _subscripts.label_sizes(equation, shapes)
-    result_type = _dtypes.result_type(tuple(x.dtype for x in arrays), None, dtype, casting)
-    accumulator = _dtypes.accumulator(result_type)
+    result_type = _types.result_type(tuple(x.dtype for x in arrays), None, dtype, casting)
+    accumulator = _types.accumulator(result_type)
     strategy = _path.strategy(optimize)
-    plans = [_path.pairwise_steps(equation, shapes, strategy)]
+    plans = [_steps.lower(equation, shapes, strategy)]
     if 0 in sizes:
         return da.zeros([sizes[label] for label in equation.output], dtype=result_type)
 
@@ -81,14 +77,16 @@ def _evaluate(
             [min(size, max(2, *chunks[label])) for size, label in zip(shape, term, strict=True)]
             for shape, term in zip(shapes, equation.inputs, strict=True)
         ]
-        plans.append(_path.pairwise_steps(equation, pieces, strategy))
+        plans.append(_steps.lower(equation, pieces, strategy))
         # Or one stage, in which each task follows that whole path: more arithmetic, less traffic.
-        plans.append((Contraction(tuple(range(len(arrays))), equation.output),))
-    options = [_stages(equation, arrays, steps, accumulator.itemsize) for steps in plans]
+        whole = ((tuple(range(len(arrays))), equation.output),)
+        plans.append(_steps.steps_of(equation, sizes, whole))
+    options = [_stages(arrays, steps, accumulator.itemsize) for steps in plans]
     stages = min(options, key=lambda stages: sum(map(_cost, stages)))
 
     arrays = [x if np.can_cast(x.dtype, result_type) else x.astype(result_type) for x in arrays]
-    for step, (inputs, output, _), chunks in stages:
+    for step, chunks in stages:
+        inputs, output, _ = step.equation
         arrays.append(
             contract([arrays[i] for i in step.reads], inputs, output, chunks, accumulator)
         )
@@ -96,8 +94,7 @@ def _evaluate(
 
 
 def _evaluate_form(form: _forms.Form, arrays: list[Any], dtype: DTypeLike | None) -> Any:
-    a, b, out = (tuple(label - min(form.a + form.b, default=0) for label in x) for x in form[:3])
-    equation = _subscripts.parse(((a, b), out), (len(a), len(b)))
+    equation = _subscripts.parse(form.subscripts(), (len(form.a), len(form.b)))
     return _evaluate(equation, arrays, dtype, "same_kind", True)
 
 
@@ -114,10 +111,11 @@ def einsum(
 def matmul(a: Any, b: Any, /, *, dtype: DTypeLike | None = None) -> Any:
     """`tilemul.matmul` on Dask or NumPy arrays, as a lazy Dask array."""
     a, b = arrays = _as_dask((a, b))
-    return _evaluate_form(_forms.matmul(a, b, None, None), arrays, dtype)
+    return _evaluate_form(_forms.matmul(a.shape, b.shape), arrays, dtype)
 
 
 def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Any:
     """`tilemul.tensordot` on Dask or NumPy arrays, as a lazy Dask array."""
     a, b = arrays = _as_dask((a, b))
-    return _evaluate_form(_forms.tensordot(a, b, None, _dense.summed_axes(axes)), arrays, None)
+    form = _forms.tensordot(a.shape, b.shape, None, _forms.summed_axes(axes))
+    return _evaluate_form(form, arrays, None)

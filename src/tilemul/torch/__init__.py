@@ -1,17 +1,18 @@
 """tilemul for PyTorch: differentiable products, and block-sparse layers that prune and grow."""
 
-from tilemul.torch._dense import einsum, matmul
-from tilemul.torch._linear import BlockSparseLinear
+from tilemul.torch._dense import einsum, linear, matmul
+from tilemul.torch._nn._linear import BlockSparseLinear
+from tilemul.torch._nn._rewiring import Rewiring
+from tilemul.torch._nn._sparsify import sparsify
 from tilemul.torch._plans import plan, tune
-from tilemul.torch._rewiring import Rewiring
 from tilemul.torch._sparse import block_scores, sampled_matmul, sparse_matmul
-from tilemul.torch._sparsify import sparsify
 
 __all__ = [
     "BlockSparseLinear",
     "Rewiring",
     "block_scores",
     "einsum",
+    "linear",
     "matmul",
     "plan",
     "sampled_matmul",

@@ -1,25 +1,40 @@
-"""`matmul` and `einsum` on tensors: argument rules in front of the operators."""
+"""`matmul`, `einsum` and `linear` on tensors.
+
+Each first offers its tensors to the native cache, which takes plain ones that nothing is watching,
+and checks them once for each signature. Any others are checked here, and go to an operator.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilemul.torch import _checks, _einsum_ops
-from tilemul.torch._contraction import route_text, split_arguments
+from tilemul._einsum import _path
+from tilemul._native import NEEDS_GRADIENT
+from tilemul._planning._calls import CACHE
+from tilemul._rules import _forms, _options, _subscripts
+from tilemul.torch._autocast import autocast, is_autocasting
+from tilemul.torch._ops import _checks, _contraction
+from tilemul.torch._ops import _dense as _operators
+from tilemul.torch._ops._contraction import Contraction
+from tilemul.torch._ops._cpu import describe_einsum, describe_linear, describe_matmul
+from tilemul.torch._ops._dense_products import AFFINE, Einsum, Linear, Matmul, call_einsum
+from tilemul.torch._ops._derivatives import is_compiling, record
+
+_enter, _mark_written = CACHE.plain_tensors, torch.autograd.graph.increment_version
 
 
-class Request(NamedTuple):
-    """The leading arguments of the einsum operators."""
+def _factor(alpha: Any, beta: Any) -> Any:
+    """For a product that autograd records, and so has no `out`."""
+    _options.check_beta(beta, None)
+    return _options.as_number("alpha", alpha)
 
-    subscripts: str
-    operands: list[Tensor]
-    conj: list[bool]
-    dtype: torch.dtype
-    route: str
+
+def _has_lazy_conjugate(tensor: Tensor) -> bool:
+    return tensor.is_complex() and not torch.compiler.is_compiling() and tensor.is_conj()
 
 
 def matmul(
@@ -32,26 +47,61 @@ def matmul(
     beta: complex = 0,
     dtype: torch.dtype | None = None,
     casting: str = "same_kind",
-    order: str = "K",
+    order: str | None = "K",
 ) -> Tensor:
     """`alpha * (a @ b) + beta * out`, shaped as `torch.matmul`. Differentiable without `out`."""
-    _checks.check_tensors({"a": a, "b": b})
-    if a.ndim == 0 or b.ndim == 0:
-        raise ValueError(f"matmul takes no scalars, but {_shapes(a, b)}")
-    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
-        raise ValueError(f"the inner sizes differ: {_shapes(a, b)}")
-    for axis in range(-min(a.ndim, b.ndim), -2):
-        left, right = a.shape[axis], b.shape[axis]
-        if left != right and left != 1 and right != 1:
-            raise ValueError(f"the stacks do not broadcast: {_shapes(a, b)}")
-    rows, cols = "i" if a.ndim > 1 else "", "k" if b.ndim > 1 else ""
-    subscripts = f"...{rows}j,...j{cols}->...{rows}{cols}"
-    request = request_of(subscripts, {"a": a, "b": b}, out, dtype, casting, None, "")
-    return run(request, out, alpha, beta, order)
+    if is_autocasting() and out is None and dtype is None:
+        a, b = autocast(a), autocast(b)
+    result: Tensor
+    if not is_compiling():
+        options = describe_matmul, dtype, casting, order
+        result = _enter(out, alpha, beta, options, a, b)
+        if result is NEEDS_GRADIENT:
+            return record(Matmul(options, _factor(alpha, beta)), a, b)
+        if result is not None:
+            if out is not None:
+                _mark_written(out)
+            return result
+
+    _checks.check_tensors({"a": a, "b": b, "out": out})
+    _forms.matmul(tuple(a.shape), tuple(b.shape))
+    dtype = _checks.result_dtype({"a": a, "b": b}, dtype, out, casting)
+    order = _checks.result_order(order, (a, b))
+    alpha, beta = _checks.check_update(out, alpha, beta, (a, b))
+    if _has_lazy_conjugate(a) or _has_lazy_conjugate(b):
+        return contract(_contraction.of_matmul(a, b, dtype, order), (a, b), out, alpha, beta)
+    if out is None:
+        result = _operators.matmul(a, b, dtype, alpha, order == "F")
+        return result
+    _operators.matmul_out(a, b, dtype, target := _checks.plain(out), alpha, beta)
+    return out if target is out else out.copy_(target)
 
 
-def _shapes(a: Tensor, b: Tensor) -> str:
-    return f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """`activation(x @ weight.T + bias)`, shaped as `torch.nn.functional.linear`. Differentiable.
+
+    activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+    """
+    if is_autocasting():
+        x, weight, bias = autocast(x), autocast(weight, True), autocast(bias, True)
+    result: Tensor
+    if not is_compiling():
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        result = _enter(None, 1, 0, (describe_linear, activation), *tensors)
+        if result is NEEDS_GRADIENT:
+            if activation is None:
+                return record(AFFINE, *tensors)
+            _checks.check_linear(x, weight, bias, activation)
+            return Linear(activation).decomposed(*tensors)
+        if result is not None:
+            return result
+
+    _checks.check_tensors({"x": x, "weight": weight, "bias": bias})
+    _checks.check_linear(x, weight, bias, activation)
+    result = _operators.linear(x, weight, bias, activation)
+    return result
 
 
 def einsum(
@@ -61,56 +111,80 @@ def einsum(
     beta: complex = 0,
     dtype: torch.dtype | None = None,
     casting: str = "safe",
-    order: str = "K",
+    order: str | None = "K",
     optimize: Any = True,
     conj: Sequence[bool] | None = None,
-    memory_limit: int | None = None,
+    memory_limit: int | str | None = None,
 ) -> Tensor:
     """`tilemul.einsum` on tensors. Differentiable without `out`."""
-    subscripts, named = split_arguments(operands)
-    _checks.check_tensors(named)
-    route = route_text(subscripts, named, optimize, memory_limit, None)
-    request = request_of(subscripts, named, out, dtype, casting, conj, route)
-    return run(request, out, alpha, beta, order)
+    is_usual = optimize is True and conj is None and memory_limit is None
+    if is_usual and len(operands) > 2 and type(operands[0]) is str:
+        fields = operands[0], None, dtype, casting, order, None, None
+        return contract(fields, operands[1:], out, alpha, beta)
+    contraction, tensors = contraction_of(
+        operands, dtype, casting, order, optimize, conj, memory_limit
+    )
+    return contract(contraction, tensors, out, alpha, beta)
 
 
-def request_of(
-    subscripts: str,
-    named: dict[str, Tensor],
-    out: Tensor | None,
-    dtype: torch.dtype | None,
-    casting: str,
-    conj: Sequence[bool] | None,
-    route: str,
-) -> Request:
-    if out is not None:
-        _checks.check_tensors({**named, "out": out})
-    elif dtype is None:
-        named = {name: _checks.autocast(tensor) for name, tensor in named.items()}
-    dtype = _checks.result_dtype(named, dtype, out, casting)
-    flags = [False] * len(named) if conj is None else [bool(flag) for flag in conj]
-    if len(flags) != len(named):
-        raise ValueError(f"conj has {len(flags)} entries but there are {len(named)} operands")
-    operands = list(named.values())
+def contraction_of(
+    arguments: Sequence[Any],
+    dtype: Any,
+    casting: Any,
+    order: Any,
+    optimize: Any,
+    conj: Any,
+    memory_limit: Any,
+) -> tuple[Contraction, Sequence[Any]]:
+    """And the operands."""
+    subscripts, operands = _subscripts.split_arguments(arguments)
+    if len(operands) == 1 and isinstance(operands[0], (list, tuple)):  # as torch.einsum allows
+        operands = operands[0]
+    if not operands:
+        raise ValueError("einsum needs at least one operand")
+    is_default = optimize is True and memory_limit is None
+    strategy = None if is_default else _path.strategy(optimize, memory_limit)
+    flags = _options.conj_flags(conj, len(operands))
+    return Contraction(subscripts, flags, dtype, casting, order, strategy), operands
+
+
+def settled(
+    given: Contraction, operands: Sequence[Any], out: Tensor | None
+) -> tuple[Contraction, list[Tensor]]:
+    """With its type and order found, and no operand a lazy conjugate, which PyTorch would copy."""
+    named = _checks.numbered(operands)
+    _checks.check_tensors({**named, "out": out})
+    dtype = _checks.result_dtype(named, given.dtype, out, given.casting)
+    order = _checks.result_order(given.order, operands, follows_operands=True)
+    tensors, flags = list(operands), list(given.conj or [False] * len(operands))
     for i, operand in enumerate(operands):
-        # PyTorch would copy a lazy conjugate before the operator sees it.
-        if operand.is_complex() and not torch.compiler.is_compiling() and operand.is_conj():
-            operands[i], flags[i] = operand.conj(), not flags[i]
-    return Request(subscripts, operands, flags, dtype, route)
+        if _has_lazy_conjugate(operand):
+            tensors[i], flags[i] = operand.conj(), not flags[i]
+    how = given.strategy, given.candidate
+    return Contraction(given.subscripts, tuple(flags), dtype, "unsafe", order, *how), tensors
 
 
-def run(request: Request, out: Tensor | None, alpha: complex, beta: complex, order: str) -> Tensor:
-    if order not in ("K", "C", "F", "A"):
-        raise ValueError(f"order must be 'K', 'C', 'F' or 'A', not {order!r}")
-    alpha, beta = _checks.check_update(out, alpha, beta, request.operands)
-    if out is not None:
-        _einsum_ops.einsum_out(*request, target := _checks.plain(out), alpha, beta)
-        return out if target is out else out.copy_(target)
-    result: Tensor = _einsum_ops.einsum(*request, alpha)
-    if order == "F" or (order == "A" and all(_flip(t).is_contiguous() for t in request.operands)):
-        return _flip(_flip(result).contiguous())
-    return result
+def contract(
+    fields: Sequence[Any], operands: Sequence[Any], out: Tensor | None, alpha: Any, beta: Any
+) -> Tensor:
+    """`fields` are those of a Contraction."""
+    if is_autocasting() and out is None and fields[2] is None:
+        operands = [autocast(operand) for operand in operands]
+    result: Tensor
+    if not is_compiling():
+        options = describe_einsum, *fields
+        result = _enter(out, alpha, beta, options, *operands)
+        if result is NEEDS_GRADIENT:
+            return record(Einsum(options, _factor(alpha, beta)), *operands)
+        if result is not None:
+            if out is not None:
+                _mark_written(out)
+            return result
 
-
-def _flip(tensor: Tensor) -> Tensor:
-    return tensor.permute(tuple(range(tensor.ndim - 1, -1, -1)))
+    contraction, tensors = settled(Contraction(*fields), operands, out)
+    alpha, beta = _checks.check_update(out, alpha, beta, tensors)
+    if out is None:
+        result = call_einsum(contraction, tensors, None, alpha, 0)
+        return result
+    call_einsum(contraction, tensors, target := _checks.plain(out), alpha, beta)
+    return out if target is out else out.copy_(target)

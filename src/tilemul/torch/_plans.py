@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilemul.torch import _checks, _dense
-from tilemul.torch._backend import backend_for
-from tilemul.torch._contraction import contraction, route_text, split_arguments
+from tilemul._tuning import _contest
+from tilemul.torch import _dense
+from tilemul.torch._autocast import autocast
+from tilemul.torch._ops import _checks
+from tilemul.torch._ops._backend import backend_for
 
 
 class Plan:
@@ -19,7 +21,7 @@ class Plan:
     def __init__(
         self,
         arguments: Sequence[Any],
-        tuning: dict[str, Any] | None,
+        tuning: tuple[float, bool] | None,
         /,
         *,
         out: Tensor | None = None,
@@ -27,26 +29,23 @@ class Plan:
         beta: complex = 0,
         dtype: torch.dtype | None = None,
         casting: str = "safe",
-        order: str = "K",
+        order: str | None = "K",
         optimize: Any = True,
         conj: Sequence[bool] | None = None,
-        memory_limit: int | None = None,
+        memory_limit: int | str | None = None,
         candidate: int | None = None,
     ) -> None:
-        self._subscripts, named = split_arguments(arguments)
-        _checks.check_tensors(named)
-        route = route_text(self._subscripts, named, optimize, memory_limit, candidate)
-        self._options = (dtype, casting, conj, route)
-        self._finish = (alpha, beta, order)
-        self._signature = [_signature(tensor) for tensor in named.values()]
-        call = contraction(*_dense.request_of(self._subscripts, named, out, *self._options))
-        if out is not None:
-            _checks.check_out(out, call.shape, alpha, beta)
-        # Tuning writes results, so it gets a tensor of its own.
-        target = (
-            call.new_result() if out is None else out.new_empty_strided(out.shape, out.stride())
+        given, operands = _dense.contraction_of(
+            arguments, dtype, casting, order, optimize, conj, memory_limit
         )
-        self._described = backend_for(target.device).plan(call, target, tuning)
+        self._contraction, self._factors = given._replace(candidate=candidate), (alpha, beta)
+        cast = [autocast(x) for x in operands] if out is None and dtype is None else operands
+        contraction, tensors = _dense.settled(self._contraction, cast, out)
+        self._signature = [_signature(tensor) for tensor in operands]
+        if out is not None:
+            _checks.check_out("einsum", out, contraction.shape(tensors))
+            _checks.check_factors(contraction.dtype, alpha, beta)
+        self._described = backend_for(tensors[0].device).plan(contraction, tensors, out, tuning)
 
     @property
     def candidates(self) -> Any:
@@ -56,15 +55,11 @@ class Plan:
     def __call__(self, *operands: Tensor, out: Tensor | None = None) -> Tensor:
         if len(operands) != len(self._signature):
             raise ValueError(f"the plan takes {len(self._signature)} operands, not {len(operands)}")
-        _, named = split_arguments((self._subscripts, *operands))
-        _checks.check_tensors(named)
-        for (name, tensor), planned in zip(named.items(), self._signature, strict=True):
-            given = _signature(tensor)
-            if given != planned:
+        for i, (tensor, planned) in enumerate(zip(operands, self._signature, strict=True)):
+            if isinstance(tensor, Tensor) and (given := _signature(tensor)) != planned:
                 error = ValueError if given[1] == planned[1] else TypeError
-                raise error(f"{name} is {given} but the plan is for {planned}")
-        request = _dense.request_of(self._subscripts, named, out, *self._options)
-        return _dense.run(request, out, *self._finish)
+                raise error(f"operand {i} is {given} but the plan is for {planned}")
+        return _dense.contract(self._contraction, operands, out, *self._factors)
 
     def __repr__(self) -> str:
         return str(self._described)
@@ -81,6 +76,5 @@ def plan(*operands: Any, **options: Any) -> Plan:
 
 def tune(*operands: Any, budget: float = 5.0, progress: bool = True, **options: Any) -> Plan:
     """Time an einsum's candidates, store the verdict for later calls, and return the plan."""
-    if options.get("candidate") is not None:
-        raise TypeError("tune chooses the candidate; use plan to force one")
-    return Plan(operands, {"budget": budget, "progress": progress}, **options)
+    _contest.check_request(budget, options.get("candidate"))
+    return Plan(operands, (budget, progress), **options)

@@ -1,16 +1,23 @@
-"""The block-sparse functions on tensors: argument rules in front of the operators."""
+"""The block-sparse functions on tensors: argument rules in front of the products."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilemul._sparse._layout import Layout, PairLike, as_block, block_grid
-from tilemul._sparse._matrix import _check_layout
-from tilemul.torch import _checks, _sparse_ops
-from tilemul.torch._index import index_of
+from tilemul._native import NEEDS_GRADIENT
+from tilemul._rules import _blocks
+from tilemul._rules._blocks import PairLike
+from tilemul._sparse._layout import Layout, check_layout
+from tilemul.torch._autocast import autocast, is_autocasting
+from tilemul.torch._ops import _checks
+from tilemul.torch._ops import _sparse as _operators
+from tilemul.torch._ops._derivatives import compute, is_compiling, record
+from tilemul.torch._ops._index import index_of
+from tilemul.torch._ops._sparse_products import Apply, Blocks, Sampled
 
 Matrices = Tensor | Sequence[Tensor]
 
@@ -29,44 +36,39 @@ def sparse_matmul(
     With `transpose`, size K becomes size C. `gate` scales each block, and a zero skips it.
     Differentiable in `x`, `values` and `gate`.
     """
-    _check_layout(layout)
-    _checks.check_tensors({"values": values})
-    if values.shape[1:] != layout.block:
-        raise ValueError(
-            f"the layout has blocks of {layout.block} but values has shape {tuple(values.shape)}"
-        )
-    index = index_of(layout, values.device)
-    return apply(x, values, index, layout.shape, axis, transpose, gate, None)
+    check_layout(layout)
+    product = Apply(Blocks(layout, None, layout._shape), axis, bool(transpose))
+    return apply(product, x, values, gate, None, None)
 
 
 def apply(
-    x: Tensor,
-    values: Tensor,
-    index: Tensor,
-    shape: Sequence[int],
-    axis: int,
-    transpose: bool,
-    gate: Tensor | None,
-    probe: Tensor | None,
+    product: Apply, x: Tensor, values: Tensor, gate: Any, probe: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    _checks.check_tensors({"x": x, "values": values, "gate": gate})
-    x, values = _checks.autocast(x), _checks.autocast(values)
-    _checks.common_dtype({"x": x, "values": values})
-    nblocks = index.shape[1]
-    if values.shape[0] != nblocks:
-        raise ValueError(f"the layout has {nblocks} blocks but values has {len(values)}")
-    if not -x.ndim <= axis < x.ndim:
-        raise ValueError(f"axis {axis} is out of range for x of shape {tuple(x.shape)}")
-    features = shape[1] if transpose else shape[0]
-    if x.shape[axis] != features:
-        raise ValueError(
-            f"x has {x.shape[axis]} features along axis {axis} but the weight takes {features}"
-        )
-    gate = _checked_gate(gate, nblocks, values.dtype)
-    out: Tensor = _sparse_ops.apply(
-        x, values, index, list(shape), axis % x.ndim, bool(transpose), gate, probe
-    )
-    return out
+    if is_autocasting():
+        x, values = autocast(x), autocast(values, True)
+    if gate is not None:
+        gate = _as_gate(gate, values)
+    result: Tensor
+    if not is_compiling():
+        result = product.directly(x, values, gate, probe, bias)
+        if result is NEEDS_GRADIENT:
+            return record(product, x, values, gate, probe, bias)
+        if result is not None:
+            return result
+
+    _checks.check_tensors({"x": x, "values": values, "gate": gate, "bias": bias})
+    (layout, index, shape), axis, transpose = product
+    values_shape = layout._values_shape if index is None else (index.shape[1], *values.shape[1:])  # type: ignore[union-attr]
+    _checks.check_applied(x, values, gate, values_shape, shape[::-1] if transpose else shape, axis)
+    return product.through_operator(x, values, gate, probe, bias)
+
+
+def _as_gate(gate: Any, like: Any) -> Any:
+    """In the type that the kernels take. What is no gate at all is left for the rules to refuse."""
+    if not isinstance(gate, Tensor) or not isinstance(like, Tensor) or gate.is_complex():
+        return gate
+    dtype = _checks.real_dtype(like.dtype)
+    return gate if gate.dtype == dtype else gate.to(dtype)
 
 
 def sampled_matmul(
@@ -85,26 +87,23 @@ def sampled_matmul(
     `a` and `b` may be equally long lists, whose products are summed. Differentiable in `a`, `b`
     and `gate`, unless `out` is given.
     """
-    _check_layout(layout)
-    named = _matrices(a, b, out=out, gate=gate)
-    if out is None and dtype is None:
-        named = {name: _checks.autocast(tensor) for name, tensor in named.items()}
-    operands = list(named.values())
-    lefts, rights = operands[::2], operands[1::2]
-    shape = (lefts[0].shape[0], rights[0].shape[1])
-    if shape != layout.shape:
-        raise ValueError(f"a @ b has shape {shape} but the layout has {layout.shape}")
+    check_layout(layout)
+    named, shape = _matrices(a, b, out=out, gate=gate)
+    _blocks.check_sampled(shape, layout.shape)
+    if is_autocasting() and out is None and dtype is None:
+        named = {name: autocast(tensor) for name, tensor in named.items()}
+    matrices = list(named.values())
     dtype = _checks.result_dtype(named, dtype, out, "same_kind")
-    gate = _checked_gate(gate, layout.nblocks, dtype)
-    index = index_of(layout, lefts[0].device)
-    alpha, beta = _checks.check_update(out, alpha, beta, (*operands, gate))
-    if out is None and (alpha == 1 or _checks.needs_gradient((*operands, gate))):
-        values: Tensor = _sparse_ops.sampled(lefts, rights, index, gate, list(layout.block), dtype)
-        return values if alpha == 1 else values * alpha
+    _checks.check_gate(gate, layout.nblocks)
+    gate = None if gate is None else gate.to(_checks.real_dtype(dtype))
+    alpha, beta = _checks.check_update(out, alpha, beta, (*matrices, gate))
+    _checks.check_factors(dtype if out is None else out.dtype, alpha, beta)
     if out is None:
-        out = lefts[0].new_empty((layout.nblocks, *layout.block), dtype=dtype)
-    _checks.check_out(out, (layout.nblocks, *layout.block), alpha, beta)
-    _sparse_ops.sampled_out(lefts, rights, index, gate, target := _checks.plain(out), alpha, beta)
+        product = Sampled(Blocks(layout, None, layout.shape), layout.block, dtype, alpha)
+        return compute(product, *matrices, gate)
+    _checks.check_out("sampled_matmul", out, layout._values_shape)
+    count, index, target = len(matrices) // 2, index_of(layout, out.device), _checks.plain(out)
+    _operators.sampled_out(matrices[:count], matrices[count:], index, gate, target, alpha, beta)
     return out if target is out else out.copy_(target)
 
 
@@ -118,57 +117,35 @@ def block_scores(
     beta: float = 0,
 ) -> Tensor:
     """A cheap score for every block of `a @ b`, as `tilemul.block_scores`. It has no gradient."""
-    operands = [tensor.detach() for tensor in _matrices(a, b, out=out).values()]
-    lefts, rights = operands[::2], operands[1::2]
-    if norm not in ("max", "l2"):
-        raise ValueError(f"norm must be 'max' or 'l2', not {norm!r}")
-    sides = (block, block) if isinstance(block, int) else block
-    # The compiler cannot follow the check, which the operator then makes.
-    block = (sides[0], sides[1]) if torch.compiler.is_compiling() else as_block(block)
-    grid = block_grid((lefts[0].shape[0], rights[0].shape[1]), block)
+    named, shape = _matrices(a, b, out=out)
+    _blocks.check_norm(norm)
+    block = _blocks.as_block(block)
+    grid = _blocks.grid_of_scores(shape, block)
     alpha, beta = _checks.check_update(out, alpha, beta, ())
-    dtype = torch.float32
-    for tensor in operands:
-        dtype = torch.promote_types(dtype, _checks.real_dtype(tensor.dtype))
+    _checks.check_factors(torch.float32, alpha, beta)
+    matrices, count = [tensor.detach() for tensor in named.values()], len(named) // 2
+    arguments = matrices[:count], matrices[count:], list(block), norm
     if out is None:
-        out = lefts[0].new_empty(grid, dtype=dtype)
-    elif not out.is_floating_point():
-        raise TypeError(f"the scores are {dtype} but out is {out.dtype}")
-    _checks.check_out(out, grid, alpha, beta)
-    _sparse_ops.scores_out(lefts, rights, list(block), norm, out, alpha, beta)
+        scores: Tensor = _operators.scores(*arguments, alpha)
+        return scores
+    if not out.is_floating_point():
+        raise TypeError(f"the scores are real floating-point numbers but out is {out.dtype}")
+    _checks.check_out("block_scores", out, grid)
+    _operators.scores_out(*arguments, out, alpha, beta)
     return out
 
 
-def _matrices(a: Matrices, b: Matrices, **others: Tensor | None) -> dict[str, Tensor]:
-    """The factors by name, those of a and of b in turn, checked against each other."""
+def _matrices(
+    a: Matrices, b: Matrices, **others: Tensor | None
+) -> tuple[dict[str, Tensor], _blocks.Pair | None]:
+    """The factors by name, those of a first, and the shape of their product."""
     if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
-        if len(a) != len(b) or not a:
-            raise ValueError(
-                f"a has {len(a)} matrices and b has {len(b)}; both need the same, 1 or more"
-            )
-        named = {f"{name}[{i}]": x[i] for i in range(len(a)) for name, x in (("a", a), ("b", b))}
+        if not a and not b:
+            raise ValueError("a and b must list at least one pair of matrices")
+        count = len(a)
+        named = {f"{name}[{i}]": x for name, xs in (("a", a), ("b", b)) for i, x in enumerate(xs)}
     else:
-        named = {"a": a, "b": b}
+        count, named = 1, {"a": a, "b": b}
     _checks.check_tensors({**named, **others})
-    names, shapes = list(named), [tuple(tensor.shape) for tensor in named.values()]
-    for i, shape in enumerate(shapes):
-        if len(shape) != 2:
-            raise ValueError(f"{names[i]} must be a matrix, not of shape {shape}")
-        side = i % 2
-        if shape[side] != shapes[side][side]:
-            raise ValueError(f"{names[side]} has shape {shapes[side]} but {names[i]} has {shape}")
-        if side and shape[0] != shapes[i - 1][1]:
-            raise ValueError(
-                f"{names[i - 1]} has {shapes[i - 1][1]} columns but {names[i]} has {shape[0]} rows"
-            )
-    return named
-
-
-def _checked_gate(gate: Tensor | None, nblocks: int, dtype: torch.dtype) -> Tensor | None:
-    if gate is None:
-        return None
-    if gate.shape != (nblocks,):
-        raise ValueError(f"the layout has {nblocks} blocks but gate has shape {tuple(gate.shape)}")
-    if gate.is_complex():
-        raise TypeError(f"gate must be real, not {gate.dtype}")
-    return gate.to(_checks.real_dtype(dtype))
+    shapes = [tuple(tensor.shape) for tensor in named.values()]
+    return named, _blocks.shape_of_sum(shapes[:count], shapes[count:])

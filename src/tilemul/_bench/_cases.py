@@ -1,0 +1,209 @@
+"""What a benchmark times: its operands, and the least arithmetic and memory traffic it needs."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import opt_einsum
+from numpy.typing import NDArray
+
+from tilemul import layouts
+from tilemul._sparse._layout import Layout
+
+Shape = tuple[int, ...]
+Call = Callable[[], Any]
+
+HALF_TYPES = ("float16", "bfloat16")
+
+
+def as_dtype(name: str) -> np.dtype[Any]:
+    scalar = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
+    dtype: np.dtype[Any] = np.dtype(scalar)
+    return dtype
+
+
+def random_arrays(shapes: Sequence[Shape], dtype: str) -> list[NDArray[Any]]:
+    """The same arrays in every process."""
+    rng = np.random.default_rng(0)
+
+    def draw(shape: Shape) -> NDArray[Any]:
+        if "int" in dtype:
+            return rng.integers(0, 100, shape, as_dtype(dtype))
+        parts = 2 if "complex" in dtype else 1
+        numbers = rng.random(parts * math.prod(shape), np.float32)
+        numbers -= 0.5
+        numbers = numbers.view(np.complex64) if parts == 2 else numbers
+        return numbers.reshape(shape).astype(as_dtype(dtype), copy=False)
+
+    return [draw(shape) for shape in shapes]
+
+
+def _shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def _real_flops(flops: float, dtype: str) -> float:
+    return flops * (4 if "complex" in dtype else 1)
+
+
+def _bytes(shapes: Sequence[Shape], dtype: str) -> int:
+    return sum(map(math.prod, shapes)) * as_dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`a @ b`. `transposed` names the operands, "a" or "b", that are transposed views."""
+
+    group: str
+    a: Shape
+    b: Shape
+    dtype: str = "float32"
+    transposed: str = ""
+
+    @property
+    def name(self) -> str:
+        marks = ["T" if operand in self.transposed else "" for operand in "ab"]
+        return f"{_shape_text(self.a)}{marks[0]} @ {_shape_text(self.b)}{marks[1]} {self.dtype}"
+
+    @property
+    def _result_shape(self) -> Shape:
+        stack = np.broadcast_shapes(self.a[:-2], self.b[:-2])
+        return (*stack, *self.a[-2:-1], *self.b[1:][-1:])
+
+    @property
+    def flops(self) -> float:
+        return _real_flops(2 * math.prod(self._result_shape) * self.a[-1], self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes([self.a, self.b, self._result_shape], self.dtype)
+
+    def operands(self) -> list[NDArray[Any]]:
+        arrays = random_arrays([self.a, self.b], self.dtype)
+        return [
+            x.reshape(x.swapaxes(-1, -2).shape).swapaxes(-1, -2) if name in self.transposed else x
+            for name, x in zip("ab", arrays, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Einsum:
+    """A contraction, whose result must have `order`."""
+
+    group: str
+    subscripts: str
+    shapes: tuple[Shape, ...]
+    dtype: str = "float64"
+    order: Literal["C", "K"] = "K"
+
+    @classmethod
+    def of_sizes(
+        cls,
+        group: str,
+        subscripts: str,
+        dtype: str,
+        sizes: dict[str, int],
+        order: Literal["C", "K"] = "K",
+    ) -> Einsum:
+        terms = subscripts.split("->")[0].split(",")
+        shapes = tuple(tuple(sizes[label] for label in term) for term in terms)
+        return cls(group, subscripts, shapes, dtype, order)
+
+    @property
+    def name(self) -> str:
+        return f"{self.subscripts} {self.dtype}"
+
+    def _path_info(self) -> Any:
+        return opt_einsum.contract_path(self.subscripts, *self.shapes, shapes=True)[1]
+
+    @property
+    def flops(self) -> float:
+        return _real_flops(float(self._path_info().opt_cost), self.dtype)
+
+    @property
+    def loop_length(self) -> int:
+        """The steps of one loop nest over all labels."""
+        return int(math.prod(self._path_info().size_dict.values()))
+
+    @property
+    def nbytes(self) -> int:
+        info = self._path_info()
+        result = tuple(info.size_dict[label] for label in info.output_subscript)
+        return _bytes([*self.shapes, result], self.dtype)
+
+    def operands(self) -> list[NDArray[Any]]:
+        return random_arrays(self.shapes, self.dtype)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A product with a square block-sparse W, or the gradient x.T @ dy at W's blocks."""
+
+    group: str
+    product: Literal["W@x", "x@W", "x@W.T", "x.T@dy"]
+    width: int
+    batch: int
+    block: int
+    density: float
+    pattern: Literal["random", "barabasi-albert"] = "random"
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        return (
+            f"{self.product} {self.width} n={self.batch} block={self.block} "
+            f"{self.layout().density:.0%}"
+        )
+
+    def layout(self) -> Layout:
+        if self.pattern == "random":
+            return layouts.random(self.width, self.density, block=self.block, seed=0)
+        # n nodes with m links each fill 2 m (n - m) of the n * n blocks.
+        links = self.width // self.block * (1 - math.sqrt(1 - 2 * self.density)) / 2
+        return layouts.barabasi_albert(self.width, max(1, round(links)), block=self.block, seed=0)
+
+    def _shapes(self) -> list[Shape]:
+        x = (self.width, self.batch) if self.product == "W@x" else (self.batch, self.width)
+        return [(self.layout().nblocks, self.block, self.block), x, x]
+
+    @property
+    def flops(self) -> float:
+        return _real_flops(2 * math.prod(self._shapes()[0]) * self.batch, self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes(self._shapes(), self.dtype)
+
+    def operands(self) -> list[NDArray[Any]]:
+        """W's values and x; or for the gradient, x and dy."""
+        shapes = self._shapes()
+        return random_arrays(shapes[1:] if self.product == "x.T@dy" else shapes[:2], self.dtype)
+
+
+Case = Matmul | Einsum | Sparse
+
+
+class Device(Protocol):
+    """What `tilemul bench` needs from the module of a device. See `_cpu` for the meanings."""
+
+    DEFAULT_SUITE: str
+
+    @property
+    def SUITES(self) -> Mapping[str, Callable[[], list[Case]]]: ...
+    def describe(self) -> str: ...
+    def contestants(self, case: Case) -> list[str]: ...
+    def prepare(self, case: Case, contestant: str) -> Call: ...
+    def seconds(self, call: Call, repeats: int) -> float: ...
+    def to_numpy(self, result: Any) -> NDArray[Any]: ...
+    def peak_flops(self, dtype: str) -> float: ...
+    def bandwidth(self, nbytes: int) -> float: ...
+
+
+def load_device(name: str) -> Device:
+    device: Any = importlib.import_module(f"tilemul._bench._{name}")
+    return device  # type: ignore[no-any-return]

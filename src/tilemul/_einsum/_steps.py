@@ -1,0 +1,55 @@
+"""The one lowering of an einsum to steps of one or two operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilemul._einsum import _path
+from tilemul._rules._subscripts import Equation, label_sizes
+
+
+class Step(NamedTuple):
+    reads: tuple[int, ...]  # results are numbered on from the operands
+    equation: Equation  # with the labels of the whole einsum
+    shape: tuple[int, ...]  # of its result
+    terms: int  # the products that it sums
+
+
+def is_one_step(equation: Equation, strategy: _path.Strategy) -> bool:
+    """At any sizes. A label that is summed within one operand of two may be worth a step."""
+    if strategy.how not in (True, False) or len(equation.inputs) > 2:
+        return False
+    a, b = set(equation.inputs[0]), set(equation.inputs[-1])
+    return (a ^ b) <= set(equation.output)
+
+
+def lower(
+    equation: Equation, shapes: Sequence[Sequence[int]], strategy: _path.Strategy
+) -> list[Step]:
+    """The last step gives the output. The others' results have no axis of size 1."""
+    sizes = label_sizes(equation, shapes)
+    tree: _path.Tree = ((tuple(range(len(shapes))), equation.output),)
+    if not is_one_step(equation, strategy):
+        tree = _path.find_tree(equation, shapes, strategy)
+    return steps_of(equation, sizes, tree)
+
+
+def steps_of(equation: Equation, sizes: Sequence[int], tree: _path.Tree) -> list[Step]:
+    labels, steps = list(equation.inputs), []
+    for reads, output in tree:
+        inputs = tuple([labels[read] for read in reads])
+        shape = tuple([sizes[label] for label in output])
+        terms = math.prod([sizes[label] for label in set().union(*inputs)])
+        steps.append(Step(reads, Equation(inputs, output, equation.names), shape, terms))
+        labels.append(output)
+    return steps
+
+
+def path_of(steps: Sequence[Step], operands: int) -> _path.Path:
+    return _path.as_path([step.reads for step in steps], operands)
+
+
+def flops(steps: Sequence[Step]) -> int:
+    return sum(len(step.reads) * step.terms for step in steps)

@@ -1,0 +1,128 @@
+"""NumPy's other products: matmul, dot, tensordot and vecdot."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from tilemul._numpy import _without_kernels
+from tilemul._planning import _forms as _planning
+from tilemul._planning._calls import CACHE, Planned, Runner
+from tilemul._rules import _forms, _types
+from tilemul._rules._geometry import Strided
+from tilemul._rules._options import result_order
+from tilemul._sparse._matrix import BlockSparse, as_application
+
+# `describe`, what labels the axes, its argument, and dtype, casting and order.
+Options = tuple[Any, _forms.Labeller, Any, Any, Any, Any]
+
+_enter, _label_matmul = CACHE.arrays, _forms.matmul
+
+
+def _through_numpy(
+    given: Options, form: _forms.Form, dtype: _types.DType, order: Any
+) -> Callable[..., Any]:
+    def product(a: NDArray[Any], b: NDArray[Any]) -> Any:
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        if given[1] is _forms.matmul:
+            return np.matmul(a, b, order=order)
+        if form.conj_a and dtype.kind in "cO":
+            a = a.conj()
+        result = np.asarray(_without_kernels.contract(a, form.a, b, form.b, form.out), order="C")
+        return result if result.ndim or given[1] is _forms.tensordot else result[()]
+
+    return _without_kernels.scaled(product, dtype)
+
+
+def _checked(
+    given: Options, out: Strided | None, a: Strided, b: Strided
+) -> tuple[_forms.Form, Planned | Callable[..., Any]]:
+    _, labeller, argument, dtype, casting, order = given
+    form = labeller(a.shape, b.shape, None if out is None else out.shape, argument)
+    order = result_order(order, (a, b))
+    dtypes, out_dtype = (a.dtype, b.dtype), None if out is None else out.dtype
+    dtype = _types.result_type(dtypes, out_dtype, dtype, casting)
+    if labeller is _forms.dot and out is not None and out_dtype != dtype:
+        raise ValueError(f"dot: out has type {out_dtype}, but the result has type {dtype}")
+    if _types.needs_numpy(dtype, dtypes, out_dtype):
+        return form, _through_numpy(given, form, dtype, order)
+    unwraps = labeller is not _forms.tensordot
+    return form, _planning.plan(form, (a, b), out, dtype, order, unwraps_scalar=unwraps)
+
+
+def _describe(given: Options, out: Strided | None, a: Strided, b: Strided) -> Runner:
+    form, step = _checked(given, out, a, b)
+    return _planning.for_any_size(form, step, True) if isinstance(step, Planned) else step
+
+
+def plan_matmul(out: Strided | None, a: Strided, b: Strided, *options: Any) -> Planned | None:
+    """With dtype, casting and order. None for a type without a kernel."""
+    step = _checked((None, _forms.matmul, None, *options), out, a, b)[1]
+    return step if isinstance(step, Planned) else None
+
+
+def only_out(out: Any) -> Any:
+    """A ufunc's `out` may come in a tuple."""
+    if not isinstance(out, tuple):
+        return out
+    if len(out) != 1:
+        raise ValueError(f"matmul: a tuple for out must hold one array, not {len(out)}")
+    return out[0]
+
+
+def matmul(
+    a: ArrayLike | BlockSparse,
+    b: ArrayLike | BlockSparse,
+    /,
+    out: NDArray[Any] | tuple[NDArray[Any] | None] | None = None,
+    *,
+    alpha: complex = 1,
+    beta: complex = 0,
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
+    order: str | None = "K",
+) -> Any:
+    """`numpy.matmul`, as `out = alpha * (a @ b) + beta * out`.
+
+    With `beta=0`, `out` is never read. Either operand may be a `BlockSparse`.
+    """
+    if type(a) is not ndarray or type(b) is not ndarray or type(out) is tuple:
+        out = only_out(out)
+        if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
+            layout, given, values, x = as_application(a, b, (dtype, casting, order))
+            return layout._calls.arrays(out, alpha, beta, given, values, x)
+    return _enter(out, alpha, beta, (_describe, _label_matmul, None, dtype, casting, order), a, b)
+
+
+def dot(a: ArrayLike, b: ArrayLike, out: NDArray[Any] | None = None) -> Any:
+    """`numpy.dot`; `out` may have any strides."""
+    return _enter(out, 1, 0, (_describe, _forms.dot, None, None, "unsafe", "C"), a, b)
+
+
+def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Any:
+    """`numpy.tensordot`, without its transposed copies."""
+    return _enter(
+        None,
+        1,
+        0,
+        (_describe, _forms.tensordot, _forms.summed_axes(axes), None, "unsafe", "C"),
+        a,
+        b,
+    )
+
+
+def vecdot(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
+    """`numpy.vecdot`: the sum of `conj(a) * b` along an axis; the other axes broadcast."""
+    return _enter(
+        None, 1, 0, (_describe, _forms.vecdot, operator.index(axis), None, "unsafe", "C"), a, b
+    )
+
+
+def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> NDArray[Any]:
+    """`numpy.transpose`: a view, which every product here reads as it lies."""
+    return np.transpose(a, axes)

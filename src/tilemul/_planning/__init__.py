@@ -1,0 +1,1 @@
+"""Turns checked arguments into native calls, for arrays and CPU tensors alike."""

@@ -1,0 +1,87 @@
+"""An einsum planned ahead: its printout, and the alternatives that it can be forced to."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from tilemul import _native
+from tilemul._einsum import _steps
+from tilemul._planning import _calls
+from tilemul._planning._einsum import Einsum
+
+_NOTABLE_SHARE = 0.04  # of the time; a step that takes less offers no candidates
+
+
+class _Alternative(NamedTuple):
+    step: int
+    candidate: int  # among that step's
+    name: str
+
+
+class _NoSuchCandidate(IndexError, ValueError):
+    """It is both an index out of range and a bad argument."""
+
+
+class PlannedEinsum:
+    """It has no steps, and no call, unless the einsum is native."""
+
+    def __init__(self, einsum: Einsum, candidate: int | None = None) -> None:
+        self.einsum = einsum
+        self.steps = einsum.plan() if einsum.is_native() else []
+        self.pairs = [step.pair for step in self.steps if step.pair is not None]
+        if candidate is None:
+            return
+        count = len(self._alternatives)
+        if not 0 <= operator.index(candidate) < count:
+            raise _NoSuchCandidate(f"candidate {candidate} is out of range: there are {count}")
+        chosen = self._alternatives[candidate]
+        self.choose([chosen.candidate if i == chosen.step else 0 for i in range(len(self.steps))])
+
+    def choose(self, candidates: Sequence[int]) -> None:
+        """One for each step."""
+        self.steps = [
+            step._replace(call=pair.plan(candidate))
+            for step, pair, candidate in zip(self.steps, self.pairs, candidates, strict=True)
+        ]
+
+    def call(self) -> _native.Call:
+        return _calls.as_call(self.steps, len(self.einsum.operands))
+
+    @cached_property
+    def _alternatives(self) -> list[_Alternative]:
+        """Each changes one step. The first leaves the planner's own choice in all."""
+        if len(self.pairs) <= 1:
+            names = self.pairs[0].candidates() if self.pairs else ["no kernel to choose"]
+            return [_Alternative(0, i, name) for i, name in enumerate(names)]
+        cycles = [pair.plan(0).cycles for pair in self.pairs]
+        alternatives = [_Alternative(0, 0, "the planner's choice in every step")]
+        for step, pair in enumerate(self.pairs):
+            if cycles[step] >= _NOTABLE_SHARE * sum(cycles):
+                rivals = list(enumerate(pair.candidates()))[1:]
+                alternatives += [_Alternative(step, i, f"step {step}: {x}") for i, x in rivals]
+        return alternatives
+
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        return tuple(alternative.name for alternative in self._alternatives)
+
+    def __str__(self) -> str:
+        einsum = self.einsum
+        lines = [f"plan for {einsum.equation} in {einsum.dtype}"]
+        if not self.steps:
+            how = "computed by NumPy" if einsum.needs_numpy else "in slices, to fit memory_limit"
+            return f"{lines[0]}: {'a view' if einsum.view() else how}"
+        if len(self.steps) > 1:
+            lines.append(f"path: {list(_steps.path_of(einsum.steps, len(einsum.operands)))}")
+        for i, (step, (call, *_)) in enumerate(zip(einsum.steps, self.steps, strict=True)):
+            lines.append(f"step {i}: {step.equation}, shape {call.shape}, {call.flops:.4g} flops")
+            lines += [f"  {line}" for line in call.describe().splitlines()]
+        whole = self.call()
+        lines.append(
+            f"flops: {whole.flops:.4g}; scratch: {whole.scratch_bytes} bytes a thread; "
+            f"temporaries: {whole.workspace_bytes} bytes"
+        )
+        return "\n".join(lines)

@@ -1,0 +1,141 @@
+"""From an einsum's arguments to its planned steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemul import _native
+from tilemul._einsum import _intermediates, _path, _slicing, _steps
+from tilemul._einsum._intermediates import Term
+from tilemul._einsum._steps import Step
+from tilemul._planning import _calls
+from tilemul._planning._calls import Planned
+from tilemul._rules import _options, _subscripts, _types
+from tilemul._rules._geometry import Geometry, Strided, nbytes
+
+Order = Sequence[int] | None
+
+_ONE = Term((), None, False)  # the second operand of a step that has one
+_LARGE_INTERMEDIATE_BYTES = 1 << 20  # a smaller one is read from cache, in any layout
+
+
+class Options(NamedTuple):
+    """Hashable, to be part of the cache's key."""
+
+    subscripts: _subscripts.Subscripts
+    dtype: Any
+    casting: Any
+    order: Any
+    strategy: _path.Strategy | None  # None is the default
+    conj: tuple[bool, ...] | None
+
+
+class Einsum:
+    """One einsum on operands of given geometry, with its options checked."""
+
+    def __init__(self, given: Options, out: Strided | None, operands: Sequence[Strided]) -> None:
+        self.given, self.operands, self.out = given, operands, out
+        self.shapes = [operand.shape for operand in operands]
+        self.equation = _subscripts.parse(given.subscripts, tuple(map(len, self.shapes)))
+        self.order = _options.result_order(given.order, operands, follows_operands=True)
+        self.strategy = given.strategy or _path.DEFAULT
+        self.conj = given.conj or (False,) * len(operands)
+        self.sizes = _subscripts.label_sizes(
+            self.equation, self.shapes, None if out is None else out.shape
+        )
+        dtypes = tuple([operand.dtype for operand in operands])
+        out_dtype = None if out is None else out.dtype
+        if len(dtypes) == 1 and given.dtype is None and not _types.is_plain(dtypes[0]):
+            self.dtype, self.needs_numpy = dtypes[0], not _types.has_kernel(dtypes[0])
+            if self.view() is not None:  # which needs no arithmetic, and so takes any type
+                return
+        self.dtype = _types.result_type(dtypes, out_dtype, given.dtype, given.casting, True)
+        self.needs_numpy = _types.needs_numpy(self.dtype, dtypes, out_dtype)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return _steps.lower(self.equation, self.shapes, self.strategy)
+
+    @cached_property
+    def slices(self) -> _slicing.Slices | None:
+        return _slicing.within_limit(self.equation, self.shapes, self.strategy)
+
+    def view(self) -> Geometry | None:
+        """The result as a view of the only operand, if it is one: a transpose or a diagonal."""
+        if len(self.operands) != 1 or self.out is not None:
+            return None
+        (labels,), operand, output = self.equation.inputs, self.operands[0], self.equation.output
+        conjugates = self.conj[0] and self.dtype.kind in "cO"
+        if len(output) < len(set(labels)) or conjugates or self.dtype != operand.dtype:
+            return None
+        if _options.checked_order(self.given.order) != "K":
+            return None
+        strides = dict.fromkeys(output, 0)
+        for label, stride in zip(labels, operand.strides, strict=True):
+            strides[label] += stride
+        return Geometry(tuple(self.sizes[x] for x in output), tuple(strides.values()), self.dtype)
+
+    def is_native(self) -> bool:
+        """Whether it is one fixed list of kernel calls."""
+        return self.view() is None and not self.needs_numpy and self.slices is None
+
+    def _intermediate_type(self, a: Strided, b: Strided | None) -> _types.DType:
+        if self.dtype.kind == "c" and a.dtype.kind != "c" and (b is None or b.dtype.kind != "c"):
+            return np.finfo(self.dtype).dtype
+        return _types.accumulator(self.dtype)
+
+    def _pair(self, step: Step, inputs: Sequence[Term], order: Order = None) -> _native.Pair:
+        a, b = inputs[0], inputs[1] if len(inputs) == 2 else _ONE
+        labels, dtype, out = step.equation.output, self.dtype, self.out
+        if step is self.steps[-1]:
+            order = _options.axes_in(self.order, len(labels))
+        else:
+            dtype, out = self._intermediate_type(a.array, b.array), None
+        triple = a.labels, b.labels, labels
+        return _native.Pair(triple, a.array, b.array, out, dtype, order, a.conj, b.conj)
+
+    def _for_its_reader(self, terms: Sequence[Term], fastest: _native.Pair) -> _native.Pair:
+        """The next step, with the layout that is cheapest to write and then to read."""
+        number, count = len(terms), len(self.operands)
+        own = self.steps[number - count]
+        labels = own.equation.output
+        reader = next(step for step in self.steps[number - count :] if number in step.reads)
+        others = [read for read in reader.reads if read != number]
+        if not others:
+            return fastest
+        if others[0] < number:
+            partner = terms[others[0]]
+        else:
+            later = self.steps[others[0] - count].equation.output
+            partner = _intermediates.unplanned(later, self.sizes, labels, fastest)
+
+        def cycles(pair: _native.Pair) -> float:
+            reading = self._pair(reader, (Term(labels, pair, False), partner))
+            return pair.rough_cycles() + reading.rough_cycles()
+
+        inputs = [terms[read] for read in own.reads]
+        orders = _intermediates.rival_orders(
+            Term(labels, fastest, False), partner, reader.equation.output
+        )
+        return min([fastest, *(self._pair(own, inputs, order) for order in orders)], key=cycles)
+
+    def plan(self) -> list[Planned]:
+        terms = list(map(Term, self.equation.inputs, self.operands, self.conj))
+        planned: list[Planned] = []
+        for step in self.steps:
+            pair = self._pair(step, [terms[read] for read in step.reads])
+            if step is not self.steps[-1] and nbytes(pair) >= _LARGE_INTERMEDIATE_BYTES:
+                pair = self._for_its_reader(terms, pair)
+            planned.append(_calls.planned(pair, step.reads))
+            terms.append(Term(step.equation.output, planned[-1].call, False))
+        return planned
+
+    def for_any_size(self, stretches_out: bool) -> _native.Call:
+        planned = self.plan()
+        if _steps.is_one_step(self.equation, self.strategy):
+            return _calls.for_any_size(planned[0], (), stretches_out)
+        return _calls.as_call(planned, len(self.operands))

@@ -1,0 +1,38 @@
+"""Plans the products that are one pairwise contraction: matmul, linear and their kin."""
+
+from __future__ import annotations
+
+from tilemul import _native
+from tilemul._planning import _calls
+from tilemul._rules._forms import Form
+from tilemul._rules._geometry import Strided
+from tilemul._rules._options import axes_in
+from tilemul._rules._types import DType
+
+
+def plan(
+    form: Form,
+    operands: tuple[Strided, ...],
+    out: Strided | None,
+    dtype: DType,
+    order: str,
+    activation: str | None = None,
+    unwraps_scalar: bool = True,
+) -> _calls.Planned:
+    """The operands are a, b and perhaps a bias."""
+    a, b, *bias = operands
+    pair = _native.Pair(
+        (form.a, form.b, form.out, form.bias),
+        *(a, b, out, dtype, axes_in(order, len(form.out)), form.conj_a),
+        bias=bias[0] if bias else None,
+        activation=_native.Activation[activation or "none"],
+        unwraps_scalar=unwraps_scalar,
+    )
+    return _calls.planned(pair, tuple(range(len(operands))))
+
+
+def for_any_size(form: Form, step: _calls.Planned, stretches_out: bool) -> _native.Call:
+    # An `out` may lack an axis of the stack, but only while that has size 1.
+    if set(form.a + form.b) - set(form.out) <= set(form.exact):
+        return _calls.for_any_size(step, form.exact, stretches_out)
+    return step.call

@@ -1,0 +1,185 @@
+"""matmul, dot, tensordot, vecdot and linear as labels: each is one pairwise contraction.
+
+Sizes are only compared, so they may be symbolic.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilemul._rules._subscripts import MAX_RANK, Labels
+
+Shape = tuple[int, ...]
+# Labels of matmul's own axes. Those of a stack count back from -1, as in broadcasting.
+_ROWS, _SUM, _COLUMNS = 0, 1, 2
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+
+class Form(NamedTuple):
+    a: Labels
+    b: Labels
+    out: Labels
+    exact: Labels  # those whose size 1 does not broadcast
+    conj_a: bool = False
+    bias: Labels = ()
+
+    def subscripts(self) -> tuple[tuple[Labels, Labels], Labels]:
+        """As einsum's interleaved form has them, where no label is negative."""
+        least = min(self.a + self.b + self.out, default=0)
+        a, b, out = (tuple([label - least for label in term]) for term in self[:3])
+        return (a, b), out
+
+
+# From the shapes of the operands and of out, and the function's own argument.
+Labeller = Callable[[Shape, Shape, Shape | None, Any], Form]
+
+
+def _check_summed(name: str, a: Shape, a_axis: int, b: Shape, b_axis: int) -> None:
+    if a[a_axis] != b[b_axis]:
+        raise ValueError(
+            f"{name}: axis {b_axis % len(b)} of operand 1 has size {b[b_axis]}, but is summed with "
+            f"axis {a_axis % len(a)} of operand 0, of size {a[a_axis]}: "
+            f"the inner sizes of shapes {a} and {b} differ"
+        )
+
+
+def _check_stacks(name: str, a: Shape, b: Shape) -> None:
+    for axis in range(-min(len(a), len(b)), 0):
+        if a[axis] != b[axis] and a[axis] != 1 and b[axis] != 1:
+            raise ValueError(
+                f"{name}: axis {len(b) + axis} of operand 1, of size {b[axis]}, and "
+                f"axis {len(a) + axis} of operand 0, of size {a[axis]}, do not broadcast"
+            )
+
+
+def check_out(name: str, out: Shape, expected: Shape) -> None:
+    if len(out) != len(expected):
+        raise ValueError(f"{name}: the result has shape {expected}, but out has shape {out}")
+    for axis, (size, wanted) in enumerate(zip(out, expected, strict=True)):
+        if size != wanted:
+            raise ValueError(
+                f"{name}: axis {axis} of out has size {size}: "
+                f"the result has shape {expected}, but out has shape {out}"
+            )
+
+
+def _stack(rank: int) -> Labels:
+    return tuple(range(-rank, 0))
+
+
+def matmul_labels(a_rank: int, b_rank: int, stack_rank: int | None = None) -> Form:
+    rows, columns = (_ROWS,)[: a_rank - 1], (_COLUMNS,)[: b_rank - 1]
+    return Form(
+        (*_stack(a_rank - 2), *rows, _SUM),
+        (*_stack(b_rank - 2), _SUM, *columns),
+        (*_stack(max(a_rank, b_rank) - 2 if stack_rank is None else stack_rank), *rows, *columns),
+        (_ROWS, _SUM, _COLUMNS),
+    )
+
+
+def matmul(a: Shape, b: Shape, out: Shape | None = None, _: None = None) -> Form:
+    if not a or not b:
+        raise ValueError(f"matmul: operand {1 if a else 0} is a scalar, but needs an axis")
+    _check_summed("matmul", a, -1, b, -2 if len(b) > 1 else -1)
+    _check_stacks("matmul", a[:-2], b[:-2])
+    if out is None:
+        return matmul_labels(len(a), len(b))
+    core = a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+    stack = np.broadcast_shapes(a[:-2], b[:-2]) if max(len(a), len(b)) > 2 else ()
+    # As in NumPy, the stack of out may be larger still, or lack leading axes of size 1.
+    given = out[: max(len(out) - len(core), 0)]
+    stack = (1,) * (len(given) - len(stack)) + stack
+    while len(stack) > len(given) and stack[0] == 1:
+        stack = stack[1:]
+    if len(given) == len(stack):
+        stack = tuple(big if x == 1 else x for x, big in zip(stack, given, strict=True))
+    check_out("matmul", out, stack + core)
+    return matmul_labels(len(a), len(b), len(stack))
+
+
+def linear_labels(x_rank: int, weight_rank: int, bias_rank: int = 0) -> Form:
+    samples, features = _stack(x_rank - 1), (_COLUMNS,)[: weight_rank - 1]
+    out = (*samples, *features)
+    return Form((*samples, _SUM), (*features, _SUM), out, (_SUM,), bias=out[len(out) - bias_rank :])
+
+
+def linear(x: Shape, weight: Shape, bias: Shape | None, activation: Any) -> Form:
+    if activation is not None and activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be None or one of {ACTIVATIONS}, not {activation!r}")
+    if not x or len(weight) not in (1, 2) or x[-1] != weight[-1]:
+        raise ValueError(
+            f"linear takes x as (..., in) and a weight as (out, in), not {x} and {weight}"
+        )
+    shape, bias = x[:-1] + weight[:-1], bias or ()
+    pairs = zip(bias[::-1], shape[::-1], strict=False)
+    if len(bias) > len(shape) or any(size != wanted and size != 1 for size, wanted in pairs):
+        raise ValueError(f"linear: bias has shape {bias}, but the result has shape {shape}")
+    return linear_labels(len(x), len(weight), len(bias))
+
+
+def checked_axis(name: str, axis: Any, rank: int) -> int:
+    index = operator.index(axis)
+    if not -rank <= index < rank:
+        raise np.exceptions.AxisError(index, rank, name)
+    return index % rank
+
+
+def _summed_over(name: str, a: Shape, b: Shape, a_axes: Shape, b_axes: Shape) -> Form:
+    if len(a_axes) != len(b_axes):
+        raise ValueError(f"{name}: {len(a_axes)} axes of operand 0 are summed with {len(b_axes)}")
+    a_axes = tuple(checked_axis(f"{name}: operand 0", axis, len(a)) for axis in a_axes)
+    b_axes = tuple(checked_axis(f"{name}: operand 1", axis, len(b)) for axis in b_axes)
+    if len(set(a_axes)) < len(a_axes) or len(set(b_axes)) < len(b_axes):
+        raise ValueError(f"{name}: an axis is named twice in {a_axes} or {b_axes}")
+    left, right = tuple(range(len(a))), list(range(len(a), len(a) + len(b)))
+    for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
+        _check_summed(name, a, a_axis, b, b_axis)
+        right[b_axis] = a_axis
+    out = tuple(label for label in (*left, *right) if label not in a_axes)
+    return Form(left, tuple(right), out, out + a_axes)
+
+
+def _as_axes(axes: Any) -> Shape:
+    return tuple(map(operator.index, axes)) if np.iterable(axes) else (operator.index(axes),)
+
+
+def summed_axes(axes: Any) -> tuple[Shape, ...]:
+    """tensordot's `axes`, as those of each operand."""
+    if type(axes) is int or not np.iterable(axes):
+        count = operator.index(axes)
+        if not 0 <= count <= MAX_RANK:
+            raise ValueError(f"tensordot: cannot sum over {count} axes")
+        return tuple(range(-count, 0)), tuple(range(count))
+    pair = tuple(map(_as_axes, axes))
+    if len(pair) != 2:
+        raise ValueError(f"tensordot: axes must be a number or a pair, not {axes!r}")
+    return pair
+
+
+def tensordot(a: Shape, b: Shape, _: Shape | None, axes: tuple[Shape, ...]) -> Form:
+    return _summed_over("tensordot", a, b, *axes)
+
+
+def dot(a: Shape, b: Shape, out: Shape | None, _: None) -> Form:
+    axes = ((-1,), (max(len(b) - 2, 0),)) if a and b else ((), ())
+    form = _summed_over("dot", a, b, *axes)
+    if out is not None:
+        check_out("dot", out, tuple((a + b)[label] for label in form.out))
+    return form
+
+
+def vecdot(a: Shape, b: Shape, _: Shape | None, axis: int) -> Form:
+    terms, stacks = [], []
+    for i, shape in enumerate((a, b)):
+        at = checked_axis(f"vecdot: operand {i}", axis, len(shape))
+        stack = _stack(len(shape) - 1)
+        terms.append((*stack[:at], _SUM, *stack[at:]))
+        stacks.append(shape[:at] + shape[at + 1 :])
+    _check_summed("vecdot", a, axis, b, axis)
+    _check_stacks("vecdot", *stacks)
+    return Form(terms[0], terms[1], _stack(max(map(len, stacks))), (_SUM,), conj_a=True)

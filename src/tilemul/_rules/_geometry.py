@@ -1,0 +1,51 @@
+"""Arrays without their data: all that planning looks at."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+_MAX_BYTES = 2**63 - 1
+
+
+class Strided(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def geometry_of(array: Strided) -> Geometry:
+    return Geometry(array.shape, array.strides, array.dtype)
+
+
+def nbytes(array: Strided) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def dense(shape: tuple[int, ...], dtype: np.dtype[Any], order: Sequence[int]) -> Geometry:
+    """A gapless array whose axes lie in `order`, outermost first."""
+    strides, size = [0] * len(shape), dtype.itemsize
+    for axis in reversed(order):
+        strides[axis] = size
+        size *= max(shape[axis], 1)
+    if size > _MAX_BYTES:
+        raise ValueError(f"a result of shape {shape} is too large to address")
+    return Geometry(shape, tuple(strides), dtype)
+
+
+def memory_order(array: Strided) -> list[int]:
+    """The axes, outermost first."""
+    strides = array.strides
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))

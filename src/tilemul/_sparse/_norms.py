@@ -1,0 +1,77 @@
+"""The norms of blocks, and the choice of the strongest."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tilemul import _native
+from tilemul._planning._calls import CACHE
+from tilemul._rules import _types
+from tilemul._rules._blocks import check_norm
+from tilemul._rules._forms import checked_axis
+from tilemul._rules._geometry import Strided, dense, memory_order
+
+_ELEMENTS_AT_ONCE = 1 << 18
+
+
+def norm_type(*dtypes: _types.DType) -> _types.DType:
+    for dtype in dtypes:
+        if not _types.is_readable(dtype):
+            raise TypeError(f"there are no block norms for the type {dtype}")
+    return np.dtype(np.float64 if any(x.char in "dD" for x in dtypes) else np.float32)
+
+
+def describe(given: tuple[Any, int, str], _: None, x: Strided) -> _native.Call:
+    """The norms along the middle axis of three."""
+    (outer, length, inner), block, norm = x.shape, given[1], given[2]
+    result = dense((outer, -(-length // block), inner), norm_type(x.dtype), range(3))
+    return _native.plan_norms(x, min(block, max(length, 1)), norm == "l2", result)
+
+
+def block_norms(x: ArrayLike, block: int, axis: int = -1, norm: str = "max") -> NDArray[Any]:
+    """The norm of each run of `block` elements along an axis: "max" (largest magnitude) or "l2".
+
+    The result is float32, or float64 for double-precision input.
+    """
+    x, block = np.asarray(x), operator.index(block)
+    check_norm(norm)
+    if block < 1:
+        raise ValueError(f"block must be at least 1, not {block}")
+    axis, dtype = checked_axis("block_norms", axis, x.ndim), norm_type(x.dtype)
+    if x.dtype.kind == "c":
+        x = np.abs(x)
+    if x.dtype.kind in "biu" or not x.dtype.isnative:
+        x = x.astype(dtype)
+
+    # As (outer, length, inner) in memory order, which a dense array of any layout is for free.
+    order = memory_order(x)
+    x, at = x.transpose(order), order.index(axis)
+    length = x.shape[at]
+    flat = x.reshape(math.prod(x.shape[:at]), length, math.prod(x.shape[at + 1 :]))
+    if flat.strides[2 if flat.shape[2] > 1 else 1] != flat.itemsize:
+        flat = np.ascontiguousarray(flat)
+    norms: NDArray[Any] = CACHE.arrays(None, 1, 0, (describe, block, norm), flat)
+    shape = *x.shape[:at], norms.shape[1], *x.shape[at + 1 :]
+    return norms.reshape(shape).transpose(np.argsort(order))
+
+
+def strongest(blocks: NDArray[Any], count: int) -> NDArray[np.intp]:
+    """The flat numbers, increasing, of the `count` blocks of largest Frobenius norm.
+
+    Ties go to the earlier block. A block with NaN ranks first, so that pruning hides no fault.
+    """
+    size, norms = math.prod(blocks.shape[-2:]), np.empty(blocks.shape[:-2])
+    wide = np.complex128 if blocks.dtype.kind == "c" else np.float64
+    # In slices, so that the widened copy stays small.
+    step = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(blocks.shape[1:])))
+    for start in range(0, len(blocks), step):
+        part = norms[start : start + step]
+        widened = blocks[start : start + step].astype(wide, order="C").reshape(*part.shape, size)
+        part[...] = block_norms(widened, size, norm="l2")[..., 0]
+    ranks = np.nan_to_num(norms.ravel(), nan=np.inf, posinf=np.inf)
+    return np.sort(np.argsort(-ranks, kind="stable")[:count])

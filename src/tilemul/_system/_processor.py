@@ -1,0 +1,31 @@
+"""Which processor this is."""
+
+from __future__ import annotations
+
+import platform
+from functools import cache
+
+from tilemul import _native
+
+
+@cache
+def cpu_model() -> str:
+    fields: dict[str, str] = {}
+    try:
+        with open("/proc/cpuinfo") as lines:
+            for line in lines:
+                if not line.strip():  # the first processor speaks for all
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        pass
+    # Virtual machines give many processors one name, so the numbers count too.
+    numbers = [fields[x] for x in ("cpu family", "model", "CPU part") if x in fields]
+    name = fields.get("model name") or platform.machine()
+    return f"{name} ({'/'.join(numbers)})" if numbers else name
+
+
+@cache
+def tuning_device() -> str:
+    return f"{cpu_model()}, {_native.isa}"

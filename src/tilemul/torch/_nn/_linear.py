@@ -1,0 +1,282 @@
+"""The block-sparse layer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilemul import layouts
+from tilemul._rules._blocks import PairLike, block_grid
+from tilemul._sparse._layout import Layout, check_layout
+from tilemul._sparse._matrix import BlockSparse
+from tilemul.torch import _sparse
+from tilemul.torch._nn import _initial
+from tilemul.torch._nn._weight import Weight
+from tilemul.torch._ops._backend import backend_for
+from tilemul.torch._ops._derivatives import is_compiling
+from tilemul.torch._ops._index import (
+    has_data,
+    known_layout,
+    new_index,
+    pattern_of,
+    without_overhang,
+)
+from tilemul.torch._ops._sparse_products import Apply, Blocks
+
+STATE_FORMAT = 1
+
+
+class BlockSparseLinear(nn.Module):
+    """`nn.Linear` with a block-sparse weight of shape (out_features, in_features).
+
+    Give a `layout`, or a `density` for a random one that follows `torch.manual_seed`; with
+    neither, every block is stored. `gated` adds a learned factor per block.
+    """
+
+    __module__ = "tilemul.torch"  # what pickles name
+
+    index: Tensor  # the block rows and block columns
+    geometry: Tensor  # the state's format, out_features, in_features
+    _layout: Layout
+    bias: nn.Parameter | None
+    gate: nn.Parameter | None
+    gain: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        density: float | None = None,
+        layout: Layout | None = None,
+        block: PairLike = 32,
+        gated: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        shape = (out_features, in_features)
+        if layout is None:
+            layout = _random_layout(shape, 1 if density is None else density, block)
+        elif density is not None:
+            raise ValueError("give either density or layout, not both")
+        check_layout(layout)
+        if layout.shape != shape:
+            raise ValueError(
+                f"the layout has shape {layout.shape} but (out_features, in_features) is {shape}"
+            )
+        self.out_features, self.in_features = layout.shape
+        self.values = nn.Parameter(torch.empty(layout._values_shape, device=device, dtype=dtype))
+        values = self.values.detach()
+        self.bias = nn.Parameter(values.new_empty(out_features)) if bias else None
+        self.gate = nn.Parameter(values.real.new_empty(layout.nblocks)) if gated else None
+        self.gain = None
+        self.register_buffer("index", None)
+        self.register_buffer("geometry", None)
+        self._probe: Tensor | None = None  # set by Rewiring; see `Apply`
+        self._set_layout(layout)
+        self.reset_parameters()
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, density: float = 1.0, block: PairLike = 32, *, gated: bool = False
+    ) -> BlockSparseLinear:
+        """A copy of `linear` that keeps its blocks of largest Frobenius norm."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, not {type(linear).__name__}")
+        weight = linear.weight.detach()
+        if not has_data(weight):
+            raise ValueError("the weight is a meta or fake tensor, so it has no strongest blocks")
+        exact = weight.to("cpu", torch.promote_types(weight.dtype, torch.float32), copy=True)
+        kept = BlockSparse.from_dense(exact.resolve_conj().numpy(), block, density=density)
+        # Made on the meta device, it draws no random numbers only to overwrite them.
+        options: dict[str, Any] = {"gated": gated, "device": "meta", "dtype": weight.dtype}
+        layer = cls(*kept.shape[::-1], linear.bias is not None, layout=kept.layout, **options)
+        layer.to_empty(device=weight.device).train(linear.training)
+        layer.values.requires_grad_(linear.weight.requires_grad)
+        with torch.no_grad():
+            layer.values.copy_(torch.from_numpy(kept.values))
+            if layer.gate is not None:
+                layer.gate.fill_(1)
+            if layer.bias is not None:
+                layer.bias.requires_grad_(linear.bias.requires_grad).copy_(linear.bias)
+        return layer
+
+    @property
+    def layout(self) -> Layout:
+        """Which blocks are stored."""
+        # The buffer is the truth: DistributedDataParallel, for one, overwrites it.
+        if has_data(self.index):
+            layout = pattern_of(self.index, self.values.shape[1:], self._shape).layout
+            if layout != self._layout:
+                self._layout = copy.copy(layout)  # which leaves the pattern's tables behind
+        return self._layout
+
+    @property
+    def weight(self) -> Weight:
+        """A stand-in for parents that look at a child's weight. See `to_dense()`."""
+        return Weight(self)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._linear(input, self._member("bias"))
+
+    def _member(self, name: str) -> Any:
+        """A module's own way to a parameter takes as long as a small product."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
+
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        values, gate, gain = self._member("values"), self._member("gate"), self._member("gain")
+        index: Any = self._buffers["index"]
+        shape = self.out_features, self.in_features
+        layout = None if is_compiling() else known_layout(index, shape)
+        product = Apply(Blocks(layout, index, shape), -1, True)
+        dtype = values.dtype
+        # The kernels add a real bias while the result is hot.
+        is_fused = bias is None or (
+            bias.dtype == dtype and dtype.is_floating_point and bias.shape == shape[:1]
+        )
+        if is_fused and gain is None:
+            return _sparse.apply(product, x, values, gate, self._probe, bias)
+        y = _sparse.apply(product, x, values, gate, self._probe, None)
+        if gain is not None:
+            y = y * (gain / self._output_norms()).to(y.dtype)
+        return y if bias is None else (y + bias).to(y.dtype)
+
+    def to_dense(self) -> Tensor:
+        """The effective weight, with gates and normalisation applied. Differentiable."""
+        blocks = self._blocks()
+        rows, cols = block_grid(self._shape, (blocks.shape[1], blocks.shape[2]))
+        grid = blocks.new_zeros(rows, cols, *blocks.shape[1:])
+        grid = grid.index_put((self.index[0], self.index[1]), blocks).transpose(1, 2)
+        weight = grid.flatten(2).flatten(0, 1)[: self.out_features, : self.in_features]
+        if self.gain is not None:
+            weight = weight * (self.gain / self._output_norms()).to(weight.dtype)[:, None]
+        return weight.contiguous()
+
+    @torch.no_grad()
+    def reset_parameters(self, init: str = "uniform") -> None:
+        """Initialise anew, by each output's own fan-in: "uniform", "identity" or "orthogonal"."""
+        if init not in _initial.SCHEMES:
+            raise ValueError(f"init must be one of {', '.join(_initial.SCHEMES)}, not {init!r}")
+        if not has_data(self.values):
+            return
+        _initial.SCHEMES[init](self.layout, self.values, self.bias)
+        self.values.copy_(without_overhang(self.values, self.index, self._shape))
+        if self.gate is not None:
+            self.gate.fill_(1)
+        if self.gain is not None:
+            self.gain.copy_(self._output_norms())
+
+    def weight_norm(self) -> BlockSparseLinear:
+        """From now on, give each output's weights the L2 norm `gain`, a new parameter.
+
+        It starts at the present norms, so the layer's function is unchanged. Returns the layer.
+        """
+        if self.gain is None:
+            self.gain = nn.Parameter(self._output_norms().detach().to(self.values.real.dtype))
+        return self
+
+    def extra_repr(self) -> str:
+        layout = self.layout
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, block={layout.block}, density={layout.density:.3g}"
+            + (", gated=True" if self.gate is not None else "")
+        )
+
+    def _blocks(self) -> Tensor:
+        blocks = without_overhang(self.values, self.index, self._shape)
+        return blocks if self.gate is None else blocks * self.gate[:, None, None]
+
+    def _output_norms(self) -> Tensor:
+        """The norm of each output's weights; 1 where they are all zero."""
+        blocks = self._blocks()
+        squares = blocks.to(torch.promote_types(blocks.dtype, torch.float32)).abs().square().sum(2)
+        totals = squares.new_zeros(-(-self.out_features // blocks.shape[1]), blocks.shape[1])
+        totals = totals.index_add(0, self.index[0], squares).flatten()[: self.out_features]
+        return torch.where(totals == 0, 1, totals).sqrt()
+
+    def _set_layout(self, layout: Layout) -> None:
+        # A new tensor, since graphs that are recorded or await their backward hold the old one.
+        self._layout = layout
+        self.index = new_index(layout, self.values.device)
+        self.geometry = self.index.new_tensor([STATE_FORMAT, *self._shape])
+        if has_data(self.index) and self.index.is_cuda:  # a CUDA graph cannot capture the upload
+            backend_for(self.index.device).tables_of(
+                pattern_of(self.index, layout.block, layout.shape)
+            )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BlockSparseLinear:
+        layout, index = self.layout, self.index
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self.index is not index:  # moved, or lost to `to_empty` or `type`
+            self._set_layout(layout)
+        self._probe = None
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_probe": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self.index.is_cpu and not self.index.is_shared():
+            self.index = self.index.clone()  # writes to a file's memory could not be noticed
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        *_, errors = args
+        try:
+            layout = self._saved_layout(state_dict, prefix)
+        except ValueError as error:
+            errors.append(f"cannot load {prefix}values: {error}")
+            return
+        if layout is not None:
+            resize(self.values, self.values.new_empty(layout._values_shape))
+            if self.gate is not None and len(self.gate) != layout.nblocks:
+                resize(self.gate, self.gate.new_ones(layout.nblocks))
+            self._set_layout(layout)
+            self._probe = None
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _saved_layout(self, state: dict[str, Tensor], prefix: str) -> Layout | None:
+        """The layout in a state, checked before anything is changed."""
+        index, values = state.get(prefix + "index"), state.get(prefix + "values")
+        if index is None:
+            return None
+        if values is None or values.ndim != 3 or len(values) != index.shape[-1]:
+            found = None if values is None else tuple(values.shape)
+            raise ValueError(f"the index has {index.shape[-1]} blocks but values is {found}")
+        if prefix + "geometry" in state:
+            version, *shape = state[prefix + "geometry"].tolist()
+            if version != STATE_FORMAT:
+                raise ValueError(f"the state has format {version}; tilemul reads {STATE_FORMAT}")
+            if tuple(shape) != self._shape:
+                raise ValueError(f"the state has shape {tuple(shape)} but the layer {self._shape}")
+        return copy.copy(pattern_of(index, values.shape[1:], self._shape).layout)
+
+
+def resize(parameter: nn.Parameter, data: Tensor) -> None:
+    """Give a parameter `data` of another shape. It stays the object that optimizers know."""
+    if data.shape == parameter.shape:
+        return
+    parameter.grad = None
+    # Autograd keeps the old shape for as long as any old graph lives, unless the type changes.
+    other = torch.float32 if data.dtype == torch.float64 else torch.float64
+    parameter.data = data.new_empty(0, dtype=other)
+    parameter.data = data
+
+
+def _random_layout(shape: tuple[int, int], density: float, block: PairLike) -> Layout:
+    with _disable_current_modes():  # type: ignore[no-untyped-call]  # a fake seed has no value
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    return layouts.random(shape, density, block=block, seed=seed)

@@ -1,0 +1,246 @@
+"""Pruning and growing blocks while a model trains."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tilemul._rules._blocks import count_at_density
+from tilemul._sparse._layout import Layout
+from tilemul.torch._nn._linear import BlockSparseLinear, resize
+from tilemul.torch._ops._checks import real_dtype
+from tilemul.torch._ops._index import without_overhang
+from tilemul.torch._ops._sparse import block_norms
+
+_STATE_FORMAT = 1
+_PRUNING_CHANGES = 10  # how long gradual pruning takes when there is no `until`
+
+
+@dataclass
+class _Record:
+    layer: BlockSparseLinear
+    first_count: int
+    scores: Tensor | None = None
+
+
+class Rewiring:
+    """Moves the blocks of a model's `BlockSparseLinear` layers to where they are of more use.
+
+    Call `step()` after each `optimizer.step()`. Every `every` steps, up to step `until`, each
+    layer drops the weakest `fraction` of its blocks and grows as many absent ones. In a
+    distributed run, give it the `DistributedDataParallel` wrapper, on every rank.
+
+    grow: "scores" (the largest `block_scores` since the last change) or "random".
+    prune: "norm" or "gate".
+    target_density: also thin each layer, on a cubic schedule, to this density by step `until`.
+    decay: group lasso; each step takes learning rate * decay off every block's norm.
+    """
+
+    __module__ = "tilemul.torch"  # what pickles name
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        every: int = 100,
+        fraction: float = 0.3,
+        until: int | None = None,
+        grow: str = "scores",
+        prune: str = "norm",
+        target_density: float | None = None,
+        decay: float = 0.0,
+    ) -> None:
+        for valid, message in (
+            (every >= 1 and every == int(every), f"every must be a positive integer, not {every}"),
+            (0 <= fraction <= 1, f"fraction must lie between 0 and 1, not {fraction}"),
+            (until is None or until >= 0, f"until must not be negative, not {until}"),
+            (grow in ("scores", "random"), f"grow must be 'scores' or 'random', not {grow!r}"),
+            (prune in ("norm", "gate"), f"prune must be 'norm' or 'gate', not {prune!r}"),
+            (decay >= 0, f"decay must not be negative, not {decay}"),
+        ):
+            if not valid:
+                raise ValueError(message)
+        if target_density is not None:
+            if not 0 <= target_density <= 1:
+                raise ValueError(f"target_density must lie between 0 and 1, not {target_density}")
+            if until is not None and until < every:
+                raise ValueError(f"until={until} comes before the first change, at every={every}")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise TypeError("LBFGS keeps one flat history, which cannot follow blocks")
+        self._model, self._optimizer = model, optimizer
+        self._every, self._fraction, self._until = every, fraction, until
+        self._grow, self._prune, self._target, self._decay = grow, prune, target_density, decay
+        self._steps = 0
+        trained = self._learning_rates()
+        self._records = {
+            name: _Record(layer, len(layer.values))
+            for name, layer in model.named_modules()
+            if isinstance(layer, BlockSparseLinear)
+            and layer.values.requires_grad
+            and layer.values in trained
+        }
+        if not self._records:
+            raise ValueError("the optimizer trains no BlockSparseLinear layer of this model")
+        for name, record in self._records.items():
+            if prune == "gate" and record.layer.gate is None:
+                raise ValueError(f"prune='gate' needs gated layers, but {name!r} has no gate")
+        groups = [wrapper.process_group for wrapper in self._wrappers()]
+        if target_density is not None and any(group != dist.group.WORLD for group in groups):
+            raise ValueError(
+                "target_density resizes parameters, which DistributedDataParallel can follow "
+                "only on the default process group"
+            )
+        self._set_probes()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Count one optimizer step, apply the decay, and rewire if it is time."""
+        self._steps += 1
+        rates = self._learning_rates()
+        for record in self._records.values():
+            layer = record.layer
+            if self._decay:
+                norms = block_norms(without_overhang(layer.values, layer.index, layer._shape))
+                shrink = 1 - rates[layer.values] * self._decay / norms
+                layer.values.mul_(shrink.nan_to_num(0).clamp_min(0)[:, None, None])
+            if layer._probe is not None and layer._probe.grad is not None:
+                # A gradient scaler overflows now and then, on purpose.
+                scores = layer._probe.grad.nan_to_num(0, 0, 0)
+                record.scores = (
+                    scores if record.scores is None else record.scores.to(scores) + scores
+                )
+                layer._probe.grad = None
+        if self._steps % self._every == 0 and (self._until is None or self._steps <= self._until):
+            resized = [self._rewire(record) for record in self._records.values()]
+            if any(resized):
+                for wrapper in self._wrappers():
+                    _rebuild_buckets(wrapper)
+        self._set_probes()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The schedule's position and the scores so far, for a checkpoint."""
+        layers = {name: (r.first_count, r.scores) for name, r in self._records.items()}
+        return {"format": _STATE_FORMAT, "steps": self._steps, "layers": layers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from `state_dict()`. Load the model first."""
+        if state.get("format") != _STATE_FORMAT:
+            raise ValueError(f"the state has format {state.get('format')}, not {_STATE_FORMAT}")
+        if list(state["layers"]) != list(self._records):
+            raise ValueError(
+                f"the state has layers {list(state['layers'])} but the model {list(self._records)}"
+            )
+        self._steps = state["steps"]
+        for name, record in self._records.items():
+            record.first_count, record.scores = state["layers"][name]
+        self._set_probes()
+
+    def _learning_rates(self) -> dict[Tensor, Any]:
+        return {p: group["lr"] for group in self._optimizer.param_groups for p in group["params"]}
+
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]
+
+    def _set_probes(self) -> None:
+        """Have the layers report scores for as long as a change is still to come."""
+        next_change = (self._steps // self._every + 1) * self._every
+        wanted = self._grow == "scores" and self._fraction > 0
+        for record in self._records.values():
+            layer = record.layer
+            if not wanted or (self._until is not None and next_change > self._until):
+                layer._probe = None
+            elif layer._probe is None:
+                dtype = real_dtype(layer.values.dtype)
+                layer._probe = layer.values.new_zeros(layer.layout._grid, dtype=dtype)
+                layer._probe.requires_grad_()
+
+    def _scheduled_count(self, record: _Record, layout: Layout) -> int:
+        if self._target is None:
+            return layout.nblocks
+        changes = _PRUNING_CHANGES if self._until is None else self._until // self._every
+        remaining = max(0, 1 - self._steps // self._every / changes)
+        last = count_at_density(self._target, layout._grid)
+        return min(layout.nblocks, round(last + (record.first_count - last) * remaining**3))
+
+    def _rewire(self, record: _Record) -> bool:
+        """Change one layer's layout. Returns whether its number of blocks changed."""
+        layer, layout = record.layer, record.layer.layout
+        old = layer.index[0] * layout._grid[1] + layer.index[1]
+        new = self._choose(record, layout, old)
+        record.scores = None
+        source = torch.searchsorted(old, new).clamp_max(max(0, len(old) - 1))
+        grown = old[source] != new
+        self._move(layer.values, source, grown, 0)
+        if layer.gate is not None:
+            self._move(layer.gate, source, grown, 1)  # with both at zero, neither would ever learn
+        layer._set_layout(Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape))
+        return len(new) != len(old)
+
+    def _choose(self, record: _Record, layout: Layout, old: Tensor) -> Tensor:
+        """The row-major positions of the next layout's blocks, the same on every rank."""
+        layer, places = record.layer, layout._grid[0] * layout._grid[1]
+        count = self._scheduled_count(record, layout)
+        growing = min(round(self._fraction * count), places - len(old))
+        appeal = torch.zeros(places, dtype=torch.float64, device=old.device)
+        if self._grow == "random":
+            appeal.uniform_()
+        elif record.scores is not None:
+            appeal.copy_(record.scores.flatten())
+
+        distributed = dist.is_available() and dist.is_initialized()
+        group = next((wrapper.process_group for wrapper in self._wrappers()), None)
+        if distributed:
+            dist.all_reduce(appeal, group=group)
+        appeal[old] = 0
+        if not appeal.any():  # no gradient has come this way, so there is nothing to go by
+            growing = 0
+        appeal[old] = -1
+        gate = layer.gate if self._prune == "gate" else None
+        strengths = block_norms(layer._blocks()) if gate is None else gate.abs()
+        kept = old[_strongest(strengths, count - growing)]
+        new = torch.cat([kept, _strongest(appeal, growing)]).sort().values
+        if distributed:
+            dist.broadcast(new, dist.get_global_rank(group, 0) if group else 0, group)
+        return new
+
+    def _move(self, parameter: nn.Parameter, source: Tensor, grown: Tensor, start: float) -> None:
+        """Reorder the blocks of a parameter, of its gradient and of its optimizer state."""
+
+        def moved(tensor: Tensor, fill: float) -> Tensor:
+            result = tensor[source]
+            result[grown] = fill
+            return result
+
+        state = self._optimizer.state.get(parameter, {})
+        for key, entry in state.items():
+            per_block = isinstance(entry, Tensor) and entry.ndim == parameter.ndim
+            if per_block and len(entry) == len(parameter):
+                # Rprop multiplies its step sizes, so one that started at zero would stay there.
+                fill = self._learning_rates()[parameter] if key == "step_size" else 0
+                state[key] = moved(entry, fill)
+        grad = None if parameter.grad is None else moved(parameter.grad, 0)
+        data = moved(parameter, start)
+        resize(parameter, data)
+        parameter.copy_(data)
+        parameter.grad = grad
+
+
+def _strongest(strengths: Tensor, count: int) -> Tensor:
+    """The places of the `count` greatest, in increasing order. Ties go to the earlier."""
+    return strengths.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def _rebuild_buckets(wrapper: DistributedDataParallel) -> None:
+    """Its buckets are sized for the old parameters. Restoring its state makes them anew."""
+    hooks = list(wrapper._comm_hooks)
+    with torch.enable_grad():
+        wrapper.__setstate__(wrapper.__getstate__())  # type: ignore[no-untyped-call]
+    wrapper._comm_hooks.clear()
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)

@@ -1,0 +1,1 @@
+"""The operators, their derivatives, and the short way past them."""

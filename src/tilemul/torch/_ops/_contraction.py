@@ -1,0 +1,87 @@
+"""An einsum of tensors, and the parts of running one that every device shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilemul._einsum import _path
+from tilemul._einsum._slicing import Slices
+from tilemul._rules import _forms, _subscripts
+from tilemul._rules._subscripts import Equation
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": nn.functional.gelu,
+    "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
+    "silu": nn.functional.silu,
+}
+
+
+class Contraction(NamedTuple):
+    """Hashable, to be part of the cache's key."""
+
+    subscripts: _subscripts.Subscripts
+    conj: tuple[bool, ...] | None = None
+    dtype: Any = None
+    casting: str = "unsafe"
+    order: str | None = "C"
+    strategy: _path.Strategy | None = None  # None is the default
+    candidate: int | None = None
+
+    def equation(self, operands: Sequence[Tensor]) -> Equation:
+        return _subscripts.parse(self.subscripts, tuple([operand.ndim for operand in operands]))
+
+    def shape(self, operands: Sequence[Tensor]) -> list[int]:
+        """Of the result. Sizes may be symbolic."""
+        equation = self.equation(operands)
+        sizes = _subscripts.label_sizes(equation, [operand.shape for operand in operands])
+        return [sizes[label] for label in equation.output]
+
+    def new_result(self, operands: Sequence[Tensor]) -> Tensor:
+        shape = self.shape(operands)
+        axes = list(range(len(shape)))[:: -1 if self.order == "F" else 1]
+        return torch.empty_permuted(shape, axes, dtype=self.dtype, device=operands[0].device)
+
+
+# out = alpha * contraction + beta * out, as each back end has it. Returns `out`, or a new tensor.
+Contract = Callable[[Contraction, Sequence[Tensor], Tensor | None, Any, Any], Tensor]
+
+
+def of_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, order: str) -> Contraction:
+    return Contraction(_forms.matmul_labels(a.ndim, b.ndim).subscripts(), None, dtype, order=order)
+
+
+def of_linear(x: Tensor, weight: Tensor) -> Contraction:
+    return Contraction(_forms.linear_labels(x.ndim, weight.ndim).subscripts(), None, x.dtype)
+
+
+def linear_in_passes(
+    contract: Contract, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+) -> Tensor:
+    """Where the kernels have no last pass."""
+    result = contract(of_linear(x, weight), (x, weight), None, 1, 0)
+    return ACTIVATIONS[activation](result if bias is None else result.add_(bias))
+
+
+def in_slices(
+    contract: Contract,
+    whole: Contraction,
+    slices: Slices,
+    out: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    *operands: Tensor,
+) -> Tensor:
+    is_half = whole.dtype.is_floating_point and whole.dtype.itemsize == 2
+    total = operands[0].new_zeros(slices.shape, dtype=torch.float32 if is_half else whole.dtype)
+    adding = Contraction(slices.subscripts, whole.conj, total.dtype, strategy=slices.strategy)
+    for part, *sliced in slices.parts(total, operands):
+        contract(adding, sliced, part, 1, 1)
+    output = slices.equation.output
+    finishing = Contraction(((output,), output), None, whole.dtype, order=whole.order)
+    return contract(finishing, (total,), out, alpha, beta)

@@ -1,0 +1,166 @@
+"""Layouts as tensors, and back.
+
+An operator may take only tensors and numbers, and a module's state must be tensors, so a layout
+travels as an index: its block rows and block columns, (2, nblocks) int64. A compiled graph then
+serves any layout. The lookup tables are built once, and live as long as the index does.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilemul._sparse._layout import Layout
+
+_address_of = torch._C._data_address  # unlike `data_ptr`, it does not count as a write
+
+
+class Pattern:
+    """A checked index, with its tables for the CPU (in `layout`) and for the GPU."""
+
+    def __init__(
+        self, places: bytes, block: tuple[int, ...], shape: tuple[int, ...], device: torch.device
+    ) -> None:
+        rows, cols = np.frombuffer(places, np.int64).reshape(2, -1)
+        self.layout = Layout.from_blocks(rows, cols, block, shape=shape)
+        if not (np.array_equal(rows, self.layout.rows) and np.array_equal(cols, self.layout.cols)):
+            raise ValueError("the index does not list its blocks in row-major order")
+        self.device = device
+        self.tables: Any = None  # the GPU back end's
+
+
+class _Known(NamedTuple):
+    pattern: Pattern
+    tensor: weakref.ref[Tensor]  # that was looked at last
+    view: tuple[Any, ...]  # how that tensor lies in its storage
+    mark: int | None  # which changes with every write
+    witness: Tensor | None
+
+
+_known: dict[int, _Known] = {}  # by id(storage)
+_indices: dict[int, dict[torch.device, Tensor]] = {}  # by id(layout)
+# An index may be written without being changed, as DistributedDataParallel does at each step, or be
+# a fresh copy each time, as when saved tensors are offloaded.
+_recent = functools.lru_cache(maxsize=16)(Pattern)
+
+
+def _mark_of(index: Tensor) -> int | None:
+    # Reading a GPU's index would stall the host, so there its version has to do.
+    return _address_of(index) if index.is_cpu else 0 if index.is_inference() else index._version
+
+
+def _witness_of(index: Tensor) -> Tensor | None:
+    """A lazy copy of a CPU index: while that lives, any write moves the index to a new address.
+
+    A version would miss writes through `.data`. Memory that NumPy or another process can reach, or
+    that holds more than the index, gets no witness, and is compared on every call.
+    """
+    storage = index.untyped_storage()
+    if not storage.resizable() or storage.is_shared() or storage.nbytes() != index.nbytes:
+        return None
+    return torch._lazy_clone(index)
+
+
+def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pattern:
+    if index.dtype != torch.int64 or index.ndim != 2 or index.shape[0] != 2:
+        raise ValueError(
+            f"an index is int64 of shape (2, nblocks), not {index.dtype} of {tuple(index.shape)}"
+        )
+    block, shape, storage = tuple(block), tuple(shape), index.untyped_storage()
+    view = block, shape, index.storage_offset(), index.shape, index.stride()
+    known = _known.get(id(storage))
+    if known is None:
+        weakref.finalize(storage, _known.pop, id(storage), None)
+    elif known.view == view and known.mark == _mark_of(index):
+        if known.tensor() is None:
+            _known[id(storage)] = known._replace(tensor=weakref.ref(index))
+        return known.pattern
+
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        places = index.to("cpu", copy=True).numpy().tobytes()
+        witness = _witness_of(index) if index.is_cpu else None
+    layout = known.pattern.layout if known and known.view == view else None
+    is_unchanged = layout is not None and places == layout._rows + layout._cols
+    pattern = (
+        known.pattern if known and is_unchanged else _recent(places, block, shape, index.device)
+    )
+    mark = None if index.is_cpu and witness is None else _mark_of(index)
+    _known[id(storage)] = _Known(pattern, weakref.ref(index), view, mark, witness)
+    return pattern
+
+
+def known_layout(index: Tensor, shape: Sequence[int]) -> Layout | None:
+    """The layout of a CPU index that `pattern_of` has seen, and that is surely unchanged since."""
+    try:
+        known = _known[id(index.untyped_storage())]
+    except (KeyError, RuntimeError):  # a transform's tensor has no storage
+        return None
+    if known.tensor() is not index or known.witness is None or known.mark != _address_of(index):
+        return None
+    layout = known.pattern.layout
+    return layout if layout._shape == shape else None
+
+
+def has_data(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not is_fake(tensor)
+
+
+def new_index(layout: Layout, device: torch.device | str | None) -> Tensor:
+    with torch.inference_mode(False):  # or it could not be saved for a later backward pass
+        return torch.tensor(np.stack([layout.rows, layout.cols]), device=device)
+
+
+def _shared_index(layout: Layout, device: torch.device) -> Tensor:
+    if id(layout) not in _indices:
+        weakref.finalize(layout, _indices.pop, id(layout), None)
+    by_device = _indices.setdefault(id(layout), {})
+    if device not in by_device:
+        with torch._C._DisableFuncTorch():
+            index = new_index(layout, device)
+        if type(index) is not Tensor:  # a tracer's stand-in
+            return index
+        by_device[device] = index
+    return by_device[device]
+
+
+def _constant_index(rows: bytes, cols: bytes, device: torch.device) -> Tensor:
+    places = np.frombuffer(rows + cols, np.int64).reshape(2, -1)
+    with torch.inference_mode(False):
+        return torch.tensor(places, device=device)
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the compiler.
+_constant_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def index_of(layout: Layout, device: torch.device) -> Tensor:
+    """The index of a layout, shared by all calls that use it. A compiled graph holds its own."""
+    if torch.compiler.is_dynamo_compiling():
+        return _constant_index(layout._rows, layout._cols, device)
+    return _shared_index(layout, device)
+
+
+def inside(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """Which elements of each block lie within the matrix."""
+    rows, cols = (
+        index[side, :, None] * block[side] + torch.arange(block[side], device=index.device)
+        < shape[side]
+        for side in (0, 1)
+    )
+    return rows[:, :, None] & cols[:, None, :]
+
+
+def without_overhang(values: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
+    """`values`, with zeros for whatever they hold beyond a ragged edge."""
+    block = values.shape[1:]
+    if shape[0] % block[0] == 0 and shape[1] % block[1] == 0:
+        return values
+    return torch.where(inside(index, block, shape), values, 0)

@@ -1,0 +1,137 @@
+"""Registers an operator with all that PyTorch may ask of it.
+
+Not by `torch.library.custom_op`, which is slow, imports the compiler, and has no forward mode.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import register_flop_formula
+
+from tilemul.torch._ops import _checks, _derivatives
+
+# These take the operator's arguments.
+Kernel = Callable[..., Any]
+AsProduct = Callable[..., tuple[_derivatives.Product, _derivatives.Tensors]]
+# Takes first the size of the batch and where each argument has it. The result has it in front.
+Batched = Callable[..., Tensor]
+
+_library = torch.library.Library("tilemul", "DEF")
+
+
+def _define(schema: str, kernel: Kernel, fake: Kernel, flops: Kernel | None) -> Any:
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilemul::{name}", fake, lib=_library)
+    packet = getattr(torch.ops.tilemul, name)
+    if flops is not None:
+        register_flop_formula(packet, get_raw=True)(
+            lambda *args, out_val, **named: flops(*args, **named)
+        )
+    return packet.default
+
+
+def _below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def define(
+    schema: str,
+    kernel: Kernel,
+    fake: Kernel,
+    *,
+    as_product: AsProduct | None,
+    batched: Batched | None = None,
+    flops: Kernel | None = None,
+    decomposed: Kernel | None = None,
+) -> Any:
+    """An operator that returns a new tensor.
+
+    Without `as_product` it has no derivatives, and without `batched`, `vmap` takes its entries one
+    by one. `decomposed` may return the result by other operators, which autograd then records.
+    """
+    operator = _define(schema, kernel, fake, flops)
+    rule = batched or functools.partial(one_by_one, operator)
+
+    def differentiate(keys: Any, *arguments: Any) -> Any:
+        redispatch = functools.partial(_below_autograd, operator, keys, arguments)
+        if as_product is None:
+            return redispatch()
+        if decomposed is not None and (result := decomposed(*arguments)) is not None:
+            return result
+        product, tensors = as_product(*arguments)
+        return _derivatives.record_operator(product, redispatch, *tensors)
+
+    def vmap(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
+        return rule(info.batch_size, dims, *arguments), 0
+
+    _library.impl(operator, differentiate, "Autograd", with_keyset=True)
+    _library.impl(operator, functools.partial(_old_vmap, rule), "Batched")
+    torch.library.register_vmap(operator, vmap, lib=_library)
+    return operator
+
+
+def define_writing(schema: str, kernel: Kernel, fake: Kernel, flops: Kernel | None = None) -> Any:
+    """An operator that writes its argument `out`, and so refuses derivatives."""
+
+    def write(*arguments: Any) -> None:
+        kernel(*arguments)
+        torch.autograd.graph.increment_version(arguments[position])
+
+    def refuse_derivatives(keys: Any, *arguments: Any) -> None:
+        tensors = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)]
+        tangents = (forward_ad.unpack_dual(tensor).tangent for tensor in tensors)
+        if _checks.needs_gradient(tensors) or any(tangent is not None for tangent in tangents):
+            _checks.refuse_derivative()
+        _below_autograd(operator, keys, arguments)
+
+    operator = _define(schema, write, fake, flops)
+    position = [argument.name for argument in operator._schema.arguments].index("out")
+    _library.impl(operator, refuse_derivatives, "Autograd", with_keyset=True)
+    return operator
+
+
+def _each_tensor(function: Callable[..., Any], arguments: Any, dims: Any) -> Any:
+    """Maps function(tensor, dim) over the batched tensors, through any lists."""
+    if isinstance(dims, (list, tuple)):
+        return [_each_tensor(function, x, dim) for x, dim in zip(arguments, dims, strict=True)]
+    return arguments if dims is None else function(arguments, dims)
+
+
+def one_by_one(operator: Any, size: int, dims: Any, *arguments: Any) -> Tensor:
+    if size == 0:  # one entry of zeros gives the shape
+        result: Tensor = operator(*_each_tensor(torch.sum, arguments, dims))
+        return result[None][:0]
+    entries = (
+        _each_tensor(functools.partial(torch.select, index=i), arguments, dims) for i in range(size)
+    )
+    return torch.stack([operator(*entry) for entry in entries])
+
+
+def _old_vmap(rule: Batched, *arguments: Any) -> Tensor:
+    """`is_grads_batched=True` and `vectorize=True` still run on PyTorch's first `vmap`."""
+    level = torch._C._vmapmode_increment_nesting()  # the only way to ask
+    torch._C._vmapmode_decrement_nesting()
+    leaves, structure = pytree.tree_flatten(arguments)
+    sizes: list[int] = []
+    while not any(sizes):
+        level -= 1
+        if level < 0:
+            raise ValueError("a batch of gradients cannot be empty")
+        # A tensor that lacks this level gets a batch of size 0.
+        opened = [
+            torch._remove_batch_dim(x, level, 0, 0) if isinstance(x, Tensor) else () for x in leaves
+        ]
+        sizes = [len(x) for x in opened]
+    unbatched = [new if size else old for old, new, size in zip(leaves, opened, sizes, strict=True)]
+    dims = structure.unflatten([0 if size else None for size in sizes])
+    return torch._add_batch_dim(rule(max(sizes), dims, *structure.unflatten(unbatched)), 0, level)

@@ -1,0 +1,53 @@
+"""`optimize`, `memory_limit` and a forced candidate, as an operator's arguments."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tilemul._einsum import _path
+from tilemul.torch._ops._contraction import Contraction
+
+_END_OF_STEP = _MAX_INPUT = -1
+_NAMES = {"": True, "unoptimized": False}
+
+
+class Route(NamedTuple):
+    name: str = ""  # of a strategy
+    path: Sequence[int] | None = None  # its steps, one after the other
+    memory_limit: int | None = None
+    candidate: int | None = None
+
+    def options(self) -> tuple[_path.Strategy | None, int | None]:
+        """The strategy and the candidate."""
+        how: Any = _NAMES.get(self.name, self.name)
+        limit = "max_input" if self.memory_limit == _MAX_INPUT else self.memory_limit
+        candidate = self.candidate
+        if "," in self.name:  # programs that were exported with 0.1.0 have all three in the name
+            how, limit, candidate = ast.literal_eval(self.name)
+        if self.path is not None:
+            runs = itertools.groupby(self.path, lambda position: position == _END_OF_STEP)
+            how = tuple(tuple(run) for is_end, run in runs if not is_end)
+        return None if how is True and limit is None else _path.Strategy(how, limit), candidate
+
+
+def route_of(contraction: Contraction, operands: Sequence[Tensor]) -> Route:
+    strategy = contraction.strategy
+    if strategy is None:
+        return Route("", None, None, contraction.candidate)
+    how, name, path = strategy.how, "", None
+    if callable(how):  # an optimizer cannot pass, but the path that it finds can
+        shapes = [operand.shape for operand in operands]
+        how = _path.find_path(contraction.equation(operands), shapes, strategy)
+    if isinstance(how, tuple):
+        if any(not step or min(step) < 0 for step in how):
+            raise ValueError(f"a step of the path {how} is empty or has a negative position")
+        path = [int(position) for step in how for position in (*step, _END_OF_STEP)]
+    elif how is not True:
+        name = how or "unoptimized"
+    limit = _MAX_INPUT if isinstance(strategy.memory_limit, str) else strategy.memory_limit
+    return Route(name, path, limit, contraction.candidate)
