@@ -29,13 +29,13 @@ Format read_geometry(nb::handle object, LabelledArray& array) {
 
 void make_pair(Pair* self, const nb::tuple& labels, nb::handle a, nb::handle b, nb::handle out,
                nb::handle dtype, nb::handle order, bool conj_a, bool conj_b, nb::handle bias,
-               Activation activation, bool unwraps_scalar) {
+               Activation activation, bool keeps_input, bool unwraps_scalar) {
   Pair pair{b.is_none() ? 1 : 2, {}, {}, {}, {}};
   auto& [arrays, types, added] = pair.contraction;
   for (int operand : {A, B, C}) arrays[operand].labels = ints_of(labels[operand]);
   types.result = format_of(dtype).type;
   types.conj[A] = conj_a, types.conj[B] = conj_b;
-  types.activation = activation;
+  types.activation = activation, types.keeps_input = keeps_input;
   types.format[A] = read_geometry(a, arrays[A]);
   types.format[B] = b.is_none() ? Format{types.accumulator()} : read_geometry(b, arrays[B]);
   if (!bias.is_none()) {
@@ -110,8 +110,8 @@ bool Form::has_exact_sizes(const Contraction& contraction) const {
 
 std::optional<Problem> Form::problem_of(const Passed& passed, Result& result) const {
   Contraction contraction = pair_.contraction;
-  for (std::size_t i = 0; i < passed.count; ++i) {
-    LabelledArray& array = int(i) < pair_.factors ? contraction.arrays[i] : contraction.bias;
+  for (int i = 0; i < pair_.factors + contraction.types.bias.has_value(); ++i) {
+    LabelledArray& array = i < pair_.factors ? contraction.arrays[i] : contraction.bias;
     array.shape = passed.inputs[i].shape, array.strides = passed.inputs[i].strides;
   }
   LabelledArray& c = contraction.arrays[C];
@@ -147,7 +147,7 @@ void bind_pairs(nb::module_& module) {
   nb::class_<Pair>(module, "Pair")
       .def("__init__", make_pair, "labels"_a, "a"_a, "b"_a.none(), "out"_a.none(), "dtype"_a,
            "order"_a.none(), "conj_a"_a = false, "conj_b"_a = false, "bias"_a.none() = nb::none(),
-           "activation"_a = Activation::none, "unwraps_scalar"_a = true)
+           "activation"_a = Activation::none, "keeps_input"_a = false, "unwraps_scalar"_a = true)
       .def_prop_ro("shape", [](const Pair& pair) { return tuple_of(pair.result.shape); })
       .def_prop_ro("strides", [](const Pair& pair) { return tuple_of(pair.result.strides); })
       .def_prop_ro("dtype", [](const Pair& pair) { return pair.result.dtype; })

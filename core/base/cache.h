@@ -31,12 +31,18 @@ class Cache {
   explicit Cache(Int budget) : budget_(budget) {}
 
   // Valid until the cache changes.
-  const Value* find(const Signature& signature) const {
+  const Value* find(const Signature& signature) {
     const auto found = entries_.find(signature.hash());
     if (found == entries_.end()) return nullptr;
-    const std::vector<Int>& words = found->second.words;
-    const bool is_it = std::equal(words.begin(), words.end(), signature.begin(), signature.end());
-    return is_it ? &found->second.value : nullptr;
+    Entry& entry = found->second;
+    if (!std::equal(entry.words.begin(), entry.words.end(), signature.begin(), signature.end())) {
+      return nullptr;
+    }
+    if (!entry.recurs) {
+      pools_[true].entries.push_back(&entry);
+      leave_pool(entry), join_pool(entry, true);
+    }
+    return &entry.value;
   }
 
   // Notes a miss. Returns how many misses ago the same signature missed, or kNever.
@@ -56,28 +62,28 @@ class Cache {
   // A value that has not recurred yet competes only with its like, for a small part of the budget.
   void insert(const Signature& signature, Value value, Int bytes, bool recurs) {
     std::vector<Entry> evicted;  // destroyed last, since a destructor may call back
-    Entry entry{{signature.begin(), signature.end()}, std::move(value), 0};
-    if (const auto found = entries_.find(signature.hash()); found != entries_.end()) {
-      entry.bytes = found->second.bytes;
-      return std::swap(found->second, entry);
-    }
+    const auto evict = [&](Entry& entry) {
+      evicted.push_back(std::move(entry));
+      leave_pool(entry), entries_.erase(evicted.back().hash);
+    };
+    if (const auto found = entries_.find(signature.hash()); found != entries_.end()) evict(found->second);
+
     // However large one value is, it must not push all the others out.
-    const Int part = budget_ / kParts, room = recurs ? budget_ - part : part;
-    entry.bytes = std::min(bytes + kEntryBytes + 8 * Int(entry.words.size()), part / 2);
-    Pool& pool = pools_[recurs];
-    while (!pool.hashes.empty() && pool.bytes + entry.bytes > room) {
-      random_ = random_ * 6364136223846793005u + 1442695040888963407u;
-      std::uint64_t& hash = pool.hashes[(random_ >> 32) * pool.hashes.size() >> 32];
-      pool.bytes -= evicted.emplace_back(std::move(entries_.at(hash))).bytes;
-      entries_.erase(hash);
-      hash = pool.hashes.back();
-      pool.hashes.pop_back();
+    const Int part = budget_ / kParts;
+    bytes = std::min(bytes + kEntryBytes + 8 * (signature.end() - signature.begin()), part / 2);
+    for (bool of_recurring : {false, true}) {
+      Pool& pool = pools_[of_recurring];
+      const Int room = (of_recurring ? budget_ - part : part) - (of_recurring == recurs ? bytes : 0);
+      while (pool.bytes > room) {
+        random_ = random_ * 6364136223846793005u + 1442695040888963407u;
+        evict(*pool.entries[(random_ >> 32) * pool.entries.size() >> 32]);
+      }
     }
-    const Int charged = entry.bytes;
-    if (pool.hashes.size() == pool.hashes.capacity()) pool.hashes.reserve(2 * entries_.size() + 1);
-    entries_.emplace(signature.hash(), std::move(entry));
-    pool.hashes.push_back(signature.hash());
-    pool.bytes += charged;
+    Entry entry{{signature.begin(), signature.end()}, std::move(value), signature.hash(), bytes};
+    std::vector<Entry*>& members = pools_[recurs].entries;
+    if (members.size() == members.capacity()) members.reserve(2 * members.size() + 1);
+    members.push_back(&entries_.emplace(signature.hash(), std::move(entry)).first->second);
+    join_pool(*members.back(), recurs);
   }
 
   void clear() {
@@ -92,15 +98,30 @@ class Cache {
   struct Entry {
     std::vector<Int> words;
     Value value;
+    std::uint64_t hash;
     Int bytes;
+    bool recurs = false;
+    std::size_t slot = 0;  // in its pool
   };
   struct Pool {
-    std::vector<std::uint64_t> hashes;
+    std::vector<Entry*> entries;
     Int bytes = 0;
   };
   struct Miss {
     std::uint32_t mark, time;
   };
+
+  // For the entry that has just been appended to that pool's list.
+  void join_pool(Entry& entry, bool recurs) {
+    entry.recurs = recurs, entry.slot = pools_[recurs].entries.size() - 1;
+    pools_[recurs].bytes += entry.bytes;
+  }
+  void leave_pool(const Entry& entry) {
+    Pool& pool = pools_[entry.recurs];
+    (pool.entries[entry.slot] = pool.entries.back())->slot = entry.slot;
+    pool.entries.pop_back();
+    pool.bytes -= entry.bytes;
+  }
 
   Int budget_;
   std::unordered_map<std::uint64_t, Entry> entries_;

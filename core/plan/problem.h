@@ -42,9 +42,11 @@ struct Types {
   // The last pass, which real floating-point products can have: activation(sum + bias).
   std::optional<DType> bias = std::nullopt;
   Activation activation = Activation::none;
+  bool keeps_input = false;  // of the activation, for its gradient, in an array that lies as C does
 
   DType accumulator() const { return accumulator_of(result); }
-  bool has_last_pass() const { return bias || activation != Activation::none; }
+  int last_pass_operands() const { return bias.has_value() + keeps_input; }
+  bool has_last_pass() const { return bias || keeps_input || activation != Activation::none; }
 };
 
 struct Problem {

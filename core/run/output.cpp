@@ -1,5 +1,6 @@
 #include "run/output.h"
 
+#include <cstring>
 #include <stdexcept>
 
 namespace tilemul {
@@ -25,10 +26,11 @@ void check_last_pass(const Plan& plan) {
   }
 }
 
-Output::Output(const Plan& plan, const Arguments& arguments, const char* bias)
+Output::Output(const Plan& plan, const Arguments& arguments, int first_extra)
     : plan_(plan),
       c_(arguments.out),
-      bias_(bias),
+      bias_(plan.types.bias ? arguments.inputs[first_extra] : nullptr),
+      kept_(plan.types.keeps_input ? arguments.inputs[first_extra + plan.types.bias.has_value()] : nullptr),
       on_c_(epilogue_of(plan, arguments.alpha, arguments.beta)),
       on_nothing_(epilogue_of(plan, arguments.alpha, kZero)),
       on_sums_(epilogue_of(plan, arguments.alpha, kOne)) {
@@ -44,13 +46,24 @@ const Epilogue& Output::open(const OutputBox& at, bool leads) const {
   return on_c_;
 }
 
-void Output::close(const OutputBox& at) const {
-  if (last_pass_) {
-    LastSweep sweep = at.box.last_sweep();
-    sweep.sums = sums(at), sweep.activation = plan_.types.activation;
-    if (bias_) sweep.bias = bias_ + at.position.offset[kBias];
-    last_pass_(sweep);
+void Output::run_last_pass(const OutputBox& at) const {
+  LastSweep sweep = at.box.last_sweep();
+  sweep.sums = sums(at);
+  if (bias_) sweep.bias = bias_ + at.position.offset[kBias];
+  if (kept_) {
+    if (bias_) last_pass_(sweep), sweep.bias = nullptr;
+    char* const kept = kept_ + at.position.offset[C];
+    if (at.buffer) at.box.source(C)->unpack(kept, at.position.corner, at.buffer, kZero);
+    for (const Line* line = sweep.lines; !at.buffer && line != sweep.lines + sweep.line_count; ++line) {
+      std::memcpy(kept + line->sums, sweep.sums + line->sums, sweep.length * plan_.element_bytes());
+    }
   }
+  sweep.activation = plan_.types.activation;
+  last_pass_(sweep);
+}
+
+void Output::close(const OutputBox& at) const {
+  if (last_pass_) run_last_pass(at);
   if (!at.buffer) return;
   at.box.source(C)->unpack(c_ + at.position.offset[C], at.position.corner, at.buffer, on_c_.beta);
 }

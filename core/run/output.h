@@ -15,8 +15,9 @@ struct OutputBox {
 
 class Output {
  public:
-  // `bias` is null unless the plan has one.
-  Output(const Plan& plan, const Arguments& arguments, const char* bias);
+  // The inputs from `first_extra` on are those of the last pass: any bias, and then any array for
+  // the activation's input.
+  Output(const Plan& plan, const Arguments& arguments, int first_extra);
 
   // For a product in which this operand is the number 1.
   void set_unit(int operand) { on_c_.unit = on_nothing_.unit = on_sums_.unit = operand; }
@@ -34,9 +35,12 @@ class Output {
   void close(const OutputBox& at, Int count, Int bytes, Int apart) const;
 
  private:
+  void run_last_pass(const OutputBox& at) const;
+
   const Plan& plan_;
   char* c_;
   const char* bias_;
+  char* kept_;
   void (*last_pass_)(const LastSweep&) = nullptr;
   Epilogue on_c_, on_nothing_, on_sums_;
 };

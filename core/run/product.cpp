@@ -60,7 +60,7 @@ Product::Product(const Plan& plan, int threads, int factors)
       prefetches_(grid_.result.count() * grid_.sum.count() > 1 && prefetching_pays(plan_)),
       views_(views_of(plan_, prefetches_)),
       full_box_(plan_, views_, grid_.extents(plan_, 0)) {
-  input_count = factors + plan_.types.bias.has_value();
+  input_count = factors + plan_.types.last_pass_operands();
   cycles = plan_.cycles;
   flops = plan_.flops();
   table_bytes = sizeof(Product) - sizeof(Box) + full_box_.table_bytes();
@@ -106,7 +106,7 @@ void Product::run(const Arguments& arguments) const {
     if (factors_ == 1) convert(DType::uint8, "\1", type, constant, 1);
   }
   Running run{factors[plan_.swapped_operands], factors[!plan_.swapped_operands], arguments.out, nullptr,
-              {plan_, arguments, plan_.types.bias ? arguments.inputs[factors_] : nullptr}};
+              {plan_, arguments, factors_}};
   if (factors_ == 1) run.output.set_unit(plan_.swapped_operands ? A : B);
 
   const Int boxes = grid_.result.count(), items = boxes * plan_.k_chunks;

@@ -10,7 +10,7 @@ namespace tilemul {
 class Product : public Operation {
  public:
   // `threads` only shapes the boxes; any number may run them. With one factor, B is the number 1.
-  // The inputs are the factors and then the bias, if the plan has one.
+  // The inputs are the factors and then those of the last pass.
   Product(const Plan& plan, int threads, int factors = 2);
 
   void run(const Arguments& arguments) const override;

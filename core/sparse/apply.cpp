@@ -30,7 +30,7 @@ SparseApply::SparseApply(std::shared_ptr<const BlockIndex> index, const SparsePr
       row_axis_(plan_.axes[tagged_axis(plan_, kRowTag)]),
       column_axis_(plan_.axes[tagged_axis(plan_, kColumnTag)]) {
   check_last_pass(plan_);
-  input_count = 2 + gates_.exist + plan_.types.bias.has_value();
+  input_count = 2 + gates_.exist + plan_.types.last_pass_operands();
   cycles = plan_.cycles;
   flops =
       plan_.flops() * static_cast<double>(index_->count() * rows_.per_block * columns_.per_block);
@@ -125,7 +125,7 @@ void SparseApply::run(const Arguments& arguments) const {
                     shared.data() + free_boxes * shared_x_bytes_,
                     shared.data(),
                     gates_.exist ? arguments.inputs[2] : nullptr,
-                    {plan_, arguments, plan_.types.bias ? arguments.inputs[2 + gates_.exist] : nullptr}};
+                    {plan_, arguments, 2 + gates_.exist}};
   if (shared_x_bytes_) pack_shared_x(run, arguments.threads);
 
   // Tasks are equal lengths of the work, counted in blocks, over all boxes of x.

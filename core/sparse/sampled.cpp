@@ -145,7 +145,7 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, W
   for (std::size_t term = 0; term < stage_of_.size(); ++term) {
     const auto& [plan, grid, boxes] = stages_[stage_of_[term]];
     const Axis &row_axis = plan.axes[kRowAxis], &column_axis = plan.axes[kColumnAxis];
-    const Output output(plan, arguments, nullptr);
+    const Output output(plan, arguments, input_count);
     for (Int sum = 0; sum < grid.sum.count(); ++sum, ++step) {
       const Position position = grid.sum.at(sum);
       Int row = first_row;

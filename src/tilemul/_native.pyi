@@ -75,6 +75,7 @@ class Pair:
         conj_b: bool = False,
         bias: Strided | None = None,
         activation: Activation = ...,
+        keeps_input: bool = False,
         unwraps_scalar: bool = True,
     ) -> None: ...
     @property

@@ -1,3 +1,10 @@
 import importlib.util
 
+import pytest
+
 collect_ignore_glob = [] if importlib.util.find_spec("torch") else ["*"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    importlib.import_module("torch").manual_seed(0)

@@ -24,11 +24,6 @@ def draw(*shape, dtype=torch.float64, grad=False):
     return torch.randn(shape, dtype=dtype, requires_grad=grad)
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_importing_tilemul_leaves_torch_alone():
     code = "import sys, tilemul; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

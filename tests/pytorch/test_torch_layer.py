@@ -9,11 +9,6 @@ import tilemul as tm
 import tilemul.torch as tt
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def small(**options):
     return tt.BlockSparseLinear(21, 13, **{"density": 0.5, "block": 4, **options})
 

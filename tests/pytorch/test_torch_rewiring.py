@@ -12,11 +12,6 @@ import tilemul as tm
 import tilemul.torch as tt
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def new_layer(**options):
     return tt.BlockSparseLinear(30, 32, density=0.25, block=4, **options)
 

@@ -15,11 +15,6 @@ from tilemul.torch._ops import _index
 LAYOUT = tm.Layout([[1, 0, 1], [0, 0, 0], [1, 0, 1]], (2, 3), (5, 7))
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def leaves(dtype, *shapes):
     return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
 

@@ -48,7 +48,7 @@ def _limit(memory_limit: Any) -> int | str | None:
 
 
 def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
-    if isinstance(optimize, np.ndarray | np.generic):
+    if isinstance(optimize, (np.ndarray, np.generic)):
         optimize = optimize.tolist()
     if isinstance(optimize, (list, tuple)):
         if len(optimize) == 2 and isinstance(optimize[0], str) and optimize[0] != "einsum_path":

@@ -17,15 +17,21 @@ def plan(
     dtype: DType,
     order: str,
     activation: str | None = None,
+    keeps_input: bool = False,
     unwraps_scalar: bool = True,
 ) -> _calls.Planned:
-    """The operands are a, b and perhaps a bias."""
+    """The operands are a, b and perhaps a bias.
+
+    If it `keeps_input`, the call takes one more, which lies as the result does, and writes the
+    activation's input to it.
+    """
     a, b, *bias = operands
     pair = _native.Pair(
         (form.a, form.b, form.out, form.bias),
         *(a, b, out, dtype, axes_in(order, len(form.out)), form.conj_a),
         bias=bias[0] if bias else None,
         activation=_native.Activation[activation or "none"],
+        keeps_input=keeps_input,
         unwraps_scalar=unwraps_scalar,
     )
     return _calls.planned(pair, tuple(range(len(operands))))

@@ -89,12 +89,11 @@ def linear(
     result: Tensor
     if not is_compiling():
         tensors = (x, weight) if bias is None else (x, weight, bias)
-        result = _enter(None, 1, 0, (describe_linear, activation), *tensors)
+        result = _enter(None, 1, 0, (describe_linear, activation, False), *tensors)
         if result is NEEDS_GRADIENT:
             if activation is None:
                 return record(AFFINE, *tensors)
-            _checks.check_linear(x, weight, bias, activation)
-            return Linear(activation).decomposed(*tensors)
+            return Linear(activation).record_activated(*tensors)
         if result is not None:
             return result
 

@@ -6,20 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilemul._einsum import _path
 from tilemul._einsum._slicing import Slices
 from tilemul._rules import _forms, _subscripts
 from tilemul._rules._subscripts import Equation
-
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": torch.relu,
-    "gelu": nn.functional.gelu,
-    "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
-    "silu": nn.functional.silu,
-}
+from tilemul.torch._ops._activations import ACTIVATIONS
 
 
 class Contraction(NamedTuple):

@@ -149,23 +149,23 @@ def matmul(
     return result
 
 
-def describe_linear(
-    given: Sequence[Any], _: None, x: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Runner:
-    activation = given[1]
+def describe_linear(given: Sequence[Any], _: None, x: Tensor, weight: Tensor, *others: Tensor) -> Runner:
+    """The others are any bias, and then, if it `keeps_input`, the tensor for that."""
+    _, activation, keeps_input = given
+    bias = others[0] if len(others) > keeps_input else None
     form = _checks.check_linear(x, weight, bias, activation)
     if not x.is_floating_point():
         return lambda out, alpha, beta, x, weight, bias=None: _contraction.linear_in_passes(
             einsum, x, weight, bias, None
         )
     operands = tuple(_geometry(tensor) for tensor in (x, weight, bias) if tensor is not None)
-    step = _planning.plan(form, operands, None, operands[0].dtype, "C", activation)
+    step = _planning.plan(form, operands, None, operands[0].dtype, "C", activation, keeps_input)
     return _planning.for_any_size(form, step, stretches_out=False)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     operands = (x, weight) if bias is None else (x, weight, bias)
-    result: Tensor = CACHE.tensors(None, 1, 0, (describe_linear, activation), *operands)
+    result: Tensor = CACHE.tensors(None, 1, 0, (describe_linear, activation, False), *operands)
     return result
 
 

@@ -12,7 +12,8 @@ from tilemul._einsum import _path, _steps
 from tilemul._rules import _forms, _subscripts
 from tilemul.torch._ops import _checks, _contraction, _cpu
 from tilemul.torch._ops._backend import backend_for
-from tilemul.torch._ops._contraction import ACTIVATIONS, Contraction
+from tilemul.torch._ops._activations import ACTIVATIONS
+from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._dense_products import Einsum, Linear, Matmul, call_einsum
 from tilemul.torch._ops._library import define, define_writing
 from tilemul.torch._ops._route import Route
@@ -185,6 +186,7 @@ def _linear_product(
 
 
 def _decomposed_linear(*arguments: Any) -> Tensor | None:
+    """The gradient of an activation needs its input, and a compiler fuses what it can."""
     product, tensors = _linear_product(*arguments)
     if product.activation is None or not _checks.needs_gradient(tensors):
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +12,14 @@ from torch import Tensor
 from tilemul._planning._calls import CACHE
 from tilemul._rules import _forms, _subscripts
 from tilemul.torch._ops import _cpu
-from tilemul.torch._ops._contraction import ACTIVATIONS, Contraction
+from tilemul.torch._ops._activations import Activated, chain
+from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._derivatives import (
     Like,
     Tensors,
     as_gradient,
     compute,
+    record,
     sum_of,
     tangent_of_factors,
 )
@@ -141,19 +142,6 @@ class Matmul(NamedTuple):
         return tangent_of_factors(self, tensors, tangents)
 
 
-def _slope(activation: str, x: Tensor) -> Tensor:
-    if activation == "relu":
-        return (x > 0).to(x.dtype)
-    if activation == "gelu":
-        return (1 + torch.erf(x / math.sqrt(2))) / 2 + x * torch.exp(-x * x / 2) / math.sqrt(
-            math.tau
-        )
-    # The others are x * sigmoid(inner).
-    scale, cubic = (math.sqrt(8 / math.pi), 0.044715) if activation == "gelu_tanh" else (1, 0)
-    gate = torch.sigmoid(scale * x * (1 + cubic * x * x))
-    return gate + gate * (1 - gate) * scale * x * (1 + 3 * cubic * x * x)
-
-
 class Linear(NamedTuple):
     """Its tensors are x, the weight, and the bias if there is one."""
 
@@ -163,16 +151,24 @@ class Linear(NamedTuple):
         return Contraction(_forms.linear_labels(*ranks).subscripts()), 1
 
     def directly(self, *tensors: Tensor) -> Any:
-        return _enter(None, 1, 0, (_cpu.describe_linear, self.activation), *tensors)
+        return _enter(None, 1, 0, (_cpu.describe_linear, self.activation, False), *tensors)
 
     def through_operator(self, *tensors: Tensor) -> Tensor:
         x, weight, bias = (*tensors, None)[:3]
         result: Tensor = _operators.linear.default(x, weight, bias, self.activation)
         return result
 
-    def decomposed(self, *tensors: Tensor) -> Tensor:
-        """The gradient of an activation needs its input, so that is a result of its own."""
-        return ACTIVATIONS[self.activation](compute(AFFINE, *tensors))
+    def record_activated(self, *tensors: Tensor) -> Tensor:
+        """For plain tensors. One pass writes the activation's input and its result."""
+        options, results = (_cpu.describe_linear, self.activation, True), []
+
+        def both(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+            kept = x.new_empty(x.shape[:-1] + weight.shape[:-1])
+            results.append(_enter(None, 1, 0, options, x, weight, *bias, kept))
+            return kept
+
+        result: Tensor = Activated.apply(record(AFFINE, *tensors, by=both), self.activation, results)
+        return result
 
     def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
         return tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None
@@ -180,7 +176,7 @@ class Linear(NamedTuple):
     def gradients(
         self, tensors: Tensors, likes: Sequence[Like], wanted: Sequence[bool], grad: Tensor
     ) -> Tensors:
-        assert self.activation is None, "it is decomposed wherever a gradient is wanted"
+        assert self.activation is None, "an activation has a node of its own"
         gradients = _gradients(self, tensors, likes[:2], wanted[:2], grad)
         if len(likes) > 2:
             gradients.append(grad.sum_to_size(likes[2][0]) if wanted[2] else None)
@@ -191,9 +187,7 @@ class Linear(NamedTuple):
         if tangent is None or self.activation is None:
             return tangent
         inputs = compute(AFFINE, *tensors)
-        return tangent * _slope(
-            self.activation, inputs.to(torch.promote_types(inputs.dtype, torch.float32))
-        )
+        return chain(self.activation, tangent.expand_as(inputs), inputs)
 
 
 AFFINE = Linear(None)

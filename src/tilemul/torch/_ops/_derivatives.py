@@ -41,17 +41,13 @@ class TilemulProduct(torch.autograd.Function):
     """Records one level of derivatives, as the formulas of PyTorch's own operators do."""
 
     @staticmethod
-    def forward(
-        ctx: Any, product: Product, below: Callable[[], Tensor] | None, *tensors: Any
-    ) -> Any:
+    def forward(ctx: Any, product: Product, by: Callable[..., Tensor], *tensors: Any) -> Any:
         ctx.product = product
         ctx.likes = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
         ctx.save_for_backward(*product.needed(tensors, ctx.needs_input_grad[2:]))
-        if below is None:
-            return product.directly(*tensors)
-        ctx.set_materialize_grads(False)  # an absent tangent is a product less to compute
         ctx.save_for_forward(*tensors)
-        result = below()
+        ctx.set_materialize_grads(False)  # an absent tangent is a product less to compute
+        result = by(*tensors)
         ctx.result = result.shape, result.dtype
         return result
 
@@ -63,7 +59,7 @@ class TilemulProduct(torch.autograd.Function):
         return None, None, *ctx.product.gradients(ctx.saved_tensors, ctx.likes, wanted, grad)
 
     @staticmethod
-    def jvp(ctx: Any, _product: None, _below: None, *tangents: Any) -> Any:
+    def jvp(ctx: Any, _product: None, _by: None, *tangents: Any) -> Any:
         # PyTorch turns forward mode off here, which would hide this from an outer `jvp`.
         with _set_fwd_grad_enabled(True):
             primals = [
@@ -78,9 +74,9 @@ class TilemulProduct(torch.autograd.Function):
 _apply = super(torch.autograd.Function, TilemulProduct).apply  # type: ignore[misc]
 
 
-def record(product: Product, *tensors: Any) -> Tensor:
+def record(product: Product, *tensors: Any, by: Callable[..., Tensor] | None = None) -> Tensor:
     """For plain tensors, of which some need a gradient."""
-    result: Tensor = _apply(product, None, *tensors)
+    result: Tensor = _apply(product, by or product.directly, *tensors)
     return result
 
 
@@ -88,7 +84,7 @@ def record_operator(product: Product, redispatch: Callable[[], Tensor], *tensors
     """From an operator's autograd kernel, which `torch.func` calls once for each of its levels."""
     records, has_tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
-    def below() -> Tensor:
+    def below(*_: Any) -> Tensor:
         # A Function turns both modes off, but the levels outside this one need them.
         with torch.set_grad_enabled(records), _set_fwd_grad_enabled(has_tangents):
             return redispatch()

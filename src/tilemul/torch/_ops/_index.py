@@ -119,6 +119,8 @@ def new_index(layout: Layout, device: torch.device | str | None) -> Tensor:
 
 
 def _shared_index(layout: Layout, device: torch.device) -> Tensor:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return new_index(layout, device)
     if id(layout) not in _indices:
         weakref.finalize(layout, _indices.pop, id(layout), None)
     by_device = _indices.setdefault(id(layout), {})
@@ -131,10 +133,11 @@ def _shared_index(layout: Layout, device: torch.device) -> Tensor:
     return by_device[device]
 
 
-def _constant_index(rows: bytes, cols: bytes, device: torch.device) -> Tensor:
+def _constant_index(rows: bytes, cols: bytes, device: torch.device) -> tuple[Tensor]:
+    """In a tuple, since the compiler would give all bare tensors from here one name."""
     places = np.frombuffer(rows + cols, np.int64).reshape(2, -1)
     with torch.inference_mode(False):
-        return torch.tensor(places, device=device)
+        return (torch.tensor(places, device=device),)
 
 
 # As `torch.compiler.assume_constant_result` does, which would import the compiler.
@@ -144,7 +147,7 @@ _constant_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def index_of(layout: Layout, device: torch.device) -> Tensor:
     """The index of a layout, shared by all calls that use it. A compiled graph holds its own."""
     if torch.compiler.is_dynamo_compiling():
-        return _constant_index(layout._rows, layout._cols, device)
+        return _constant_index(layout._rows, layout._cols, device)[0]
     return _shared_index(layout, device)
 
 
