@@ -29,7 +29,8 @@ class ArrayFront final : public Front {
 
   void read_out(PyObject* object, Operand& operand) const override {
     if (!PyArray_Check(object)) {
-      throw nb::type_error((std::string("out must be a NumPy array, not ") + Py_TYPE(object)->tp_name).c_str());
+      throw nb::type_error(
+          (std::string("out must be a NumPy array, not ") + Py_TYPE(object)->tp_name).c_str());
     }
     if (!PyArray_ISWRITEABLE(as_array(object))) throw nb::value_error("out is read-only");
     read_array(object, operand);

@@ -30,7 +30,8 @@ std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
     if (number == 0 || number == 1) return scalar;
     const DType type = format_of(dtype).type;
     const int bits = std::min(8 * size_of(type) - is_signed(type), 63);
-    const bool fits = (number >= 0 || is_signed(type)) && (number < 0 ? ~number : number) >> bits == 0;
+    const bool fits =
+        (number >= 0 || is_signed(type)) && (number < 0 ? ~number : number) >> bits == 0;
     if (!overflow && (fits || !is_integer(type))) return scalar;
   } else if (PyFloat_Check(value) || PyComplex_Check(value)) {
     const Py_complex number = PyComplex_AsCComplex(value);
@@ -106,7 +107,8 @@ Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
   Call program;
   std::vector<Step> steps;
   for (const auto& [call, reads, writes, alpha, beta, after] : tuples) {
-    steps.push_back({call->operation, reads, writes, scalar_of("alpha", alpha, call->result.scalar_dtype),
+    steps.push_back({call->operation, reads, writes,
+                     scalar_of("alpha", alpha, call->result.scalar_dtype),
                      scalar_of("beta", beta, call->result.scalar_dtype), after});
     if (writes == inputs) program.result = call->result;
   }
@@ -115,7 +117,8 @@ Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
 }
 
 void run_program(const Call& program, const nb::list& arrays) {
-  if (arrays.size() != std::size_t(program.operation->input_count) || program.result.dtype.is_valid()) {
+  if (arrays.size() != std::size_t(program.operation->input_count) ||
+      program.result.dtype.is_valid()) {
     throw nb::value_error("these are not the arrays of this program");
   }
   std::vector<char*> data;

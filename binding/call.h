@@ -9,7 +9,8 @@ namespace tilemul {
 struct Call {
   SharedOperation operation;
   Result result;
-  nb::object form = nb::none();  // a Form, if other sizes of its operands need no new look from Python
+  nb::object form =
+      nb::none();  // a Form, if other sizes of its operands need no new look from Python
 };
 
 // What a caller passes. The operands must be like those that the operation was planned for.

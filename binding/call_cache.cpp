@@ -2,12 +2,13 @@
 // tensors. Written on CPython's own interface: 100 ns matter here.
 //
 // The options are a tuple, and options[0](options, out, *operands) applies the rules. It returns a
-// Call, or else a function of (out, alpha, beta, *operands). The cache keeps that for these options,
-// types, shapes and strides, so that a repeated call runs no Python. If the Call has a Form, calls
-// of other sizes run none either.
+// Call, or else a function of (out, alpha, beta, *operands). The cache keeps that for these
+// options, types, shapes and strides, so that a repeated call runs no Python. If the Call has a
+// Form, calls of other sizes run none either.
 #include "base/cache.h"
 #include "overlap.h"
 #include "pair.h"
+#include "plan/boxes.h"
 #include "plan/planner.h"
 #include "plan/rule.h"
 #include "run/product.h"
@@ -53,31 +54,38 @@ Int orders_of(const Operand& operand) {
 class Lookup {
  public:
   Lookup(CallCache& cache, PyObject* options, const Passed& passed)
-      : entries_(*cache.entries), options_(options), options_hash_(PyObject_Hash(options)), passed_(passed) {
+      : Lookup(cache, options, PyObject_Hash(options), passed) {}
+  Lookup(CallCache& cache, PyObject* options, Py_hash_t options_hash, const Passed& passed)
+      : entries_(*cache.entries), options_(options), options_hash_(options_hash), passed_(passed) {
     if (options_hash_ == -1) PyErr_Clear();  // the rules will name the option that is wrong
     if (cache.epoch != current_epoch) cache.epoch = current_epoch, entries_.clear();
   }
 
   nb::object run() {
     sign(exact_, available_threads(), [&](const Operand& operand) {
-      for (int i = 0; i < operand.shape.size(); ++i) exact_.add(operand.shape[i]), exact_.add(operand.strides[i]);
+      for (int i = 0; i < operand.shape.size(); ++i)
+        exact_.add(operand.shape[i]), exact_.add(operand.strides[i]);
     });
     if (const Known known = find(exact_); known.value.is_valid()) return run_known(known);
 
-    age_ = entries_.note_miss(exact_);
+    entries_.expect_miss(exact_);
     Signature of_any_size;
     sign(of_any_size, 0, [&](const Operand& operand) { of_any_size.add(orders_of(operand)); });
     const Known form = find(of_any_size);
     if (form.native) {
+      Problem problem;
       Result result;
       const Form& rules = *static_cast<const Form*>(form.native);
-      if (const auto problem = rules.problem_of(passed_, result)) return plan_and_run(*problem, rules.factors(), result);
+      if (rules.describe(passed_, problem, result))
+        return plan_and_run(problem, rules.factors(), result);
     }
 
     const Known described = describe();
+    age_ = entries_.note_miss(exact_);
     const auto* const call = static_cast<const Call*>(described.native);
     if (call && !form.native && !call->form.is_none()) {
-      keep(of_any_size, {described.options, call->form, &nb::cast<const Form&>(call->form)}, sizeof(Form));
+      keep(of_any_size, {described.options, call->form, &nb::cast<const Form&>(call->form)},
+           sizeof(Form));
     }
     keep(exact_, described, call ? sizeof(Call) + call->operation->table_bytes : kFunctionBytes);
     return run_known(described);
@@ -112,17 +120,23 @@ class Lookup {
   }
 
   void keep(const Signature& signature, Known known, Int bytes) {
-    if (options_hash_ != -1) entries_.insert(signature, std::move(known), bytes, age_ != Cache<Known>::kNever);
+    if (options_hash_ != -1)
+      entries_.insert(signature, std::move(known), bytes, age_ != Cache<Known>::kNever);
   }
 
   nb::object plan_and_run(const Problem& problem, int factors, const Result& result) {
     const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
+    age_ = entries_.note_miss(exact_);
     if (by_rule && !Cache<Known>::recurs_soon(age_)) {
-      return tilemul::run(Product(*by_rule, available_threads(), factors), result, passed_);
+      // Its tables are in no helper's cache yet, so a helper pays only for twice the usual work.
+      const int threads = threads_worth(by_rule->cycles / 2, available_threads());
+      return tilemul::run(Product(*by_rule, threads, factors), result, passed_);
     }
-    const auto product = std::make_shared<Product>(by_rule ? *by_rule : best_plan(problem, isa()), available_threads(), factors);
+    const auto product = std::make_shared<Product>(by_rule ? *by_rule : best_plan(problem, isa()),
+                                                   available_threads(), factors);
     const nb::object call = nb::cast(Call{product, result});
-    keep(exact_, {nb::borrow(options_), call, nb::inst_ptr<Call>(call)}, sizeof(Call) + product->table_bytes);
+    keep(exact_, {nb::borrow(options_), call, nb::inst_ptr<Call>(call)},
+         sizeof(Call) + product->table_bytes);
     return tilemul::run(*product, result, passed_);
   }
 
@@ -131,7 +145,8 @@ class Lookup {
     Buffer<PyObject*, 16> arguments(leading.size() + passed_.count);
     PyObject** end = std::copy(leading.begin(), leading.end(), arguments.data());
     for (std::size_t i = 0; i < passed_.count; ++i) *end++ = passed_.inputs[i].object;
-    return checked(PyObject_Vectorcall(function, arguments.data(), end - arguments.data(), nullptr));
+    return checked(
+        PyObject_Vectorcall(function, arguments.data(), end - arguments.data(), nullptr));
   }
 
   PyObject* out() const { return passed_.out ? passed_.out->object : Py_None; }
@@ -140,7 +155,8 @@ class Lookup {
     if (!PyTuple_Check(options_) || PyTuple_GET_SIZE(options_) == 0) {
       throw nb::type_error("the options must be a tuple that starts with a function");
     }
-    Known known{nb::borrow(options_), call_python(PyTuple_GET_ITEM(options_, 0), {options_, out()})};
+    Known known{nb::borrow(options_),
+                call_python(PyTuple_GET_ITEM(options_, 0), {options_, out()})};
     if (!nb::isinstance<Call>(known.value)) return known;
     const Call* const call = nb::inst_ptr<Call>(known.value);
     if (std::size_t(call->operation->input_count) != passed_.count) {
@@ -174,7 +190,8 @@ nb::object run_safely(CallCache& cache, PyObject* options, const Passed& passed)
   const auto overlaps_out = [&](const Operand& input) {
     return !are_disjoint(*out, input) && passed.front.may_overlap(*out, input);
   };
-  if (!out || !(overlaps_itself(*out) || std::any_of(passed.inputs, passed.inputs + passed.count, overlaps_out))) {
+  if (!out || !(overlaps_itself(*out) ||
+                std::any_of(passed.inputs, passed.inputs + passed.count, overlaps_out))) {
     return Lookup(cache, options, passed).run();
   }
   const nb::object copy = passed.front.copy(out->object);
@@ -190,10 +207,13 @@ nb::object run_safely(CallCache& cache, PyObject* options, const Passed& passed)
 nb::object through(const Front& front, CallCache& cache, PyObject* const* args, std::size_t count) {
   Buffer<Operand, 3> inputs(count);
   Buffer<nb::object, 3> converted(count);
-  for (std::size_t i = 0; i < count; ++i) front.read(args[kLeadingArguments + i], inputs[i], converted[i]);
+  for (std::size_t i = 0; i < count; ++i)
+    front.read(args[kLeadingArguments + i], inputs[i], converted[i]);
   Operand out;
   if (args[0] != Py_None) front.read_out(args[0], out);
-  return run_safely(cache, args[3], {front, inputs.data(), count, args[0] == Py_None ? nullptr : &out, args[1], args[2]});
+  return run_safely(
+      cache, args[3],
+      {front, inputs.data(), count, args[0] == Py_None ? nullptr : &out, args[1], args[2]});
 }
 
 nb::object on_arrays(CallCache& cache, PyObject* const* args, std::size_t count) {
@@ -212,20 +232,22 @@ nb::object on_plain_tensors(CallCache& cache, PyObject* const* args, std::size_t
   const bool has_out = args[0] != Py_None;
   Buffer<Operand, 4> operands(count + 1);
   for (std::size_t i = 0; i < count + has_out; ++i) {
-    if (!read_plain_tensor(i < count ? args[kLeadingArguments + i] : args[0], operands[i])) return nb::none();
+    if (!read_plain_tensor(i < count ? args[kLeadingArguments + i] : args[0], operands[i]))
+      return nb::none();
   }
   if (has_out && overlaps_itself(operands[count])) return nb::none();
-  if (needs_gradient(operands.data(), count + has_out)) return has_out ? nb::none() : nb::borrow(needs_gradient_mark);
+  if (needs_gradient(operands.data(), count + has_out))
+    return has_out ? nb::none() : nb::borrow(needs_gradient_mark);
   const OnTorchThreads borrowed;
   return run_safely(cache, args[3],
-                    {tensor_front(), operands.data(), count, has_out ? &operands[count] : nullptr, args[1], args[2]});
+                    {tensor_front(), operands.data(), count, has_out ? &operands[count] : nullptr,
+                     args[1], args[2]});
 }
 
-template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
-PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+template <class Body>
+PyObject* guarded(Body body) {
   try {
-    if (std::size_t(count) < kLeadingArguments) throw nb::type_error("expected out, alpha, beta, options and operands");
-    return Way(*reinterpret_cast<CallCache*>(self), args, count - kLeadingArguments).release().ptr();
+    return body().release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const nb::builtin_exception& error) {
@@ -240,8 +262,47 @@ PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
 }
 
 template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
+PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  return guarded([&] {
+    if (std::size_t(count) < kLeadingArguments)
+      throw nb::type_error("expected out, alpha, beta, options and operands");
+    return Way(*reinterpret_cast<CallCache*>(self), args, count - kLeadingArguments);
+  });
+}
+
+// Stands in for a Python function, and takes its calls of just two arrays to the cache without it.
+struct Shortcut {
+  nb::object function, cache, options;
+  Py_hash_t options_hash;
+  nb::int_ one{1}, zero{0};
+
+  static PyObject* call(PyObject* object, PyObject* args, PyObject* keywords) {
+    const Shortcut& self = *nb::inst_ptr<Shortcut>(object);
+    const auto is_array = [&](int i) { return PyArray_CheckExact(PyTuple_GET_ITEM(args, i)); };
+    if (keywords || PyTuple_GET_SIZE(args) != 2 || !is_array(0) || !is_array(1)) {
+      return PyObject_Call(self.function.ptr(), args, keywords);
+    }
+    return guarded([&] {
+      Operand inputs[2];
+      nb::object unconverted;
+      for (int i : {0, 1}) array_front().read(PyTuple_GET_ITEM(args, i), inputs[i], unconverted);
+      const Passed passed{array_front(), inputs, 2, nullptr, self.one, self.zero};
+      return Lookup(*reinterpret_cast<CallCache*>(self.cache.ptr()), self.options.ptr(),
+                    self.options_hash, passed)
+          .run();
+    });
+  }
+
+  // As a function does, it becomes a method when it is read from an instance.
+  static PyObject* bind(PyObject* self, PyObject* instance, PyObject*) {
+    return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+  }
+};
+
+template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
 PyMethodDef method(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter<Way>)), METH_FASTCALL, nullptr};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter<Way>)),
+          METH_FASTCALL, nullptr};
 }
 
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
@@ -263,8 +324,10 @@ void destroy(PyObject* self) {
 }  // namespace
 
 void bind_call_cache(nb::module_& module) {
-  static PyMethodDef methods[] = {method<on_arrays>("arrays"), method<on_tensors>("tensors"),
-                                  method<on_plain_tensors>("plain_tensors"), {}};
+  static PyMethodDef methods[] = {method<on_arrays>("arrays"),
+                                  method<on_tensors>("tensors"),
+                                  method<on_plain_tensors>("plain_tensors"),
+                                  {}};
   static PyTypeObject type{};
   Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
   type.tp_name = "tilemul._native.CallCache";
@@ -275,6 +338,21 @@ void bind_call_cache(nb::module_& module) {
   type.tp_methods = methods;
   if (PyType_Ready(&type) < 0) throw nb::python_error();
   module.attr("CallCache") = nb::handle(reinterpret_cast<PyObject*>(&type));
+
+  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Shortcut::call)},
+                                      {Py_tp_descr_get, reinterpret_cast<void*>(Shortcut::bind)},
+                                      {}};
+  nb::class_<Shortcut>(module, "Shortcut", nb::type_slots(slots), nb::dynamic_attr(),
+                       nb::is_weak_referenceable())
+      .def("__init__",
+           [](Shortcut* self, nb::object function, nb::object cache, nb::tuple options) {
+             if (Py_TYPE(cache.ptr()) != &type) throw nb::type_error("expected a CallCache");
+             new (self) Shortcut{function, cache, options, nb::hash(options)};
+           })
+      .def("__repr__", [](const Shortcut& self) { return nb::repr(self.function); })
+      .def("__reduce__",
+           [](const Shortcut& self) -> nb::object { return self.function.attr("__qualname__"); });
+
   needs_gradient_mark = nb::module_::import_("builtins").attr("object")().release().ptr();
   module.attr("NEEDS_GRADIENT") = nb::handle(needs_gradient_mark);
   module.def("forget_calls", [] { ++current_epoch; });

@@ -27,7 +27,9 @@ NB_MODULE(_native, module) {
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);
   module.def("cgroup_cpus", cgroup_cpus, "root"_a);
-  module.def("limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); }, "threads"_a);
+  module.def(
+      "limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); },
+      "threads"_a);
   module.def(
       "overlaps_itself",
       [](nb::handle shape, nb::handle strides, Int item_bytes) {

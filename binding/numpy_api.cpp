@@ -6,7 +6,8 @@ namespace tilemul {
 
 Format format_of(PyArray_Descr* dtype) {
   const bool swapped = !PyArray_ISNBO(dtype->byteorder);
-  if (dtype->type_num >= NPY_USERDEF && std::strcmp(dtype->typeobj->tp_name, "ml_dtypes.bfloat16") == 0) {
+  if (dtype->type_num >= NPY_USERDEF &&
+      std::strcmp(dtype->typeobj->tp_name, "ml_dtypes.bfloat16") == 0) {
     return {DType::bfloat16, swapped};
   }
   for (int i = 0; i < kDTypes && dtype->type_num < NPY_USERDEF; ++i) {

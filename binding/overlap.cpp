@@ -32,7 +32,8 @@ bool are_disjoint(const Operand& a, const Operand& b) {
   Ints strides;
   for (const Operand* operand : {&a, &b}) {
     for (int i = 0; i < operand->shape.size(); ++i) {
-      if (operand->shape[i] > 1 && operand->strides[i]) strides.push_back(std::abs(operand->strides[i]));
+      if (operand->shape[i] > 1 && operand->strides[i])
+        strides.push_back(std::abs(operand->strides[i]));
     }
   }
   strides.sort_by([](Int stride) { return -stride; });

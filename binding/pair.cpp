@@ -46,13 +46,18 @@ void make_pair(Pair* self, const nb::tuple& labels, nb::handle a, nb::handle b, 
     types.format[C] = {types.result};
     pair.contraction.infer_result_shape();
     if (!order.is_none()) pair.order = ints_of(order);
-    pair.order ? pair.contraction.lay_out_result(*pair.order) : lay_out_fastest(pair.contraction, isa());
+    pair.order ? pair.contraction.lay_out_result(*pair.order)
+               : lay_out_fastest(pair.contraction, isa());
   } else {
     types.format[C] = read_geometry(out, arrays[C]);
   }
   pair.problem = pair.contraction.problem();
-  pair.result = {arrays[C].shape, arrays[C].strides, out.is_none() ? nb::borrow(dtype) : nb::object(out.attr("dtype")),
-                 types.format[C].type, nb::borrow(dtype), unwraps_scalar};
+  pair.result = {arrays[C].shape,
+                 arrays[C].strides,
+                 out.is_none() ? nb::borrow(dtype) : nb::object(out.attr("dtype")),
+                 types.format[C].type,
+                 nb::borrow(dtype),
+                 unwraps_scalar};
   new (self) Pair(std::move(pair));
 }
 
@@ -70,7 +75,8 @@ Call plan_pair(const Pair& pair, std::size_t candidate) {
 nb::list problem_axes(nb::handle labels, nb::handle shapes, nb::handle strides) {
   Contraction contraction;
   for (int i : {A, B, C}) {
-    check_rank(contraction.arrays[i] = {ints_of(labels[i]), ints_of(shapes[i]), ints_of(strides[i])});
+    check_rank(
+        contraction.arrays[i] = {ints_of(labels[i]), ints_of(shapes[i]), ints_of(strides[i])});
   }
   const Problem problem = contraction.problem();
   nb::list axes;
@@ -90,51 +96,41 @@ Call Pair::call_of(const Plan& plan) const {
 }
 
 Form::Form(const Pair& pair, nb::handle exact, bool stretches_out, nb::object tuned)
-    : pair_(pair), exact_(ints_of(exact)), stretches_out_(stretches_out), tuned_(std::move(tuned)) {
+    : factors_(pair.factors),
+      labelling_(pair.contraction.labelling(ints_of(exact))),
+      types_(pair.problem.types),
+      order_(pair.order),
+      like_(pair.result),
+      stretches_out_(stretches_out),
+      tuned_(std::move(tuned)) {
   if (!PyFrozenSet_Check(tuned_.ptr())) throw nb::type_error("tuned must be a frozenset");
 }
 
-bool Form::has_exact_sizes(const Contraction& contraction) const {
-  for (Int label : exact_) {
-    Int size = -1;
-    for (const LabelledArray& array : contraction.arrays) {
-      for (int i = 0; i < array.labels.size(); ++i) {
-        if (array.labels[i] != label) continue;
-        if (size >= 0 && array.shape[i] != size) return false;
-        size = array.shape[i];
-      }
-    }
+bool Form::describe(const Passed& passed, Problem& problem, Result& result) const {
+  Geometry arrays[4] = {};
+  for (int i = 0; i < factors_ + types_.bias.has_value(); ++i) {
+    arrays[i < factors_ ? i : kBias] = {passed.inputs[i].shape.begin(),
+                                        passed.inputs[i].strides.begin()};
   }
-  return true;
-}
-
-std::optional<Problem> Form::problem_of(const Passed& passed, Result& result) const {
-  Contraction contraction = pair_.contraction;
-  for (int i = 0; i < pair_.factors + contraction.types.bias.has_value(); ++i) {
-    LabelledArray& array = i < pair_.factors ? contraction.arrays[i] : contraction.bias;
-    array.shape = passed.inputs[i].shape, array.strides = passed.inputs[i].strides;
-  }
-  LabelledArray& c = contraction.arrays[C];
-  contraction.infer_result_shape();
+  labelling_.infer_result_shape(arrays[A].shape, arrays[B].shape, result.shape);
   try {
-    if (passed.out) {
-      if (!stretches_out_ && !(c.shape == passed.out->shape)) return std::nullopt;
-      c.shape = passed.out->shape, c.strides = passed.out->strides;
+    if (!passed.out) {
+      lay_out(result.shape, order_.value(), like_.type, result.strides);
+    } else if (stretches_out_ || result.shape == passed.out->shape) {
+      result.shape = passed.out->shape, result.strides = passed.out->strides;
     } else {
-      contraction.lay_out_result(pair_.order.value());
+      return false;
     }
-    if (!has_exact_sizes(contraction)) return std::nullopt;
-    std::optional<Problem> problem = contraction.problem();
-    if (PySet_GET_SIZE(tuned_.ptr()) && PySet_Contains(tuned_.ptr(), nb::float_(problem->terms()).ptr())) {
-      return std::nullopt;
-    }
-    const Result& like = pair_.result;
-    result.shape = c.shape, result.strides = c.strides, result.dtype = like.dtype, result.type = like.type;
-    result.scalar_dtype = like.scalar_dtype, result.unwraps_scalar = like.unwraps_scalar;
-    return problem;
+    arrays[C] = {result.shape.begin(), result.strides.begin()};
+    problem.types = types_;
+    labelling_.find_axes(arrays, problem);
   } catch (const std::invalid_argument&) {
-    return std::nullopt;
+    return false;
   }
+  result.dtype = like_.dtype, result.type = like_.type;
+  result.scalar_dtype = like_.scalar_dtype, result.unwraps_scalar = like_.unwraps_scalar;
+  return !PySet_GET_SIZE(tuned_.ptr()) ||
+         !PySet_Contains(tuned_.ptr(), nb::float_(problem.terms()).ptr());
 }
 
 void bind_pairs(nb::module_& module) {
@@ -155,9 +151,12 @@ void bind_pairs(nb::module_& module) {
       .def("key", [](const Pair& pair) { return pair.problem.key(); })
       .def("candidates", candidates)
       .def("plan", plan_pair, "candidate"_a)
-      .def("copy", [](const Pair& pair) { return Call{std::make_shared<Copy>(pair.problem), pair.result}; });
+      .def("copy", [](const Pair& pair) {
+        return Call{std::make_shared<Copy>(pair.problem), pair.result};
+      });
   nb::class_<Form>(module, "Form")
-      .def(nb::init<const Pair&, nb::handle, bool, nb::object>(), "pair"_a, "exact"_a, "stretches_out"_a, "tuned"_a);
+      .def(nb::init<const Pair&, nb::handle, bool, nb::object>(), "pair"_a, "exact"_a,
+           "stretches_out"_a, "tuned"_a);
   module.def("problem_axes", problem_axes, "labels"_a, "shapes"_a, "strides"_a);
 }
 

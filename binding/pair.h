@@ -21,18 +21,20 @@ struct Pair {
 class Form {
  public:
   // Of the `exact` labels no size of 1 broadcasts. `stretches_out` lets `out` be larger than the
-  // product where that has size 1. `tuned` is a set of the numbers of terms that may have a verdict.
+  // product where that has size 1. `tuned` is a set of the numbers of terms that may have a
+  // verdict.
   Form(const Pair& pair, nb::handle exact, bool stretches_out, nb::object tuned);
 
-  // Nothing if the rules must look again: to word an error, or to find a stored tuning.
-  std::optional<Problem> problem_of(const Passed& passed, Result& result) const;
-  int factors() const { return pair_.factors; }
+  // False if the rules must look again: to word an error, or to find a stored tuning.
+  bool describe(const Passed& passed, Problem& problem, Result& result) const;
+  int factors() const { return factors_; }
 
  private:
-  bool has_exact_sizes(const Contraction& contraction) const;
-
-  Pair pair_;
-  Ints exact_;
+  int factors_;
+  Labelling labelling_;
+  Types types_;
+  std::optional<Ints> order_;
+  Result like_;
   bool stretches_out_;
   nb::object tuned_;
 };

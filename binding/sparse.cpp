@@ -34,10 +34,13 @@ void make_index(Index* self, nb::handle rows, nb::handle columns, std::pair<Int,
                                    indices_of(rows, count), indices_of(columns, count), count)};
 }
 
+Ints values_shape(const BlockIndex& index) {
+  return {index.count(), index.side(0).block, index.side(1).block};
+}
+
 // `values` is an array, or anything else with its shape, strides and dtype; so are those below.
 Format read_values(const BlockIndex& index, nb::handle values, Int (&strides)[3]) {
-  if (!(ints_of(values.attr("shape")) ==
-        Ints{index.count(), index.side(0).block, index.side(1).block})) {
+  if (!(ints_of(values.attr("shape")) == values_shape(index))) {
     throw nb::value_error("values must have the shape (nblocks, block rows, block columns)");
   }
   std::copy_n(ints_of(values.attr("strides")).begin(), 3, strides);
@@ -57,7 +60,8 @@ Gates read_gates(const BlockIndex& index, nb::handle gate) {
 Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle values, nb::handle x,
                  int axis, nb::handle out, nb::handle dtype, nb::handle gate, nb::handle bias) {
   SparseProblem problem;
-  problem.transposed = transposed, problem.gates = read_gates(*self.index, gate), problem.axis = axis;
+  problem.transposed = transposed, problem.gates = read_gates(*self.index, gate),
+  problem.axis = axis;
   problem.x_shape = ints_of(x.attr("shape"));
   problem.x_strides = ints_of(x.attr("strides"));
   problem.out_strides = ints_of(out.attr("strides"));
@@ -79,7 +83,8 @@ Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, 
                   nb::handle gate) {
   SampledProblem problem;
   problem.format = read_values(*self.index, out, problem.value_strides);
-  problem.result = format_of(dtype).type, problem.gates = read_gates(*self.index, gate), problem.clears_overhang = true;
+  problem.result = format_of(dtype).type, problem.gates = read_gates(*self.index, gate),
+  problem.clears_overhang = true;
   for (std::size_t i = 0; i + 1 < operands.size(); i += 2) {
     SampledTerm& term = problem.terms.emplace_back();
     for (int operand : {A, B}) {
@@ -95,7 +100,8 @@ Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, 
 Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {
   const Ints shape = ints_of(x.attr("shape")), strides = ints_of(x.attr("strides"));
   if (shape.size() != 3) throw nb::value_error("block norms take an array of three axes");
-  return {std::make_shared<BlockNorms>(format_of(x.attr("dtype")), shape.begin(), strides.begin(), block, l2),
+  return {std::make_shared<BlockNorms>(format_of(x.attr("dtype")), shape.begin(), strides.begin(),
+                                       block, l2),
           result_like(out, out.attr("dtype"))};
 }
 
@@ -106,6 +112,12 @@ void bind_sparse(nb::module_& module) {
       .def("__init__", make_index, "rows"_a, "cols"_a, "block"_a, "shape"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
            "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none())
+      .def_prop_ro("shape",
+                   [](const Index& self) {
+                     return tuple_of({self.index->side(0).size, self.index->side(1).size});
+                   })
+      .def_prop_ro("values_shape",
+                   [](const Index& self) { return tuple_of(values_shape(*self.index)); })
       .def_prop_ro("nbytes", [](const Index& self) { return self.index->bytes(); })
       .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gate"_a.none());
   module.def("plan_norms", plan_norms, "x"_a, "block"_a, "l2"_a, "out"_a);

@@ -22,6 +22,7 @@ struct DlExchange {
   void *previous, *allocate, *export_owned, *import_owned;
   int (*view)(void* object, DlTensor* out);
 };
+constexpr std::int32_t kDlCpu = 1;
 constexpr std::uint8_t kDlComplex = 5;
 
 constexpr Int kTensorTypes = Int{1} << 48;  // beyond the numbers of NumPy's types
@@ -48,13 +49,15 @@ class TensorFront final : public Front {
         empty_strided_(torch.attr("empty_strided")),
         cpu_(torch.attr("device")("cpu")),
         keywords_(nb::make_tuple(interned("dtype"), interned("device"))) {
-    for (const char* name : {"_is_torch_function_mode_enabled", "_are_functorch_transforms_active", "_is_tracing"}) {
+    for (const char* name :
+         {"_is_torch_function_mode_enabled", "_are_functorch_transforms_active", "_is_tracing"}) {
       watchers_.push_back(torch.attr("_C").attr(name));
     }
     watchers_.push_back(torch.attr("_C").attr("_autograd").attr("_profiler_enabled"));
     for (int i = 0; i < kDTypes; ++i) dtypes_[i] = torch.attr(name_of(DType(i)));
     if (exchange.is_none()) return;
-    const auto* table = static_cast<DlExchange*>(PyCapsule_GetPointer(exchange.ptr(), "dlpack_exchange_api"));
+    const auto* table =
+        static_cast<DlExchange*>(PyCapsule_GetPointer(exchange.ptr(), "dlpack_exchange_api"));
     if (!table) throw nb::python_error();
     if (table->major == 1) view_ = table->view;
   }
@@ -73,12 +76,15 @@ class TensorFront final : public Front {
   bool read_plain(PyObject* object, Operand& operand) const {
     const nb::handle type(reinterpret_cast<PyObject*>(Py_TYPE(object)));
     if (!type.is(plain_types_[0]) && !type.is(plain_types_[1])) return false;
-    const auto says = [&](const nb::object& name) { return call_method(object, name).ptr() == Py_True; };
+    const auto says = [&](const nb::object& name) {
+      return call_method(object, name).ptr() == Py_True;
+    };
     try {
       bool may_be_complex;
       return look(object, operand, may_be_complex) && has_storage(operand) && !says(is_neg_) &&
              !(may_be_complex && says(is_conj_));
-    } catch (const nb::python_error& error) {  // it is sparse, nested, or a transform's leftover
+    } catch (
+        const nb::python_error& error) {  // it is sparse, nested, meta, or a transform's leftover
       if (!error.matches(PyExc_Exception)) throw;
       return false;
     }
@@ -88,7 +94,9 @@ class TensorFront final : public Front {
     return checked(PyObject_GetAttr(object, requires_grad_.ptr())).ptr() == Py_True;
   }
 
-  void read(PyObject* object, Operand& operand, nb::object&) const override { read_out(object, operand); }
+  void read(PyObject* object, Operand& operand, nb::object&) const override {
+    read_out(object, operand);
+  }
 
   void read_out(PyObject* object, Operand& operand) const override {
     bool may_be_complex;
@@ -96,7 +104,8 @@ class TensorFront final : public Front {
       throw nb::type_error("expected a tensor on the CPU");
     }
     if (has_storage(operand)) return;
-    PyErr_Format(PyExc_ValueError, "a tensor of shape %R has had its storage freed", tuple_of(operand.shape).ptr());
+    PyErr_Format(PyExc_ValueError, "a tensor of shape %R has had its storage freed",
+                 tuple_of(operand.shape).ptr());
     throw nb::python_error();
   }
 
@@ -104,14 +113,18 @@ class TensorFront final : public Front {
     Ints strides = result.strides;
     for (Int& stride : strides) stride >>= __builtin_ctz(size_of(result.type));
     const nb::tuple sizes = tuple_of(result.shape), steps = tuple_of(strides);
-    PyObject* const arguments[] = {sizes.ptr(), steps.ptr(), dtypes_[int(result.type)].ptr(), cpu_.ptr()};
-    nb::object tensor = checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments, 2, keywords_.ptr()));
+    PyObject* const arguments[] = {sizes.ptr(), steps.ptr(), dtypes_[int(result.type)].ptr(),
+                                   cpu_.ptr()};
+    nb::object tensor =
+        checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments, 2, keywords_.ptr()));
     data = address_of(tensor.ptr());
     return tensor;
   }
 
   nb::object copy(PyObject* object) const override { return nb::handle(object).attr("clone")(); }
-  void assign(PyObject* to, PyObject* from) const override { nb::handle(to).attr("copy_")(nb::handle(from)); }
+  void assign(PyObject* to, PyObject* from) const override {
+    nb::handle(to).attr("copy_")(nb::handle(from));
+  }
 
   const OpenMpParallel team;
   const nb::object get_num_threads, is_grad_enabled;
@@ -125,31 +138,37 @@ class TensorFront final : public Front {
   bool look(PyObject* object, Operand& operand, bool& may_be_complex) const {
     operand.object = object;
     const nb::handle tensor(object);
-    if (tensor.attr(is_cpu_).ptr() != Py_True) return false;
     if (view_) {
       DlTensor view;
       if (view_(object, &view) != 0) throw nb::python_error();
+      if (view.device_type != kDlCpu) return false;
       operand.data = static_cast<char*>(view.data) + view.byte_offset;
       operand.type = kTensorTypes + (view.lanes << 16 | view.code << 8 | view.bits);
       operand.item_bytes = view.bits * view.lanes / 8;
       operand.shape.resize(view.rank), operand.strides.resize(view.rank);
-      for (int i = 0; i < view.rank; ++i) operand.shape[i] = view.shape[i], operand.strides[i] = view.strides[i];
+      for (int i = 0; i < view.rank; ++i)
+        operand.shape[i] = view.shape[i], operand.strides[i] = view.strides[i];
       may_be_complex = view.code == kDlComplex;
     } else {  // older versions lack the C interface
+      if (tensor.attr("is_cpu").ptr() != Py_True) return false;
       const nb::object dtype = tensor.attr("dtype");
       operand.data = address_of(object);
       operand.type = kTensorTypes + reinterpret_cast<Int>(dtype.ptr());
       operand.item_bytes = nb::cast<Int>(dtype.attr("itemsize"));
-      operand.shape = ints_of(tensor.attr("shape")), operand.strides = ints_of(tensor.attr("stride")());
+      operand.shape = ints_of(tensor.attr("shape")),
+      operand.strides = ints_of(tensor.attr("stride")());
       may_be_complex = true;
     }
     for (Int& stride : operand.strides) stride *= operand.item_bytes;
     return true;
   }
 
-  // Sharded training frees a tensor's storage, and leaves its shape and its offset.
+  // Sharded training frees a tensor's storage, and leaves its offset for an address.
   bool has_storage(const Operand& operand) const {
-    if (operand.shape.contains(0)) return true;
+    constexpr std::uint64_t kBeyondAnyOffset = std::uint64_t{1} << 44;
+    if (reinterpret_cast<std::uint64_t>(operand.data) > kBeyondAnyOffset ||
+        operand.shape.contains(0))
+      return true;
     const nb::object storage = call_method(operand.object, untyped_storage_);
     return operand.data && PyLong_AsLongLong(call_method(storage.ptr(), nbytes_).ptr()) > 0;
   }
@@ -158,7 +177,7 @@ class TensorFront final : public Front {
   std::vector<nb::object> watchers_;
   nb::object dtypes_[kDTypes];
   int (*view_)(void*, DlTensor*) = nullptr;
-  const nb::object is_cpu_ = interned("is_cpu"), is_neg_ = interned("is_neg"), is_conj_ = interned("is_conj"),
+  const nb::object is_neg_ = interned("is_neg"), is_conj_ = interned("is_conj"),
                    requires_grad_ = interned("requires_grad"), data_ptr_ = interned("data_ptr"),
                    untyped_storage_ = interned("untyped_storage"), nbytes_ = interned("nbytes"),
                    current_level_ = interned("_current_level");
@@ -175,15 +194,20 @@ const TensorFront& front() {
 
 const Front& tensor_front() { return front(); }
 bool is_watched() { return front().is_watched(); }
-bool read_plain_tensor(PyObject* object, Operand& operand) { return front().read_plain(object, operand); }
+bool read_plain_tensor(PyObject* object, Operand& operand) {
+  return front().read_plain(object, operand);
+}
 
 bool needs_gradient(const Operand* operands, std::size_t count) {
-  const auto requires_grad = [](const Operand& operand) { return front().requires_grad(operand.object); };
+  const auto requires_grad = [](const Operand& operand) {
+    return front().requires_grad(operand.object);
+  };
   return is_true(front().is_grad_enabled) && std::any_of(operands, operands + count, requires_grad);
 }
 
 OnTorchThreads::OnTorchThreads() {
-  const long threads = PyLong_AsLong(checked(PyObject_CallNoArgs(front().get_num_threads.ptr())).ptr());
+  const long threads =
+      PyLong_AsLong(checked(PyObject_CallNoArgs(front().get_num_threads.ptr())).ptr());
   outer_limit_ = borrow_openmp(front().team, static_cast<int>(threads));
 }
 

@@ -12,7 +12,8 @@ const Front& tensor_front();
 // Whether a tracer, a mode, a transform or a profiler must see an operator in place of a bare call.
 bool is_watched();
 
-// Reads a tensor that needs nothing of PyTorch's dispatcher but perhaps autograd. Else returns false.
+// Reads a tensor that needs nothing of PyTorch's dispatcher but perhaps autograd. Else returns
+// false.
 bool read_plain_tensor(PyObject* object, Operand& operand);
 bool needs_gradient(const Operand* operands, std::size_t count);
 

@@ -45,19 +45,24 @@ class Cache {
     return &entry.value;
   }
 
+  // Fetches what `note_miss` will look at, while the plan is made.
+  void expect_miss(const Signature& signature) const {
+    __builtin_prefetch(misses_.data() + miss_slot(signature));
+  }
+
   // Notes a miss. Returns how many misses ago the same signature missed, or kNever.
   static constexpr Int kNever = INT64_MAX;
   Int note_miss(const Signature& signature) {
     if (misses_.empty()) misses_.resize(budget_ / kBudgetPerMiss + 1);
     const auto mark = static_cast<std::uint32_t>(signature.hash() ^ signature.hash() >> 24) | 1;
-    Miss& miss = misses_[(signature.hash() >> 32) * misses_.size() >> 32];
+    Miss& miss = misses_[miss_slot(signature)];
     const Int age = miss.mark == mark ? Int{clock_ - miss.time} : kNever;
     miss = {mark, clock_++};
     return age;
   }
 
   // A plan that is made in less time than storing it takes is only kept if it recurs this soon.
-  static bool recurs_soon(Int age) { return age < 1024; }
+  static bool recurs_soon(Int age) { return age < 256; }
 
   // A value that has not recurred yet competes only with its like, for a small part of the budget.
   void insert(const Signature& signature, Value value, Int bytes, bool recurs) {
@@ -66,14 +71,16 @@ class Cache {
       evicted.push_back(std::move(entry));
       leave_pool(entry), entries_.erase(evicted.back().hash);
     };
-    if (const auto found = entries_.find(signature.hash()); found != entries_.end()) evict(found->second);
+    if (const auto found = entries_.find(signature.hash()); found != entries_.end())
+      evict(found->second);
 
     // However large one value is, it must not push all the others out.
     const Int part = budget_ / kParts;
     bytes = std::min(bytes + kEntryBytes + 8 * (signature.end() - signature.begin()), part / 2);
     for (bool of_recurring : {false, true}) {
       Pool& pool = pools_[of_recurring];
-      const Int room = (of_recurring ? budget_ - part : part) - (of_recurring == recurs ? bytes : 0);
+      const Int room =
+          (of_recurring ? budget_ - part : part) - (of_recurring == recurs ? bytes : 0);
       while (pool.bytes > room) {
         random_ = random_ * 6364136223846793005u + 1442695040888963407u;
         evict(*pool.entries[(random_ >> 32) * pool.entries.size() >> 32]);
@@ -110,6 +117,10 @@ class Cache {
   struct Miss {
     std::uint32_t mark, time;
   };
+
+  std::size_t miss_slot(const Signature& signature) const {
+    return (signature.hash() >> 32) * misses_.size() >> 32;
+  }
 
   // For the entry that has just been appended to that pool's list.
   void join_pool(Entry& entry, bool recurs) {

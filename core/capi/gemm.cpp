@@ -66,7 +66,8 @@ template <class Use>
 void with_plan(const Gemm& gemm, Use use) {
   static thread_local Plans plans;
   const Signature signature = gemm.signature();
-  if (const tilemul_plan* known = plans_are_gone ? nullptr : plans.find(signature)) return use(*known);
+  if (const tilemul_plan* known = plans_are_gone ? nullptr : plans.find(signature))
+    return use(*known);
 
   const Contraction contraction = contraction_of(gemm);
   const Problem problem = contraction.problem();

@@ -134,8 +134,7 @@ tilemul_status tilemul_plan_offsets(int64_t count, int64_t m, int64_t n, int64_t
     std::vector<Int> offsets[3][4];
     for (int operand : {A, B, C}) {
       const auto& [batch, row, column] = kRolesOf[operand];
-      result.is_empty[operand] =
-          count == 0 || extents[row] == 0 || extents[column] == 0;
+      result.is_empty[operand] = count == 0 || extents[row] == 0 || extents[column] == 0;
       if (result.is_empty[operand]) continue;
       const Int element = size_of(types.format[operand].type);
       const tilemul_offsets& from = *given[operand];

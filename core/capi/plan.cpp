@@ -14,8 +14,9 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
   for (int operand : {A, B, C}) {
     if (!is_empty[operand])
       required(static_cast<const char*>(given[operand]), kOperandNames[operand]);
-    data[operand] =
-        is_empty[operand] ? &nothing : static_cast<char*>(const_cast<void*>(given[operand])) + origin[operand];
+    data[operand] = is_empty[operand]
+                        ? &nothing
+                        : static_cast<char*>(const_cast<void*>(given[operand])) + origin[operand];
   }
   const Arguments arguments{data,
                             data[C],
@@ -32,7 +33,8 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
 
 tilemul_plan tilemul::plan_of(const Contraction& contraction, const Plan& plan) {
   const auto& [a, b, c] = contraction.arrays;
-  return {std::make_shared<Product>(plan, available_threads()), contraction.types.result,
+  return {std::make_shared<Product>(plan, available_threads()),
+          contraction.types.result,
           {is_empty(a), is_empty(b), is_empty(c)}};
 }
 

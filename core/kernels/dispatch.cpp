@@ -73,7 +73,8 @@ const Isa& isa() {
 }
 
 const Family& family_for(const Isa& target, DType accumulator, DType a, DType b) {
-  for (const Family* family = target.families; family != target.families + target.family_count; ++family) {
+  for (const Family* family = target.families; family != target.families + target.family_count;
+       ++family) {
     const bool holds_both = family->packed == accumulator || (family->packed == a && a == b);
     if (family->accumulator == accumulator && holds_both && runs(family->needs)) return *family;
   }

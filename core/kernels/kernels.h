@@ -115,7 +115,8 @@ struct LastSweep {
 };
 
 // A family's kernels for operands that are stored as one type. If that is not the packed type, the
-// tiles read it in their streamed operand (B of `outer`, A of `dot`), and the packed type in the other.
+// tiles read it in their streamed operand (B of `outer`, A of `dot`), and the packed type in the
+// other.
 struct StoredKernels {
   DType type;
   TileTable tiles[kKernels];

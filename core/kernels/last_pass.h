@@ -82,14 +82,16 @@ struct LastPass {
     for (const Line* line = s.lines; line != s.lines + s.line_count; ++line) {
       char* sums = s.sums + line->sums;
       const char* const bias = s.bias ? s.bias + line->bias : nullptr;
-      const V fixed = splat<V>(bias && !moves ? ((V)StoredBias::read_some(bias, 1))[0] : Real(-0.0));
+      const V fixed =
+          splat<V>(bias && !moves ? ((V)StoredBias::read_some(bias, 1))[0] : Real(-0.0));
       Int i = 0;
       for (; i + Full::kLanes <= length; i += Full::kLanes, sums += kVectorBytes) {
         const V added = moves ? (V)StoredBias::read(bias + i * StoredBias::kBytes) : fixed;
         store(sums, activate<Kind>(load<V>(sums) + added));
       }
       if (const Int rest = length - i) {
-        const V added = moves ? (V)StoredBias::read_some(bias + i * StoredBias::kBytes, rest) : fixed;
+        const V added =
+            moves ? (V)StoredBias::read_some(bias + i * StoredBias::kBytes, rest) : fixed;
         const V values = activate<Kind>((V)Full::read_some(sums, rest) + added);
         store_partial(sums, (F32)values, rest * Math::kBytes);
       }

@@ -25,7 +25,8 @@ struct Norms {
   }
 
   // The merged magnitudes, or squares, of `steps` vectors of `lanes` numbers; the last has `rest`.
-  static TILEMUL_INLINE V fold(const char* x, Int steps, Int step, Int lanes, Int rest, bool l2, V unit) {
+  static TILEMUL_INLINE V fold(const char* x, Int steps, Int step, Int lanes, Int rest, bool l2,
+                               V unit) {
     V norm{};
     for (Int i = 0; i < steps; ++i, x += step) {
       const Int count = i + 1 < steps ? lanes : rest;
@@ -83,7 +84,8 @@ struct Norms {
     for (Int run = 0; run < s.count; ++run) {
       const V result = norms(1, s.l2, [&](bool l2, V unit) {
         const char* const x = s.x + run * s.count_step;
-        return merge_lanes(fold(x, steps, kLanes * Stored::kBytes, kLanes, rest, l2, splat<V>(unit[0])), l2);
+        return merge_lanes(
+            fold(x, steps, kLanes * Stored::kBytes, kLanes, rest, l2, splat<V>(unit[0])), l2);
       });
       store(s.out + run * sizeof(Real), result[0]);
     }

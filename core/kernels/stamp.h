@@ -79,8 +79,8 @@ constexpr StoredKernels stored_as(DType type) {
 template <class Math, int Count>
 constexpr Family family_of(const StoredKernels (&stored)[Count], Features needs = 0) {
   const DType packed = stored[0].type;
-  Family family{needs,  accumulator_of(packed), packed, Math::kBytes / size_of(packed),
-                stored, Count, add<typename Math::V>, nullptr};
+  Family family{needs, accumulator_of(packed), packed, Math::kBytes / size_of(packed), stored,
+                Count, add<typename Math::V>,  nullptr};
   if constexpr (std::is_floating_point_v<typename Math::Real>) family.scale = scale<Math>;
   return family;
 }

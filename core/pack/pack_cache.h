@@ -34,7 +34,8 @@ class PackCache {
   char* slot(char* scratch, Int id) const { return scratch + boxes_ + slot_of(id) * box_bytes_; }
 
   // The box as the kernel reads it: `origin` itself if the operand is not packed.
-  char* get(char* scratch, Int id, const Source* source, char* origin, const Int* corner = nullptr) const {
+  char* get(char* scratch, Int id, const Source* source, char* origin,
+            const Int* corner = nullptr) const {
     if (!slots_) return origin;
     char* const packed = slot(scratch, id);
     Int& tag = reinterpret_cast<Int*>(scratch + tags_)[slot_of(id)];

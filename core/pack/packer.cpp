@@ -60,14 +60,16 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
   // Calls visit with the function from an index along an axis to its offset in the operand.
   const auto along = [&](int i, auto visit) {
     if (const Int* table = corner ? plan.table_of(plan.axes[i], operand) : nullptr) {
-      return visit([at = table + corner[i], first = table[corner[i]]](Int j) { return at[j] - first; });
+      return visit(
+          [at = table + corner[i], first = table[corner[i]]](Int j) { return at[j] - first; });
     }
     visit([stride = plan.axes[i].stride[operand]](Int j) { return j * stride; });
   };
 
   for (int i : view.lanes) {
     const Axis& axis = plan.axes[i];
-    contiguous_ &= extents[i] == 1 || (axis.stride[operand] == lane_count_ * element && !axis.table[operand]);
+    contiguous_ &=
+        extents[i] == 1 || (axis.stride[operand] == lane_count_ * element && !axis.table[operand]);
     lane_count_ *= extents[i];
   }
   if (!contiguous_ || vectors.back().operand + width_ > lane_count_) {
@@ -116,7 +118,9 @@ void Packer::sort_vectors(const Vectors& vectors) {
     const bool whole = is_whole(vector.operand);
     Vectors& list = whole ? whole_ : scattered_;
     list.reserve(vectors.size());
-    const Int offset = !whole ? vector.operand : contiguous_ ? vector.operand * element : lanes_[vector.operand];
+    const Int offset = !whole        ? vector.operand
+                       : contiguous_ ? vector.operand * element
+                                     : lanes_[vector.operand];
     list.push_back({offset, vector.packed});
   }
 }
@@ -164,7 +168,8 @@ void Packer::pack_converting(const char* operand, char* packed) const {
   const auto convert_lanes = [&](const char* from, Int first, Int count, char* to) {
     const bool as_it_lies = contiguous_ && !format_.byte_swapped;
     if (!as_it_lies) gather(from, first, count, raw);
-    convert(format_.type, as_it_lies ? from + first * size_of(format_.type) : raw, packed_type_, to, count);
+    convert(format_.type, as_it_lies ? from + first * size_of(format_.type) : raw, packed_type_, to,
+            count);
   };
   for (const Place& place : places_) {
     const char* const from = operand + place.operand;

@@ -312,8 +312,7 @@ void share_boxes(Plan& plan, int threads) {
     Axis& axis = plan.axes[best];
     const Int before = axis.box, count = ceil_div(axis.extent, before);
     for (Int more = 1; axis.box >= before && more <= count; ++more) cut(plan, best, count + more);
-    if (axis.box >= before ||
-        (best == 0 && plan.lane_axes > 0 && axis.box < plan.vector_lanes())) {
+    if (axis.box >= before || (best == 0 && plan.lane_axes > 0 && axis.box < plan.vector_lanes())) {
       axis.box = before;
       spent[best] = true;
     }

@@ -28,7 +28,8 @@ void share_boxes(Plan& plan, int threads);
 // The number of threads that work of this many cycles keeps busy.
 int threads_worth(double cycles, int threads);
 
-// Gives one axis about this extent in a box. On a false, nothing changed or the box is too large to use.
+// Gives one axis about this extent in a box. On a false, nothing changed or the box is too large to
+// use.
 bool resize_axis(Plan& plan, int index, Int box);
 
 }  // namespace tilemul

@@ -12,101 +12,111 @@ constexpr Int kMaxTerms = Int{1} << 62;
   throw std::invalid_argument("axis " + std::to_string(axis) + " of " + names[operand] + " " + why);
 }
 
-struct Labelled {
-  Int label;
-  Int extent_in[3];  // -1 where the operand lacks the label
-  Axis axis;
-};
-
 }  // namespace
 
-Problem Contraction::problem() const {
-  ShortList<Labelled, 16> found;
-  const auto find = [&](Int label) {
-    return std::find_if(found.begin(), found.end(), [&](auto& x) { return x.label == label; });
-  };
-  for (int operand : {A, B, C}) {
-    const LabelledArray& array = arrays[operand];
-    for (int i = 0; i < array.labels.size(); ++i) {
-      const Int label = array.labels[i], extent = array.shape[i];
-      Labelled* entry = find(label);
-      if (entry == found.end()) {
-        found.push_back({label, {-1, -1, -1}, {1, {0, 0, 0, 0}, 1, Role::k, 0}});
-        entry = &found.back();
-      }
-      Axis& axis = entry->axis;
-      const Int before = entry->extent_in[operand];
+Labelling::Labelling(const Ints& a, const Ints& b, const Ints& c, const Ints& bias,
+                     const Ints& exact) {
+  const Ints* const arrays[4] = {&a, &b, &c, &bias};
+  Ints known;
+  for (int operand : {A, B, C, kBias}) {
+    for (int i = 0; i < arrays[operand]->size(); ++i) {
+      const Int label = (*arrays[operand])[i];
+      const auto number =
+          static_cast<std::uint8_t>(std::find(known.begin(), known.end(), label) - known.begin());
+      if (operand == C && numbers_[C].contains(number)) refuse(C, i, "repeats a label");
+      if (operand == kBias && !c.contains(label)) refuse(kBias, i, "is none of the output's");
+      if (number == known.size())
+        known.push_back(label), is_exact_.push_back(exact.contains(label));
+      numbers_[operand].push_back(number);
+    }
+  }
+}
+
+void Labelling::infer_result_shape(const Int* a, const Int* b, Ints& shape) const {
+  Int extents[3 * kMaxAxes];
+  for (int number : numbers_[C]) extents[number] = 1;
+  for (int operand : {A, B}) {
+    const Int* const sizes = operand == A ? a : b;
+    for (int i = 0; i < numbers_[operand].size(); ++i) {
+      if (sizes[i] != 1) extents[numbers_[operand][i]] = sizes[i];
+    }
+  }
+  shape.resize(numbers_[C].size());
+  for (int i = 0; i < shape.size(); ++i) shape[i] = extents[numbers_[C][i]];
+}
+
+void Labelling::find_axes(const Geometry (&arrays)[4], Problem& problem) const {
+  struct Sighting {
+    int operand;
+    Int extent;
+  } last[3 * kMaxAxes];
+  Axes& axes = problem.axes;  // by the label's number, at first
+  axes.resize(is_exact_.size());
+  for (int number = 0; number < axes.size(); ++number) {
+    axes[number] = {1, {0, 0, 0, 0}, 1, Role::k, 0}, last[number].operand = -1;
+  }
+  for (int operand : {A, B, C, kBias}) {
+    for (int i = 0; i < numbers_[operand].size(); ++i) {
+      const int number = numbers_[operand][i];
+      const Int extent = arrays[operand].shape[i];
+      Axis& axis = axes[number];
+      Sighting& before = last[number];
       if (extent < 0) refuse(operand, i, "has a negative size");
-      if (operand == C && before >= 0) refuse(operand, i, "repeats a label");
-      const bool broadcasts = axis.extent == 1 || (extent == 1 && operand != C);
-      if (before >= 0 ? extent != before : extent != axis.extent && !broadcasts) {
+      const bool must_equal =
+          before.operand == operand || (before.operand >= 0 && is_exact_[number]);
+      const bool broadcasts =
+          (axis.extent == 1 && operand != kBias) || (extent == 1 && operand != C);
+      if (must_equal ? extent != before.extent : extent != axis.extent && !broadcasts) {
         refuse(operand, i,
                "has size " + std::to_string(extent) + ", but its label has size " +
-                   std::to_string(before >= 0 ? before : axis.extent));
+                   std::to_string(must_equal ? before.extent : axis.extent));
       }
-      entry->extent_in[operand] = extent;
+      before = {operand, extent};
       if (operand == C) axis.role = Role::batch;
       if (extent == 1) continue;
       axis.extent = extent;
-      axis.stride[operand] += array.strides[i];
+      axis.stride[operand] += arrays[operand].strides[i];
     }
   }
 
-  for (int i = 0; i < bias.labels.size(); ++i) {
-    if (bias.shape[i] == 1) continue;
-    Labelled* const entry = find(bias.labels[i]);
-    if (entry == found.end() || entry->extent_in[C] != bias.shape[i]) {
-      refuse(kBias, i, "does not match the output");
-    }
-    entry->axis.stride[kBias] += bias.strides[i];
-  }
-
-  Problem problem;
-  problem.types = types;
-  for (const Labelled& entry : found) {
-    if (entry.axis.extent != 0) continue;
-    (entry.axis.role == Role::k ? problem.no_terms : problem.no_output) = true;
+  for (const Axis& axis : axes) {
+    if (axis.extent == 0) (axis.role == Role::k ? problem.no_terms : problem.no_output) = true;
   }
   Int terms = 1;
-  for (Labelled* entry = found.begin(); entry != found.end() && !problem.no_output; ++entry) {
-    Axis& axis = entry->axis;
+  int count = 0;
+  for (int number = 0; number < axes.size() && !problem.no_output; ++number) {
+    Axis& axis = axes[number];
     if (axis.extent <= 1 || (problem.no_terms && axis.role == Role::k)) continue;
     if (problem.no_terms) axis.stride[A] = axis.stride[B] = 0;
     if (__builtin_mul_overflow(terms, axis.extent, &terms) || terms >= kMaxTerms) {
       throw std::invalid_argument("the product is too large: it has 2**62 terms or more");
     }
-    problem.axes.push_back(axis);
+    if (count++ != number) axes[count - 1] = axis;
   }
-  normalise(problem.axes);
-  return problem;
+  axes.truncate(count);
+  normalise(axes);
 }
 
-void Contraction::infer_result_shape() {
-  LabelledArray& result = arrays[C];
-  result.shape = {};
-  for (Int label : result.labels) {
-    Int extent = 1;
-    for (int operand : {A, B}) {
-      const LabelledArray& array = arrays[operand];
-      for (int i = 0; i < array.labels.size(); ++i) {
-        if (array.labels[i] == label && array.shape[i] != 1) extent = array.shape[i];
-      }
-    }
-    result.shape.push_back(extent);
-  }
-}
-
-void Contraction::lay_out_result(const Ints& order) {
-  LabelledArray& result = arrays[C];
-  result.strides = result.shape;
-  Int bytes = size_of(types.format[C].type);
+void lay_out(const Ints& shape, const Ints& order, DType type, Ints& strides) {
+  strides.resize(shape.size());
+  Int bytes = size_of(type);
   for (int i = order.size() - 1; i >= 0; --i) {
-    const int axis = static_cast<int>(order[i]);
-    result.strides[axis] = bytes;
-    if (__builtin_mul_overflow(bytes, std::max<Int>(result.shape[axis], 1), &bytes)) {
+    strides[order[i]] = bytes;
+    if (__builtin_mul_overflow(bytes, std::max<Int>(shape[order[i]], 1), &bytes)) {
       throw std::invalid_argument("the result is too large to address");
     }
   }
+}
+
+Problem Contraction::problem() const {
+  const auto geometry = [](const LabelledArray& array) {
+    return Geometry{array.shape.begin(), array.strides.begin()};
+  };
+  Problem problem;
+  problem.types = types;
+  labelling().find_axes(
+      {geometry(arrays[A]), geometry(arrays[B]), geometry(arrays[C]), geometry(bias)}, problem);
+  return problem;
 }
 
 }  // namespace tilemul

@@ -50,10 +50,15 @@ struct Plan : Problem {
   // With the outer kernel, and boxes as the axes have them.
   Plan(const Problem& problem, const Isa& isa);
 
-  // Whether the operand's elements are as the tiles take them, or of a narrower type that has kernels.
-  bool is_plain(int operand) const { return stored[operand] && stored[operand]->type == packed_type(operand); }
+  // Whether the operand's elements are as the tiles take them, or of a narrower type that has
+  // kernels.
+  bool is_plain(int operand) const {
+    return stored[operand] && stored[operand]->type == packed_type(operand);
+  }
   bool is_widened(int operand) const { return stored[operand] && !is_plain(operand); }
-  DType packed_type(int operand) const { return operand == C ? family->accumulator : family->packed; }
+  DType packed_type(int operand) const {
+    return operand == C ? family->accumulator : family->packed;
+  }
   Int element_bytes() const { return size_of(types.accumulator()); }
   Int vector_lanes() const { return target->vector_bytes / element_bytes(); }
   Role lane_role() const {

@@ -69,7 +69,8 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
 }
 
-// Doubles or halves the box along one axis at a time, for as long as that pays and the budget of trials lasts.
+// Doubles or halves the box along one axis at a time, for as long as that pays and the budget of
+// trials lasts.
 Plan refined(Plan best, Int trials) {
   const auto attempt = [&](int axis, Int box, int other_axis, Int other_box) {
     Plan trial = best;

@@ -1,9 +1,12 @@
 #include "plan/rule.h"
 
+#include <climits>
+#include <cstdlib>
 #include <utility>
 
 #include "plan/boxes.h"
 #include "plan/choices.h"
+#include "plan/cost/kernel_cost.h"
 
 namespace tilemul {
 namespace {
@@ -15,6 +18,9 @@ constexpr Int kMostDepth = 256;
 constexpr Int kMostRereadBytes = 96 << 10;
 // Idle lanes may waste this many steps: comparing the other kernels would take longer.
 constexpr Int kNegligibleSteps = 256;
+
+// What the caches add to the kernels' cycles. Those only decide how many threads take part.
+constexpr double kCacheStalls = 1.15;
 
 // A matrix product or a stack of them, of a type that the kernels read as it is, within the cache.
 bool is_small(const Plan& plan) {
@@ -46,6 +52,45 @@ bool takes_lanes_as_they_lie(Plan& plan) {
   return true;
 }
 
+// The widest tile is not always best: take the one that loads least for each step of the sum.
+void tile_one_box(Plan& plan) {
+  for (Axis& axis : plan.axes) axis.box = axis.extent;
+  const BoxShape box = plan.box();
+  const auto rows = static_cast<unsigned>(box.rows),
+             lanes = static_cast<unsigned>(plan.vector_lanes());
+  const unsigned vectors = (static_cast<unsigned>(box.lanes) + lanes - 1) / lanes;
+  const TileTable& table = plan.tiles();
+  unsigned least = UINT_MAX;
+  for (unsigned width = 1; width <= std::min<unsigned>(kMaxTileColumns, vectors); ++width) {
+    unsigned height = std::min<unsigned>(kMaxTileRows, rows);
+    while (height > 0 && !table.by_shape[height - 1][width]) --height;
+    if (height == 0) break;
+    // B comes from further away than A, so its loads count double.
+    const unsigned loads =
+        2 * vectors * ((rows + height - 1) / height) + rows * ((vectors + width - 1) / width);
+    if (loads < least) least = loads, plan.tile_rows = int(height), plan.tile_columns = int(width);
+  }
+  plan.cycles = kernel_cycles(plan, box, box.depth, plan.tile_rows, plan.tile_columns);
+}
+
+// A copy pays where many tiles read what L1 would not keep for them. Rows that lie a multiple of
+// 512 bytes apart crowd into a few of its sets.
+void pack_what_pays(Plan& plan) {
+  constexpr Int kKeptBytes = 24 << 10, kCrowdingStride = 512, kManyRows = 32, kManyPanels = 4;
+  const int step = plan.step_axis();
+  if (step < 0) return;
+  const Axis& k = plan.axes[step];
+  const BoxShape box = plan.box();
+  const auto outgrows_l1 = [&](int operand, Int bytes_per_step) {
+    const bool crowds = k.stride[operand] % kCrowdingStride == 0;
+    return k.extent * std::max(bytes_per_step, crowds ? kCrowdingStride : 0) >= kKeptBytes;
+  };
+  const Int element = plan.element_bytes();
+  plan.packed[B] |= box.rows >= kManyRows && outgrows_l1(B, box.lanes * element);
+  plan.packed[A] |= box.lanes >= kManyPanels * plan.tile_columns * plan.vector_lanes() &&
+                    std::abs(k.stride[A]) > 64 && outgrows_l1(A, 64);
+}
+
 }  // namespace
 
 std::optional<Plan> plan_by_rule(const Problem& problem, const Isa& target) {
@@ -53,7 +98,7 @@ std::optional<Plan> plan_by_rule(const Problem& problem, const Isa& target) {
   if (!is_small(*plan)) {
     plan.reset();
   } else if (takes_lanes_as_they_lie(*plan)) {
-    make_one_box(*plan);
+    tile_one_box(*plan);
   } else {
     plan.reset();
     for (Plan& choice : lane_choices(problem, target)) {
@@ -61,6 +106,9 @@ std::optional<Plan> plan_by_rule(const Problem& problem, const Isa& target) {
       if (!plan || choice.cycles < plan->cycles) plan = choice;
     }
   }
+  if (!plan) return plan;
+  if (plan->kernel == Kernel::outer) pack_what_pays(*plan);
+  plan->cycles *= kCacheStalls;
   return plan;
 }
 

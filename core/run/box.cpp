@@ -18,7 +18,8 @@ Vectors dense_vectors(Int count, Int width, Int element_bytes) {
 
 // `moved(entry, i, j)` is the entry at index j of axis i.
 template <class Table, class Moved>
-void extend_by_role(Table& table, const Plan& plan, const Extents& extents, Role role, Moved moved) {
+void extend_by_role(Table& table, const Plan& plan, const Extents& extents, Role role,
+                    Moved moved) {
   for (int i = plan.lane_axes; i < plan.axes.size(); ++i) {
     if (plan.axes[i].role != role) continue;
     extend(table, extents[i], [&](const auto& entry, Int j) { return moved(entry, i, j); });
@@ -42,13 +43,15 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
   Int lanes = 1;
   for (int i = 0; i < plan.lane_axes; ++i) lanes *= extents[i];
 
-  extend_by_role(sites_, plan, extents, Role::batch,
-                 [&](Site x, int i, Int j) { return Site{x.a + j * a[i], x.b + j * b[i], x.c + j * c[i]}; });
+  extend_by_role(sites_, plan, extents, Role::batch, [&](Site x, int i, Int j) {
+    return Site{x.a + j * a[i], x.b + j * b[i], x.c + j * c[i]};
+  });
   extend_by_role(rows_, plan, extents, Role::m,
                  [&](Row x, int i, Int j) { return Row{x.a + j * a[i], x.c + j * c[i]}; });
   columns_.push_back({});
-  extend_by_role(columns_, plan, extents, Role::n,
-                 [&](Column x, int i, Int j) { return Column{0, x.b + j * b[i], x.c + j * c[i], 0, 0}; });
+  extend_by_role(columns_, plan, extents, Role::n, [&](Column x, int i, Int j) {
+    return Column{0, x.b + j * b[i], x.c + j * c[i], 0, 0};
+  });
   list_segments(plan, views, extents, lanes);
 
   b_is_whole_ = views.of[B].panel_bytes > 0 || lanes % plan.vector_lanes() == 0;
@@ -69,8 +72,8 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
     for (int i : view.lanes) count *= extents[i];
     sources_[operand] =
         source_of(plan, operand, view, extents,
-                 view.panel_bytes ? packed_b
-                                  : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
+                  view.panel_bytes ? packed_b
+                                   : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
   list_passes(plan, even_bands(rows_.size(), plan.tile_rows), column_bands);
@@ -99,13 +102,13 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
   segments_.push_back({0, 0});
   for (int i = plan.lane_axes; i < plan.axes.size(); ++i) {
     if (plan.axes[i].role != Role::k || in_loop[i]) continue;
-    extend(segments_, extents[i], [&](Segment x, Int j) { return Segment{x.a + j * a[i], x.b + j * b[i]}; });
+    extend(segments_, extents[i],
+           [&](Segment x, Int j) { return Segment{x.a + j * a[i], x.b + j * b[i]}; });
   }
 }
 
 // Turns each column into a row of panels, each a tile wide, grouped by width.
-Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes,
-                                      Vectors& packed_b) {
+Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b) {
   const Int width = plan.vector_lanes(), element = plan.element_bytes();
   const Int vector_bytes = plan.target->vector_bytes;
   const View& b = views.of[B];
@@ -144,8 +147,7 @@ Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes,
   return bands;
 }
 
-void Box::list_passes(const Plan& plan, const Bands& row_bands,
-                      const Bands& column_bands) {
+void Box::list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands) {
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
   for (const Band& rows : row_bands) {
@@ -171,10 +173,12 @@ void Box::list_lines(const Plan& plan, const View& c, const Extents& extents) {
   for (int i : axes) {
     const Int stride = c.stride[i], in_bias = plan.axes[i].stride[kBias];
     if (line_length_ == 1) bias_moves_ = in_bias != 0;
-    if (stride == line_length_ * c.element_bytes && in_bias == bias_moves_ * line_length_ * bias_bytes) {
+    if (stride == line_length_ * c.element_bytes &&
+        in_bias == bias_moves_ * line_length_ * bias_bytes) {
       line_length_ *= extents[i];
     } else {
-      extend(lines_, extents[i], [=](Line x, Int j) { return Line{x.sums + j * stride, x.bias + j * in_bias}; });
+      extend(lines_, extents[i],
+             [=](Line x, Int j) { return Line{x.sums + j * stride, x.bias + j * in_bias}; });
     }
   }
 }
@@ -204,7 +208,8 @@ Int Box::table_bytes() const {
   Int bytes = sizeof(Box) + sites_.heap_bytes() + rows_.heap_bytes() + columns_.heap_bytes() +
               segments_.heap_bytes() + passes_.heap_bytes() + lines_.heap_bytes();
   for (int operand : {A, B, C}) {
-    bytes += (sources_[operand] ? sources_[operand]->table_bytes() : 0) + runs_[operand].starts.heap_bytes();
+    bytes += (sources_[operand] ? sources_[operand]->table_bytes() : 0) +
+             runs_[operand].starts.heap_bytes();
   }
   return bytes;
 }

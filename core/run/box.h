@@ -49,10 +49,8 @@ class Box {
   };
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
-  Bands list_panels(const Plan& plan, const Views& views, Int lanes,
-                              Vectors& packed_b);
-  void list_passes(const Plan& plan, const Bands& row_bands,
-                   const Bands& column_bands);
+  Bands list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b);
+  void list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands);
   void list_lines(const Plan& plan, const View& c, const Extents& extents);
   static Bands even_bands(Int count, int largest);
 

@@ -12,7 +12,8 @@ const StoredKernels* last_pass_kernels(const Plan& plan) {
 }
 
 Epilogue epilogue_of(const Plan& plan, const Scalar& alpha, const Scalar& beta) {
-  const bool scales = !is_one(alpha) && !plan.no_terms;  // an empty sum is zero, even times infinity
+  const bool scales =
+      !is_one(alpha) && !plan.no_terms;  // an empty sum is zero, even times infinity
   return {alpha, beta, scales, !is_zero(beta), plan.types.conj[A], plan.types.conj[B]};
 }
 
@@ -22,7 +23,8 @@ void check_last_pass(const Plan& plan) {
   if (!plan.types.has_last_pass()) return;
   const StoredKernels* const kernels = last_pass_kernels(plan);
   if (!kernels || !kernels->last_pass || !plan.stored[C]) {
-    throw std::invalid_argument("a bias or an activation needs real numbers of the product's precision");
+    throw std::invalid_argument(
+        "a bias or an activation needs real numbers of the product's precision");
   }
 }
 
@@ -30,7 +32,8 @@ Output::Output(const Plan& plan, const Arguments& arguments, int first_extra)
     : plan_(plan),
       c_(arguments.out),
       bias_(plan.types.bias ? arguments.inputs[first_extra] : nullptr),
-      kept_(plan.types.keeps_input ? arguments.inputs[first_extra + plan.types.bias.has_value()] : nullptr),
+      kept_(plan.types.keeps_input ? arguments.inputs[first_extra + plan.types.bias.has_value()]
+                                   : nullptr),
       on_c_(epilogue_of(plan, arguments.alpha, arguments.beta)),
       on_nothing_(epilogue_of(plan, arguments.alpha, kZero)),
       on_sums_(epilogue_of(plan, arguments.alpha, kOne)) {
@@ -54,7 +57,8 @@ void Output::run_last_pass(const OutputBox& at) const {
     if (bias_) last_pass_(sweep), sweep.bias = nullptr;
     char* const kept = kept_ + at.position.offset[C];
     if (at.buffer) at.box.source(C)->unpack(kept, at.position.corner, at.buffer, kZero);
-    for (const Line* line = sweep.lines; !at.buffer && line != sweep.lines + sweep.line_count; ++line) {
+    for (const Line* line = sweep.lines; !at.buffer && line != sweep.lines + sweep.line_count;
+         ++line) {
       std::memcpy(kept + line->sums, sweep.sums + line->sums, sweep.length * plan_.element_bytes());
     }
   }

@@ -22,7 +22,9 @@ class Output {
   // For a product in which this operand is the number 1.
   void set_unit(int operand) { on_c_.unit = on_nothing_.unit = on_sums_.unit = operand; }
 
-  char* sums(const OutputBox& at) const { return at.buffer ? at.buffer : c_ + at.position.offset[C]; }
+  char* sums(const OutputBox& at) const {
+    return at.buffer ? at.buffer : c_ + at.position.offset[C];
+  }
 
   // Before a box's first multiplication, and returns its epilogue. Of several partial sums, the one
   // that `leads` takes in what C held.

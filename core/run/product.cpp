@@ -10,17 +10,19 @@
 namespace tilemul {
 namespace {
 
-Plan shared_among(Plan plan, int threads) {
+// Returns whether it has strips.
+bool share_among(Plan& plan, int threads) {
   check_last_pass(plan);
   if (threads_worth(plan.cycles, threads) > 1) share_boxes(plan, threads);
-  return plan;
+  return plan.boxes_of(Role::m) > 1 && needs_strips(plan);
 }
 
 Views views_of(const Plan& plan, bool prefetches) {
   Views views(plan);
   for (int operand : {A, B, C}) {
-    views.prefetch[operand] = prefetches && !plan.follows_tables(operand) &&
-                              plan.footprint(operand).bytes > static_cast<double>(plan.target->l2_bytes) / 2;
+    views.prefetch[operand] =
+        prefetches && !plan.follows_tables(operand) &&
+        plan.footprint(operand).bytes > static_cast<double>(plan.target->l2_bytes) / 2;
   }
   return views;
 }
@@ -54,8 +56,8 @@ struct Product::Running {
 
 Product::Product(const Plan& plan, int threads, int factors)
     : factors_(factors),
-      plan_(shared_among(plan, threads)),
-      has_strips_(plan_.boxes_of(Role::m) > 1 && needs_strips(plan_)),
+      plan_(plan),
+      has_strips_(share_among(plan_, threads)),
       grid_(plan_, result_order(plan_, has_strips_)),
       prefetches_(grid_.result.count() * grid_.sum.count() > 1 && prefetching_pays(plan_)),
       views_(views_of(plan_, prefetches_)),
@@ -66,7 +68,8 @@ Product::Product(const Plan& plan, int threads, int factors)
   table_bytes = sizeof(Product) - sizeof(Box) + full_box_.table_bytes();
   edge_boxes_.reserve(grid_.shapes() - 1);
   for (Int shape = 1; shape < grid_.shapes(); ++shape) {
-    table_bytes += edge_boxes_.emplace_back(plan_, views_, grid_.extents(plan_, shape)).table_bytes();
+    table_bytes +=
+        edge_boxes_.emplace_back(plan_, views_, grid_.extents(plan_, shape)).table_bytes();
   }
 
   const Int c_bytes = views_.of[C].bytes;
@@ -105,7 +108,10 @@ void Product::run(const Arguments& arguments) const {
     const DType type = plan_.types.format[plan_.swapped_operands ? A : B].type;
     if (factors_ == 1) convert(DType::uint8, "\1", type, constant, 1);
   }
-  Running run{factors[plan_.swapped_operands], factors[!plan_.swapped_operands], arguments.out, nullptr,
+  Running run{factors[plan_.swapped_operands],
+              factors[!plan_.swapped_operands],
+              arguments.out,
+              nullptr,
               {plan_, arguments, factors_}};
   if (factors_ == 1) run.output.set_unit(plan_.swapped_operands ? A : B);
 
@@ -168,8 +174,10 @@ void Product::run_boxes(const Running& run, Int first, Int end, Int chunk, Worke
       target.buffer = worker.scratch + buffers_ + (index - strip) * c_bytes;
     }
     const Epilogue& epilogue = is_first ? run.output.open(target, chunk == 0) : run.output.resume();
-    const char* a = caches_[A].get(worker.scratch, here.id[A], box.source(A), run.a + here.offset[A], here.corner);
-    const char* b = caches_[B].get(worker.scratch, here.id[B], box.source(B), run.b + here.offset[B], here.corner);
+    const char* a = caches_[A].get(worker.scratch, here.id[A], box.source(A),
+                                   run.a + here.offset[A], here.corner);
+    const char* b = caches_[B].get(worker.scratch, here.id[B], box.source(B),
+                                   run.b + here.offset[B], here.corner);
 
     if (++index == strip_end) {
       if (++sum == end_sum) sum = first_sum, strip = index, strip_end = end_of_strip(index);
@@ -185,15 +193,14 @@ void Product::run_boxes(const Running& run, Int first, Int end, Int chunk, Worke
 }
 
 // What the box after this one reads, and the part of C that is written next.
-void Product::list_ahead(const Running& run, const Position& position, const Position& next, bool is_last,
-                         char* scratch, Prefetcher& ahead) const {
+void Product::list_ahead(const Running& run, const Position& position, const Position& next,
+                         bool is_last, char* scratch, Prefetcher& ahead) const {
   for (int operand : {A, B}) {
     const PackCache& cache = caches_[operand];
     const Int id = next.id[operand], bytes = views_.of[operand].bytes;
     if (id == position.id[operand]) continue;
     if (!cache.holds(scratch, id)) {
-      ahead.add((operand == A ? run.a : run.b) + next.offset[operand],
-                box_of(next).runs(operand));
+      ahead.add((operand == A ? run.a : run.b) + next.offset[operand], box_of(next).runs(operand));
     } else if (cache.slots() * bytes > plan_.target->l2_bytes / 2) {
       ahead.add(cache.slot(scratch, id), bytes);
     }

@@ -16,12 +16,14 @@ struct Work {
   Int task_count(int threads) const {
     constexpr double kLeastTaskCycles = 10000;
     if (threads == 1) return std::min<Int>(items, 1);
-    const double affordable = std::min(cycles / (threads * kLeastTaskCycles), double(most_tasks_per_thread));
+    const double affordable =
+        std::min(cycles / (threads * kLeastTaskCycles), double(most_tasks_per_thread));
     const Int each = std::min(items / (threads * least_items_per_task), Int(affordable));
     return std::min(items, threads * std::max<Int>(each, 1));
   }
 
-  // Calls body(first, end, worker) on ranges that cover the items, on as many threads as it pays to use.
+  // Calls body(first, end, worker) on ranges that cover the items, on as many threads as it pays to
+  // use.
   template <class Body>
   void share(int most_threads, Int scratch_bytes, Body body) const {
     const int threads = threads_worth(cycles, most_threads);

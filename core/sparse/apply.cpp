@@ -177,7 +177,9 @@ void SparseApply::add_partial_sums(const Running& run, Int free_box) const {
     const Stretch& head = stretches_[first];
     char* const total = run.partial_sums + (free_box * partials_ + head.partial) * c_bytes_;
     Int count = 1;
-    while (stretches_[first + count].row == head.row && stretches_[first + count].piece == head.piece) ++count;
+    while (stretches_[first + count].row == head.row &&
+           stretches_[first + count].piece == head.piece)
+      ++count;
     const Box& box = box_of(position.shape, rows_.kind(head.row, head.piece), 0);
     run.output.close({box, position_of(position, head), total}, count, c_bytes_, c_bytes_);
   }

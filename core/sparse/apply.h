@@ -47,8 +47,8 @@ class SparseApply : public Operation {
     free_box.advance(row_axis_, rows_.start(stretch.row, stretch.piece));
     return free_box;
   }
-  void run_stretch(const Running& run, Int free_box, const Position& position, const Stretch& stretch,
-                   Worker& worker) const;
+  void run_stretch(const Running& run, Int free_box, const Position& position,
+                   const Stretch& stretch, Worker& worker) const;
   void add_partial_sums(const Running& run, Int free_box) const;
 
   std::shared_ptr<const BlockIndex> index_;

@@ -2,10 +2,10 @@
 
 #include <stdexcept>
 
+#include "pack/pack_cache.h"
 #include "plan/choices.h"
 #include "plan/cost/plan_cost.h"
 #include "plan/packed_layout.h"
-#include "pack/pack_cache.h"
 
 namespace tilemul {
 namespace {
@@ -31,8 +31,11 @@ Problem one_block(const SparseProblem& sparse, const Pieces& rows, const Pieces&
   problem.no_output |= rows.size == 0;
   const Int row_stride = sparse.value_strides[1 + sparse.transposed];
   const Int column_stride = sparse.value_strides[2 - sparse.transposed];
-  problem.axes.push_back(
-      {rows.full, {row_stride, 0, sparse.out_strides[sparse.axis], sparse.bias_stride}, rows.full, Role::m, kRowTag});
+  problem.axes.push_back({rows.full,
+                          {row_stride, 0, sparse.out_strides[sparse.axis], sparse.bias_stride},
+                          rows.full,
+                          Role::m,
+                          kRowTag});
   problem.axes.push_back({columns.full,
                           {column_stride, sparse.x_strides[sparse.axis], 0},
                           columns.full,
@@ -109,8 +112,7 @@ ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const
       for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
       plan.packed[plan.w()] |= sparse.gates.exist;  // a gate scales the packed copy
       for (int optional : {plan.w(), plan.x()}) {
-        plan.packed[optional] |=
-            plan.is_widened(optional) && (vectors > 4 || optional == plan.x());
+        plan.packed[optional] |= plan.is_widened(optional) && (vectors > 4 || optional == plan.x());
       }
       score(plan);
       if (!plan.packed[plan.x()]) plan.packed[plan.x()] = true, score(plan);

@@ -17,7 +17,8 @@ BlockNorms::BlockNorms(Format format, const Int* shape, const Int* strides, Int 
   const DType sum = accumulator_of(format.type);
   kernels_ = kernels_for(family_for(isa(), sum, sum, sum), format);
   const Int elements = outer_ * length_ * inner_, element = size_of(format.type);
-  const bool is_contiguous = inner_ > 1 ? strides[2] == element : length_ == 1 || strides[1] == element;
+  const bool is_contiguous =
+      inner_ > 1 ? strides[2] == element : length_ == 1 || strides[1] == element;
   if (!kernels_ || !kernels_->norms_along || block < 1 || (elements > 0 && !is_contiguous)) {
     throw std::invalid_argument("block norms need contiguous real floating-point numbers");
   }

@@ -18,8 +18,8 @@ constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
 Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm& term) const {
   Problem block;
   block.types = {{term.formats[A], term.formats[B], problem.format},
-                problem.result,
-                {problem.conj[A], problem.conj[B]}};
+                 problem.result,
+                 {problem.conj[A], problem.conj[B]}};
   block.no_terms = term.depth == 0;
   Plan plan(block, isa());
   plan.lane_axes = 1;
@@ -101,7 +101,8 @@ SampledProduct::SampledProduct(std::shared_ptr<const BlockIndex> index,
 void SampledProduct::run(const Arguments& arguments) const {
   const Int pieces = index_->count() * rows_.per_block * columns_.per_block;
   // Unless all of b stays packed, each task packs it again.
-  const Work products{pieces, cycles, steps_ == 1 || caches_[B].slots() > columns_.blocks() ? 8 : 2};
+  const Work products{pieces, cycles,
+                      steps_ == 1 || caches_[B].slots() > columns_.blocks() ? 8 : 2};
   products.share(arguments.threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
     for (const PackCache& cache : caches_) {
       if (worker.is_new) cache.clear(worker.scratch);
@@ -124,14 +125,16 @@ void SampledProduct::clear_overhang(char* values) const {
     for (Int e = starts[side.blocks() - 1]; e < starts[side.blocks()]; ++e) {
       for (Int row = of_columns ? 0 : inside; row < rows_.block; ++row) {
         for (Int column = of_columns ? inside : 0; column < columns_.block; ++column) {
-          std::memset(values + entries[e].block * to_block + row * to_row + column * to_column, 0, element);
+          std::memset(values + entries[e].block * to_block + row * to_row + column * to_column, 0,
+                      element);
         }
       }
     }
   }
 }
 
-void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, Worker& worker) const {
+void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end,
+                               Worker& worker) const {
   const auto& [starts, entries] = index_->rows(false);
   const Int per_block = rows_.per_block * columns_.per_block;
   const Int first_row =
@@ -162,7 +165,8 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end, W
         Position in_output;
         in_output.offset[C] = block * value_strides_[0] + down * rows_.full * row_axis.stride[C] +
                               across * columns_.full * column_axis.stride[C];
-        const OutputBox target{box, in_output,
+        const OutputBox target{
+            box, in_output,
             c_bytes_ ? scratch + buffers_ + (steps_ > 1 ? piece - first : 0) * c_bytes_ : nullptr};
         char* const sums = output.sums(target);
         Epilogue epilogue = step == 0 ? output.open(target, true) : output.resume();

@@ -20,11 +20,11 @@ class SparseApply::StretchSum {
         box_(&op.box_of(position.shape, row_kind_, 0)),
         in_output_(op.position_of(position, stretch)),
         target_{*box_, in_output_,
-                stretch.partial >= 0 ? run.partial_sums + (free_box * op.partials_ + stretch.partial) * op.c_bytes_
+                stretch.partial >= 0
+                    ? run.partial_sums + (free_box * op.partials_ + stretch.partial) * op.c_bytes_
                 : op.plan_.packed[C] ? worker.scratch + op.buffer_
                                      : nullptr},
-        x_home_(op.shared_x_bytes_ ? run.shared_x + free_box * op.shared_x_bytes_
-                                   : worker.scratch),
+        x_home_(op.shared_x_bytes_ ? run.shared_x + free_box * op.shared_x_bytes_ : worker.scratch),
         x_step_(op.columns_.block * op.column_axis_.stride[x_]) {
     bases_[w_] = op.plan_.packed[w_] ? worker.scratch : run.values;
     bases_[x_] = op.plan_.packed[x_] ? x_home_ : run.x;

@@ -46,6 +46,14 @@ class CallCache:
     ) -> Any:
         """None if the call needs an operator, and NEEDS_GRADIENT if it needs only autograd."""
 
+class Shortcut:
+    """Stands in for the function, and takes its calls of just two arrays to the cache."""
+
+    def __init__(
+        self, function: Callable[..., Any], cache: CallCache, options: tuple[Any, ...], /
+    ) -> None: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
 class Activation(enum.Enum):
     none = 0
     relu = 1
@@ -98,6 +106,10 @@ class BlockIndex:
         block: tuple[int, int],
         shape: tuple[int, int],
     ) -> None: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def values_shape(self) -> tuple[int, int, int]: ...
     @property
     def nbytes(self) -> int: ...
     def plan_apply(

@@ -1,6 +1,11 @@
 """The call cache: what stays native, and that it has no cliff."""
 
+import copy
+import inspect
 import itertools
+import pickle
+import pydoc
+import weakref
 
 import numpy as np
 import pytest
@@ -22,9 +27,15 @@ def python_functions_of(call):
 @pytest.mark.parametrize("alpha", [3, -2, np.int32(5), True])
 def test_a_sliced_out_and_a_whole_alpha_stay_native(dtype, alpha):
     x, w = small_integers((6, 4, 8), (8, 8), dtype=dtype)
-    for a, out in (x[:, 1], x[:, 2]), (x[::2], x[1::2]), (x[:3], np.ones((6, 4, 16), dtype)[::2, :, ::2]):
+    for a, out in (
+        (x[:, 1], x[:, 2]),
+        (x[::2], x[1::2]),
+        (x[:3], np.ones((6, 4, 16), dtype)[::2, :, ::2]),
+    ):
         expected = (alpha * (a.astype(np.promote_types(dtype, "l")) @ w)).astype(dtype)
-        assert python_functions_of(lambda a=a, out=out: tm.matmul(a, w, out, alpha=alpha)) == ["matmul"]
+        assert python_functions_of(lambda a=a, out=out: tm.matmul(a, w, out, alpha=alpha)) == [
+            "matmul"
+        ]
         assert_same(out, expected)
 
 
@@ -75,14 +86,33 @@ def test_new_sizes_run_no_python_and_give_the_bits_of_a_plan(dtype, rng):
             a, b = operand(m, k, flipped[0]), operand(k, n, flipped[1])
             with python_calls() as names:
                 results = tm.matmul(a, b), tm.einsum("ij,jk", a, b, order="C"), tm.dot(a, b)
-            assert turn == 0 or names == ["matmul", "einsum", "dot"]
+            assert turn == 0 or names == ["einsum"]
             expected = bits(tm.plan("ij,jk", a, b, order="C")(a, b))
             assert all(bits(result) == expected for result in results)
 
 
+@pytest.mark.parametrize("function", [tm.matmul, tm.dot])
+def test_a_function_with_a_shortcut_still_acts_as_a_function(function):
+    assert (
+        pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is weakref.ref(function)()
+    )
+    assert list(inspect.signature(function).parameters)[:3] == ["a", "b", "out"]
+    assert f"{function.__name__}(a:" in pydoc.plain(pydoc.render_doc(function))
+
+    class Matrix(np.ndarray):
+        times = function
+
+    assert np.eye(2).view(Matrix).times([1, 2]).tolist() == [1, 2]
+
+
 def test_new_sizes_are_still_checked():
     a, b, out = np.ones((2, 3, 4)), np.ones((2, 4, 5)), np.ones((2, 3, 5))
-    tm.matmul(a, b), tm.matmul(a, b, out), tm.matmul(a[:1], b[:1], out[0]), tm.dot(a[0], b[0], out[0])
+    (
+        tm.matmul(a, b),
+        tm.matmul(a, b, out),
+        tm.matmul(a[:1], b[:1], out[0]),
+        tm.dot(a[0], b[0], out[0]),
+    )
     for call, cause in [
         (lambda: tm.matmul(a[..., :1].copy(), b), "inner sizes"),
         (lambda: tm.matmul(a, np.ones((3, 4, 5))), "do not broadcast"),
@@ -131,4 +161,6 @@ def test_the_default_layout_does_not_depend_on_the_sizes(n):
             assert tm.einsum(subscripts, *operands, **options).flags.c_contiguous
             if n > 1 and subscripts != "n,j->nj":
                 assert tm.einsum(subscripts, *fortran, **options).flags.f_contiguous
-                assert tm.einsum(subscripts, operands[0], *fortran[1:], **options).flags.c_contiguous
+                assert tm.einsum(
+                    subscripts, operands[0], *fortran[1:], **options
+                ).flags.c_contiguous

@@ -56,7 +56,7 @@ def test_no_operand_is_copied_expanded_or_upcast():
 
 
 def test_every_plans_scratch_is_within_the_bound():
-    assert SCRATCH <= 16 * MIB
+    largest = 0
     for seed in range(60):
         draw = Draw(seed, 10**9)
         terms, output, shapes = labelled_shapes(draw, 2)
@@ -68,7 +68,10 @@ def test_every_plans_scratch_is_within_the_bound():
         arguments = spelled(terms, output), *operands
         for candidate in range(len(tm.plan(*arguments).candidates)):
             printout = repr(tm.plan(*arguments, candidate=candidate))
-            assert int(re.search(r"scratch: (\d+)", printout)[1]) <= SCRATCH, printout
+            scratch = int(re.search(r"scratch: (\d+)", printout)[1])
+            assert scratch <= SCRATCH, printout
+            largest = max(largest, scratch)
+    assert largest > SCRATCH / 8, "these plans come nowhere near the bound"
 
 
 def test_memory_limit_bounds_the_intermediates():
@@ -98,7 +101,7 @@ def run_out_of_memory():
         allow(None)
         assert out.tobytes() == expected if outcome == "done" else (out == 7).all()
         outcomes.add(outcome)
-    assert "done" in outcomes
+    assert outcomes == {"refused", "done"}
     allow(50 * MIB)
     with pytest.raises(MemoryError):
         tm.matmul(tall, tall.T)

@@ -1,11 +1,12 @@
 """A differential fuzzer. Run it from tests/: `python -m fuzz --count 100000`."""
 
+import importlib.util
 import random
 
 from exact import Draw
 
 import tilemul as tm
-from fuzz import dense, files, grammar, graphs, sparse
+from fuzz import dense, files, grammar, graphs, sparse, tensors
 
 # Each kind of case, and how often it comes up.
 KINDS = {
@@ -19,6 +20,8 @@ KINDS = {
     sparse.scores: 3,
     files.saved: 3,
 }
+if importlib.util.find_spec("torch"):
+    KINDS[tensors.linear] = 5
 _BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}
 
 

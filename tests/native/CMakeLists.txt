@@ -1,4 +1,4 @@
-set(groups tiles contractions gemm offsets sparse threads programs errors)
+set(groups tiles last_pass cache contractions gemm offsets sparse threads programs errors)
 list(TRANSFORM groups PREPEND test_ OUTPUT_VARIABLE sources)
 list(TRANSFORM sources APPEND .cpp)
 

@@ -114,7 +114,10 @@ def test_modes_tracers_and_subclasses_see_an_operator(case):
 def test_compiled_values_and_gradients(case):
     arguments = [x.requires_grad_() for x in case.arguments()]
     torch.compiler.reset()
-    results = torch.compile(case.ours, fullgraph=True, backend="aot_eager")(*arguments), case.theirs(*arguments)
+    results = (
+        torch.compile(case.ours, fullgraph=True, backend="aot_eager")(*arguments),
+        case.theirs(*arguments),
+    )
     assert_close(*results)
     assert_close(*(torch.autograd.grad(y.sin().sum(), arguments) for y in results))
 
@@ -208,9 +211,17 @@ def test_autocast_casts_each_weight_once(mode, trained):
         for _ in range(3):
             results = tt.linear(x, dense.weight), tt.matmul(dense.weight, x), sparse(x)
     assert {result.dtype for result in results} == {torch.bfloat16}
-    assert [result.requires_grad for result in results] == [trained and mode is torch.enable_grad] * 3
+    assert [result.requires_grad for result in results] == [
+        trained and mode is torch.enable_grad
+    ] * 3
     for weight in dense.weight, sparse.values:
-        assert sum(args[0] is weight for args in seen.arguments_of("aten::_to_copy") + seen.arguments_of("aten::to")) == 1
+        assert (
+            sum(
+                args[0] is weight
+                for args in seen.arguments_of("aten::_to_copy") + seen.arguments_of("aten::to")
+            )
+            == 1
+        )
 
 
 def test_a_cast_weight_is_never_stale_and_dies_with_its_block():
@@ -333,7 +344,10 @@ def test_both_fronts_have_one_rule():
             with pytest.raises(error, match="conj"):
                 front.einsum("ij,jk", operand, operand, conj=conj)
         for order, is_c in (None, True), ("f", False), ("K", True), ("A", True):
-            for result in front.matmul(operand, operand, order=order), front.einsum("ij,jk", operand, operand, order=order):
+            for result in (
+                front.matmul(operand, operand, order=order),
+                front.einsum("ij,jk", operand, operand, order=order),
+            ):
                 assert np.asarray(result).flags.c_contiguous == is_c
         assert np.asarray(front.einsum("ij,jk", operand.T, operand.T)).flags.f_contiguous
         with pytest.raises(TypeError, match="order must be a string"):

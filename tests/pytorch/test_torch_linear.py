@@ -1,7 +1,9 @@
 """tt.linear, and the last pass that it shares with the block-sparse layer."""
 
+import fuzz
 import pytest
 import torch
+from exact import Draw
 from products import ACTIVATIONS
 from torch.nn import functional
 from torch.testing import assert_close
@@ -19,7 +21,15 @@ def whole(*shape, dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("rows", "depth", "features"),
-    [(1, 700, 333), (5, 0, 9), (0, 4, 3), (150, 600, 131), (300, 40, 1), (3, 70_000, 5), (700, 3, 3)],
+    [
+        (1, 700, 333),
+        (5, 0, 9),
+        (0, 4, 3),
+        (150, 600, 131),
+        (300, 40, 1),
+        (3, 70_000, 5),
+        (700, 3, 3),
+    ],
 )
 def test_bias_and_relu_are_exact_on_every_kind_of_plan(dtype, rows, depth, features):
     x, weight = whole(rows, depth, dtype=dtype), whole(features, depth, dtype=dtype)
@@ -64,6 +74,13 @@ def test_training_takes_the_same_last_pass(dtype, activation, rows, depth, featu
         pairs = zip(*(torch.autograd.grad(y.sum(), leaves) for y in (trained, apart)), strict=True)
         for ours, theirs in pairs:
             assert (ours - theirs).abs().max() <= 8 * torch.finfo(dtype).eps * theirs.abs().max()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("budget", "count"), [(300, 200), (20_000, 60), (1_000_000, 15)])
+def test_random_cases(budget, count):
+    for seed in range(count):
+        fuzz.check(fuzz.tensors.linear, Draw(seed, budget))
 
 
 def test_halves_are_rounded_once():

@@ -18,7 +18,9 @@ def scalar(function):
 
 def along_a_plane(function, arguments):
     """As a function of two numbers that move all its arguments, which keeps nestings small."""
-    first, second = ([torch.full_like(x, step).cumsum(0).cos() for x in arguments] for step in (1, 2))
+    first, second = (
+        [torch.full_like(x, step).cumsum(0).cos() for x in arguments] for step in (1, 2)
+    )
     return lambda t: function(
         *(x + t[0] * u + t[1] * v for x, u, v in zip(arguments, first, second, strict=True))
     ).sin()

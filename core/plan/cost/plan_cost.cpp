@@ -25,7 +25,7 @@ double crowded_bytes(const Plan& plan, int operand, const Footprint& box, double
   const auto power = [&](const Axis& axis) {
     const Int stride = axis.stride[operand];
     return axis.box == 1 || std::abs(stride) <= box.run_bytes ? element
-                                                               : std::min(way, stride & -stride);
+                                                              : std::min(way, stride & -stride);
   };
   for (const Axis& axis : plan.axes) {
     if (power(axis) <= 128) continue;

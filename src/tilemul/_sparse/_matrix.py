@@ -145,19 +145,16 @@ class BlockSparse:
         return result
 
     def _options(self, flipped: bool, axis: int | None, rest: Any) -> _products.Options:
-        index, shape, transposed = (
-            self._stored._index,
-            self._stored._shape,
-            self._transposed != flipped,
-        )
-        return _products.describe, index, shape, transposed, self._conjugated, axis, rest
+        transposed = self._transposed != flipped
+        return _products.describe, self._stored._index, transposed, self._conjugated, axis, rest
 
     def __matmul__(self, x: ArrayLike) -> Any:
-        layout, *arguments = as_application(self, x, _products.DEFAULTS)
-        return layout._calls.arrays(None, 1, 0, *arguments)
+        layout, given, values, x = as_application(self, x, _products.DEFAULTS)
+        return layout._calls.arrays(None, 1, 0, given, values, x)
 
     def __rmatmul__(self, x: ArrayLike) -> Any:
-        return self.apply(x)
+        given = self._options(True, -1, _products.DEFAULTS)
+        return self._stored._calls.arrays(None, 1, 0, given, self._values, x)
 
     def matvec(self, x: ArrayLike) -> Any:
         """`w @ x`, under the name that SciPy's solvers look for."""

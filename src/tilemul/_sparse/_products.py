@@ -14,9 +14,9 @@ from tilemul._rules._forms import check_out
 from tilemul._rules._geometry import Strided, dense
 from tilemul._rules._options import axes_in, result_order
 
-# `describe`, the index, the stored shape, whether it is transposed and conjugated, x's axis (None:
-# the one that matmul sums over), and dtype, casting and order.
-Options = tuple[Any, _native.BlockIndex, _blocks.Pair, bool, bool, int | None, tuple[Any, Any, Any]]
+# `describe`, the index, whether it is transposed and conjugated, x's axis (None: the one that
+# matmul sums over), and dtype, casting and order.
+Options = tuple[Any, _native.BlockIndex, bool, bool, int | None, tuple[Any, Any, Any]]
 DEFAULTS = None, "same_kind", "K"
 
 
@@ -52,8 +52,8 @@ def describe(
     bias: Strided | None = None,
 ) -> _native.Call:
     """Sparse times dense, along any axis of the dense operand."""
-    _, index, stored_shape, transposed, conjugated, axis, (dtype, casting, order) = given
-    made, summed = stored_shape[::-1] if transposed else stored_shape
+    _, index, transposed, conjugated, axis, (dtype, casting, order) = given
+    made, summed = index.shape[::-1] if transposed else index.shape
     axis = max(len(x.shape) - 2, 0) if axis is None else axis
     shape, axis = _blocks.applied_shape(x.shape, axis, summed, made)
     order = result_order(order, (x,))
@@ -66,9 +66,9 @@ def describe(
 
 def describe_sampled(given: Any, out: Strided | None, *operands: Strided) -> _native.Call:
     """Dense times dense, at the stored blocks. The operands are each a and b, and then any gate."""
-    _, index, values_shape, dtype = given
+    _, index, dtype = given
     matrices, gate = (operands[:-1], operands[-1]) if len(operands) % 2 else (operands, None)
     dtype = _result_type(matrices, out, dtype, "same_kind", gate is not None)
-    values = dense(values_shape, dtype, range(3)) if out is None else out
+    values = dense(index.values_shape, dtype, range(3)) if out is None else out
     call: _native.Call = index.plan_sampled(matrices, values, dtype, gate)
     return call

@@ -64,7 +64,7 @@ def sampled_matmul(
     operands = [matrix for pair in zip(lefts, rights, strict=True) for matrix in pair]
     if gate is not None:
         operands.append(as_gate(gate, layout.nblocks))
-    given = describe_sampled, layout._index, layout._values_shape, dtype
+    given = describe_sampled, layout._index, dtype
     target = None if out is None else out._values
     values = layout._calls.arrays(target, alpha, beta, given, *operands)
     return BlockSparse(layout, values) if out is None else out

@@ -70,7 +70,7 @@ def autocast(tensor: Any, is_weight: bool = False) -> Any:
     casts = _casts_of_this_block(tensor.device)
     records = tensor.requires_grad and torch.is_grad_enabled()
     state = dtype, tensor._version, tensor.data_ptr(), records, torch.is_inference_mode_enabled()
-    known = casts.get(tensor)
+    known = casts.get(tensor)  # type: ignore[no-untyped-call]
     if known is None or known[0] != state:
         known = casts[tensor] = state, tensor.to(dtype)
     return known[1]

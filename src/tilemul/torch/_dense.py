@@ -52,10 +52,9 @@ def matmul(
     """`alpha * (a @ b) + beta * out`, shaped as `torch.matmul`. Differentiable without `out`."""
     if is_autocasting() and out is None and dtype is None:
         a, b = autocast(a), autocast(b)
-    result: Tensor
     if not is_compiling():
         options = describe_matmul, dtype, casting, order
-        result = _enter(out, alpha, beta, options, a, b)
+        result: Tensor | None = _enter(out, alpha, beta, options, a, b)
         if result is NEEDS_GRADIENT:
             return record(Matmul(options, _factor(alpha, beta)), a, b)
         if result is not None:
@@ -71,8 +70,7 @@ def matmul(
     if _has_lazy_conjugate(a) or _has_lazy_conjugate(b):
         return contract(_contraction.of_matmul(a, b, dtype, order), (a, b), out, alpha, beta)
     if out is None:
-        result = _operators.matmul(a, b, dtype, alpha, order == "F")
-        return result
+        return _operators.matmul(a, b, dtype, alpha, order == "F")
     _operators.matmul_out(a, b, dtype, target := _checks.plain(out), alpha, beta)
     return out if target is out else out.copy_(target)
 
@@ -86,10 +84,9 @@ def linear(
     """
     if is_autocasting():
         x, weight, bias = autocast(x), autocast(weight, True), autocast(bias, True)
-    result: Tensor
     if not is_compiling():
         tensors = (x, weight) if bias is None else (x, weight, bias)
-        result = _enter(None, 1, 0, (describe_linear, activation, False), *tensors)
+        result: Tensor | None = _enter(None, 1, 0, (describe_linear, activation, False), *tensors)
         if result is NEEDS_GRADIENT:
             if activation is None:
                 return record(AFFINE, *tensors)
@@ -99,8 +96,7 @@ def linear(
 
     _checks.check_tensors({"x": x, "weight": weight, "bias": bias})
     _checks.check_linear(x, weight, bias, activation)
-    result = _operators.linear(x, weight, bias, activation)
-    return result
+    return _operators.linear(x, weight, bias, activation)
 
 
 def einsum(
@@ -169,10 +165,9 @@ def contract(
     """`fields` are those of a Contraction."""
     if is_autocasting() and out is None and fields[2] is None:
         operands = [autocast(operand) for operand in operands]
-    result: Tensor
     if not is_compiling():
         options = describe_einsum, *fields
-        result = _enter(out, alpha, beta, options, *operands)
+        result: Tensor | None = _enter(out, alpha, beta, options, *operands)
         if result is NEEDS_GRADIENT:
             return record(Einsum(options, _factor(alpha, beta)), *operands)
         if result is not None:
@@ -183,7 +178,6 @@ def contract(
     contraction, tensors = settled(Contraction(*fields), operands, out)
     alpha, beta = _checks.check_update(out, alpha, beta, tensors)
     if out is None:
-        result = call_einsum(contraction, tensors, None, alpha, 0)
-        return result
+        return call_einsum(contraction, tensors, None, alpha, 0)
     call_einsum(contraction, tensors, target := _checks.plain(out), alpha, beta)
     return out if target is out else out.copy_(target)

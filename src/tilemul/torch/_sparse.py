@@ -48,9 +48,8 @@ def apply(
         x, values = autocast(x), autocast(values, True)
     if gate is not None:
         gate = _as_gate(gate, values)
-    result: Tensor
     if not is_compiling():
-        result = product.directly(x, values, gate, probe, bias)
+        result: Tensor | None = product.directly(x, values, gate, probe, bias)
         if result is NEEDS_GRADIENT:
             return record(product, x, values, gate, probe, bias)
         if result is not None:
@@ -126,8 +125,7 @@ def block_scores(
     matrices, count = [tensor.detach() for tensor in named.values()], len(named) // 2
     arguments = matrices[:count], matrices[count:], list(block), norm
     if out is None:
-        scores: Tensor = _operators.scores(*arguments, alpha)
-        return scores
+        return _operators.scores(*arguments, alpha)
     if not out.is_floating_point():
         raise TypeError(f"the scores are real floating-point numbers but out is {out.dtype}")
     _checks.check_out("block_scores", out, grid)

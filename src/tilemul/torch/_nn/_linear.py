@@ -4,31 +4,46 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilemul import layouts
+from tilemul._native import NEEDS_GRADIENT
 from tilemul._rules._blocks import PairLike, block_grid
 from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch import _sparse
+from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._nn import _initial
 from tilemul.torch._nn._weight import Weight
 from tilemul.torch._ops._backend import backend_for
-from tilemul.torch._ops._derivatives import is_compiling
+from tilemul.torch._ops._derivatives import is_compiling, record
 from tilemul.torch._ops._index import (
+    Sighting,
+    address_of,
     has_data,
-    known_layout,
     new_index,
     pattern_of,
+    sighting_of,
     without_overhang,
 )
 from tilemul.torch._ops._sparse_products import Apply, Blocks
 
 STATE_FORMAT = 1
+
+
+class _Direct(NamedTuple):
+    """A layer's way past the dispatcher. It holds while the index stays at its address."""
+
+    tensor: Tensor
+    address: int | None
+    sighting: Sighting  # whose witness keeps that address from being used again
+    product: Apply
+    enter: Callable[..., Any]
+    options: tuple[Any, ...]  # without a gate, and with one
 
 
 class BlockSparseLinear(nn.Module):
@@ -43,6 +58,7 @@ class BlockSparseLinear(nn.Module):
     index: Tensor  # the block rows and block columns
     geometry: Tensor  # the state's format, out_features, in_features
     _layout: Layout
+    _direct: _Direct | None = None
     bias: nn.Parameter | None
     gate: nn.Parameter | None
     gain: nn.Parameter | None
@@ -128,30 +144,52 @@ class BlockSparseLinear(nn.Module):
         return self.out_features, self.in_features
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._linear(input, self._member("bias"))
-
-    def _member(self, name: str) -> Any:
-        """A module's own way to a parameter takes as long as a small product."""
-        parameters = self._parameters
-        return parameters[name] if name in parameters else getattr(self, name)
+        # A module's own way to a parameter takes as long as a small product.
+        named = self._parameters
+        bias = named["bias"] if "bias" in named else self.bias  # noqa: SIM401
+        gate: Any = named["gate"] if "gate" in named else self.gate  # noqa: SIM401
+        if is_compiling() or is_autocasting() or self._direct is None or "values" not in named:
+            return self._linear(input, bias)
+        index, address, _, product, enter, options = self._direct
+        is_current = index is self._buffers["index"] and address == address_of(index)
+        if not is_current or self.gain is not None or self._probe is not None:
+            return self._linear(input, bias)
+        values = named["values"]
+        if gate is not None and gate.dtype.itemsize < 4:
+            gate = gate.float()
+        tensors: tuple[Any, ...] = (values, input) if gate is None else (values, input, gate)
+        if bias is not None:
+            tensors += (bias,)
+        result = enter(None, 1, 0, options[gate is not None], *tensors)
+        if result is NEEDS_GRADIENT:
+            return record(product, input, values, gate, None, bias)
+        return self._linear(input, bias) if result is None else result
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        values, gate, gain = self._member("values"), self._member("gate"), self._member("gain")
-        index: Any = self._buffers["index"]
-        shape = self.out_features, self.in_features
-        layout = None if is_compiling() else known_layout(index, shape)
-        product = Apply(Blocks(layout, index, shape), -1, True)
-        dtype = values.dtype
-        # The kernels add a real bias while the result is hot.
-        is_fused = bias is None or (
-            bias.dtype == dtype and dtype.is_floating_point and bias.shape == shape[:1]
+        product, gain = self._product(), self.gain
+        y = _sparse.apply(
+            product, x, self.values, self.gate, self._probe, bias if gain is None else None
         )
-        if is_fused and gain is None:
-            return _sparse.apply(product, x, values, gate, self._probe, bias)
-        y = _sparse.apply(product, x, values, gate, self._probe, None)
-        if gain is not None:
-            y = y * (gain / self._output_norms()).to(y.dtype)
+        if gain is None:
+            return y
+        y = y * (gain / self._output_norms()).to(y.dtype)
         return y if bias is None else (y + bias).to(y.dtype)
+
+    def _product(self) -> Apply:
+        """It goes past the dispatcher from the call after the one that read the index."""
+        index, direct = self.index, None if is_compiling() else self._direct
+        if direct is not None and direct.tensor is index and direct.address == address_of(index):
+            return direct.product
+        sighting = None if is_compiling() else sighting_of(index)
+        if sighting is None or sighting.pattern.layout.shape != self._shape:
+            return Apply(Blocks(None, index, self._shape), -1, True)
+        layout = sighting.pattern.layout
+        product = Apply(Blocks(layout, index, self._shape), -1, True)
+        options = product.options(layout, gated=False), product.options(layout, gated=True)
+        self._direct = _Direct(
+            index, sighting.mark, sighting, product, layout._calls.plain_tensors, options
+        )
+        return product
 
     def to_dense(self) -> Tensor:
         """The effective weight, with gates and normalisation applied. Differentiable."""
@@ -209,7 +247,7 @@ class BlockSparseLinear(nn.Module):
 
     def _set_layout(self, layout: Layout) -> None:
         # A new tensor, since graphs that are recorded or await their backward hold the old one.
-        self._layout = layout
+        self._layout, self._direct = layout, None
         self.index = new_index(layout, self.values.device)
         self.geometry = self.index.new_tensor([STATE_FORMAT, *self._shape])
         if has_data(self.index) and self.index.is_cuda:  # a CUDA graph cannot capture the upload
@@ -226,7 +264,7 @@ class BlockSparseLinear(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_probe": None}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -277,6 +315,6 @@ def resize(parameter: nn.Parameter, data: Tensor) -> None:
 
 
 def _random_layout(shape: tuple[int, int], density: float, block: PairLike) -> Layout:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]  # a fake seed has no value
+    with _disable_current_modes():  # a fake seed has no value
         seed = int(torch.randint(2**62, (), device="cpu"))
     return layouts.random(shape, density, block=block, seed=seed)

@@ -240,7 +240,7 @@ def _rebuild_buckets(wrapper: DistributedDataParallel) -> None:
     """Its buckets are sized for the old parameters. Restoring its state makes them anew."""
     hooks = list(wrapper._comm_hooks)
     with torch.enable_grad():
-        wrapper.__setstate__(wrapper.__getstate__())  # type: ignore[no-untyped-call]
+        wrapper.__setstate__(wrapper.__getstate__())
     wrapper._comm_hooks.clear()
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)

@@ -27,7 +27,9 @@ def chain(activation: str, factor: Tensor, x: Tensor) -> Tensor:
     if activation == "relu":
         result = _aten.threshold_backward.default(factor, x, 0)
     elif activation != "silu":
-        result = _aten.gelu_backward.default(factor, x, approximate="none" if activation == "gelu" else "tanh")
+        result = _aten.gelu_backward.default(
+            factor, x, approximate="none" if activation == "gelu" else "tanh"
+        )
     elif torch.is_grad_enabled() or _native.is_watched():
         gate = torch.sigmoid(x)  # PyTorch's own kernel has no derivatives
         result = factor * gate * (1 + x * (1 - gate))

@@ -31,7 +31,7 @@ from tilemul.torch._ops._index import Pattern
 
 def _openmp_entry() -> int:
     """The address of GOMP_parallel in the runtime that PyTorch loaded, or 0."""
-    if not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.openmp.is_available():
         return 0
     try:
         # A search from PyTorch's own library finds its runtime, not another package's copy.
@@ -149,7 +149,9 @@ def matmul(
     return result
 
 
-def describe_linear(given: Sequence[Any], _: None, x: Tensor, weight: Tensor, *others: Tensor) -> Runner:
+def describe_linear(
+    given: Sequence[Any], _: None, x: Tensor, weight: Tensor, *others: Tensor
+) -> Runner:
     """The others are any bias, and then, if it `keeps_input`, the tensor for that."""
     _, activation, keeps_input = given
     bias = others[0] if len(others) > keeps_input else None
@@ -169,32 +171,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | Non
     return result
 
 
-def apply_arguments(
-    layout: Layout,
-    axis: int,
-    transpose: bool,
-    x: Tensor,
-    values: Tensor,
-    gate: Tensor | None,
-    bias: Tensor | None,
-) -> tuple[Any, ...]:
-    """What the layout's cache takes. The options must not hold the layout, which holds them."""
-    gated = gate is not None
-    options = _describe_apply, layout._index, layout._shape, layout._values_shape, axis, transpose
-    last = () if bias is None else (bias,)
-    return None, 1, 0, (*options, gated), values, x, *((gate, *last) if gated else last)
-
-
-def _describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tensor) -> Runner:
-    _, index, shape, values_shape, axis, transpose, gated = given
+def describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tensor) -> Runner:
+    """The others are any gate and any bias."""
+    _, index, axis, transpose, gated = given
     gate, bias = (*others, None)[:2] if gated else (None, *others, None)[:2]
-    sides = shape[::-1] if transpose else shape
-    axis = _checks.check_applied(x, values, gate, values_shape, sides, axis)
-    dtype = _numpy_dtype(x.dtype)
-    options = None, index, shape, not transpose, False, axis, (dtype, "same_kind", "C")
+    sides = index.shape[::-1] if transpose else index.shape
+    axis = _checks.check_applied(x, values, gate, index.values_shape, sides, axis)
+    if bias is not None and not _suits_last_pass(bias, x.dtype, sides[1]):
+        unbiased = _native.CallCache(1 << 16).tensors
+        return lambda out, alpha, beta, *tensors: unbiased(
+            out, alpha, beta, given, *tensors[:-1]
+        ).add_(tensors[-1])
+    options = None, index, not transpose, False, axis, (_numpy_dtype(x.dtype), "same_kind", "C")
     return _products.describe(
         options, None, _geometry(values), _geometry(x), _optional(gate), _optional(bias)
     )
+
+
+def _suits_last_pass(bias: Tensor, dtype: torch.dtype, features: int) -> bool:
+    are_real = dtype.is_floating_point and bias.is_floating_point()
+    sums_alike = _checks.real_dtype(bias.dtype) == _checks.real_dtype(dtype)
+    return are_real and sums_alike and bias.shape == (features,)
 
 
 def apply(
@@ -206,9 +203,9 @@ def apply(
     gate: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    layout = pattern.layout
-    arguments = apply_arguments(layout, axis, transpose, x, values, gate, bias)
-    result: Tensor = layout._calls.tensors(*arguments)
+    layout, others = pattern.layout, [tensor for tensor in (gate, bias) if tensor is not None]
+    options = describe_apply, layout._index, axis, transpose, gate is not None
+    result: Tensor = layout._calls.tensors(None, 1, 0, options, values, x, *others)
     return result
 
 
@@ -217,17 +214,17 @@ def sampled_arguments(
 ) -> tuple[Any, ...]:
     """The options and the operands."""
     matrices = [matrix for pair in zip(a, b, strict=True) for matrix in pair]
-    options = _describe_sampled, layout._index, layout._values_shape, dtype
+    options = _describe_sampled, layout._index, dtype
     return options, *matrices, *(() if gate is None else (gate,))
 
 
 def _describe_sampled(given: Any, out: Tensor | None, *operands: Tensor) -> Runner:
-    _, index, values_shape, dtype = given
+    _, index, dtype = given
     matrices = operands[: len(operands) // 2 * 2]
     dtype = dtype if out is None else out.dtype
     widest = functools.reduce(torch.promote_types, [matrix.dtype for matrix in matrices], dtype)
-    values = _optional(out) or dense(values_shape, _numpy_dtype(dtype), range(3))
-    options = None, index, values_shape, _numpy_dtype(widest)
+    values = _optional(out) or dense(index.values_shape, _numpy_dtype(dtype), range(3))
+    options = None, index, _numpy_dtype(widest)
     return _products.describe_sampled(options, values, *map(_geometry, operands))
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from tilemul._einsum import _path, _steps
 from tilemul._rules import _forms, _subscripts
 from tilemul.torch._ops import _checks, _contraction, _cpu
-from tilemul.torch._ops._backend import backend_for
 from tilemul.torch._ops._activations import ACTIVATIONS
+from tilemul.torch._ops._backend import backend_for
 from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._dense_products import Einsum, Linear, Matmul, call_einsum
 from tilemul.torch._ops._library import define, define_writing
@@ -53,8 +53,7 @@ def _batched(
         for term, dim in zip(inputs, dims, strict=True)
     )
     whole = contraction._replace(subscripts=(terms, (batch, *output)), order="C", candidate=None)
-    result: Tensor = call_einsum(whole, operands, None, alpha, 0)
-    return result
+    return call_einsum(whole, operands, None, alpha, 0)
 
 
 def _einsum(

@@ -99,7 +99,7 @@ class Einsum(NamedTuple):
 
 def call_einsum(
     contraction: Contraction, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any
-) -> Any:
+) -> Tensor:
     """The operator, on a contraction whose type and order are settled."""
     name, *route = route_of(contraction, operands)
     conj = list(contraction.conj or [False] * len(operands))
@@ -110,9 +110,11 @@ def call_einsum(
         contraction.dtype,
         name,
     )
-    if out is None:
-        return _operators.einsum.default(*leading, alpha, *route, contraction.order == "F")
-    return _operators.einsum_out.default(*leading, out, alpha, beta, *route)
+    if out is not None:
+        _operators.einsum_out.default(*leading, out, alpha, beta, *route)
+        return out
+    result: Tensor = _operators.einsum.default(*leading, alpha, *route, contraction.order == "F")
+    return result
 
 
 class Matmul(NamedTuple):
@@ -167,7 +169,9 @@ class Linear(NamedTuple):
             results.append(_enter(None, 1, 0, options, x, weight, *bias, kept))
             return kept
 
-        result: Tensor = Activated.apply(record(AFFINE, *tensors, by=both), self.activation, results)
+        result: Tensor = Activated.apply(  # type: ignore[no-untyped-call]
+            record(AFFINE, *tensors, by=both), self.activation, results
+        )
         return result
 
     def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:

@@ -21,8 +21,9 @@ is_compiling = torch.compiler.is_dynamo_compiling
 class Product(Protocol):
     """A product without its tensors. Its derivatives are products again, made by `compute`."""
 
-    def directly(self, *tensors: Any) -> Any:
-        """What `CallCache.plain_tensors` returns."""
+    @property
+    def directly(self) -> Callable[..., Any]:
+        """Takes the tensors, and returns what `CallCache.plain_tensors` does."""
 
     def through_operator(self, *tensors: Any) -> Tensor: ...
 
@@ -45,11 +46,7 @@ class TilemulProduct(torch.autograd.Function):
         ctx.product = product
         ctx.likes = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
         ctx.save_for_backward(*product.needed(tensors, ctx.needs_input_grad[2:]))
-        ctx.save_for_forward(*tensors)
-        ctx.set_materialize_grads(False)  # an absent tangent is a product less to compute
-        result = by(*tensors)
-        ctx.result = result.shape, result.dtype
-        return result
+        return by(*tensors)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -57,6 +54,18 @@ class TilemulProduct(torch.autograd.Function):
         if grad is None:
             return (None,) * (2 + len(wanted))
         return None, None, *ctx.product.gradients(ctx.saved_tensors, ctx.likes, wanted, grad)
+
+
+class TilemulOperator(TilemulProduct):
+    """With forward mode, which a call past the dispatcher never meets."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Product, by: Callable[..., Tensor], *tensors: Any) -> Any:
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)  # an absent tangent is a product less to compute
+        result = TilemulProduct.forward(ctx, product, by, *tensors)
+        ctx.result = result.shape, result.dtype
+        return result
 
     @staticmethod
     def jvp(ctx: Any, _product: None, _by: None, *tangents: Any) -> Any:
@@ -71,7 +80,8 @@ class TilemulProduct(torch.autograd.Function):
 
 
 # Past `Function.apply`, which spends microseconds on transforms that our operators serve.
-_apply = super(torch.autograd.Function, TilemulProduct).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, TilemulProduct).apply
+_apply_operator: Any = super(torch.autograd.Function, TilemulOperator).apply
 
 
 def record(product: Product, *tensors: Any, by: Callable[..., Tensor] | None = None) -> Tensor:
@@ -90,7 +100,7 @@ def record_operator(product: Product, redispatch: Callable[[], Tensor], *tensors
             return redispatch()
 
     with enable_single_level_autograd_function():
-        result: Tensor = _apply(product, below, *tensors)
+        result: Tensor = _apply_operator(product, below, *tensors)
     return result
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilemul._sparse._layout import Layout
 
-_address_of = torch._C._data_address  # unlike `data_ptr`, it does not count as a write
+# Unlike `data_ptr`, it does not count as a write.
+address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Pattern:
@@ -37,7 +38,9 @@ class Pattern:
         self.tables: Any = None  # the GPU back end's
 
 
-class _Known(NamedTuple):
+class Sighting(NamedTuple):
+    """What an index held when it was last read."""
+
     pattern: Pattern
     tensor: weakref.ref[Tensor]  # that was looked at last
     view: tuple[Any, ...]  # how that tensor lies in its storage
@@ -45,7 +48,7 @@ class _Known(NamedTuple):
     witness: Tensor | None
 
 
-_known: dict[int, _Known] = {}  # by id(storage)
+_known: dict[int, Sighting] = {}  # by id(storage)
 _indices: dict[int, dict[torch.device, Tensor]] = {}  # by id(layout)
 # An index may be written without being changed, as DistributedDataParallel does at each step, or be
 # a fresh copy each time, as when saved tensors are offloaded.
@@ -54,7 +57,7 @@ _recent = functools.lru_cache(maxsize=16)(Pattern)
 
 def _mark_of(index: Tensor) -> int | None:
     # Reading a GPU's index would stall the host, so there its version has to do.
-    return _address_of(index) if index.is_cpu else 0 if index.is_inference() else index._version
+    return address_of(index) if index.is_cpu else 0 if index.is_inference() else index._version
 
 
 def _witness_of(index: Tensor) -> Tensor | None:
@@ -84,7 +87,7 @@ def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pat
             _known[id(storage)] = known._replace(tensor=weakref.ref(index))
         return known.pattern
 
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         places = index.to("cpu", copy=True).numpy().tobytes()
         witness = _witness_of(index) if index.is_cpu else None
     layout = known.pattern.layout if known and known.view == view else None
@@ -93,20 +96,18 @@ def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pat
         known.pattern if known and is_unchanged else _recent(places, block, shape, index.device)
     )
     mark = None if index.is_cpu and witness is None else _mark_of(index)
-    _known[id(storage)] = _Known(pattern, weakref.ref(index), view, mark, witness)
+    _known[id(storage)] = Sighting(pattern, weakref.ref(index), view, mark, witness)
     return pattern
 
 
-def known_layout(index: Tensor, shape: Sequence[int]) -> Layout | None:
-    """The layout of a CPU index that `pattern_of` has seen, and that is surely unchanged since."""
+def sighting_of(index: Tensor) -> Sighting | None:
+    """Of a CPU index that `pattern_of` has seen, and that is surely unchanged since."""
     try:
         known = _known[id(index.untyped_storage())]
     except (KeyError, RuntimeError):  # a transform's tensor has no storage
         return None
-    if known.tensor() is not index or known.witness is None or known.mark != _address_of(index):
-        return None
-    layout = known.pattern.layout
-    return layout if layout._shape == shape else None
+    is_current = known.witness is not None and known.mark == address_of(index)
+    return known if is_current and known.tensor() is index else None
 
 
 def has_data(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import register_flop_formula
 
+from tilemul import _native
 from tilemul.torch._ops import _checks, _derivatives
 
 # These take the operator's arguments.
@@ -44,6 +45,17 @@ def _below_autograd(operator: Any, keys: Any, arguments: Sequence[Any]) -> Any:
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
+def _have_derivatives(arguments: Sequence[Any]) -> bool:
+    """Whether any tensor among them needs a gradient or has a tangent."""
+    flat = [x for each in arguments for x in (each if isinstance(each, list) else (each,))]
+    tensors = [x for x in flat if isinstance(x, Tensor)]
+    if _checks.needs_gradient(tensors):
+        return True
+    if _native.is_watched():  # then `_unpack_dual` would be seen, so we trust the count of levels
+        return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    return any(torch._unpack_dual(x, 0)[1] is not None for x in tensors)
+
+
 def define(
     schema: str,
     kernel: Kernel,
@@ -53,7 +65,7 @@ def define(
     batched: Batched | None = None,
     flops: Kernel | None = None,
     decomposed: Kernel | None = None,
-) -> Any:
+) -> Callable[..., Tensor]:
     """An operator that returns a new tensor.
 
     Without `as_product` it has no derivatives, and without `batched`, `vmap` takes its entries one
@@ -64,7 +76,7 @@ def define(
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
         redispatch = functools.partial(_below_autograd, operator, keys, arguments)
-        if as_product is None:
+        if as_product is None or not (_native.is_watched() or _have_derivatives(arguments)):
             return redispatch()
         if decomposed is not None and (result := decomposed(*arguments)) is not None:
             return result
@@ -77,7 +89,7 @@ def define(
     _library.impl(operator, differentiate, "Autograd", with_keyset=True)
     _library.impl(operator, functools.partial(_old_vmap, rule), "Batched")
     torch.library.register_vmap(operator, vmap, lib=_library)
-    return operator
+    return cast(Callable[..., Tensor], operator)
 
 
 def define_writing(schema: str, kernel: Kernel, fake: Kernel, flops: Kernel | None = None) -> Any:
@@ -88,9 +100,7 @@ def define_writing(schema: str, kernel: Kernel, fake: Kernel, flops: Kernel | No
         torch.autograd.graph.increment_version(arguments[position])
 
     def refuse_derivatives(keys: Any, *arguments: Any) -> None:
-        tensors = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)]
-        tangents = (forward_ad.unpack_dual(tensor).tangent for tensor in tensors)
-        if _checks.needs_gradient(tensors) or any(tangent is not None for tangent in tangents):
+        if _have_derivatives(arguments):
             _checks.refuse_derivative()
         _below_autograd(operator, keys, arguments)
 

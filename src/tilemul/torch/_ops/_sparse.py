@@ -212,7 +212,9 @@ def _decode_index(places: str, count: int, block: Any, shape: Any, device: torch
 define(
     "index(str places, SymInt count, SymInt[] block, SymInt[] shape, Device device) -> Tensor",
     _decode_index,
-    lambda _, count, block, shape, device: torch.empty((2, count), dtype=torch.int64, device=device),
+    lambda _, count, block, shape, device: torch.empty(
+        (2, count), dtype=torch.int64, device=device
+    ),
     as_product=None,
 )
 

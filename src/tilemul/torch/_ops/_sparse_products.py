@@ -31,12 +31,12 @@ class Blocks(NamedTuple):
     """
 
     layout: Layout | None
-    index: Tensor | None
+    tensor: Tensor | None  # the index
     shape: Sequence[int]
 
     def index_on(self, device: torch.device) -> Tensor:
-        if self.index is not None:
-            return self.index
+        if self.tensor is not None:
+            return self.tensor
         assert self.layout is not None
         return _index.index_of(self.layout, device)
 
@@ -69,13 +69,18 @@ class Apply(NamedTuple):
     axis: int
     transpose: bool
 
-    def directly(self, *tensors: Any) -> Any:
-        x, values, gate, probe, bias = tensors
+    def options(self, layout: Layout, gated: bool) -> tuple[Any, ...]:
+        return _cpu.describe_apply, layout._index, self.axis, self.transpose, gated
+
+    def directly(self, x: Any, values: Any, gate: Any, probe: Any, bias: Any) -> Any:
         layout = self.blocks.layout
         if layout is None:
             return None
-        arguments = _cpu.apply_arguments(layout, self.axis, self.transpose, x, values, gate, bias)
-        result = layout._calls.plain_tensors(*arguments)
+        options = self.options(layout, gate is not None)
+        tensors = (values, x) if gate is None else (values, x, gate)
+        if bias is not None:
+            tensors += (bias,)
+        result = layout._calls.plain_tensors(None, 1, 0, options, *tensors)
         if probe is not None and result is not None and torch.is_grad_enabled():
             return NEEDS_GRADIENT
         return result
@@ -101,7 +106,7 @@ class Apply(NamedTuple):
         if wants_x:
             d_x = compute(Apply(blocks, axis, not transpose), grad, values.conj(), gate, None, None)
         if wants_bias:
-            d_bias = as_gradient(_as_samples(grad, axis).sum(0), likes[4][1])
+            d_bias = as_gradient(grad.sum_to_size(likes[4][0]), likes[4][1])
         if x is None:
             return d_x, d_values, d_gate, scores, d_bias
 

@@ -140,14 +140,14 @@ def graph_timer(call: Callable[[], Any], device: torch.device) -> Callable[[int]
     """
     call()  # compiles, and uploads tables
     graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream(device)
     with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream):
         for _ in range(_CALLS_PER_SAMPLE):
             call()
 
     def seconds(calls: int) -> float:
         replays = -(-calls // _CALLS_PER_SAMPLE)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.device(device):
             graph.replay()  # keeps the device busy while the timed replays are queued
             start.record()

@@ -1,0 +1,48 @@
+"""tt.linear, and its gradients, against PyTorch's own operators in float64."""
+
+import math
+
+
+def linear(draw):
+    import torch
+
+    import tilemul.torch as tt
+
+    def operand(shape, may_repeat=True):
+        """Whole numbers, with gaps, repeats and the axes in any order."""
+        order = draw.shuffled(range(len(shape)))
+        steps = [draw.choice([1, 1, 1, 2]) for _ in shape]
+        held = [1 if may_repeat and draw.chance(0.05) else size for size in shape]
+        room = [held[axis] * steps[axis] for axis in order]
+        whole = torch.randint(-2, 3, room, generator=generator).to(dtype)
+        whole = whole.permute([order.index(axis) for axis in range(len(shape))])
+        return whole[tuple(slice(None, None, step) for step in steps)].expand(shape)
+
+    generator = torch.Generator().manual_seed(draw.getrandbits(60))
+    dtype = draw.choice([torch.float32, torch.float64, torch.float16, torch.bfloat16])
+    draw.budget = min(draw.budget, 1 << 20)
+    *samples, inputs, outputs = draw.sizes(draw.choice([2, 3, 3, 3, 4]))
+    shapes = [[*samples, inputs], [outputs, inputs]]
+    if draw.chance(0.8):
+        shapes.append(draw.choice([[outputs]] * 4 + [[], [*samples, 1], [*samples[1:], outputs]]))
+    name = draw.choice([None, "relu", "relu", "gelu", "gelu_tanh", "silu"])
+    ours = [operand(shape).requires_grad_(draw.chance(0.3)) for shape in shapes]
+    draw.note(dtype=dtype, activation=name, tensors=[(x.shape, x.stride()) for x in ours])
+
+    wide = [x.detach().double().requires_grad_(x.requires_grad) for x in ours]
+    expected = wide[0] @ wide[1].T + sum(wide[2:])
+    if name == "gelu_tanh":
+        expected = torch.nn.functional.gelu(expected, approximate="tanh")
+    elif name is not None:
+        expected = getattr(torch.nn.functional, name)(expected)
+    result = tt.linear(*ours, activation=name)
+    error = 0 if name in (None, "relu") else 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(result, expected.to(dtype), rtol=error, atol=error)
+
+    if result.requires_grad and dtype.itemsize > 2:
+        upstream = operand(result.shape)
+        result.backward(upstream), expected.backward(upstream.double())
+        error *= 4 * max(math.prod(samples), 1) * max(outputs, 1)
+        for x, reference in zip(ours, wide, strict=True):
+            if x.requires_grad:
+                torch.testing.assert_close(x.grad, reference.grad.to(dtype), rtol=0, atol=error)

@@ -1,0 +1,81 @@
+// Bias and activation on every candidate plan, against the C library in double precision.
+#include <cmath>
+
+#include "harness.h"
+#include "plan/planner.h"
+#include "run/product.h"
+
+using namespace tilemul;
+
+namespace {
+
+double activated(Activation activation, double x) {
+  if (activation == Activation::relu) return std::max(x, 0.0);
+  if (activation == Activation::gelu) return x * (1 + std::erf(x / std::sqrt(2.0))) / 2;
+  if (activation == Activation::silu) return x / (1 + std::exp(-x));
+  if (activation == Activation::none) return x;
+  return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+// Eighths, so that every sum is exact.
+template <class Real>
+std::vector<Real> random_numbers(Int count) {
+  std::vector<Real> numbers(count);
+  for (Real& number : numbers) number = Real(random_in(-8, 8)) / 8;
+  return numbers;
+}
+
+template <class Real>
+void expect_last_pass(DType type, Int m, Int n, Int k) {
+  constexpr Int size = sizeof(Real);
+  const bool has_bias = !one_in(4), by_row = one_in(3), is_fortran = one_in(3);
+  const Int bias_step = random_in(1, 2);
+  auto a = random_numbers<Real>(m * k), b = random_numbers<Real>(n * k);
+  auto bias = random_numbers<Real>((by_row ? m : n) * bias_step);
+  const Ints c_strides = is_fortran ? Ints{size, m * size} : Ints{n * size, size};
+  Contraction contraction{{{{0, 2}, {m, k}, {k * size, size}},
+                           {{1, 2}, {n, k}, {k * size, size}},
+                           {{0, 1}, {m, n}, c_strides}},
+                          {{{type}, {type}, {type}}, type}};
+  Types& types = contraction.types;
+  types.activation = Activation(random_in(0, 4)), types.keeps_input = one_in(2);
+  if (has_bias)
+    types.bias = type, contraction.bias = {{!by_row}, {by_row ? m : n}, {bias_step * size}};
+
+  std::vector<double> sums(m * n);
+  for (Int i = 0; i < m * n; ++i) {
+    const Int row = is_fortran ? i % m : i / n, column = is_fortran ? i / m : i % n;
+    sums[i] = has_bias ? bias[(by_row ? row : column) * bias_step] : 0;
+    for (Int j = 0; j < k; ++j) sums[i] += a[row * k + j] * b[column * k + j];
+  }
+  for (const Plan& plan : candidate_plans(contraction.problem(), isa())) {
+    context = plan.name() + "\n" + plan.key();
+    std::vector<Real> c(m * n, NAN), kept(m * n, NAN);
+    const auto bytes = [](std::vector<Real>& numbers) {
+      return reinterpret_cast<char*>(numbers.data());
+    };
+    char* const inputs[] = {bytes(a), bytes(b), bytes(has_bias ? bias : kept), bytes(kept)};
+    Product(plan, 3).run({inputs, bytes(c), kOne, kZero, nullptr, 3});
+    for (Int i = 0; i < m * n; ++i) {
+      const double error = std::abs(c[i] - activated(types.activation, sums[i]));
+      CHECK(error <= 4 * std::numeric_limits<Real>::epsilon() * std::abs(sums[i]));
+      CHECK(!types.keeps_input || kept[i] == sums[i]);
+    }
+  }
+}
+
+}  // namespace
+
+TEST(small_products) {
+  for (int round = 0; round < 60; ++round) {
+    expect_last_pass<float>(DType::float32, random_in(1, 20), random_in(1, 40), random_in(0, 30));
+    expect_last_pass<double>(DType::float64, random_in(1, 20), random_in(1, 20), random_in(0, 30));
+  }
+}
+
+TEST(many_boxes_and_partial_sums) {
+  for (int round = 0; round < 2; ++round) {
+    expect_last_pass<float>(DType::float32, 70, 90, 300);
+    expect_last_pass<double>(DType::float64, 3, 5, 40000);
+  }
+}
