@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     arrays.cpp call.cpp call_cache.cpp module.cpp numpy_api.cpp overlap.cpp
-                    pair.cpp sparse.cpp tensors.cpp)
+                    pair.cpp shortcut.cpp sparse.cpp tensors.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
 target_compile_options(_native PRIVATE ${TILEMUL_WARNINGS})
 target_link_libraries(_native PRIVATE tilemul)

@@ -54,9 +54,10 @@ Int orders_of(const Operand& operand) {
 class Lookup {
  public:
   Lookup(CallCache& cache, PyObject* options, const Passed& passed)
-      : Lookup(cache, options, PyObject_Hash(options), passed) {}
-  Lookup(CallCache& cache, PyObject* options, Py_hash_t options_hash, const Passed& passed)
-      : entries_(*cache.entries), options_(options), options_hash_(options_hash), passed_(passed) {
+      : entries_(*cache.entries),
+        options_(options),
+        options_hash_(PyObject_Hash(options)),
+        passed_(passed) {
     if (options_hash_ == -1) PyErr_Clear();  // the rules will name the option that is wrong
     if (cache.epoch != current_epoch) cache.epoch = current_epoch, entries_.clear();
   }
@@ -244,10 +245,14 @@ nb::object on_plain_tensors(CallCache& cache, PyObject* const* args, std::size_t
                      args[1], args[2]});
 }
 
-template <class Body>
-PyObject* guarded(Body body) {
+template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
+PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   try {
-    return body().release().ptr();
+    if (std::size_t(count) < kLeadingArguments)
+      throw nb::type_error("expected out, alpha, beta, options and operands");
+    return Way(*reinterpret_cast<CallCache*>(self), args, count - kLeadingArguments)
+        .release()
+        .ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const nb::builtin_exception& error) {
@@ -260,44 +265,6 @@ PyObject* guarded(Body body) {
   }
   return nullptr;
 }
-
-template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
-PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  return guarded([&] {
-    if (std::size_t(count) < kLeadingArguments)
-      throw nb::type_error("expected out, alpha, beta, options and operands");
-    return Way(*reinterpret_cast<CallCache*>(self), args, count - kLeadingArguments);
-  });
-}
-
-// Stands in for a Python function, and takes its calls of just two arrays to the cache without it.
-struct Shortcut {
-  nb::object function, cache, options;
-  Py_hash_t options_hash;
-  nb::int_ one{1}, zero{0};
-
-  static PyObject* call(PyObject* object, PyObject* args, PyObject* keywords) {
-    const Shortcut& self = *nb::inst_ptr<Shortcut>(object);
-    const auto is_array = [&](int i) { return PyArray_CheckExact(PyTuple_GET_ITEM(args, i)); };
-    if (keywords || PyTuple_GET_SIZE(args) != 2 || !is_array(0) || !is_array(1)) {
-      return PyObject_Call(self.function.ptr(), args, keywords);
-    }
-    return guarded([&] {
-      Operand inputs[2];
-      nb::object unconverted;
-      for (int i : {0, 1}) array_front().read(PyTuple_GET_ITEM(args, i), inputs[i], unconverted);
-      const Passed passed{array_front(), inputs, 2, nullptr, self.one, self.zero};
-      return Lookup(*reinterpret_cast<CallCache*>(self.cache.ptr()), self.options.ptr(),
-                    self.options_hash, passed)
-          .run();
-    });
-  }
-
-  // As a function does, it becomes a method when it is read from an instance.
-  static PyObject* bind(PyObject* self, PyObject* instance, PyObject*) {
-    return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
-  }
-};
 
 template <nb::object (*Way)(CallCache&, PyObject* const*, std::size_t)>
 PyMethodDef method(const char* name) {
@@ -338,21 +305,6 @@ void bind_call_cache(nb::module_& module) {
   type.tp_methods = methods;
   if (PyType_Ready(&type) < 0) throw nb::python_error();
   module.attr("CallCache") = nb::handle(reinterpret_cast<PyObject*>(&type));
-
-  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(Shortcut::call)},
-                                      {Py_tp_descr_get, reinterpret_cast<void*>(Shortcut::bind)},
-                                      {}};
-  nb::class_<Shortcut>(module, "Shortcut", nb::type_slots(slots), nb::dynamic_attr(),
-                       nb::is_weak_referenceable())
-      .def("__init__",
-           [](Shortcut* self, nb::object function, nb::object cache, nb::tuple options) {
-             if (Py_TYPE(cache.ptr()) != &type) throw nb::type_error("expected a CallCache");
-             new (self) Shortcut{function, cache, options, nb::hash(options)};
-           })
-      .def("__repr__", [](const Shortcut& self) { return nb::repr(self.function); })
-      .def("__reduce__",
-           [](const Shortcut& self) -> nb::object { return self.function.attr("__qualname__"); });
-
   needs_gradient_mark = nb::module_::import_("builtins").attr("object")().release().ptr();
   module.attr("NEEDS_GRADIENT") = nb::handle(needs_gradient_mark);
   module.def("forget_calls", [] { ++current_epoch; });

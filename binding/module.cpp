@@ -21,6 +21,7 @@ NB_MODULE(_native, module) {
   bind_calls(module);
   bind_call_cache(module);
   bind_pairs(module);
+  bind_shortcut(module);
   bind_sparse(module);
   bind_tensors(module);
 

@@ -47,10 +47,16 @@ class CallCache:
         """None if the call needs an operator, and NEEDS_GRADIENT if it needs only autograd."""
 
 class Shortcut:
-    """Stands in for the function, and takes its calls of just two arrays to the cache."""
+    """Stands in for the function, and takes its usual calls to `enter`; binding/shortcut.cpp."""
 
     def __init__(
-        self, function: Callable[..., Any], cache: CallCache, options: tuple[Any, ...], /
+        self,
+        function: Callable[..., Any],
+        enter: Callable[..., Any],
+        defaults: tuple[Any, ...],
+        places: dict[str, int],
+        takes_subscripts: bool,
+        /,
     ) -> None: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 

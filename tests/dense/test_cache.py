@@ -86,7 +86,7 @@ def test_new_sizes_run_no_python_and_give_the_bits_of_a_plan(dtype, rng):
             a, b = operand(m, k, flipped[0]), operand(k, n, flipped[1])
             with python_calls() as names:
                 results = tm.matmul(a, b), tm.einsum("ij,jk", a, b, order="C"), tm.dot(a, b)
-            assert turn == 0 or names == ["einsum"]
+            assert turn == 0 or not names
             expected = bits(tm.plan("ij,jk", a, b, order="C")(a, b))
             assert all(bits(result) == expected for result in results)
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from tilemul import _native
 from tilemul._numpy import _without_kernels
+from tilemul._numpy._shortcut import with_shortcut
 from tilemul._planning import _forms as _planning
 from tilemul._planning._calls import CACHE, Planned, Runner
 from tilemul._rules import _forms, _types
@@ -22,8 +21,6 @@ from tilemul._sparse._matrix import BlockSparse, as_application
 
 # `describe`, what labels the axes, its argument, and dtype, casting and order.
 Options = tuple[Any, _forms.Labeller, Any, Any, Any, Any]
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _enter, _label_matmul = CACHE.arrays, _forms.matmul
 
@@ -81,17 +78,9 @@ def only_out(out: Any) -> Any:
     return out[0]
 
 
-def _with_shortcut(*defaults: Any) -> Callable[[_Function], _Function]:
-    """A call of just two arrays skips the function, whose frame outweighs a tiny product."""
-
-    def decorate(function: _Function) -> _Function:
-        shortcut = _native.Shortcut(function, CACHE, (_describe, *defaults))
-        return cast(_Function, functools.update_wrapper(shortcut, function))
-
-    return decorate
-
-
-@_with_shortcut(_forms.matmul, None, None, "same_kind", "K")
+@with_shortcut(
+    (_describe, _forms.matmul, None, None, "same_kind", "K"), dtype=3, casting=4, order=5
+)
 def matmul(
     a: ArrayLike | BlockSparse,
     b: ArrayLike | BlockSparse,
@@ -116,7 +105,7 @@ def matmul(
     return _enter(out, alpha, beta, (_describe, _label_matmul, None, dtype, casting, order), a, b)
 
 
-@_with_shortcut(_forms.dot, None, None, "unsafe", "C")
+@with_shortcut((_describe, _forms.dot, None, None, "unsafe", "C"))
 def dot(a: ArrayLike, b: ArrayLike, out: NDArray[Any] | None = None) -> Any:
     """`numpy.dot`; `out` may have any strides."""
     return _enter(out, 1, 0, (_describe, _forms.dot, None, None, "unsafe", "C"), a, b)

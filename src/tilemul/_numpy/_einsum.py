@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from tilemul._einsum import _path, _steps
 from tilemul._einsum._slicing import Slices
 from tilemul._numpy import _without_kernels
+from tilemul._numpy._shortcut import with_shortcut
 from tilemul._planning._calls import CACHE, Runner
 from tilemul._planning._einsum import Einsum, Options
 from tilemul._rules import _subscripts, _types
@@ -110,6 +111,7 @@ def options_of(
     return Options(subscripts, dtype, casting, order, strategy, flags), operands
 
 
+@with_shortcut((_describe, str, None, "safe", "K", None, None), dtype=2, casting=3, order=4)
 def einsum(
     *operands: Any,
     out: NDArray[Any] | None = None,

@@ -116,8 +116,8 @@ def linear(x: Shape, weight: Shape, bias: Shape | None, activation: Any) -> Form
             f"linear takes x as (..., in) and a weight as (out, in), not {x} and {weight}"
         )
     shape, bias = x[:-1] + weight[:-1], bias or ()
-    pairs = zip(bias[::-1], shape[::-1], strict=False)
-    if len(bias) > len(shape) or any(size != wanted and size != 1 for size, wanted in pairs):
+    last = range(-len(bias), 0)
+    if len(bias) > len(shape) or any(bias[i] != shape[i] and bias[i] != 1 for i in last):
         raise ValueError(f"linear: bias has shape {bias}, but the result has shape {shape}")
     return linear_labels(len(x), len(weight), len(bias))
 

@@ -1,0 +1,26 @@
+"""Lets the usual calls of a function skip its frame, which would outweigh a tiny product."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from tilemul import _native
+from tilemul._planning._calls import CACHE
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def with_shortcut(defaults: tuple[Any, ...], **places: int) -> Callable[[_Function], _Function]:
+    """`defaults` are the cache's options for a call of plain arrays without keywords.
+
+    If the second is `str`, the call starts with subscripts, which take its place. `places` are
+    those of the keywords that do nothing but replace an option.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        shortcut = _native.Shortcut(function, CACHE.arrays, defaults, places, defaults[1] is str)
+        return cast(_Function, functools.update_wrapper(shortcut, function))
+
+    return decorate
