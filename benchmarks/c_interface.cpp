@@ -1,4 +1,5 @@
-// Times float32 products through offset tables beside the strided GEMM of the same sizes.
+// Times float32 products through offset tables beside the strided GEMM of the same sizes, and
+// small GEMMs whose sizes change.
 #include <tilemul.h>
 
 #include <algorithm>
@@ -67,6 +68,23 @@ void compare(int64_t count, int64_t m, int64_t n, int64_t k) {
   std::puts("");
 }
 
+// Cycles through `shapes` random sizes of at most `side`.
+void change_sizes(int shapes, int side) {
+  std::mt19937 random;
+  std::vector<int64_t> sizes(3 * shapes);
+  for (int64_t& size : sizes) size = 1 + random() % side;
+  std::vector<float> a(side * side, 1), c(side * side);
+  int next = 0;
+  const auto call = [&] {
+    const int64_t* const size = &sizes[3 * (next = (next + 1) % shapes)];
+    return tilemul_gemm(TILEMUL_FLOAT32, TILEMUL_ROW_MAJOR, TILEMUL_NO_TRANSPOSE,
+                        TILEMUL_NO_TRANSPOSE, size[0], size[1], size[2], kOne, a.data(), size[2],
+                        a.data(), size[1], kZero, c.data(), size[1]);
+  };
+  std::printf("%5d shapes with sides to %d: %.2f microseconds a call\n", shapes, side,
+              1e6 * best_seconds(call, 12000));
+}
+
 }  // namespace
 
 int main() {
@@ -80,4 +98,5 @@ int main() {
   compare(50000, 4, 4, 4);
   compare(1, 2048, 1, 2048);
   compare(1, 4, 4, 4);
+  for (int shapes : {100, 12000}) change_sizes(shapes, 32);
 }

@@ -1,6 +1,6 @@
 """tilemul under conditions that a race of one repeated product does not show.
 
-    python benchmarks/conditions.py [alternating changing threads growth]
+    python benchmarks/conditions.py [alternating changing tensors threads growth]
 
 Everything runs in this one process. A time is the best of several rounds, taken in turns.
 """
@@ -103,6 +103,36 @@ def changing() -> None:
         print(f"{subscripts}, sides {low} to {high}:", *times)
 
 
+def tensors() -> None:
+    """Microseconds for a call on 8x8 tensors, where the way to the kernel is all the cost."""
+    import torch
+    from torch.nn import functional
+
+    import tilemul.torch as tt
+
+    def with_gradients(function: Any, *leaves: torch.Tensor) -> Call:
+        seed = function(*leaves).detach()
+        return lambda: torch.autograd.grad(function(*leaves), leaves, seed)
+
+    def report(name: str, ours: Call, theirs: Call) -> None:
+        times = best_times(ours, theirs)
+        print(f"{name}: tilemul {1e6 * times[0]:.1f}; PyTorch {1e6 * times[1]:.1f}")
+
+    x, w, bias = (torch.randn(shape, requires_grad=True) for shape in [(8, 8), (8, 8), (8,)])
+    for name, ours, theirs, arguments in [
+        ("matmul", tt.matmul, torch.matmul, (x, w)),
+        ("einsum", partial(tt.einsum, "ij,kj->ik"), partial(torch.einsum, "ij,kj->ik"), (x, w)),
+        ("linear", tt.linear, functional.linear, (x, w, bias)),
+    ]:
+        with torch.no_grad():
+            report(name, partial(ours, *arguments), partial(theirs, *arguments))
+        trained = (with_gradients(function, *arguments) for function in (ours, theirs))
+        report(f"{name} and its gradients", *trained)
+    with torch.no_grad():
+        sparse, dense = tt.BlockSparseLinear(8, 8, density=1, block=8), torch.nn.Linear(8, 8)
+        report("BlockSparseLinear beside nn.Linear", partial(sparse, x), partial(dense, x))
+
+
 def threads() -> None:
     """Speed-up of all threads over one, on float32 squares."""
     every = tm.get_num_threads()
@@ -156,7 +186,7 @@ def growth() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (changing, threads, growth, alternating)}
+    parts = {part.__name__: part for part in (changing, tensors, threads, growth, alternating)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     names = parser.parse_args().parts or parts

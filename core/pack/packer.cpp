@@ -59,7 +59,7 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
   const Int element = size_of(format_.type);
   // Calls visit with the function from an index along an axis to its offset in the operand.
   const auto along = [&](int i, auto visit) {
-    if (const Int* table = corner ? plan.table_of(plan.axes[i], operand) : nullptr) {
+    if (const Int* table = plan.table_of(plan.axes[i], operand)) {
       return visit(
           [at = table + corner[i], first = table[corner[i]]](Int j) { return at[j] - first; });
     }

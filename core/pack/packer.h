@@ -7,7 +7,7 @@ namespace tilemul {
 
 class Packer {
  public:
-  // `corner` is null unless the operand follows tables within the box.
+  // `corner` is where the box starts in the operand's tables, if it has any.
   Packer(const Plan& plan, int operand, const View& view, const Extents& extents,
          const Vectors& vectors, const Int* corner);
 

@@ -5,12 +5,14 @@
 namespace tilemul {
 namespace {
 
+constexpr Int kFirstCorner[kMaxAxesWithTables] = {};
+
 // All its boxes lie alike, so one packer serves them.
-class StridedSource : public Source {
+class UniformSource : public Source {
  public:
-  StridedSource(const Plan& plan, int operand, const View& view, const Extents& extents,
+  UniformSource(const Plan& plan, int operand, const View& view, const Extents& extents,
                 const Vectors& vectors)
-      : packer_(plan, operand, view, extents, vectors, nullptr) {}
+      : packer_(plan, operand, view, extents, vectors, kFirstCorner) {}
 
   void pack(const char* origin, const Int*, char* packed) const override {
     packer_.pack(origin, packed);
@@ -22,6 +24,35 @@ class StridedSource : public Source {
 
  private:
   Packer packer_;
+};
+
+// Its matrices lie alike, each where the batch's table says. `extents` are those of one matrix.
+class StackSource : public Source {
+ public:
+  StackSource(const Plan& plan, int operand, const View& view, const Extents& extents,
+              const Vectors& vectors, int axis, Int count)
+      : packer_(plan, operand, view, extents, vectors, kFirstCorner),
+        table_(plan.table_of(plan.axes[axis], operand)),
+        axis_(axis),
+        count_(count),
+        step_(view.stride[axis]) {}
+
+  void pack(const char* origin, const Int* corner, char* packed) const override {
+    const Int* const at = table_ + corner[axis_];
+    for (Int i = 0; i < count_; ++i) packer_.pack(origin + (at[i] - at[0]), packed + i * step_);
+  }
+  void unpack(char* origin, const Int* corner, char* packed, const Scalar& beta) const override {
+    const Int* const at = table_ + corner[axis_];
+    for (Int i = 0; i < count_; ++i)
+      packer_.unpack(origin + (at[i] - at[0]), packed + i * step_, beta);
+  }
+  Int table_bytes() const override { return sizeof(*this) + packer_.heap_bytes(); }
+
+ private:
+  Packer packer_;
+  const Int* table_;
+  int axis_;
+  Int count_, step_;
 };
 
 // Each box has its own part of the operand's tables, and so gets its own packer.
@@ -55,10 +86,16 @@ class TableSource : public Source {
 
 std::unique_ptr<const Source> source_of(const Plan& plan, int operand, const View& view,
                                         const Extents& extents, const Vectors& vectors) {
-  if (plan.follows_tables(operand)) {
-    return std::make_unique<TableSource>(plan, operand, view, extents, vectors);
+  const AxisList cut = plan.cut_tables(operand);
+  if (cut.size() == 0)
+    return std::make_unique<UniformSource>(plan, operand, view, extents, vectors);
+  if (const int axis = cut[0];
+      cut.size() == 1 && plan.axes[axis].role == Role::batch && !view.lanes.contains(axis)) {
+    Extents matrix = extents;
+    matrix[axis] = 1;
+    return std::make_unique<StackSource>(plan, operand, view, matrix, vectors, axis, extents[axis]);
   }
-  return std::make_unique<StridedSource>(plan, operand, view, extents, vectors);
+  return std::make_unique<TableSource>(plan, operand, view, extents, vectors);
 }
 
 }  // namespace tilemul

@@ -78,6 +78,15 @@ bool Plan::follows_tables(int operand) const {
   return tables && std::any_of(axes.begin(), axes.end(), moves_by_table);
 }
 
+AxisList Plan::cut_tables(int operand) const {
+  AxisList list;
+  for (int i = 0; tables && i < axes.size(); ++i) {
+    if (axes[i].table[operand] && axes[i].box > 1 && axes[i].box < axes[i].extent)
+      list.push_back(i);
+  }
+  return list;
+}
+
 bool Plan::lanes_are_contiguous(int operand) const {
   Int expected = size_of(types.format[operand].type);
   for (int i = 0; i < lane_axes; ++i) {
@@ -90,7 +99,11 @@ bool Plan::lanes_are_contiguous(int operand) const {
 }
 
 bool Plan::must_pack(int operand) const {
-  if (follows_tables(operand)) return true;
+  for (int i = 0; tables && i < axes.size(); ++i) {
+    // Kernels take their sites from a list, which a table can fill.
+    const bool is_of_sites = axes[i].role == Role::batch && i >= lane_axes;
+    if (axes[i].table[operand] && axes[i].box > 1 && !is_of_sites) return true;
+  }
   const bool widens = operand == streamed() && kernel != Kernel::lanewise;
   if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);

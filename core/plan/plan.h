@@ -75,6 +75,7 @@ struct Plan : Problem {
   AxisList by_stride(int operand) const;  // the axes it moves along, fastest first
 
   bool follows_tables(int operand) const;  // within a box
+  AxisList cut_tables(int operand) const;  // the axes whose tables make its boxes differ
   bool lanes_are_contiguous(int operand) const;
   bool must_pack(int operand) const;
   AxisList packed_lanes(int operand) const;  // the axes that are contiguous once it is packed

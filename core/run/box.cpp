@@ -183,8 +183,26 @@ void Box::list_lines(const Plan& plan, const View& c, const Extents& extents) {
   }
 }
 
-void Box::multiply(const char* a, const char* b, char* c, const Segment* segments,
-                   Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const {
+void Box::multiply(const Plan& plan, const Int* corner, const char* a, const char* b, char* c,
+                   const Epilogue& epilogue, Prefetcher& ahead) const {
+  ShortList<Site, 256> sites;
+  sites.resize(sites_.size());
+  std::copy(sites_.begin(), sites_.end(), sites.begin());
+  constexpr Int Site::* kOffsetIn[3] = {&Site::a, &Site::b, &Site::c};
+  for (int i = plan.lane_axes; i < plan.axes.size(); ++i) {
+    for (int operand : {A, B, C}) {
+      const Int* const table = plan.table_of(plan.axes[i], operand);
+      if (plan.axes[i].role != Role::batch || !table || plan.packed[operand]) continue;
+      for (Int j = 0; j < sites.size(); ++j)
+        sites[j].*kOffsetIn[operand] = table[corner[i] + j] - table[corner[i]];
+    }
+  }
+  run_passes(a, b, c, sites.begin(), segments_.begin(), segments_.size(), epilogue, ahead);
+}
+
+void Box::run_passes(const char* a, const char* b, char* c, const Site* sites,
+                     const Segment* segments, Int segment_count, const Epilogue& epilogue,
+                     Prefetcher& ahead) const {
   Sweep sweep;
   sweep.a = a, sweep.b = b, sweep.c = c;
   sweep.segments = segments, sweep.segment_count = segment_count;
@@ -192,7 +210,7 @@ void Box::multiply(const char* a, const char* b, char* c, const Segment* segment
   sweep.b_is_whole = b_is_whole_;
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
-  sweep.sites = sites_.begin(), sweep.site_count = sites_.size();
+  sweep.sites = sites, sweep.site_count = sites_.size();
   sweep.ahead = ahead.cursor(), sweep.fetches_pairs = ahead.lines() > fetches_ * segment_count;
   for (const Pass& pass : passes_) {
     sweep.rows = &rows_[pass.first_row], sweep.row_tiles = pass.row_tiles;

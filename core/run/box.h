@@ -22,9 +22,14 @@ class Box {
                 Prefetcher& ahead) const {
     multiply(a, b, c, segments_.begin(), segments_.size(), epilogue, ahead);
   }
+  // The same for the box at `corner`, in a problem with tables.
+  void multiply(const Plan& plan, const Int* corner, const char* a, const char* b, char* c,
+                const Epilogue& epilogue, Prefetcher& ahead) const;
   // The same over other segments of K, for a box with one K axis.
   void multiply(const char* a, const char* b, char* c, const Segment* segments, Int segment_count,
-                const Epilogue& epilogue, Prefetcher& ahead) const;
+                const Epilogue& epilogue, Prefetcher& ahead) const {
+    run_passes(a, b, c, sites_.begin(), segments, segment_count, epilogue, ahead);
+  }
 
   // The last pass over the box's sums, all but its pointers and its activation.
   LastSweep last_sweep() const {
@@ -52,6 +57,8 @@ class Box {
   Bands list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b);
   void list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands);
   void list_lines(const Plan& plan, const View& c, const Extents& extents);
+  void run_passes(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
+                  Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
   static Bands even_bands(Int count, int largest);
 
   std::unique_ptr<const Source> sources_[3];

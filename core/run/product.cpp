@@ -116,7 +116,7 @@ void Product::run(const Arguments& arguments) const {
   if (factors_ == 1) run.output.set_unit(plan_.swapped_operands ? A : B);
 
   const Int boxes = grid_.result.count(), items = boxes * plan_.k_chunks;
-  if (items == 1 && grid_.sum.count() == 1 && scratch_bytes == 0) {
+  if (items == 1 && grid_.sum.count() == 1 && scratch_bytes == 0 && !plan_.tables) {
     static constexpr Position kStart;
     const OutputBox whole{full_box_, kStart, nullptr};
     Prefetcher nothing;
@@ -187,7 +187,11 @@ void Product::run_boxes(const Running& run, Int first, Int end, Int chunk, Worke
       position = grid_.result.at(index) + grid_.sum.at(sum);
       if (prefetches_) list_ahead(run, here, position, is_last, worker.scratch, ahead);
     }
-    box.multiply(a, b, run.output.sums(target), epilogue, ahead);
+    if (plan_.tables) {
+      box.multiply(plan_, here.corner, a, b, run.output.sums(target), epilogue, ahead);
+    } else {
+      box.multiply(a, b, run.output.sums(target), epilogue, ahead);
+    }
     if (is_last && !run.partial_sums) run.output.close(target);
   }
 }
