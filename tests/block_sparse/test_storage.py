@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -37,6 +38,12 @@ def test_format_1_still_loads():
     w = tm.BlockSparse.load(FORMAT_1)
     assert w.layout == tm.Layout([[1, 0], [1, 1]], (2, 3), (3, 5))
     assert_same(w.to_dense(), FORMAT_1_MATRIX, np.float32)
+
+
+def test_the_first_pickles_still_load():
+    layout, w = pickle.loads(FORMAT_1.with_suffix(".pickle").read_bytes())
+    assert layout == w.layout == tm.Layout([[1, 0], [1, 1]], (2, 3), (3, 5))
+    assert_same(w @ np.eye(5, dtype=np.float32), FORMAT_1_MATRIX, np.float32)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.int32, ">f4"])

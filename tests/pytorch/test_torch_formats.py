@@ -1,0 +1,39 @@
+"""Files that 0.1.0 wrote: one gated layer, two steps into a schedule that rewires at the third."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import tilemul.torch as tt
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+
+
+@pytest.fixture
+def saved():
+    return torch.load(FORMAT_1 / "state.pt")
+
+
+def from_checkpoint(saved):
+    layer = tt.BlockSparseLinear(8, 6, density=1, block=2, gated=True)
+    layer.load_state_dict(saved["checkpoint"])
+    return layer
+
+
+def test_a_checkpoint_and_a_whole_layer_load(saved):
+    x = torch.randn(3, 8)
+    for layer in from_checkpoint(saved), torch.load(FORMAT_1 / "layer.pt", weights_only=False):
+        assert_close(layer(x), x @ saved["weight"].T + saved["bias"])
+
+
+def test_rewiring_resumes(saved):
+    layer = from_checkpoint(saved)
+    rewiring = tt.Rewiring(layer, torch.optim.SGD(layer.parameters(), lr=0.1), every=3)
+    rewiring.load_state_dict(saved["rewiring"])
+    assert_close(rewiring.state_dict(), saved["rewiring"], rtol=0, atol=0)
+    before = layer.layout
+    rewiring.step()
+    assert layer.layout != before
+    assert layer.layout.nblocks == before.nblocks
