@@ -1,4 +1,4 @@
-// From labelled arrays to the problem form.
+// From labelled arrays to a problem.
 #pragma once
 
 #include "plan/problem.h"

@@ -1,4 +1,4 @@
-// The one form that every product takes: a list of axes.
+// What every product comes down to: a list of axes.
 #pragma once
 
 #include <memory>

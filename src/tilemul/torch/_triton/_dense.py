@@ -1,4 +1,4 @@
-"""Plans and launches a dense product that is given in the problem form."""
+"""Plans and launches a dense product that is given as a problem's axes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Dense products over the problem form: a tensor-core GEMM, and a reduction for thin shapes.
+"""Dense products over a problem's axes: a tensor-core GEMM, and a reduction for thin shapes.
 
 Each tensor comes with its walks (see `_walks`). With K split in `splits` parts of `chunk`
 elements, part s is written `s * split_stride` elements further on, for a second launch to add up.
