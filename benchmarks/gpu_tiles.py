@@ -77,7 +77,7 @@ def sparse_cases(dtype: torch.dtype, quick: bool) -> Iterator[Case]:
         if not quick:
             yield f"{name} axis 0", partial(_sparse.apply, x, values, tables, 0, False, None, x)
             yield f"{name} gated", partial(_sparse.apply, x, values, tables, 1, True, gate, x)
-    yield "scores", partial(_sparse._norms, [x.T], 32, SIDE // 32, "l2", x.device)
+    yield "scores", partial(_sparse.block_norms, x.T, 32, "l2")
 
 
 def describe(compiled: Any, options: dict[str, Any]) -> dict[str, Any]:
