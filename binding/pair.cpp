@@ -68,8 +68,9 @@ std::vector<std::string> candidates(const Pair& pair) {
 }
 
 Call plan_pair(const Pair& pair, std::size_t candidate) {
-  return pair.call_of(candidate == 0 ? best_plan(pair.problem, isa())
-                                     : candidate_plans(pair.problem, isa()).at(candidate));
+  const Plan plan = candidate == 0 ? best_plan(pair.problem, isa())
+                                   : candidate_plans(pair.problem, isa()).at(candidate);
+  return {std::make_shared<Product>(plan, available_threads(), pair.factors), pair.result};
 }
 
 nb::list problem_axes(nb::handle labels, nb::handle shapes, nb::handle strides) {
@@ -90,10 +91,6 @@ nb::list problem_axes(nb::handle labels, nb::handle shapes, nb::handle strides) 
 }
 
 }  // namespace
-
-Call Pair::call_of(const Plan& plan) const {
-  return {std::make_shared<Product>(plan, available_threads(), factors), result};
-}
 
 Form::Form(const Pair& pair, nb::handle exact, bool stretches_out, nb::object tuned)
     : factors_(pair.factors),

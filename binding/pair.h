@@ -13,8 +13,6 @@ struct Pair {
   std::optional<Ints> order;  // of a new result's axes, if the caller fixed it
   Problem problem;
   Result result;
-
-  Call call_of(const Plan& plan) const;
 };
 
 // What the rules made of one call, for all that differ from it only in sizes and strides.

@@ -83,8 +83,8 @@ class TensorFront final : public Front {
       bool may_be_complex;
       return look(object, operand, may_be_complex) && has_storage(operand) && !says(is_neg_) &&
              !(may_be_complex && says(is_conj_));
-    } catch (
-        const nb::python_error& error) {  // it is sparse, nested, meta, or a transform's leftover
+    } catch (const nb::python_error& error) {
+      // It is sparse, nested, meta, or a transform's leftover.
       if (!error.matches(PyExc_Exception)) throw;
       return false;
     }

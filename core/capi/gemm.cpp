@@ -72,7 +72,8 @@ void with_plan(const Gemm& gemm, Use use) {
   const Contraction contraction = contraction_of(gemm);
   const Problem problem = contraction.problem();
   const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
-  const tilemul_plan plan = plan_of(contraction, by_rule ? *by_rule : best_plan(problem, isa()));
+  const tilemul_plan plan =
+      plan_of(contraction, by_rule ? *by_rule : searched_plan(problem, isa()));
   const Int age = plans_are_gone ? 0 : plans.note_miss(signature);
   if (!plans_are_gone && (!by_rule || Plans::recurs_soon(age))) {
     plans.insert(signature, plan, sizeof plan + plan.operation->table_bytes, age != Plans::kNever);

@@ -109,6 +109,8 @@ void finish(Plan& plan) {
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
 }
 
+}  // namespace
+
 Plan searched_plan(const Problem& problem, const Isa& target) {
   // The two best that differ in their lanes.
   Plan leaders[2];
@@ -131,8 +133,6 @@ Plan searched_plan(const Problem& problem, const Isa& target) {
   finish(best);
   return best;
 }
-
-}  // namespace
 
 double rough_cycles(const Problem& problem, const Isa& target) {
   const Ranking ranking(problem, target);

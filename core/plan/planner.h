@@ -11,6 +11,8 @@ namespace tilemul {
 
 // By rule if the problem is small, else by a search with the cost model.
 Plan best_plan(const Problem& problem, const Isa& target);
+// That search alone, for a caller that has tried the rule.
+Plan searched_plan(const Problem& problem, const Isa& target);
 
 // The cycles of a good plan, in a fraction of the time that finding the best one takes.
 double rough_cycles(const Problem& problem, const Isa& target);

@@ -1,6 +1,5 @@
 // A sum of dense products, at the stored blocks only. Inputs: a and b of each term and then any
-// gates. What the blocks hold beyond the matrix is left alone, or
-// on request cleared.
+// gates. What the blocks hold beyond the matrix is left alone, or on request cleared.
 #pragma once
 
 #include <deque>

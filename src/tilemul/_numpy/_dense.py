@@ -105,10 +105,13 @@ def matmul(
     return _enter(out, alpha, beta, (_describe, _label_matmul, None, dtype, casting, order), a, b)
 
 
-@with_shortcut((_describe, _forms.dot, None, None, "unsafe", "C"))
+_DOT = _describe, _forms.dot, None, None, "unsafe", "C"
+
+
+@with_shortcut(_DOT)
 def dot(a: ArrayLike, b: ArrayLike, out: NDArray[Any] | None = None) -> Any:
     """`numpy.dot`; `out` may have any strides."""
-    return _enter(out, 1, 0, (_describe, _forms.dot, None, None, "unsafe", "C"), a, b)
+    return _enter(out, 1, 0, _DOT, a, b)
 
 
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Any:

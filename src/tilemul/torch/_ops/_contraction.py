@@ -11,6 +11,7 @@ from torch import Tensor
 from tilemul._einsum import _path
 from tilemul._einsum._slicing import Slices
 from tilemul._rules import _forms, _subscripts
+from tilemul._rules._options import axes_in
 from tilemul._rules._subscripts import Equation
 from tilemul.torch._ops._activations import ACTIVATIONS
 
@@ -37,7 +38,7 @@ class Contraction(NamedTuple):
 
     def new_result(self, operands: Sequence[Tensor]) -> Tensor:
         shape = self.shape(operands)
-        axes = list(range(len(shape)))[:: -1 if self.order == "F" else 1]
+        axes = list(axes_in(self.order or "C", len(shape)))
         return torch.empty_permuted(shape, axes, dtype=self.dtype, device=operands[0].device)
 
 

@@ -29,14 +29,9 @@ from tilemul.torch._ops._route import route_of
 _enter, _operators = CACHE.plain_tensors, torch.ops.tilemul
 
 
-def _others_are_wanted(tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
-    count = sum(wanted)
-    return [x if count > wants else None for x, wants in zip(tensors, wanted, strict=True)]
-
-
 @functools.lru_cache(maxsize=4096)
 def _gradient_products(
-    product: Einsum | Matmul | Linear,
+    product: Einsum | Linear,
     units: tuple[Units, ...],
     wanted: tuple[bool, ...],
     dtype: torch.dtype,
@@ -51,7 +46,7 @@ def _gradient_products(
 
 
 def _gradients(
-    product: Einsum | Matmul | Linear,
+    product: Einsum | Linear,
     tensors: Tensors,
     likes: Sequence[Like],
     wanted: Sequence[bool],
@@ -72,9 +67,9 @@ class Einsum(NamedTuple):
     options: tuple[Any, ...]  # `describe_einsum`, and a Contraction's fields
     alpha: Any
 
-    @classmethod
-    def of(cls, contraction: Contraction, alpha: Any) -> Einsum:
-        return cls((_cpu.describe_einsum, *contraction), alpha)
+    @staticmethod
+    def of(contraction: Contraction, alpha: Any) -> Einsum:
+        return Einsum((_cpu.describe_einsum, *contraction), alpha)
 
     def contraction(self, ranks: Sequence[int]) -> tuple[Contraction, Any]:
         return Contraction(*self.options[1:]), self.alpha
@@ -86,7 +81,8 @@ class Einsum(NamedTuple):
         return call_einsum(Contraction(*self.options[1:]), tensors, None, self.alpha, 0)
 
     def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return _others_are_wanted(tensors, wanted)
+        count = sum(wanted)
+        return [x if count > wants else None for x, wants in zip(tensors, wanted, strict=True)]
 
     def gradients(
         self, tensors: Tensors, likes: Sequence[Like], wanted: Sequence[bool], grad: Tensor
@@ -117,31 +113,18 @@ def call_einsum(
     return result
 
 
-class Matmul(NamedTuple):
-    options: tuple[Any, ...]  # `describe_matmul`, dtype, casting and order
-    alpha: Any
+class Matmul(Einsum):
+    """Its options are `describe_matmul`, dtype, casting and order."""
+
+    __slots__ = ()
 
     def contraction(self, ranks: Sequence[int]) -> tuple[Contraction, Any]:
         return Contraction(_forms.matmul_labels(*ranks).subscripts()), self.alpha
-
-    def directly(self, *tensors: Tensor) -> Any:
-        return _enter(None, self.alpha, 0, self.options, *tensors)
 
     def through_operator(self, *tensors: Tensor) -> Tensor:
         _, dtype, _, order = self.options
         result: Tensor = _operators.matmul.default(*tensors, dtype, self.alpha, order == "F")
         return result
-
-    def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return _others_are_wanted(tensors, wanted)
-
-    def gradients(
-        self, tensors: Tensors, likes: Sequence[Like], wanted: Sequence[bool], grad: Tensor
-    ) -> Tensors:
-        return _gradients(self, tensors, likes, wanted, grad)
-
-    def tangent(self, tensors: Tensors, tangents: Tensors) -> Tensor | None:
-        return tangent_of_factors(self, tensors, tangents)
 
 
 class Linear(NamedTuple):

@@ -6,13 +6,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tilemul import _native
 from tilemul._einsum import _path, _slicing
-from tilemul._rules._geometry import Geometry
-from tilemul._rules._overlap import overlaps_itself
 from tilemul.torch._ops import _checks, _contraction
 from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._index import Pattern
@@ -20,8 +18,6 @@ from tilemul.torch._triton import _device, _sparse
 from tilemul.torch._triton._einsum import Description, Einsum
 from tilemul.torch._triton._tables import Tables
 from tilemul.torch._triton._walks import Footprint
-
-_BYTE = np.dtype("u1")  # since the strides count elements
 
 
 def _end(tensor: Tensor) -> int:
@@ -37,7 +33,7 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
 def _writing(out: Tensor, *inputs: Tensor | None) -> Iterator[Tensor]:
     """Check the types, and give `out`, or a stand-in for it if it overlaps an input."""
     _device.check(out, *inputs)
-    if not out.is_contiguous() and overlaps_itself(Geometry(out.shape, out.stride(), _BYTE)):
+    if not out.is_contiguous() and _native.overlaps_itself(out.shape, out.stride(), 1):
         raise ValueError("the elements of out share memory")
     if any(tensor is not None and _overlap(tensor, out) for tensor in inputs):
         separate = out.clone()
