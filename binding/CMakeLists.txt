@@ -7,8 +7,8 @@ set(nanobind_DIR ${nanobind_ROOT})  # not the cached one: an isolated build's fo
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arrays.cpp call.cpp call_cache.cpp module.cpp numpy_api.cpp overlap.cpp
-                    pair.cpp shortcut.cpp sparse.cpp tensors.cpp)
+                    arrays.cpp call.cpp call_cache.cpp hazards.cpp module.cpp numpy_api.cpp
+                    overlap.cpp pair.cpp shortcut.cpp sparse.cpp tensors.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
 target_compile_options(_native PRIVATE ${TILEMUL_WARNINGS})
 target_link_libraries(_native PRIVATE tilemul)

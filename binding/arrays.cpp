@@ -17,11 +17,21 @@ void read_array(PyObject* object, Operand& operand) {
   }
 }
 
+// The rules' opinion of what is not a plain array. Numbers need none.
+nb::object plain_array(PyObject* object) {
+  if (PyArray_IsAnyScalar(object)) return checked(PyArray_FROM_O(object));
+  static nb::handle convert;  // an initialiser's lock could deadlock with the GIL
+  if (!convert) {
+    convert = nb::object(nb::module_::import_("tilemul._rules._operands").attr("plain_array")).release();
+  }
+  return convert(nb::handle(object));
+}
+
 class ArrayFront final : public Front {
  public:
   void read(PyObject* object, Operand& operand, nb::object& converted) const override {
     if (!PyArray_CheckExact(object)) {
-      converted = checked(PyArray_FROM_OF(object, NPY_ARRAY_ENSUREARRAY));
+      converted = plain_array(object);
       object = converted.ptr();
     }
     read_array(object, operand);
@@ -33,6 +43,7 @@ class ArrayFront final : public Front {
           (std::string("out must be a NumPy array, not ") + Py_TYPE(object)->tp_name).c_str());
     }
     if (!PyArray_ISWRITEABLE(as_array(object))) throw nb::value_error("out is read-only");
+    if (!PyArray_CheckExact(object)) plain_array(object);  // for its warnings
     read_array(object, operand);
   }
 

@@ -98,18 +98,18 @@ void execute(const Operation& operation, Arguments arguments) {
   }
 }
 
-using StepTuple =
-    std::tuple<const Call*, std::vector<Int>, Int, nb::handle, nb::handle, std::vector<Int>>;
+using StepTuple = std::tuple<const Call*, std::vector<Int>, Int, nb::handle, nb::handle,
+                             std::vector<Int>, std::vector<Int>>;
 
 // The result is that of the step which writes the program's `out`, if any does.
 Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
                   const std::vector<StepTuple>& tuples) {
   Call program;
   std::vector<Step> steps;
-  for (const auto& [call, reads, writes, alpha, beta, after] : tuples) {
+  for (const auto& [call, reads, writes, alpha, beta, after, offsets] : tuples) {
     steps.push_back({call->operation, reads, writes,
                      scalar_of("alpha", alpha, call->result.scalar_dtype),
-                     scalar_of("beta", beta, call->result.scalar_dtype), after});
+                     scalar_of("beta", beta, call->result.scalar_dtype), after, offsets});
     if (writes == inputs) program.result = call->result;
   }
   program.operation = std::make_shared<Program>(inputs, temporary_bytes, std::move(steps));

@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   module.attr("vector_bytes") = isa().vector_bytes;
   bind_calls(module);
   bind_call_cache(module);
+  bind_hazards(module);
   bind_pairs(module);
   bind_shortcut(module);
   bind_sparse(module);
@@ -27,6 +28,7 @@ NB_MODULE(_native, module) {
 
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);
+  module.def("threads_in_variable", threads_in_variable, "name"_a);
   module.def("cgroup_cpus", cgroup_cpus, "root"_a);
   module.def(
       "limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); },

@@ -35,6 +35,7 @@ nb::tuple tuple_of(const Ints& values);
 
 void bind_calls(nb::module_& module);
 void bind_call_cache(nb::module_& module);
+void bind_hazards(nb::module_& module);
 void bind_pairs(nb::module_& module);
 void bind_shortcut(nb::module_& module);
 void bind_tensors(nb::module_& module);

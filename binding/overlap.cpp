@@ -4,13 +4,7 @@
 #include <numeric>
 
 namespace tilemul {
-namespace {
 
-struct Span {
-  Int start, bytes;
-};
-
-// Leaves out the axes that step by a multiple of `period`, if that is not 0.
 Span span_of(const Operand& operand, Int period) {
   Span span{reinterpret_cast<Int>(operand.data), operand.item_bytes};
   for (int i = 0; i < operand.shape.size(); ++i) {
@@ -21,11 +15,9 @@ Span span_of(const Operand& operand, Int period) {
   return span;
 }
 
-}  // namespace
-
 bool are_disjoint(const Operand& a, const Operand& b) {
   if (a.shape.contains(0) || b.shape.contains(0)) return true;
-  const Span x = span_of(a, 0), y = span_of(b, 0);
+  const Span x = span_of(a), y = span_of(b);
   if (x.start + x.bytes <= y.start || y.start + y.bytes <= x.start) return true;
 
   // Addresses that differ modulo some period differ. Try what the longest strides have in common.

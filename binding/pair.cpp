@@ -1,8 +1,10 @@
 #include "pair.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "plan/gaps.h"
 #include "plan/planner.h"
 #include "plan/result_layout.h"
 #include "run/copy.h"
@@ -29,7 +31,8 @@ Format read_geometry(nb::handle object, LabelledArray& array) {
 
 void make_pair(Pair* self, const nb::tuple& labels, nb::handle a, nb::handle b, nb::handle out,
                nb::handle dtype, nb::handle order, bool conj_a, bool conj_b, nb::handle bias,
-               Activation activation, bool keeps_input, bool unwraps_scalar) {
+               Activation activation, bool keeps_input, bool unwraps_scalar,
+ nb::handle read_as) {
   Pair pair{b.is_none() ? 1 : 2, {}, {}, {}, {}};
   auto& [arrays, types, added] = pair.contraction;
   for (int operand : {A, B, C}) arrays[operand].labels = ints_of(labels[operand]);
@@ -38,6 +41,10 @@ void make_pair(Pair* self, const nb::tuple& labels, nb::handle a, nb::handle b, 
   types.activation = activation, types.keeps_input = keeps_input;
   types.format[A] = read_geometry(a, arrays[A]);
   types.format[B] = b.is_none() ? Format{types.accumulator()} : read_geometry(b, arrays[B]);
+  for (int operand = 0; operand < pair.factors; ++operand) {
+    const DType type = read_as.is_none() ? types.result : format_of(read_as[operand]).type;
+    types.format[operand] = as_operand_of(type, types.format[operand]);
+  }
   if (!bias.is_none()) {
     added.labels = ints_of(labels[kBias]);
     types.bias = read_geometry(bias, added).type;
@@ -67,10 +74,30 @@ std::vector<std::string> candidates(const Pair& pair) {
   return names;
 }
 
-Call plan_pair(const Pair& pair, std::size_t candidate) {
-  const Plan plan = candidate == 0 ? best_plan(pair.problem, isa())
-                                   : candidate_plans(pair.problem, isa()).at(candidate);
+Plan plan_of(const Pair& pair, std::size_t candidate) {
+  return candidate == 0 ? best_plan(pair.problem, isa())
+                        : candidate_plans(pair.problem, isa()).at(candidate);
+}
+
+Call call_of(const Pair& pair, const Plan& plan) {
   return {std::make_shared<Product>(plan, available_threads(), pair.factors), pair.result};
+}
+
+Call plan_pair(const Pair& pair, std::size_t candidate) {
+  return call_of(pair, plan_of(pair, candidate));
+}
+
+// The candidate on operands of its own, and for each of those and the result, the bytes that it
+// spans and the offset of its first element.
+std::pair<Call, std::vector<std::pair<Int, Int>>> plan_trial(const Pair& pair,
+                                                             std::size_t candidate) {
+  Plan plan = plan_of(pair, candidate);
+  std::vector<std::pair<Int, Int>> rooms;
+  for (int operand : {A, B, C}) {
+    const Room room = close_gaps(plan, plan.swapped_operands && operand != C ? 1 - operand : operand);
+    rooms.emplace_back(room.bytes, room.origin);
+  }
+  return {call_of(pair, plan), rooms};
 }
 
 nb::list problem_axes(nb::handle labels, nb::handle shapes, nb::handle strides) {
@@ -140,7 +167,8 @@ void bind_pairs(nb::module_& module) {
   nb::class_<Pair>(module, "Pair")
       .def("__init__", make_pair, "labels"_a, "a"_a, "b"_a.none(), "out"_a.none(), "dtype"_a,
            "order"_a.none(), "conj_a"_a = false, "conj_b"_a = false, "bias"_a.none() = nb::none(),
-           "activation"_a = Activation::none, "keeps_input"_a = false, "unwraps_scalar"_a = true)
+           "activation"_a = Activation::none, "keeps_input"_a = false, "unwraps_scalar"_a = true,
+ "read_as"_a.none() = nb::none())
       .def_prop_ro("shape", [](const Pair& pair) { return tuple_of(pair.result.shape); })
       .def_prop_ro("strides", [](const Pair& pair) { return tuple_of(pair.result.strides); })
       .def_prop_ro("dtype", [](const Pair& pair) { return pair.result.dtype; })
@@ -148,6 +176,7 @@ void bind_pairs(nb::module_& module) {
       .def("key", [](const Pair& pair) { return pair.problem.key(); })
       .def("candidates", candidates)
       .def("plan", plan_pair, "candidate"_a)
+      .def("trial", plan_trial, "candidate"_a)
       .def("copy", [](const Pair& pair) {
         return Call{std::make_shared<Copy>(pair.problem), pair.result};
       });

@@ -49,8 +49,9 @@ Format read_values(const BlockIndex& index, nb::handle values, Int (&strides)[3]
 
 Gates read_gates(const BlockIndex& index, nb::handle gate) {
   if (gate.is_none()) return {};
-  const auto [type, is_swapped] = format_of(gate.attr("dtype"));
-  if (!(ints_of(gate.attr("shape")) == Ints{index.count()}) || is_swapped ||
+  const Format format = format_of(gate.attr("dtype"));
+  const DType type = format.type;
+  if (!(ints_of(gate.attr("shape")) == Ints{index.count()}) || format.byte_swapped ||
       (type != DType::float32 && type != DType::float64)) {
     throw nb::value_error("gate must have one float32 or float64 number for each block");
   }
@@ -69,6 +70,10 @@ Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle value
                     format_of(x.attr("dtype")), format_of(out.attr("dtype"))},
                    format_of(dtype).type,
                    {conj, false}};
+  for (int operand : {A, B}) {
+    Format& format = problem.types.format[operand];
+    format = as_operand_of(problem.types.result, format);
+  }
   if (!bias.is_none()) {
     if (!(ints_of(bias.attr("shape")) == Ints{self.index->side(transposed).size})) {
       throw nb::value_error("the bias must have one number for each output feature");
@@ -90,7 +95,7 @@ Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, 
     for (int operand : {A, B}) {
       const nb::object matrix = operands[i + operand];
       std::copy_n(ints_of(matrix.attr("strides")).begin(), 2, term.strides[operand]);
-      term.formats[operand] = format_of(matrix.attr("dtype"));
+      term.formats[operand] = as_operand_of(problem.result, format_of(matrix.attr("dtype")));
       term.depth = ints_of(matrix.attr("shape"))[1 - operand];
     }
   }

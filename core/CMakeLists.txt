@@ -52,7 +52,7 @@ target_include_directories(tilemul PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOUR
 # No fused multiply-add but those written: an edge tile must round as a full one does.
 target_compile_options(tilemul PRIVATE ${TILEMUL_WARNINGS} -ffp-contract=off
                        $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
-target_link_libraries(tilemul PRIVATE Threads::Threads)
+target_link_libraries(tilemul PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Workers outlive a dlclose.
   target_link_options(tilemul PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)

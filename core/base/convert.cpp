@@ -65,6 +65,12 @@ float round_to_odd(double x) {
   return bits_as<float>((bits_as<std::uint32_t>(nearest) - (std::abs(nearest) > std::abs(x))) | 1u);
 }
 
+float round_to_odd(float x) { return x; }
+template <class Integer>
+float round_to_odd(Integer x) {
+  return round_to_odd(static_cast<double>(x));
+}
+
 // Out of range, the cast is undefined in C++ and unspecified in NumPy.
 std::uint64_t truncate(double x) {
   if (x >= 0x1p63 && x < 0x1p64) return static_cast<std::uint64_t>(x);
@@ -78,9 +84,9 @@ To cast(From x) {
     using Real = decltype(To::real);
     return {static_cast<Real>(real), static_cast<Real>(imag_part(x))};
   } else if constexpr (std::is_same_v<To, Float16>) {
-    return {to_float16(round_to_odd(static_cast<double>(real)))};
+    return {to_float16(round_to_odd(real))};
   } else if constexpr (std::is_same_v<To, BFloat16>) {
-    return {to_bfloat16(round_to_odd(static_cast<double>(real)))};
+    return {to_bfloat16(round_to_odd(real))};
   } else if constexpr (std::is_same_v<To, Bool>) {
     return {real != 0 || imag_part(x) != 0};
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<decltype(real)>) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace tilemul {
 
@@ -59,7 +60,15 @@ constexpr DType accumulator_of(DType result) {
 struct Format {
   DType type = DType::float32;
   bool byte_swapped = false;
+  std::optional<DType> rounded_to = std::nullopt;  // a half type, as they are read
 };
+
+// An operand of a product of this type. Conversion to the accumulator alone would keep digits that
+// a half type lacks.
+constexpr Format as_operand_of(DType product, Format format) {
+  if (!is_half(product) || format.type == product || size_of(format.type) == 1) return format;
+  return {format.type, format.byte_swapped, product};
+}
 
 enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu };
 

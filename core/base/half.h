@@ -34,8 +34,10 @@ static inline std::uint16_t to_float16(float value) {
   if (magnitude >= 0x47800000u) {
     half = magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u;
   } else if (magnitude < 0x38800000u) {
-    // Adding a half rounds to multiples of 2^-24, the spacing of subnormals.
-    half = bits_as<std::uint32_t>(bits_as<float>(magnitude) + 0.5f) - 0x3f000000u;
+    // To multiples of 2^-24, the spacing of subnormals; in integers, which know no rounding mode.
+    const std::uint32_t shift = magnitude < 0x33000000u ? 25 : 126 - (magnitude >> 23);
+    const std::uint32_t digits = (magnitude & 0x7fffffu) | 0x800000u;
+    half = (digits + (1u << (shift - 1)) - 1 + (digits >> shift & 1)) >> shift;
   } else {
     half = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
   }

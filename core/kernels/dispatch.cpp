@@ -82,7 +82,7 @@ const Family& family_for(const Isa& target, DType accumulator, DType a, DType b)
 }
 
 const StoredKernels* kernels_for(const Family& family, Format format) {
-  for (int i = 0; i < family.stored_count && !format.byte_swapped; ++i) {
+  for (int i = 0; i < family.stored_count && !format.byte_swapped && !format.rounded_to; ++i) {
     const DType type = family.stored[i].type;
     const bool are_integers = is_integer(type) && is_integer(format.type);
     if (are_integers ? size_of(type) == size_of(format.type) : type == format.type) {

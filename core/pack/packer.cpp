@@ -164,12 +164,14 @@ void Packer::gather(const char* operand, Int first, Int count, char* raw) const 
 
 void Packer::pack_converting(const char* operand, char* packed) const {
   const Int packed_bytes = size_of(packed_type_), vector_bytes = width_ * packed_bytes;
-  alignas(64) char raw[kChunk * 16], converted[kChunk * 16 + 64];
+  alignas(64) char raw[kChunk * 16], rounded[kChunk * 2], converted[kChunk * 16 + 64];
   const auto convert_lanes = [&](const char* from, Int first, Int count, char* to) {
     const bool as_it_lies = contiguous_ && !format_.byte_swapped;
     if (!as_it_lies) gather(from, first, count, raw);
-    convert(format_.type, as_it_lies ? from + first * size_of(format_.type) : raw, packed_type_, to,
-            count);
+    const char* const stored = as_it_lies ? from + first * size_of(format_.type) : raw;
+    if (!format_.rounded_to) return convert(format_.type, stored, packed_type_, to, count);
+    convert(format_.type, stored, *format_.rounded_to, rounded, count);
+    convert(*format_.rounded_to, rounded, packed_type_, to, count);
   };
   for (const Place& place : places_) {
     const char* const from = operand + place.operand;

@@ -1,5 +1,6 @@
 #include "plan/planner.h"
 
+#include "base/float_mode.h"
 #include "plan/boxes.h"
 #include "plan/choices.h"
 #include "plan/cost/plan_cost.h"
@@ -112,6 +113,7 @@ void finish(Plan& plan) {
 }  // namespace
 
 Plan searched_plan(const Problem& problem, const Isa& target) {
+  const InFloatMode standard;
   // The two best that differ in their lanes.
   Plan leaders[2];
   explore(Ranking(problem, target), false, true, [&](const Plan& plan) {
@@ -135,6 +137,7 @@ Plan searched_plan(const Problem& problem, const Isa& target) {
 }
 
 double rough_cycles(const Problem& problem, const Isa& target) {
+  const InFloatMode standard;
   const Ranking ranking(problem, target);
   double least = 1e300;
   explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
@@ -147,6 +150,7 @@ Plan best_plan(const Problem& problem, const Isa& target) {
 }
 
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
+  const InFloatMode standard;
   std::vector<Plan> rivals;
   explore(Ranking(problem, target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
   std::vector<const Plan*> order;

@@ -37,6 +37,7 @@ std::string Problem::key() const {
   std::string text = name_of(types.result);
   for (const Format& format : types.format) {
     text.append(format.byte_swapped ? ",swapped " : ",").append(name_of(format.type));
+    if (format.rounded_to) text.append(">").append(name_of(*format.rounded_to));
   }
   for (const Axis& axis : axes) {
     text.append(" ").append(name_of(axis.role)).append(std::to_string(axis.extent));

@@ -1,6 +1,7 @@
 #include "run/program.h"
 
 #include <map>
+#include <set>
 #include <stdexcept>
 
 #include "base/short_list.h"
@@ -20,20 +21,29 @@ constexpr std::size_t kMaxStepInputs = 4;
 class Arena {
  public:
   Int take(Int bytes) {
-    Int start = 0;
-    for (const auto& [offset, size] : taken_) {
-      if (offset - start >= bytes) break;
-      start = offset + size;
-    }
-    taken_[start] = bytes;
+    auto hole = holes_.begin();
+    while (hole->second < bytes) ++hole;
+    const auto [start, size] = *hole;
+    holes_.erase(hole);
+    if (size > bytes) holes_[start + bytes] = size - bytes;
     peak_ = std::max(peak_, start + bytes);
     return start;
   }
-  void give_back(Int offset) { taken_.erase(offset); }
+  void give_back(Int start, Int bytes) {
+    auto hole = holes_.emplace(start, bytes).first;
+    if (hole != holes_.begin() && end_of(std::prev(hole)) == start) --hole;
+    for (auto next = std::next(hole); next != holes_.end() && end_of(hole) == next->first;) {
+      hole->second += next->second;
+      next = holes_.erase(next);
+    }
+  }
   Int peak() const { return peak_; }
 
  private:
-  std::map<Int, Int> taken_;
+  using Holes = std::map<Int, Int>;  // sizes, by start
+  static Int end_of(Holes::iterator hole) { return hole->first + hole->second; }
+
+  Holes holes_{{0, Int{1} << 62}};
   Int peak_ = 0;
 };
 
@@ -49,6 +59,7 @@ Program::Program(int inputs, const std::vector<Int>& temporary_bytes, std::vecto
   for (const Step& step : steps_) {
     check(step.reads.size() == std::size_t(step.operation->input_count));
     check(step.reads.size() <= kMaxStepInputs && step.writes >= 0 && step.writes < buffers);
+    check(step.offsets.empty() || step.offsets.size() == step.reads.size() + 1);
     for (Int buffer : step.reads) check(buffer >= 0 && buffer < buffers);
     for (Int earlier : step.after) check(earlier >= 0 && earlier < &step - steps_.data());
     cycles += step.operation->cycles;
@@ -63,7 +74,8 @@ Program::Program(int inputs, const std::vector<Int>& temporary_bytes, std::vecto
 // Large steps keep their order, a wave each. A small one joins the latest wave of small ones, if
 // that comes after all it needs.
 void Program::schedule(std::size_t temporaries) {
-  std::vector<Int> wave_of(steps_.size()), written_in(temporaries, -1), open_waves;
+  std::vector<Int> wave_of(steps_.size()), written_in(temporaries, -1);
+  std::set<Int> open_waves;
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
     Int needs = -1;
@@ -76,18 +88,18 @@ void Program::schedule(std::size_t temporaries) {
 
     const bool is_small = step.operation->cycles < kSmallStepCycles;
     if (!is_small) open_waves.clear();
-    auto wave = std::upper_bound(open_waves.begin(), open_waves.end(), needs);
-    while (wave != open_waves.end() && wave_cycles_[*wave] >= kMaxWaveCycles) ++wave;
+    const auto wave = open_waves.upper_bound(needs);
     if (wave != open_waves.end()) {
       wave_of[i] = *wave;
     } else {
       wave_of[i] = static_cast<Int>(waves_.size());
-      if (is_small) open_waves.push_back(wave_of[i]);
+      if (is_small) open_waves.insert(wave_of[i]);
       waves_.emplace_back();
       wave_cycles_.push_back(0);
     }
     waves_[wave_of[i]].push_back(static_cast<Int>(i));
     wave_cycles_[wave_of[i]] += step.operation->cycles;
+    if (wave_cycles_[wave_of[i]] >= kMaxWaveCycles) open_waves.erase(wave_of[i]);
     if (step.writes > input_count) written_in[step.writes - input_count - 1] = wave_of[i];
   }
 }
@@ -106,29 +118,32 @@ void Program::place_temporaries(const std::vector<Int>& bytes) {
     each_temporary(wave, [&](Int t) { last_wave[t] = wave; });
   }
   Arena arena;
+  const auto room = [&](Int t) { return round_up(std::max<Int>(bytes[t], 1), 64); };
   offsets_.assign(bytes.size(), -1);
   for (std::size_t wave = 0; wave < waves_.size(); ++wave) {
     each_temporary(wave, [&](Int t) {
       if (bytes[t] > (Int{1} << 60) - arena.peak()) throw std::bad_alloc();
-      if (offsets_[t] < 0) offsets_[t] = arena.take(round_up(std::max<Int>(bytes[t], 1), 64));
+      if (offsets_[t] < 0) offsets_[t] = arena.take(room(t));
     });
     each_temporary(wave, [&](Int t) {
-      if (last_wave[t] == wave) arena.give_back(offsets_[t]);
+      if (last_wave[t] == wave) arena.give_back(offsets_[t], room(t)), last_wave[t] = waves_.size();
     });
   }
   workspace_bytes = arena.peak();
 }
 
 void Program::run_step(const Step& step, const Arguments& arguments, int threads) const {
-  const auto address = [&](Int buffer) {
-    if (buffer < input_count) return arguments.inputs[buffer];
-    return buffer == input_count ? arguments.out
-                                 : arguments.workspace + offsets_[buffer - input_count - 1];
+  const auto address = [&](Int buffer, std::size_t place) {
+    const Int offset = step.offsets.empty() ? 0 : step.offsets[place];
+    if (buffer < input_count) return arguments.inputs[buffer] + offset;
+    if (buffer == input_count) return arguments.out + offset;
+    return arguments.workspace + offsets_[buffer - input_count - 1] + offset;
   };
   char* inputs[kMaxStepInputs];
-  for (std::size_t i = 0; i < step.reads.size(); ++i) inputs[i] = address(step.reads[i]);
+  const std::size_t count = step.reads.size();
+  for (std::size_t i = 0; i < count; ++i) inputs[i] = address(step.reads[i], i);
   const bool is_result = step.writes == input_count;
-  step.operation->run({inputs, address(step.writes), is_result ? arguments.alpha : step.alpha,
+  step.operation->run({inputs, address(step.writes, count), is_result ? arguments.alpha : step.alpha,
                        is_result ? arguments.beta : step.beta, nullptr, threads});
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "base/float_mode.h"
 #include "pack/pack_cache.h"
 #include "plan/choices.h"
 #include "plan/cost/plan_cost.h"
@@ -62,6 +63,7 @@ void size_free_axes(Plan& plan, Int wanted) {
 }  // namespace
 
 ApplyPlan plan_apply(const BlockIndex& index, const SparseProblem& sparse, const Isa& target) {
+  const InFloatMode standard;
   const Pieces rows(index.side(sparse.transposed)), columns(index.side(!sparse.transposed));
   const Problem problem = one_block(sparse, rows, columns);
   const auto real = [](Int x) { return static_cast<double>(x); };

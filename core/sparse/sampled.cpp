@@ -5,6 +5,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "base/float_mode.h"
 #include "plan/cost/plan_cost.h"
 #include "run/work.h"
 
@@ -16,6 +17,7 @@ constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
 }  // namespace
 
 Plan SampledProduct::plan_term(const SampledProblem& problem, const SampledTerm& term) const {
+  const InFloatMode standard;
   Problem block;
   block.types = {{term.formats[A], term.formats[B], problem.format},
                  problem.result,

@@ -1,12 +1,16 @@
 #include "threads/cpus.h"
 
+#include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
-#include <thread>
+
+#include "threads/openmp_places.h"
 
 namespace tilemul {
 namespace {
@@ -21,12 +25,6 @@ double quota_in(const std::string& folder) {
     std::ifstream(folder + "/cpu.cfs_period_us") >> period;
   }
   return quota > 0 && period > 0 ? quota / period : 0;
-}
-
-int from_environment(const char* name) {
-  const char* text = std::getenv(name);
-  return text ? static_cast<int>(std::clamp<long>(std::strtol(text, nullptr, 10), 0, kMaxThreads))
-              : 0;
 }
 
 }  // namespace
@@ -56,19 +54,44 @@ int cgroup_cpus(const std::string& root) {
   return static_cast<int>(std::min<double>(std::ceil(least), kMaxThreads));
 }
 
+int threads_in_variable(const char* name) {
+  const char* const text = std::getenv(name);
+  if (!text) return 0;
+  char* end;
+  const long threads = std::strtol(text, &end, 10);
+  while (std::isspace(static_cast<unsigned char>(*end))) ++end;
+  const bool is_whole = *end == '\0' || *end == ',';  // OpenMP lists a count for each level
+  return is_whole && threads >= 1 && threads <= kMaxThreads ? static_cast<int>(threads) : 0;
+}
+
 int default_threads() {
   for (const char* name : {"TILEMUL_NUM_THREADS", "OMP_NUM_THREADS"}) {
-    if (const int threads = from_environment(name)) return threads;
+    if (const int threads = threads_in_variable(name)) return threads;
   }
-  int cpus = static_cast<int>(std::thread::hardware_concurrency());
-#ifdef __linux__
-  if (cpu_set_t mask; sched_getaffinity(0, sizeof mask, &mask) == 0) cpus = CPU_COUNT(&mask);
+  int cpus = static_cast<int>(process_cpus().size());
+  if (cpus == 0) cpus = static_cast<int>(std::thread::hardware_concurrency());
   if (const int quota = cgroup_cpus()) cpus = std::min(cpus, quota);
-#endif
   return std::clamp(cpus, 1, kMaxThreads);
 }
 
 #ifdef __linux__
+CpuList process_cpus() {
+  CpuList cpus;
+  cpu_set_t mask;  // the main thread's: any other may have been pinned by the program
+  if (sched_getaffinity(getpid(), sizeof mask, &mask) != 0) return cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &mask)) cpus.push_back(cpu);
+  }
+  return before_openmp_binding(cpus);
+}
+
+void allow_cpus(std::thread& thread, const CpuList& cpus) {
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (int cpu : cpus) CPU_SET(cpu, &mask);
+  if (!cpus.empty()) pthread_setaffinity_np(thread.native_handle(), sizeof mask, &mask);
+}
+
 int current_cpu() { return sched_getcpu(); }
 
 void step_off(int cpu) {
@@ -81,6 +104,8 @@ void step_off(int cpu) {
     sched_setaffinity(0, sizeof allowed, &allowed);
 }
 #else
+CpuList process_cpus() { return {}; }
+void allow_cpus(std::thread&, const CpuList&) {}
 int current_cpu() { return -1; }
 void step_off(int) {}
 #endif

@@ -10,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/float_mode.h"
 #include "base/short_list.h"
 #include "threads/cpus.h"
 #include "threads/scratch.h"
@@ -57,6 +58,7 @@ class Job {
 
   void help(int thread) noexcept {
     try {
+      const InFloatMode as_the_caller(mode_);
       const Scratch scratch(scratch_bytes_);
       work(thread, scratch.data());
     } catch (const std::bad_alloc&) {  // the others take this thread's share
@@ -99,6 +101,7 @@ class Job {
   Int scratch_bytes_;
   int range_count_;
   Interrupt* interrupt_;
+  FloatMode mode_ = FloatMode::current();
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
   Range ranges_[kMaxRanges];
@@ -148,9 +151,12 @@ class Pool {
     for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&all, fault);
     pthread_sigmask(SIG_BLOCK, &all, &before);
     try {
+      const CpuList cpus = process_cpus();  // a new thread would inherit the caller's
       for (; hired_ < threads; ++hired_) {
         beds_[hired_] = std::make_unique<Bed>();
-        std::thread(&Pool::serve, this, hired_).detach();
+        std::thread worker(&Pool::serve, this, hired_);
+        allow_cpus(worker, cpus);
+        worker.detach();
       }
     } catch (const std::exception&) {  // carry on with fewer
     }

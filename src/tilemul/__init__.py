@@ -1,5 +1,8 @@
 """Fast dense, contracted and block-sparse matrix products."""
 
+# Not for users: what cotengra asks of a backend beside its products.
+from numpy import abs, log10, max, stack  # noqa: F401
+
 from tilemul import layouts
 from tilemul._config import config, get_include, get_library_dir
 from tilemul._native import version as __version__

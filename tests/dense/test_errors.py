@@ -54,7 +54,6 @@ AS_IN_NUMPY = {
     "name 2 operands, but 1": lambda x: x.einsum("ij,jk", A),
     "name 1 operands, but 0": lambda x: x.einsum("i"),
     "needs subscripts": lambda x: x.einsum(),
-    "output needs a '...'": lambda x: x.einsum("i...->i", A),
     r"'...\[-1\]' has size 5": lambda x: x.einsum("i...,j...", A, B),
     "label -1 of operand 0": lambda x: x.einsum(A, [0, -1]),
     "labels of operand 0 must be": lambda x: x.einsum(A, [0, 1.5]),

@@ -106,7 +106,7 @@ def test_a_refused_step_leaves_the_graph_as_it_was():
         (ValueError, "needs out", lambda: graph.einsum("ij,jk,kl", x, x, x, beta=1)),
         (ValueError, "read-only", lambda: graph.matmul(x, x, np.broadcast_to(y, (3, 3)))),
         (ValueError, "another graph", lambda: graph.matmul(tm.Graph().matmul(x, x), x)),
-        (ValueError, "memory_limit", lambda: graph.einsum("ij,jk,kl", x, x, x, memory_limit=1)),
+        (TypeError, "alpha", lambda: graph.einsum("ij,jk,kl", x, x, x, alpha=1j, memory_limit=1)),
         (TypeError, "alpha", lambda: graph.matmul(x, x, y, alpha=1j)),
         (TypeError, "out must be", lambda: graph.matmul(x, x, y.tolist())),
         (TypeError, "bool", lambda: graph.matmul(x > 0, x > 0)),

@@ -103,10 +103,11 @@ def run_out_of_memory():
         outcomes.add(outcome)
     assert outcomes == {"refused", "done"}
     allow(50 * MIB)
+    wasteful = "i,j,i,j->", *[tall[:, 0]] * 4
     with pytest.raises(MemoryError):
         tm.matmul(tall, tall.T)
     with pytest.raises(MemoryError):
-        tm.einsum("i,j,i,j->", *[tall[:, 0]] * 4, optimize=[(0, 1), (0, 2), (0, 1)])
+        tm.einsum(*wasteful, optimize=[(0, 1), (0, 2), (0, 1)], memory_limit=np.inf)
     allow(None)
     assert tm.matmul(a, b).tobytes() == expected
 

@@ -30,6 +30,16 @@ def _outcome(einsum, arguments):
         return error
 
 
+def _summing_ellipsis(*arguments):
+    if isinstance(arguments[0], str):
+        inputs, output = arguments[0].split("->")
+        kept = np.einsum(f"{inputs}->...{output}", *arguments[1:])
+        named = len(output.replace(" ", ""))
+    else:
+        kept, named = np.einsum(*arguments[:-1], [..., *arguments[-1]]), len(arguments[-1])
+    return kept.sum(tuple(range(kept.ndim - named)))
+
+
 def subscripts(draw):
     sizes = {label: draw.randint(1, 3) for label in _LABELS}
     terms = [_term(draw) for _ in range(draw.choice([1, 1, 2, 2, 2, 3]))]
@@ -54,6 +64,8 @@ def subscripts(draw):
     draw.note(arguments=arguments)
 
     expected, actual = _outcome(np.einsum, arguments), _outcome(tm.einsum, arguments)
+    if "output has more dimensions" in str(expected):  # these are summed, as in PyTorch
+        expected = _outcome(_summing_ellipsis, arguments)
     if any(0 in x.shape for x in operands) and "takes a diagonal" in repr(actual):
         return  # NumPy takes one of sizes 0 and n, and reads beyond the array
     assert type(actual) is type(expected), f"{actual!r}, where NumPy gives {expected!r}"

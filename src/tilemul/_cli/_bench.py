@@ -18,6 +18,7 @@ from tilemul._bench._cases import Case, Device, load_device
 from tilemul._bench._race import Race, Result
 from tilemul._cli._arguments import UsageError, own_problem
 from tilemul._cli._info import installed_versions
+from tilemul._system._threads import MAX_THREADS
 
 FORMAT_VERSION = 1
 
@@ -36,11 +37,23 @@ def _cases(options: argparse.Namespace, device: Device) -> list[Case]:
     raise UsageError(f"there is no suite {unknown!r}; choose from {', '.join(device.SUITES)}")
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
+def _obstacle_to_writing(path: str) -> str | None:
+    if os.path.isdir(path) or not os.path.basename(path):
+        return "it names a folder, not a file"
+    if os.path.exists(path):
+        return None if os.access(path, os.W_OK) else "it is read-only"
+    folder = os.path.dirname(os.path.realpath(path))
+    is_open = os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)
+    return None if is_open else "its folder is missing or read-only"
+
+
+def _check_options(options: argparse.Namespace) -> None:
     """Refuse now what would otherwise fail after minutes of timing."""
-    for path in filter(None, (options.json, options.plot)):
-        if path != "-" and not os.access(os.path.dirname(path) or ".", os.W_OK):
-            raise UsageError(f"cannot write {path}: its folder is missing or read-only")
+    if options.threads and options.threads > MAX_THREADS:
+        raise UsageError(f"--threads can be at most {MAX_THREADS}, not {options.threads}")
+    for path in options.json, options.plot:
+        if path is not None and path != "-" and (obstacle := _obstacle_to_writing(path)):
+            raise UsageError(f"cannot write {path!r}: {obstacle}")
     if options.plot:
         try:
             canvas = importlib.import_module("matplotlib.backend_bases").FigureCanvasBase
@@ -88,7 +101,7 @@ def run(options: argparse.Namespace) -> int:
             print(f"{name:16}{len(suite()):4} cases")
         return 0
     cases = _cases(options, device)
-    _check_outputs(options)
+    _check_options(options)
     report = _measure(cases, options, device.describe())
     if options.json == "-":
         print(json.dumps(report, indent=1))

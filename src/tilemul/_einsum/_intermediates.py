@@ -13,6 +13,7 @@ class Term(NamedTuple):
     labels: Labels
     array: Any  # its shape, strides and dtype
     conj: bool
+    is_given: bool = False  # by the caller, and so no intermediate
 
 
 def unplanned(labels: Labels, sizes: Sequence[int], shared: Labels, other: Strided) -> Term:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import inspect
 import itertools
 import math
@@ -20,6 +21,7 @@ Path = tuple[tuple[int, ...], ...]  # NumPy's form: positions in a list that shr
 
 _WORTH_A_SEARCH = 3e7  # terms; below this, a better order saves less than finding it costs
 _FEW_OPERANDS = 8  # for these, looking at every pair is quicker than setting up a search
+_MOST_OPERANDS_TO_BRANCH = 32  # within a limit, the time of "greedy" grows faster than their cube
 _SMALL_SUM = 1 << 18  # elements
 
 
@@ -27,10 +29,11 @@ class Strategy(NamedTuple):
     """The `optimize` and `memory_limit` options, checked and hashable."""
 
     how: Any  # True, False, a name, a Path, or an optimizer
-    memory_limit: int | str | None
+    memory_limit: int | str | None  # None is the default cap
 
 
 DEFAULT = Strategy(True, None)
+NO_LIMIT = 2**63 - 1
 
 # What each step reads, one or two, and the labels of its result. Results are numbered on from the
 # operands.
@@ -38,13 +41,16 @@ Tree = tuple[tuple[tuple[int, ...], Labels], ...]
 
 
 def _limit(memory_limit: Any) -> int | str | None:
-    if memory_limit is None or memory_limit in ("max_input", -1, math.inf):
-        return "max_input" if memory_limit == "max_input" else None
+    if memory_limit is None or memory_limit == "max_input":
+        return None if memory_limit is None else "max_input"
     if not isinstance(memory_limit, numbers.Real):
         raise TypeError(f"memory_limit must be a number of elements, not {memory_limit!r}")
-    if not float(memory_limit) >= 0:
+    elements = float(memory_limit)
+    if elements == -1 or elements >= NO_LIMIT:
+        return NO_LIMIT
+    if not elements >= 0:
         raise ValueError(f"memory_limit cannot be {memory_limit!r} elements")
-    return int(float(memory_limit))
+    return int(elements)
 
 
 def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
@@ -68,8 +74,9 @@ def strategy(optimize: Any, memory_limit: Any = None) -> Strategy:
 
 
 def element_limit(chosen: Strategy, sizes: Sequence[int], equation: Equation) -> int | None:
+    """The one that the caller set, if any."""
     if not isinstance(chosen.memory_limit, str):
-        return chosen.memory_limit
+        return None if chosen.memory_limit == NO_LIMIT else chosen.memory_limit
     terms = (*equation.inputs, equation.output)
     return max(1, *(math.prod(sizes[label] for label in term) for term in terms))
 
@@ -143,6 +150,9 @@ class _Builder:
         for label in term:
             size *= sizes[label]
         return size
+
+    def largest_intermediate(self) -> int:
+        return max(map(self.size, self.terms[-len(self.reads) : -1]), default=0)
 
     def growth(self, a: frozenset[int], b: frozenset[int]) -> tuple[int, int]:
         """The memory that contracting two terms adds, and its work."""
@@ -230,24 +240,35 @@ def _planned(
 ) -> tuple[Path, Tree]:
     everything = (tuple(range(len(shapes))),)
 
-    def build(how: Any) -> tuple[Path, _Builder]:
+    def build(how: Any, limit: int | None) -> tuple[Path, _Builder]:
         builder = _Builder(equation, shapes)
         if isinstance(how, tuple):
             path = how or (everything if len(shapes) == 1 else ())
         elif how is False or (how is True and len(shapes) <= 2):
             path = everything
-        elif how is True and len(shapes) <= _FEW_OPERANDS and chosen.memory_limit is None:
+        elif how is True and len(shapes) <= _FEW_OPERANDS and limit is None:
             return builder.greedily(), builder
         else:
-            limit = element_limit(chosen, builder.sizes, equation)
             how = "greedy" if how is True else how
             path = _search(how, builder.terms, equation.output, builder.sizes, limit)
         builder.follow(path, list(range(len(shapes))))
         return path, builder
 
-    path, builder = build(chosen.how)
-    if chosen.how is True and len(shapes) > 2 and builder.work > _WORTH_A_SEARCH:
-        path, builder = min((path, builder), build("auto"), key=lambda built: built[1].work)
+    def best(limit: int | None) -> tuple[Path, _Builder]:
+        found = build(chosen.how, limit)
+        if chosen.how is True and len(shapes) > 2 and found[1].work > _WORTH_A_SEARCH:
+            return min(found, build("auto", limit), key=lambda built: built[1].work)
+        return found
+
+    limit = element_limit(chosen, label_sizes(equation, shapes), equation)
+    # A search within a limit is far slower, so it is made only if the limit binds.
+    path, builder = best(limit if callable(chosen.how) else None)
+    is_named = chosen.how is True or isinstance(chosen.how, str)
+    is_affordable = len(shapes) <= _MOST_OPERANDS_TO_BRANCH or chosen.how == "dp"
+    if is_named and is_affordable and limit is not None and builder.largest_intermediate() > limit:
+        path, builder = min(
+            (path, builder), best(limit), key=lambda built: built[1].largest_intermediate()
+        )
     return path, builder.steps()
 
 
@@ -264,8 +285,10 @@ def as_path(steps: Iterable[Sequence[int]], operands: int) -> Path:
     """From what each step reads."""
     alive, path = list(range(operands)), []
     for number, reads in enumerate(steps, operands):
-        path.append(tuple(alive.index(read) for read in reads))
-        alive = [*(i for i in alive if i not in reads), number]
+        path.append(tuple(bisect.bisect_left(alive, read) for read in reads))
+        for position in sorted(path[-1], reverse=True):
+            del alive[position]
+        alive.append(number)
     return tuple(path)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy import transpose as _transpose  # bound now, since a program may put ours in its place
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tilemul._numpy import _without_kernels
@@ -30,11 +31,9 @@ def _through_numpy(
 ) -> Callable[..., Any]:
     def product(a: NDArray[Any], b: NDArray[Any]) -> Any:
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-        if given[1] is _forms.matmul:
-            return np.matmul(a, b, order=order)
         if form.conj_a and dtype.kind in "cO":
             a = a.conj()
-        result = np.asarray(_without_kernels.contract(a, form.a, b, form.b, form.out), order="C")
+        result = np.asarray(_without_kernels.contract(a, form.a, b, form.b, form.out), order=order)
         return result if result.ndim or given[1] is _forms.tensordot else result[()]
 
     return _without_kernels.scaled(product, dtype)
@@ -135,4 +134,4 @@ def vecdot(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
 
 def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> NDArray[Any]:
     """`numpy.transpose`: a view, which every product here reads as it lies."""
-    return np.transpose(a, axes)
+    return _transpose(a, axes)

@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilemul._einsum import _path, _steps
-from tilemul._einsum._slicing import Slices
+from tilemul._einsum._slicing import Slices, within_limit
 from tilemul._numpy import _without_kernels
 from tilemul._numpy._shortcut import with_shortcut
 from tilemul._planning._calls import CACHE, Runner
+from tilemul._planning._candidates import PlannedEinsum
 from tilemul._planning._einsum import Einsum, Options
 from tilemul._rules import _subscripts, _types
 from tilemul._rules._geometry import Strided
-from tilemul._rules._options import conj_flags
+from tilemul._rules._operands import refuse_sparse
+from tilemul._rules._options import check_beta, conj_flags
 
 _UNOPTIMIZED = _path.strategy(False)
 _LETTERS = {str(i): letter for i, letter in enumerate(_subscripts.LETTERS)}
@@ -70,30 +72,43 @@ def _as_view(einsum: Einsum) -> Runner:
     return view
 
 
-def _in_slices(einsum: Einsum, slices: Slices) -> Runner:
-    sum_type, output = _types.accumulator(einsum.dtype), einsum.equation.output
-    adding = _describe, slices.subscripts, sum_type, "unsafe", "C", slices.strategy, einsum.conj
-    finishing = _describe, ((output,), output), einsum.dtype, "unsafe", einsum.order, None, None
+def _in_slices(einsum: Einsum, slices: Slices, candidate: int | None) -> Runner:
+    each, total, copying = einsum.in_slices(slices)
+    dtype, order = einsum.dtype, einsum.order
+    plain = _describe, *each
+    forced = plain if candidate is None else (_describe_forced, candidate, *each)
+
+    def contract(operands: list[Any], out: Any, alpha: Any, beta: Any, is_full: bool) -> None:
+        _enter(out, alpha, beta, forced if is_full else plain, *operands)
+
+    def copy(source: Any, *update: Any) -> None:
+        _enter(*update, (_describe, *copying), source)
 
     def run(out: NDArray[Any] | None, alpha: Any, beta: Any, *operands: NDArray[Any]) -> Any:
-        total = np.zeros(slices.shape, sum_type)
-        for part, *sliced in slices.parts(total, operands):
-            _enter(part, 1, 1, adding, *sliced)
-        return _enter(out, alpha, beta, finishing, total)
+        check_beta(beta, out)
+        result = np.empty(slices.shape, dtype, order) if out is None else out  # type: ignore[call-overload]
+        sums = result if total is None else np.empty(total.shape, total.dtype)
+        slices.run(contract, copy, operands, sums, (result, alpha, beta))
+        return result if result.ndim or out is not None else result[()]
 
     return run
 
 
-def without_steps(einsum: Einsum) -> Runner:
+def as_function(einsum: Einsum, candidate: int | None = None) -> Runner:
     """How to run an einsum that is not native."""
     if einsum.view() is not None:
         return _as_view(einsum)
-    return _in_slices(einsum, einsum.slices) if einsum.slices else _through_numpy(einsum)
+    return _in_slices(einsum, einsum.slices, candidate) if einsum.slices else _through_numpy(einsum)
+
+
+def _describe_forced(given: Sequence[Any], out: Strided | None, *operands: Strided) -> Runner:
+    planned = PlannedEinsum(Einsum(Options(*given[2:]), out, operands), given[1])
+    return planned.call() if planned.steps else as_function(planned.einsum)
 
 
 def _describe(given: Sequence[Any], out: Strided | None, *operands: Strided) -> Runner:
     einsum = Einsum(Options(*given[1:]), out, operands)
-    return einsum.for_any_size(True) if einsum.is_native() else without_steps(einsum)
+    return einsum.for_any_size(True) if einsum.is_native() else as_function(einsum)
 
 
 def options_of(
@@ -131,7 +146,8 @@ def einsum(
 
     optimize: True, False, a strategy of opt_einsum, a path, or an optimizer object.
     conj: a bool for each operand; those with True are conjugated as they are read.
-    memory_limit: the most elements that an intermediate may have.
+    memory_limit: the most elements that an intermediate may have. By default they are kept to
+        2**22 as far as that costs little; `math.inf` lifts the cap.
     """
     is_usual = type(optimize) is bool and conj is None and memory_limit is None
     if is_usual and operands and type(operands[0]) is str:
@@ -145,26 +161,36 @@ def einsum(
 def einsum_path(
     *operands: Any, optimize: Any = "greedy", memory_limit: int | str | None = None
 ) -> tuple[list[Any], str]:
-    """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on it."""
+    """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on how it will run."""
     subscripts, arrays = _subscripts.split_arguments(operands)
+    for array in arrays:
+        refuse_sparse(array)
     shapes = [np.shape(array) for array in arrays]
     equation = _subscripts.parse(subscripts, tuple(map(len, shapes)))
     strategy = _path.strategy(optimize, memory_limit)
     sizes = _subscripts.label_sizes(equation, shapes)
     path = _path.find_path(equation, shapes, strategy)
-    if not isinstance(subscripts, str):
-        equation = _in_letters(equation)
+    slices = within_limit(equation, shapes, strategy) or Slices(equation, sizes, {}, strategy)
     steps = _steps.lower(equation, shapes, strategy)
-    flops, largest = _steps.flops(steps), max(math.prod(step.shape) for step in steps)
-    rows = [f"{len(set().union(*step.equation.inputs)):>7}  {step.equation}" for step in steps]
-    naive = len(shapes) * math.prod(sizes)
+    if not isinstance(subscripts, str):
+        slices = slices._replace(equation=_in_letters(equation))
+    labels = [tuple(set().union(*step.equation.inputs)) for step in steps]
+    flops = sum(
+        slices.repeats(x) * _steps.flops([step]) for x, step in zip(labels, steps, strict=True)
+    )
+    # As in NumPy, the result counts. It is never sliced.
+    largest = max([math.prod(slices.shape), *(slices.elements(x.equation.output) for x in steps)])
     report = [
-        f"  Complete contraction:  {equation}",
-        f"      Naive FLOP count:  {_scientific(naive)}",
+        f"  Complete contraction:  {slices.equation}",
+        f"      Naive FLOP count:  {_scientific(len(shapes) * math.prod(sizes))}",
         f"  Optimized FLOP count:  {_scientific(flops)}",
         f"  Largest intermediate:  {_scientific(largest)} elements",
+        *([f"               Runs in:  {slices}"] if slices.chunks else []),
         "scaling  step",
-        *rows,
+        *(
+            f"{len(x):>7}  {step.equation._replace(names=slices.equation.names)}"
+            for x, step in zip(labels, steps, strict=True)
+        ),
     ]
     return ["einsum_path", *path], "\n".join(report)
 

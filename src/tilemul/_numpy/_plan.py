@@ -14,6 +14,7 @@ from tilemul._planning import _calls, _tune
 from tilemul._planning._candidates import PlannedEinsum
 from tilemul._planning._einsum import Einsum
 from tilemul._rules._geometry import Strided, geometry_of
+from tilemul._rules._operands import plain_array
 from tilemul._tuning import _contest
 
 
@@ -28,10 +29,12 @@ def _describe(given: tuple[Any, PlannedEinsum], out: Strided | None, *arrays: St
         if operand.dtype != wanted.dtype:
             raise TypeError(f"operand {i} has type {operand.dtype}, not {wanted.dtype}")
     target = None if out is None else geometry_of(out)
-    is_its_result = planned.steps and target == geometry_of(planned.steps[-1].call)
+    is_its_result = planned.steps and target == geometry_of(einsum.result())
     if operands != einsum.operands or not (target == einsum.out or is_its_result):
         planned = PlannedEinsum(Einsum(einsum.given, target, operands))
-    return planned.call() if planned.steps else _einsum.without_steps(planned.einsum)
+    if planned.einsum.is_native():
+        return planned.call()
+    return _einsum.as_function(planned.einsum, planned.candidate)
 
 
 class Plan:
@@ -84,7 +87,7 @@ def plan(
     given, arrays = _einsum.options_of(
         operands, dtype, casting, order, optimize, conj, memory_limit
     )
-    geometries = tuple(geometry_of(np.asarray(array)) for array in arrays)
+    geometries = tuple(geometry_of(plain_array(array)) for array in arrays)
     einsum = Einsum(given, None if out is None else geometry_of(out), geometries)
     planned = PlannedEinsum(einsum, candidate)
     if planned.steps:

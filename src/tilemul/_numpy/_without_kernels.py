@@ -1,16 +1,19 @@
-"""Products of the types that have no kernel (bool, object, long double), which NumPy computes."""
+"""Products of the types that have no kernel: bool, object and long double."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy import einsum  # bound now, since a program may put ours in its place
+from numpy import einsum, matmul  # bound now, since a program may put ours in their place
 from numpy.typing import NDArray
 
+from tilemul._numpy._bools import any_and
 from tilemul._rules import _types
 from tilemul._rules._options import check_beta
+from tilemul._rules._subscripts import Labels
 
 
 def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., Any]:
@@ -30,32 +33,60 @@ def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., An
             result = alpha * result
         if out is None:
             return result
-        out[...] = result + beta * out if beta != 0 else result
+        if beta != 0:
+            result = (out if beta == 1 else beta * out) + result
+        out[...] = result
         return out
 
     return run
 
 
+def _distinct(array: NDArray[Any], labels: Labels, needed: set[int]) -> tuple[Any, Labels]:
+    """With diagonals taken, axes of size 1 dropped, and the labels that nothing needs summed."""
+    labels = tuple(x for x, size in zip(labels, array.shape, strict=True) if size != 1)
+    array, distinct = array.squeeze(), tuple(dict.fromkeys(labels))
+    if distinct != labels:
+        array = einsum(array, list(map(distinct.index, labels)), list(range(len(distinct))))
+    summed = tuple(axis for axis, label in enumerate(distinct) if label not in needed)
+    if summed:  # an axis at a time, as objects need not commute
+        for axis in summed:
+            array = np.add.reduce(array, axis, array.dtype, keepdims=True)
+        array = array.squeeze(summed)
+    return array, tuple(label for label in distinct if label in needed)
+
+
 def contract(
-    a: NDArray[Any],
-    a_labels: tuple[int, ...],
-    b: NDArray[Any] | None,
-    b_labels: tuple[int, ...],
-    labels: tuple[int, ...],
+    a: NDArray[Any], a_labels: Labels, b: NDArray[Any] | None, b_labels: Labels, labels: Labels
 ) -> NDArray[Any]:
-    """One step of an einsum, with labels renumbered to the 52 that NumPy has."""
-    numbers: dict[int, int] = {}
+    """One step of an einsum, as a stack of matrix products.
 
-    def renumbered(term: tuple[int, ...]) -> list[int]:
-        return [numbers.setdefault(label, len(numbers)) for label in term]
-
-    arguments: list[Any] = [a, renumbered(a_labels)]
+    Unlike NumPy's einsum, these start a sum from its first term, since an object may not add to 0.
+    """
+    sizes: dict[int, int] = {}
+    whole = []  # each operand's labels, but for those that it broadcasts
+    for array, term in (a, a_labels), (b, b_labels):
+        shape = () if array is None else array.shape
+        whole.append({x: size for x, size in zip(term, shape, strict=True) if size != 1})
+        sizes.update(whole[-1])
+    product, present = _distinct(a, a_labels, {*labels, *whole[1]})
     if b is not None:
-        arguments += [b, renumbered(b_labels)]
-    present = tuple(label for label in labels if label in numbers)
-    product = einsum(*arguments, renumbered(present))
-    if not present:
-        result = np.empty((), a.dtype)
-        result[()] = product
-        product = result
-    return np.expand_dims(product, [i for i, label in enumerate(labels) if label not in numbers])
+        b, right = _distinct(b, b_labels, {*labels, *whole[0]})
+        stack, rows, columns = (
+            [x for x in labels if (x in present, x in right) == role]
+            for role in ((True, True), (True, False), (False, True))
+        )
+        summed = [x for x in present if x not in labels]
+
+        def grouped(array: Any, own: Labels, *groups: list[int]) -> NDArray[Any]:
+            array = array.transpose([own.index(x) for group in groups for x in group])
+            return array.reshape([math.prod(sizes[x] for x in group) for group in groups])  # type: ignore[no-any-return]
+
+        multiply = any_and if a.dtype.kind == "b" else matmul
+        product = multiply(
+            grouped(product, present, stack, rows, summed),
+            grouped(b, right, stack, summed, columns),
+        )
+        present = (*stack, *rows, *columns)
+        product = product.reshape([sizes[label] for label in present])
+    product = product.transpose([present.index(label) for label in labels if label in present])
+    return product.reshape([sizes.get(label, 1) for label in labels])  # type: ignore[no-any-return]

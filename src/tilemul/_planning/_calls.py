@@ -53,7 +53,7 @@ def for_any_size(step: Planned, exact: Sequence[int], stretches_out: bool) -> _n
 
 def check_factors(step: Planned, alpha: Any, beta: Any) -> None:
     """Raise now what a run with these factors would raise."""
-    _native.program(2, [], [(step.call, [0] * len(step.reads), 1, alpha, beta, [])])
+    _native.program(2, [], [(step.call, [0] * len(step.reads), 1, alpha, beta, (), ())])
 
 
 def as_call(steps: Sequence[Planned], operands: int) -> _native.Call:
@@ -68,6 +68,7 @@ def as_call(steps: Sequence[Planned], operands: int) -> _native.Call:
             operands if i == len(steps) else operands + i,
             1,
             0,
+            (),
             (),
         )
         for i, step in enumerate(steps, 1)

@@ -26,11 +26,11 @@ class _NoSuchCandidate(IndexError, ValueError):
 
 
 class PlannedEinsum:
-    """It has no steps, and no call, unless the einsum is native."""
+    """Its steps are those of `part`, the einsum or one slice of it, if that is native."""
 
     def __init__(self, einsum: Einsum, candidate: int | None = None) -> None:
-        self.einsum = einsum
-        self.steps = einsum.plan() if einsum.is_native() else []
+        self.einsum, self.part, self.candidate = einsum, einsum.first_slice(), candidate
+        self.steps = self.part.plan() if self.part.is_native() else []
         self.pairs = [step.pair for step in self.steps if step.pair is not None]
         if candidate is None:
             return
@@ -69,15 +69,18 @@ class PlannedEinsum:
         return tuple(alternative.name for alternative in self._alternatives)
 
     def __str__(self) -> str:
-        einsum = self.einsum
-        lines = [f"plan for {einsum.equation} in {einsum.dtype}"]
+        einsum = self.part
+        lines = [f"plan for {self.einsum.equation} in {einsum.dtype}"]
         if not self.steps:
-            how = "computed by NumPy" if einsum.needs_numpy else "in slices, to fit memory_limit"
-            return f"{lines[0]}: {'a view' if einsum.view() else how}"
+            return f"{lines[0]}: {'a view' if einsum.view() else 'computed by NumPy'}"
+        if self.einsum.slices:
+            lines.append(f"in {self.einsum.slices}; the figures are those of one")
         if len(self.steps) > 1:
             lines.append(f"path: {list(_steps.path_of(einsum.steps, len(einsum.operands)))}")
+        names = self.einsum.equation.names  # a slice has only their numbers
         for i, (step, (call, *_)) in enumerate(zip(einsum.steps, self.steps, strict=True)):
-            lines.append(f"step {i}: {step.equation}, shape {call.shape}, {call.flops:.4g} flops")
+            equation = step.equation._replace(names=names)
+            lines.append(f"step {i}: {equation}, shape {call.shape}, {call.flops:.4g} flops")
             lines += [f"  {line}" for line in call.describe().splitlines()]
         whole = self.call()
         lines.append(

@@ -15,7 +15,7 @@ from tilemul._einsum._steps import Step
 from tilemul._planning import _calls
 from tilemul._planning._calls import Planned
 from tilemul._rules import _options, _subscripts, _types
-from tilemul._rules._geometry import Geometry, Strided, nbytes
+from tilemul._rules._geometry import Geometry, Strided, dense, nbytes, part_of
 
 Order = Sequence[int] | None
 
@@ -32,6 +32,12 @@ class Options(NamedTuple):
     order: Any
     strategy: _path.Strategy | None  # None is the default
     conj: tuple[bool, ...] | None
+
+
+class Sliced(NamedTuple):
+    each: Options
+    total: Geometry | None  # where the slices are summed, if the result itself will not do
+    copying: Options  # from there to the result
 
 
 class Einsum:
@@ -63,6 +69,31 @@ class Einsum:
     @cached_property
     def slices(self) -> _slicing.Slices | None:
         return _slicing.within_limit(self.equation, self.shapes, self.strategy)
+
+    def result(self) -> Strided:
+        """`out`, or else what a new result will be."""
+        if self.out is not None:
+            return self.out
+        shape = tuple(self.sizes[label] for label in self.equation.output)
+        return dense(shape, self.dtype, _options.axes_in(self.order, len(shape)))
+
+    def in_slices(self, slices: _slicing.Slices) -> Sliced:
+        sum_type = _types.without_half(self.dtype)
+        total = dense(slices.shape, sum_type, range(len(slices.shape)))
+        return Sliced(
+            Options(slices.subscripts, self.dtype, "unsafe", "C", slices.strategy, self.conj),
+            None if self.result().dtype == self.dtype == sum_type else total,
+            Options(slices.copying, sum_type, "unsafe", "C", None, None),
+        )
+
+    def first_slice(self) -> Einsum:
+        """The einsum itself, if it runs whole."""
+        if self.slices is None:
+            return self
+        each, total, _ = self.in_slices(self.slices)
+        arrays = self.result() if total is None else total, *self.operands
+        out, *operands = self.slices.views(arrays, lambda x, index: part_of(x, index)[0], {})
+        return Einsum(each, out, operands)
 
     def view(self) -> Geometry | None:
         """The result as a view of the only operand, if it is one: a transpose or a diagonal."""
@@ -96,7 +127,11 @@ class Einsum:
         else:
             dtype, out = self._intermediate_type(a.array, b.array), None
         triple = a.labels, b.labels, labels
-        return _native.Pair(triple, a.array, b.array, out, dtype, order, a.conj, b.conj)
+        # A half type rounds the operands as they are read, but never an intermediate.
+        read_as = [self.dtype if x.is_given else x.array.dtype for x in inputs]
+        return _native.Pair(
+            triple, a.array, b.array, out, dtype, order, a.conj, b.conj, read_as=read_as
+        )
 
     def _for_its_reader(self, terms: Sequence[Term], fastest: _native.Pair) -> _native.Pair:
         """The next step, with the layout that is cheapest to write and then to read."""
@@ -124,7 +159,8 @@ class Einsum:
         return min([fastest, *(self._pair(own, inputs, order) for order in orders)], key=cycles)
 
     def plan(self) -> list[Planned]:
-        terms = list(map(Term, self.equation.inputs, self.operands, self.conj))
+        given = zip(self.equation.inputs, self.operands, self.conj, strict=True)
+        terms = [Term(*term, is_given=True) for term in given]
         planned: list[Planned] = []
         for step in self.steps:
             pair = self._pair(step, [terms[read] for read in step.reads])

@@ -20,14 +20,10 @@ from tilemul._tuning import _contest, _store
 _SHORTEST_SAMPLE = 2e-3  # seconds; shorter calls are timed in batches
 
 
-def _scratch_like(array: Strided) -> NDArray[Any]:
-    """New memory with the same shape, strides and type, full of ones."""
-    reaches = [max(n - 1, 0) * s for n, s in zip(array.shape, array.strides, strict=True)]
-    memory = np.zeros(sum(map(abs, reaches)) + array.dtype.itemsize, np.uint8)
-    start = -sum(reach for reach in reaches if reach < 0)
-    scratch: NDArray[Any] = np.ndarray(array.shape, array.dtype, memory, start, array.strides)
-    scratch[tuple(slice(None if stride else 1) for stride in array.strides) or ...] = 1
-    return scratch
+def _ones(dtype: np.dtype[Any], room: int, origin: int) -> NDArray[Any]:
+    """A stand-in for an operand: its first element, within new memory that is full of ones."""
+    memory = np.ones(room // dtype.itemsize + 1, dtype)
+    return np.ndarray((), dtype, memory, origin)
 
 
 def _sampler(
@@ -51,7 +47,7 @@ def _sampler(
 
 def _verdicts(planned: PlannedEinsum, adds_to_out: bool, budget: float, bar: Any) -> dict[str, str]:
     """The best candidate for each distinct problem among the plan's steps."""
-    steps, einsum, start = planned.steps, planned.einsum, perf_counter()
+    steps, einsum, start = planned.steps, planned.part, perf_counter()
     arrays: list[Strided] = [*einsum.operands, *(step.call for step in steps)]
     problems = {step.pair.key(): (step, step.pair) for step in steps if step.pair is not None}
     verdicts: dict[str, str] = {}
@@ -68,14 +64,13 @@ def _verdicts(planned: PlannedEinsum, adds_to_out: bool, budget: float, bar: Any
         names, chosen = pair.candidates(), 0
         share = cycles[key] / sum(cycles[other] for other in cycles.keys() - verdicts.keys())
         if len(names) > 1 and perf_counter() < start + budget:
-            is_last = step is steps[-1]
-            target = einsum.out if is_last else step.call
-            out = None if target is None else _scratch_like(target)
-            beta = int(is_last and out is not None and adds_to_out)
-            operands = [_scratch_like(arrays[read]) for read in step.reads]
-            samplers = [
-                _sampler(pair.plan(i), out, beta, operands, tick) for i in range(len(names))
-            ]
+            target = einsum.out if step is steps[-1] else step.call
+            beta = int(target is not None and target is einsum.out and adds_to_out)
+            trials = [pair.trial(i) for i in range(len(names))]
+            *rooms, room_for_out = trials[0][1]
+            out = None if target is None else _ones(target.dtype, *room_for_out)
+            operands = [_ones(arrays[x].dtype, *rooms[i]) for i, x in enumerate(step.reads)]
+            samplers = [_sampler(call, out, beta, operands, tick) for call, _ in trials]
             chosen = _contest.winner(samplers, share * (start + budget - perf_counter()))
         verdicts[key] = names[chosen]
     return verdicts

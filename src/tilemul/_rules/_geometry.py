@@ -45,6 +45,13 @@ def dense(shape: tuple[int, ...], dtype: np.dtype[Any], order: Sequence[int]) ->
     return Geometry(shape, tuple(strides), dtype)
 
 
+def part_of(array: Strided, index: Sequence[Any]) -> tuple[Geometry, int]:
+    """For slices of step 1: what they select, and the bytes to its first element."""
+    kept = [range(size)[cut] for size, cut in zip(array.shape, index, strict=False)]
+    offset = sum(span.start * stride for span, stride in zip(kept, array.strides, strict=True))
+    return Geometry(tuple(map(len, kept)), array.strides, array.dtype), offset
+
+
 def memory_order(array: Strided) -> list[int]:
     """The axes, outermost first."""
     strides = array.strides

@@ -142,8 +142,6 @@ def parse(subscripts: Subscripts, ranks: tuple[int, ...]) -> Equation:
         raise ValueError("the labels of the output hold more than one ellipsis")
     if ... in output:
         output = _expand(output, broadcast_rank)
-    elif broadcast_rank:
-        raise ValueError("the operands have axes under '...', so the output needs a '...' too")
     if len(output) > MAX_RANK:
         raise ValueError(f"the output has {len(output)} axes; at most {MAX_RANK} are possible")
     for label in output:

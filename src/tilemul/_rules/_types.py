@@ -39,11 +39,14 @@ def is_readable(dtype: DType) -> bool:
     return dtype.kind == "b" or has_kernel(dtype)
 
 
+def without_half(dtype: DType) -> DType:
+    """A type in which the parts of a sum can be added up, and round or wrap as the whole would."""
+    return _FLOAT32 if dtype == _FLOAT16 or is_bfloat16(dtype) else dtype
+
+
 def accumulator(dtype: DType) -> DType:
     """The type of a sum on its way to a result of this type."""
-    if dtype == _FLOAT16 or is_bfloat16(dtype):
-        return _FLOAT32
-    return _INT32 if dtype.kind in "iu" and dtype.itemsize < 4 else dtype
+    return _INT32 if dtype.kind in "iu" and dtype.itemsize < 4 else without_half(dtype)
 
 
 def _promote(dtypes: tuple[DType, ...]) -> DType:

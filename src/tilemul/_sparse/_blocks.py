@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemul._rules._blocks import Pair, block_grid
-from tilemul._sparse._layout import Layout
+from tilemul._sparse._layout import Indices, Layout
 
 _LINE = 64
 
@@ -52,8 +52,8 @@ def clear_overhang(layout: Layout, values: NDArray[Any]) -> None:
     values[layout.cols == last_col, :, kept_cols:] = 0
 
 
-def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
-    """Values for `target`: those of the blocks that it shares with `source`, and zeros."""
+def common_places(source: Layout, target: Layout) -> tuple[Indices, Indices]:
+    """Where the blocks that both layouts have lie in each."""
     for name in ("shape", "block"):
         old, new = getattr(source, name), getattr(target, name)
         if old != new:
@@ -61,6 +61,12 @@ def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
     _, old_places, new_places = np.intersect1d(
         source._positions(), target._positions(), assume_unique=True, return_indices=True
     )
+    return old_places, new_places
+
+
+def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
+    """Values for `target`: those of the blocks that it shares with `source`, and zeros."""
+    old_places, new_places = common_places(source, target)
     moved = new_values(target, values.dtype)
     moved[new_places] = values[old_places]
     return moved

@@ -17,6 +17,7 @@ from tilemul._rules._blocks import (
     as_shape,
     block_grid,
 )
+from tilemul._rules._operands import plain_array
 from tilemul._sparse import _plotting
 
 Indices = NDArray[np.int64]
@@ -24,7 +25,7 @@ Indices = NDArray[np.int64]
 
 def as_indices(indices: ArrayLike, name: str, count: int) -> Indices:
     """A checked vector of integers in range(count)."""
-    array = np.asarray(indices)
+    array = plain_array(indices)
     if array.ndim != 1:
         raise ValueError(f"{name} must be one-dimensional, not of shape {array.shape}")
     if array.size:
@@ -48,7 +49,7 @@ class Layout:
     def __init__(
         self, mask: ArrayLike, block: PairLike = (32, 32), shape: PairLike | None = None
     ) -> None:
-        mask = np.asarray(mask)
+        mask = plain_array(mask)
         if mask.ndim != 2:
             raise ValueError(f"mask must be two-dimensional, not of shape {mask.shape}")
         if mask.dtype.kind not in "biuf":

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilemul._rules import _types
 from tilemul._rules._blocks import Pair, PairLike, as_block, count_at_density
+from tilemul._rules._operands import plain_array
 from tilemul._sparse import _blocks, _norms, _products
 from tilemul._sparse._layout import Layout, check_layout
 
@@ -20,7 +21,7 @@ def _check_dtype(dtype: np.dtype[Any]) -> None:
 
 
 def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
-    values = np.asarray(values)
+    values = plain_array(values)
     if values.shape != layout._values_shape:
         raise ValueError(
             f"values must have shape {layout._values_shape} (blocks, rows, columns) "
@@ -38,13 +39,13 @@ class BlockSparse:
     """
 
     __module__ = "tilemul"  # what pickles name
-    __slots__ = ("__weakref__", "_conjugated", "_stored", "_transposed", "_values")
+    __slots__ = ("__weakref__", "_conjugated", "_shared", "_stored", "_transposed")
     __array_ufunc__ = None  # makes `array @ matrix` defer to __rmatmul__
 
     def __init__(self, layout: Layout, values: ArrayLike) -> None:
         check_layout(layout)
         self._stored = layout
-        self._values = _checked_values(layout, values)
+        self._shared = [_checked_values(layout, values)]  # so that views see an assignment
         self._transposed = self._conjugated = False
 
     @classmethod
@@ -52,7 +53,7 @@ class BlockSparse:
         cls, a: ArrayLike, block: PairLike = (32, 32), *, density: float | None = None
     ) -> BlockSparse:
         """Copy the blocks of `a` that are not all zero, or the strongest up to `density`."""
-        a, block = np.asarray(a), as_block(block)
+        a, block = plain_array(a), as_block(block)
         if a.ndim != 2:
             raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
         _check_dtype(a.dtype)
@@ -89,12 +90,12 @@ class BlockSparse:
 
     @property
     def values(self) -> NDArray[Any]:
-        """The blocks. Those of `w.T` and `w.H` are `w.values` itself."""
-        return self._values
+        """The blocks. Those of `w.T` and `w.H` are `w.values` itself, also after an assignment."""
+        return self._shared[0]
 
     @values.setter
     def values(self, values: ArrayLike) -> None:  # `w.values -= step` assigns
-        self._values = _checked_values(self._stored, values)
+        self._shared[0] = _checked_values(self._stored, values)
 
     @property
     def shape(self) -> Pair:
@@ -103,7 +104,7 @@ class BlockSparse:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._values.dtype
+        return self._shared[0].dtype
 
     @property
     def T(self) -> BlockSparse:
@@ -117,16 +118,17 @@ class BlockSparse:
 
     def _flipped(self, conjugated: bool) -> BlockSparse:
         view = object.__new__(type(self))
-        view._stored, view._values = self._stored, self._values
+        view._stored, view._shared = self._stored, self._shared
         view._transposed, view._conjugated = not self._transposed, conjugated
         return view
 
     def _resolved_values(self) -> NDArray[Any]:
         """A copy of the blocks in the order and orientation of `layout`, zero beyond the shape."""
+        values = _checked_values(self._stored, self.values)  # an array can be reshaped in place
         if self._transposed:
-            values = self._values.swapaxes(1, 2).take(self._stored._transpose[1], axis=0)
+            values = values.swapaxes(1, 2).take(self._stored._transpose[1], axis=0)
         else:
-            values = self._values.copy()
+            values = values.copy()
         if self._conjugated and values.dtype.kind == "c":
             np.conjugate(values, out=values)
         _blocks.clear_overhang(self.layout, values)
@@ -138,9 +140,9 @@ class BlockSparse:
         `gate` has one factor per stored block; a zero skips the block.
         """
         given = self._options(True, operator.index(axis), _products.DEFAULTS)
-        gates = () if gate is None else (_products.as_gate(gate, len(self._values)),)
+        gates = () if gate is None else (_products.as_gate(gate, len(self._shared[0])),)
         result: NDArray[Any] = self._stored._calls.arrays(
-            None, 1, 0, given, self._values, x, *gates
+            None, 1, 0, given, self._shared[0], x, *gates
         )
         return result
 
@@ -154,7 +156,7 @@ class BlockSparse:
 
     def __rmatmul__(self, x: ArrayLike) -> Any:
         given = self._options(True, -1, _products.DEFAULTS)
-        return self._stored._calls.arrays(None, 1, 0, given, self._values, x)
+        return self._stored._calls.arrays(None, 1, 0, given, self._shared[0], x)
 
     def matvec(self, x: ArrayLike) -> Any:
         """`w @ x`, under the name that SciPy's solvers look for."""
@@ -189,7 +191,7 @@ class BlockSparse:
         return _scipy.to_scipy(self.layout, self._resolved_values())
 
     def save(self, path: Any) -> None:
-        """Write an .npz file, atomically, at exactly this path; or to an open binary file."""
+        """Write an .npz file at exactly this path, whole or not at all; or to a binary file."""
         from tilemul._sparse import _storage
 
         _storage.save(path, self.layout, self._resolved_values())
@@ -197,7 +199,8 @@ class BlockSparse:
     def __getstate__(self) -> dict[str, Any]:
         return {
             "layout": self._stored,
-            "values": self._values,
+            "values": _checked_values(self._stored, self.values),
+            "shared": self._shared,  # a matrix and its views, pickled together, stay one
             "transposed": self._transposed,
             "conjugated": self._conjugated,
         }
@@ -205,6 +208,13 @@ class BlockSparse:
     def __setstate__(self, state: dict[str, Any]) -> None:
         BlockSparse.__init__(self, state["layout"], state["values"])
         self._transposed, self._conjugated = state["transposed"], state["conjugated"]
+        self._shared = state.get("shared", self._shared)
+
+    def __copy__(self) -> BlockSparse:
+        """On the same array, but with assignments of its own."""
+        twin = object.__new__(type(self))
+        twin.__setstate__({**self.__getstate__(), "shared": [self.values]})
+        return twin
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         raise TypeError("a dense array is needed here, not a BlockSparse; to_dense() makes one")
@@ -219,7 +229,7 @@ class BlockSparse:
 def as_application(a: Any, b: Any, rest: Any) -> tuple[Layout, _products.Options, Any, Any]:
     """`a @ b` as the stored layout, the options, the values and the dense operand."""
     if not isinstance(a, BlockSparse):
-        return b._stored, b._options(True, -1, rest), b._values, a
+        return b._stored, b._options(True, -1, rest), b._shared[0], a
     if isinstance(b, BlockSparse):
         raise TypeError("one operand of a product must be dense; to_dense() makes it so")
-    return a._stored, a._options(False, None, rest), a._values, b
+    return a._stored, a._options(False, None, rest), a._shared[0], b

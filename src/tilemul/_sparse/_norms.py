@@ -15,6 +15,7 @@ from tilemul._rules import _types
 from tilemul._rules._blocks import check_norm
 from tilemul._rules._forms import checked_axis
 from tilemul._rules._geometry import Strided, dense, memory_order
+from tilemul._rules._operands import plain_array
 
 _ELEMENTS_AT_ONCE = 1 << 18
 
@@ -38,7 +39,7 @@ def block_norms(x: ArrayLike, block: int, axis: int = -1, norm: str = "max") -> 
 
     The result is float32, or float64 for double-precision input.
     """
-    x, block = np.asarray(x), operator.index(block)
+    x, block = plain_array(x), operator.index(block)
     check_norm(norm)
     if block < 1:
         raise ValueError(f"block must be at least 1, not {block}")

@@ -12,6 +12,7 @@ from tilemul import _native
 from tilemul._rules import _blocks, _types
 from tilemul._rules._forms import check_out
 from tilemul._rules._geometry import Strided, dense
+from tilemul._rules._operands import plain_array
 from tilemul._rules._options import axes_in, result_order
 
 # `describe`, the index, whether it is transposed and conjugated, x's axis (None: the one that
@@ -21,7 +22,7 @@ DEFAULTS = None, "same_kind", "K"
 
 
 def as_gate(gate: Any, nblocks: int) -> NDArray[Any]:
-    gate = np.asarray(gate)
+    gate = plain_array(gate)
     is_real = gate.dtype.kind in "biuf" or _types.is_bfloat16(gate.dtype)
     _blocks.check_gate(gate.shape, gate.dtype, is_real, nblocks)
     return np.asarray(gate, np.float32 if gate.dtype == np.float32 else np.float64)

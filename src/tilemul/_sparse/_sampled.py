@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tilemul._rules._blocks import Pair, check_sampled, shape_of_sum
+from tilemul._rules._operands import plain_array
 from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul._sparse._products import as_gate, describe_sampled
@@ -19,8 +20,8 @@ Matrices = ArrayLike | Sequence[ArrayLike]
 def _as_list(operand: Any) -> list[NDArray[Any]]:
     """A list of lists of numbers is one matrix; a list of matrices is several."""
     if isinstance(operand, (list, tuple)) and (not operand or np.ndim(operand[0]) >= 2):
-        return [np.asarray(matrix) for matrix in operand]
-    return [np.asarray(operand)]
+        return [plain_array(matrix) for matrix in operand]
+    return [plain_array(operand)]
 
 
 def as_terms(a: Matrices, b: Matrices) -> tuple[list[Any], list[Any], Pair | None]:
@@ -65,6 +66,6 @@ def sampled_matmul(
     if gate is not None:
         operands.append(as_gate(gate, layout.nblocks))
     given = describe_sampled, layout._index, dtype
-    target = None if out is None else out._values
+    target = None if out is None else out.values
     values = layout._calls.arrays(target, alpha, beta, given, *operands)
     return BlockSparse(layout, values) if out is None else out

@@ -1,22 +1,28 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part."""
+"""Writing a file as `open` would, but so that a failure leaves the old contents whole."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
+import stat
+import tempfile
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import IO
+
+Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the place of `path` if the block ends without an error."""
-    target = os.path.realpath(path)  # write through a link, as open() would
+def _renaming(path: Path, old: os.stat_result | None) -> Iterator[IO[bytes]]:
+    target = os.path.realpath(path)  # write through a link
     draft = os.path.join(os.path.dirname(target), f".tilemul-{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb") as file:
-            with contextlib.suppress(OSError):  # a private file stays private
-                os.chmod(draft, os.stat(target).st_mode & 0o777)
+            if old is not None:
+                with contextlib.suppress(OSError):  # a private file stays private
+                    os.chmod(draft, old.st_mode & 0o777)
+                    os.chown(draft, -1, old.st_gid)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -28,3 +34,56 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+@contextlib.contextmanager
+def _copying(target: IO[bytes], old: os.stat_result) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        size = draft.seek(0, os.SEEK_END)
+        is_regular = stat.S_ISREG(old.st_mode)
+        if is_regular and size > old.st_size:  # the new end first: the disk may be full
+            draft.seek(old.st_size)
+            target.seek(old.st_size)
+            try:
+                _copy(draft, target)
+            except OSError:
+                target.truncate(old.st_size)
+                raise
+            target.seek(0)
+        draft.seek(0)
+        _copy(draft, target)
+        if is_regular:
+            target.truncate(size)
+
+
+def _copy(source: IO[bytes], target: IO[bytes]) -> None:
+    with open(target.fileno(), "wb", closefd=False) as buffered:  # it retries short writes
+        shutil.copyfileobj(source, buffered)
+
+
+def _can_be_renamed_over(path: Path, old: os.stat_result) -> bool:
+    """Not a pipe, a device or a mounted file, nor one with other names or another owner."""
+    if not stat.S_ISREG(old.st_mode) or old.st_nlink != 1 or old.st_uid != os.geteuid():
+        return False
+    folder = os.path.dirname(os.path.realpath(path))
+    return os.access(folder, os.W_OK, effective_ids=True) and os.stat(folder).st_dev == old.st_dev
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a new file, whose contents go to `path` if the block ends without an error.
+
+    Where a rename can do that, a reader sees the old contents or the new, never a part.
+    """
+    with contextlib.ExitStack() as stack:
+        try:  # which refuses whatever `open` would, and changes nothing
+            target = stack.enter_context(open(os.open(path, os.O_WRONLY), "wb", buffering=0))
+        except FileNotFoundError:
+            if os.path.basename(path) in ("", ".", ".."):
+                raise
+            way = _renaming(path, None)
+        else:
+            old = os.fstat(target.fileno())
+            way = _renaming(path, old) if _can_be_renamed_over(path, old) else _copying(target, old)
+        yield stack.enter_context(way)

@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import importlib.util
 import operator
+import os
 
 from tilemul import _native
+from tilemul._system._warnings import warn
 
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def set_num_threads(n: int) -> None:
     """Use at most `n` threads from now on. Results do not depend on it."""
-    if not 1 <= operator.index(n) <= _MAX_THREADS:
-        raise ValueError(f"the number of threads must be from 1 to {_MAX_THREADS}, not {n}")
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
     _native.set_num_threads(operator.index(n))
 
 
 def get_num_threads() -> int:
     """The most threads that a product uses, the caller's included."""
     return _native.get_num_threads()
+
+
+def _check_variables() -> None:
+    """In the order in which the core reads them."""
+    for name in "TILEMUL_NUM_THREADS", "OMP_NUM_THREADS":
+        if _native.threads_in_variable(name):
+            return
+        if text := os.environ.get(name, "").strip():
+            message = f"tilemul ignores {name}={text!r}: it is no number from 1 to {MAX_THREADS}"
+            warn(message, RuntimeWarning)
 
 
 def _register_with_threadpoolctl() -> None:
@@ -36,7 +48,7 @@ def _register_with_threadpoolctl() -> None:
             return get_num_threads()
 
         def set_num_threads(self, num_threads: int) -> None:
-            set_num_threads(min(max(num_threads, 1), _MAX_THREADS))
+            set_num_threads(min(max(num_threads, 1), MAX_THREADS))
 
         def get_version(self) -> str:
             return _native.version
@@ -44,5 +56,6 @@ def _register_with_threadpoolctl() -> None:
     threadpoolctl.register(TilemulController)
 
 
+_check_variables()
 if importlib.util.find_spec("threadpoolctl") is not None:
     _register_with_threadpoolctl()

@@ -9,9 +9,9 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
-import warnings
 
 from tilemul._system._atomic import replacing
+from tilemul._system._warnings import warn
 
 FORMAT_VERSION = 1
 MAX_VERDICTS_PER_DEVICE = 20_000  # the oldest go first
@@ -32,7 +32,10 @@ def path() -> str:
 
 
 def enabled() -> bool:
-    return os.environ.get("TILEMUL_USE_TUNING") != "0"
+    text = os.environ.get("TILEMUL_USE_TUNING", "").strip()
+    if text not in ("", "0", "1"):
+        warn(f"tilemul ignores TILEMUL_USE_TUNING={text!r}: it is neither 0 nor 1", RuntimeWarning)
+    return text != "0"
 
 
 def _parse(text: bytes) -> Verdicts:
@@ -61,7 +64,7 @@ def read() -> Verdicts:
         with open(file_path, "rb") as file:
             return _parse(file.read(_MAX_FILE_BYTES + 1))
     except (OSError, ValueError, RecursionError) as error:
-        warnings.warn(f"ignoring the tuning in {file_path}: {error}", RuntimeWarning, stacklevel=2)
+        warn(f"ignoring the tuning in {file_path}: {error}", RuntimeWarning)
         return {}
 
 
@@ -94,6 +97,8 @@ def _write(device: str, new: dict[str, str]) -> None:
 
     file_path = path()
     os.makedirs(os.path.dirname(file_path), exist_ok=True)
+    if os.path.exists(file_path) and not os.path.isfile(file_path):  # a pipe would never answer
+        raise OSError("it is not a regular file")
     # The lock has a file of its own, because the other is replaced while it is held.
     with open(f"{file_path}.lock", "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -115,7 +120,7 @@ def record_all(device: str, choices: dict[str, str]) -> None:
     try:
         _write(device, choices)
     except OSError as error:
-        warnings.warn(f"cannot store the tuning in {path()}: {error}", RuntimeWarning, stacklevel=2)
+        warn(f"cannot store the tuning in {path()}: {error}", RuntimeWarning)
 
 
 def record(device: str, problem: str, choice: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,8 @@ _MOST_LINKS_PER_CHAIN = 8
 @contextlib.contextmanager
 def _task_threads() -> Iterator[None]:
     """Dask already runs a task per core, so a task gets one thread unless the user asks."""
-    previous = _native.limit_this_thread(0 if os.environ.get("TILEMUL_NUM_THREADS") else 1)
+    is_asked = _native.threads_in_variable("TILEMUL_NUM_THREADS")
+    previous = _native.limit_this_thread(0 if is_asked else 1)
     try:
         yield
     finally:
@@ -45,9 +45,12 @@ class Link:
 
     terms: tuple[Labels, ...]
     output: Labels
+    declared: tuple[np.dtype[Any], ...]  # the types of the operands
     accumulator: np.dtype[Any]
 
     def __call__(self, shape: tuple[int, ...], so_far: Any, *chunks: Any) -> NDArray[Any]:
+        for chunk, declared in zip(chunks, itertools.cycle(self.declared)):
+            self._check(np.asarray(chunk).dtype, declared)
         total = np.empty(shape, self.accumulator) if so_far is None else np.array(so_far)
         present = set().union(*self.terms)  # intermediates have lost their axes of size 1
         kept = total[(*(slice(None) if label in present else 0 for label in self.output), ...)]
@@ -60,8 +63,21 @@ class Link:
                     out=kept,
                     beta=int(start > 0 or so_far is not None),
                     dtype=self.accumulator,
+                    casting="unsafe",
                 )
         return total
+
+    def _check(self, found: np.dtype[Any], declared: np.dtype[Any]) -> None:
+        """Chunks may be wider than their array says. To round them is harmless; to wrap is not."""
+        if self.accumulator.kind in "fc":
+            fits = found.kind != "O" and (found.kind != "c" or self.accumulator.kind == "c")
+        else:
+            fits = self.accumulator.kind == "O" or np.can_cast(found, declared)
+        if not fits:
+            raise TypeError(
+                f"a chunk has type {found}, but its Dask array declares {declared}: "
+                "declare the true type, as in map_blocks(..., dtype=...)"
+            )
 
 
 def _split(items: Sequence[Any], longest: int) -> list[Sequence[Any]]:
@@ -95,7 +111,7 @@ def contract(
 ) -> Any:
     """The contraction of Dask arrays, with each label cut as `chunks` says."""
     arrays = [aligned(x, term, chunks) for x, term in zip(arrays, terms, strict=True)]
-    link = Link(tuple(terms), output, accumulator)
+    link = Link(tuple(terms), output, tuple(x.dtype for x in arrays), accumulator)
     token = tokenize(*arrays, terms, output, accumulator)
     name = f"tilemul-einsum-{token}"
     summed = [label for label in chunks if label not in output]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.core import Array
 from numpy.typing import DTypeLike
 
 from tilemul._einsum import _path, _steps
 from tilemul._einsum._steps import Step
-from tilemul._rules import _forms, _subscripts, _types
+from tilemul._rules import _forms, _options, _subscripts, _types
+from tilemul._rules._operands import plain_array, refuse_sparse
 from tilemul._rules._subscripts import Equation, Labels
 from tilemul.dask._chains import contract
 from tilemul.dask._chunking import Chunks, common_chunks
@@ -25,6 +28,13 @@ _PRODUCT_COST = 10**7
 
 
 def _as_dask(operands: Sequence[Any]) -> list[Any]:
+    if not issubclass(da.Array, Array):
+        raise NotImplementedError(
+            "tilemul.dask cannot build Dask's experimental array expressions: "
+            "turn array.query-planning off before dask.array is imported"
+        )
+    for operand in operands:
+        refuse_sparse(operand._meta if isinstance(operand, Array) else operand)
     arrays = [da.asanyarray(x) for x in operands]  # type: ignore[no-untyped-call]
     for i, array in enumerate(arrays):
         if any(map(math.isnan, array.shape)):
@@ -32,6 +42,8 @@ def _as_dask(operands: Sequence[Any]) -> list[Any]:
         chunk = array._meta
         if not isinstance(chunk, np.ndarray | np.generic) or np.ma.isMaskedArray(chunk):
             raise TypeError(f"operand {i} has chunks of {type(chunk).__name__}, not NumPy arrays")
+        if type(chunk) is not np.ndarray:
+            plain_array(chunk)  # which warns here, where a task would on a worker
     return arrays
 
 
@@ -99,9 +111,21 @@ def _evaluate_form(form: _forms.Form, arrays: list[Any], dtype: DTypeLike | None
 
 
 def einsum(
-    *operands: Any, dtype: DTypeLike | None = None, casting: str = "safe", optimize: Any = True
+    *operands: Any,
+    dtype: DTypeLike | None = None,
+    casting: str = "safe",
+    optimize: Any = True,
+    order: str | None = "K",
+    split_every: int | dict[int, int] | None = None,
 ) -> Any:
-    """`tilemul.einsum` on Dask or NumPy arrays, as a lazy Dask array."""
+    """`tilemul.einsum` on Dask or NumPy arrays, as a lazy Dask array.
+
+    `order` and `split_every` are those of `dask.array.einsum`, and change nothing: a Dask array has
+    no layout, and a task here never adds more than two partial sums.
+    """
+    _options.checked_order(order)
+    if split_every is not None and not isinstance(split_every, (numbers.Integral, dict)):
+        raise ValueError(f"split_every must be an integer or a dict, not {split_every!r}")
     subscripts, given = _subscripts.split_arguments(operands)
     arrays = _as_dask(given)
     equation = _subscripts.parse(subscripts, tuple(array.ndim for array in arrays))

@@ -91,8 +91,11 @@ def sampled_matmul(
     _blocks.check_sampled(shape, layout.shape)
     if is_autocasting() and out is None and dtype is None:
         named = {name: autocast(tensor) for name, tensor in named.items()}
-    matrices = list(named.values())
     dtype = _checks.result_dtype(named, dtype, out, "same_kind")
+    # As in every product, a narrower type rounds the operands.
+    matrices = [
+        x if torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype) for x in named.values()
+    ]
     _checks.check_gate(gate, layout.nblocks)
     gate = None if gate is None else gate.to(_checks.real_dtype(dtype))
     alpha, beta = _checks.check_update(out, alpha, beta, (*matrices, gate))

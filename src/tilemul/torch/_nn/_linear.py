@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import numbers
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
@@ -17,7 +20,8 @@ from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch import _sparse
 from tilemul.torch._autocast import is_autocasting
-from tilemul.torch._nn import _initial
+from tilemul.torch._nn import _averages, _initial
+from tilemul.torch._nn._moving import Move, owns_memory, renew
 from tilemul.torch._nn._weight import Weight
 from tilemul.torch._ops._backend import backend_for
 from tilemul.torch._ops._derivatives import is_compiling, record
@@ -55,10 +59,14 @@ class BlockSparseLinear(nn.Module):
 
     __module__ = "tilemul.torch"  # what pickles name
 
+    in_features: int
+    out_features: int
+    values: nn.Parameter
     index: Tensor  # the block rows and block columns
     geometry: Tensor  # the state's format, out_features, in_features
     _layout: Layout
     _direct: _Direct | None = None
+    _on_load: weakref.WeakMethod[Callable[..., None]] | None = None  # set by Rewiring
     bias: nn.Parameter | None
     gate: nn.Parameter | None
     gain: nn.Parameter | None
@@ -77,6 +85,13 @@ class BlockSparseLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        if not (
+            bias is None or (isinstance(bias, (numbers.Integral, np.bool_)) and bias in (0, 1))
+        ):
+            raise TypeError(
+                f"the third argument is bias, which is True or False, not {bias!r}: "
+                "density, block and layout go by keyword"
+            )
         shape = (out_features, in_features)
         if layout is None:
             layout = _random_layout(shape, 1 if density is None else density, block)
@@ -126,13 +141,22 @@ class BlockSparseLinear(nn.Module):
 
     @property
     def layout(self) -> Layout:
-        """Which blocks are stored."""
+        """Which blocks are stored. If another is assigned, common blocks keep their values."""
         # The buffer is the truth: DistributedDataParallel, for one, overwrites it.
         if has_data(self.index):
-            layout = pattern_of(self.index, self.values.shape[1:], self._shape).layout
+            is_flat = self.values.ndim != 3  # as FullyShardedDataParallel leaves it
+            block = self._layout.block if is_flat else self.values.shape[1:]
+            layout = pattern_of(self.index, block, self._shape).layout
             if layout != self._layout:
                 self._layout = copy.copy(layout)  # which leaves the pattern's tables behind
         return self._layout
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        check_layout(layout)
+        _averages.forget(self)
+        if layout != self.layout:
+            self._move_to(layout)
 
     @property
     def weight(self) -> Weight:
@@ -239,11 +263,55 @@ class BlockSparseLinear(nn.Module):
 
     def _output_norms(self) -> Tensor:
         """The norm of each output's weights; 1 where they are all zero."""
-        blocks = self._blocks()
-        squares = blocks.to(torch.promote_types(blocks.dtype, torch.float32)).abs().square().sum(2)
-        totals = squares.new_zeros(-(-self.out_features // blocks.shape[1]), blocks.shape[1])
-        totals = totals.index_add(0, self.index[0], squares).flatten()[: self.out_features]
-        return torch.where(totals == 0, 1, totals).sqrt()
+        blocks, rows = self._blocks(), self.index[0]
+        sizes = blocks.to(torch.promote_types(blocks.dtype, torch.float32)).abs()
+        zeros = sizes.new_zeros(-(-self.out_features // sizes.shape[1]), sizes.shape[1])
+        # In units of each output's largest weight, so that no square overflows or vanishes.
+        largest = sizes.detach().amax(2)
+        units = zeros.scatter_reduce(0, rows[:, None].expand_as(largest), largest, "amax")
+        units = torch.where(units == 0, 1, units)
+        totals = zeros.index_add(0, rows, (sizes / units[rows, :, None]).square().sum(2))
+        return (units * torch.where(totals == 0, 1, totals).sqrt()).flatten()[: self.out_features]
+
+    def _block_parameters(self) -> list[tuple[nn.Parameter, float]]:
+        """Each with what a new block starts at. With both at zero, neither would ever learn."""
+        return [(self.values, 0)] if self.gate is None else [(self.values, 0), (self.gate, 1)]
+
+    def _check_movable(self) -> None:
+        if getattr(self, "_is_fsdp_managed_module", False) or hasattr(self.values, "device_mesh"):
+            raise NotImplementedError(
+                "the blocks of a layer that is sharded, as by FSDP, cannot move: "
+                "to rewire on several ranks, use DistributedDataParallel"
+            )
+
+    @torch.no_grad()
+    def _move_to(self, layout: Layout) -> Move:
+        self._check_movable()
+        if not all(isinstance(x, nn.Parameter) for x, _ in self._block_parameters()):
+            raise NotImplementedError("the blocks of a parametrized layer cannot move")
+        move = Move(self.layout, layout)
+        moved = [
+            (x, move(x, start), None if x.grad is None else move(x.grad, 0))
+            for x, start in self._block_parameters()
+        ]
+        self._make_room_for(layout)
+        for parameter, data, grad in moved:
+            parameter.copy_(data).grad = grad
+        return move
+
+    def _make_room_for(self, layout: Layout) -> None:
+        """A state dict shares the memory of the index and the values, so either both are replaced,
+        or both overwritten: it then holds the old layer or the new one."""
+        parameters, old = self._block_parameters(), self.layout
+        if layout == old:
+            return
+        is_alike = layout._values_shape == old._values_shape and has_data(self.index)
+        if is_alike and not all(owns_memory(parameter) for parameter, _ in parameters):
+            self.index.copy_(new_index(layout, self.index.device))
+            return
+        for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
+            renew(parameter, layout._values_shape[:rank], start)
+        self._set_layout(layout)
 
     def _set_layout(self, layout: Layout) -> None:
         # A new tensor, since graphs that are recorded or await their backward hold the old one.
@@ -264,12 +332,21 @@ class BlockSparseLinear(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
+        state = {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
+        state.pop("_on_load", None)
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BlockSparseLinear:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(BlockSparseLinear.__getstate__(self), memo))
+        _averages.note_copy(self, twin)
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if self.index.is_cpu and not self.index.is_shared():
             self.index = self.index.clone()  # writes to a file's memory could not be noticed
+        _averages.teach_averaged_model(BlockSparseLinear)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
@@ -278,13 +355,14 @@ class BlockSparseLinear(nn.Module):
         except ValueError as error:
             errors.append(f"cannot load {prefix}values: {error}")
             return
+        old = self.layout
         if layout is not None:
-            resize(self.values, self.values.new_empty(layout._values_shape))
-            if self.gate is not None and len(self.gate) != layout.nblocks:
-                resize(self.gate, self.gate.new_ones(layout.nblocks))
-            self._set_layout(layout)
+            _averages.forget(self)
+            self._make_room_for(layout)
             self._probe = None
         super()._load_from_state_dict(state_dict, prefix, *args)
+        if layout is not None and self._on_load and (tell_rewiring := self._on_load()):
+            tell_rewiring(self, old)
 
     def _saved_layout(self, state: dict[str, Tensor], prefix: str) -> Layout | None:
         """The layout in a state, checked before anything is changed."""
@@ -301,17 +379,6 @@ class BlockSparseLinear(nn.Module):
             if tuple(shape) != self._shape:
                 raise ValueError(f"the state has shape {tuple(shape)} but the layer {self._shape}")
         return copy.copy(pattern_of(index, values.shape[1:], self._shape).layout)
-
-
-def resize(parameter: nn.Parameter, data: Tensor) -> None:
-    """Give a parameter `data` of another shape. It stays the object that optimizers know."""
-    if data.shape == parameter.shape:
-        return
-    parameter.grad = None
-    # Autograd keeps the old shape for as long as any old graph lives, unless the type changes.
-    other = torch.float32 if data.dtype == torch.float64 else torch.float64
-    parameter.data = data.new_empty(0, dtype=other)
-    parameter.data = data
 
 
 def _random_layout(shape: tuple[int, int], density: float, block: PairLike) -> Layout:

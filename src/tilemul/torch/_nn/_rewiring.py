@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tilemul._rules._blocks import count_at_density
 from tilemul._sparse._layout import Layout
-from tilemul.torch._nn._linear import BlockSparseLinear, resize
+from tilemul._system._warnings import warn
+from tilemul.torch._nn import _averages
+from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._ops._checks import real_dtype
 from tilemul.torch._ops._index import without_overhang
 from tilemul.torch._ops._sparse import block_norms
@@ -77,19 +82,23 @@ class Rewiring:
         self._every, self._fraction, self._until = every, fraction, until
         self._grow, self._prune, self._target, self._decay = grow, prune, target_density, decay
         self._steps = 0
+        layers = {name: x for name, x in model.named_modules() if isinstance(x, BlockSparseLinear)}
+        for layer in layers.values():
+            layer._check_movable()
         trained = self._learning_rates()
         self._records = {
             name: _Record(layer, len(layer.values))
-            for name, layer in model.named_modules()
-            if isinstance(layer, BlockSparseLinear)
-            and layer.values.requires_grad
-            and layer.values in trained
+            for name, layer in layers.items()
+            if layer.values.requires_grad and layer.values in trained
         }
         if not self._records:
             raise ValueError("the optimizer trains no BlockSparseLinear layer of this model")
+        owners = Counter(layer.values for layer in layers.values())
         for name, record in self._records.items():
             if prune == "gate" and record.layer.gate is None:
                 raise ValueError(f"prune='gate' needs gated layers, but {name!r} has no gate")
+            if owners[record.layer.values] > 1:
+                raise ValueError(f"the blocks of {name!r} cannot move: another layer shares them")
         groups = [wrapper.process_group for wrapper in self._wrappers()]
         if target_density is not None and any(group != dist.group.WORLD for group in groups):
             raise ValueError(
@@ -101,8 +110,15 @@ class Rewiring:
     @torch.no_grad()
     def step(self) -> None:
         """Count one optimizer step, apply the decay, and rewire if it is time."""
-        self._steps += 1
         rates = self._learning_rates()
+        for name, record in self._records.items():
+            if record.layer.values not in rates:
+                record.layer._check_movable()
+                raise RuntimeError(
+                    f"the values of {name!r} were replaced, and the optimizer no longer trains "
+                    "them: make the optimizer and the Rewiring anew"
+                )
+        self._steps += 1
         for record in self._records.values():
             layer = record.layer
             if self._decay:
@@ -118,6 +134,7 @@ class Rewiring:
                 layer._probe.grad = None
         if self._steps % self._every == 0 and (self._until is None or self._steps <= self._until):
             resized = [self._rewire(record) for record in self._records.values()]
+            self._warn_of_averages()
             if any(resized):
                 for wrapper in self._wrappers():
                     _rebuild_buckets(wrapper)
@@ -136,6 +153,11 @@ class Rewiring:
             raise ValueError(
                 f"the state has layers {list(state['layers'])} but the model {list(self._records)}"
             )
+        for name, (_, scores) in state["layers"].items():
+            if scores is not None and scores.shape != self._records[name].layer.layout._grid:
+                raise ValueError(
+                    f"the state is for another block size than {name!r} has: load the model first"
+                )
         self._steps = state["steps"]
         for name, record in self._records.items():
             record.first_count, record.scores = state["layers"][name]
@@ -147,18 +169,66 @@ class Rewiring:
     def _wrappers(self) -> list[DistributedDataParallel]:
         return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]
 
+    def _warn_of_averages(self) -> None:
+        records = self._records.items()
+        if names := [name for name, x in records if _averages.take_stray_averages(x.layer)]:
+            warn(
+                f"a copy of {', '.join(map(repr, names))} is being written to. If it is an "
+                "average, rewiring makes it mix unrelated blocks: set `copy.layout = layer.layout` "
+                "before each update, or use torch.optim.swa_utils.AveragedModel"
+            )
+
+    def _after_load(self, layer: BlockSparseLinear, old: Layout) -> None:
+        """What does not fit a checkpoint's blocks starts again, unless it is then loaded too."""
+        for record in self._records.values():
+            if record.layer is layer and layer.layout.block != old.block:
+                record.first_count, record.scores = layer.layout.nblocks, None
+
+        def refitted(entry: Tensor, fill: float, parameter: Tensor) -> Tensor:
+            # A factored moment has size 1 where the parameter has not.
+            sizes = zip(entry.shape, old._values_shape, parameter.shape, strict=False)
+            shape = tuple(new if size == before else size for size, before, new in sizes)
+            return entry if shape == entry.shape else entry.new_full(shape, fill)
+
+        self._change_state(layer, old.nblocks, refitted)
+        self._set_probe(layer)
+
+    def _change_state(
+        self,
+        layer: BlockSparseLinear,
+        count: int,
+        change: Callable[[Tensor, float, Tensor], Tensor],
+    ) -> None:
+        """Replace each tensor of the optimizer's that has an entry for each of `count` blocks."""
+        states = getattr(self._optimizer, "optim", self._optimizer).state  # ZeRO's holds the state
+        for parameter, _ in layer._block_parameters():
+            if parameter not in states:
+                continue
+            state = states[parameter] = dict(states[parameter])  # a state dict shares the old one
+            for key, entry in state.items():
+                per_block = isinstance(entry, Tensor) and entry.ndim == parameter.ndim
+                if per_block and len(entry) == count:
+                    # Rprop multiplies its step sizes, so one that started at zero would stay there.
+                    fill = self._learning_rates()[parameter] if key == "step_size" else 0
+                    state[key] = change(entry, float(fill), parameter)
+
     def _set_probes(self) -> None:
-        """Have the layers report scores for as long as a change is still to come."""
+        for record in self._records.values():
+            self._set_probe(record.layer)
+
+    def _set_probe(self, layer: BlockSparseLinear) -> None:
+        """Have it report a checkpoint, and scores for as long as a change is still to come."""
+        if layer._on_load is None or layer._on_load() != self._after_load:
+            layer._on_load = weakref.WeakMethod(self._after_load)
         next_change = (self._steps // self._every + 1) * self._every
         wanted = self._grow == "scores" and self._fraction > 0
-        for record in self._records.values():
-            layer = record.layer
-            if not wanted or (self._until is not None and next_change > self._until):
-                layer._probe = None
-            elif layer._probe is None:
-                dtype = real_dtype(layer.values.dtype)
+        if not wanted or (self._until is not None and next_change > self._until):
+            layer._probe = None
+        elif layer._probe is None:
+            dtype = real_dtype(layer.values.dtype)
+            with torch.inference_mode(False):
                 layer._probe = layer.values.new_zeros(layer.layout._grid, dtype=dtype)
-                layer._probe.requires_grad_()
+            layer._probe.requires_grad_()
 
     def _scheduled_count(self, record: _Record, layout: Layout) -> int:
         if self._target is None:
@@ -174,12 +244,8 @@ class Rewiring:
         old = layer.index[0] * layout._grid[1] + layer.index[1]
         new = self._choose(record, layout, old)
         record.scores = None
-        source = torch.searchsorted(old, new).clamp_max(max(0, len(old) - 1))
-        grown = old[source] != new
-        self._move(layer.values, source, grown, 0)
-        if layer.gate is not None:
-            self._move(layer.gate, source, grown, 1)  # with both at zero, neither would ever learn
-        layer._set_layout(Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape))
+        move = layer._move_to(Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape))
+        self._change_state(layer, len(old), lambda entry, fill, _: move(entry, fill))
         return len(new) != len(old)
 
     def _choose(self, record: _Record, layout: Layout, old: Tensor) -> Tensor:
@@ -208,27 +274,6 @@ class Rewiring:
         if distributed:
             dist.broadcast(new, dist.get_global_rank(group, 0) if group else 0, group)
         return new
-
-    def _move(self, parameter: nn.Parameter, source: Tensor, grown: Tensor, start: float) -> None:
-        """Reorder the blocks of a parameter, of its gradient and of its optimizer state."""
-
-        def moved(tensor: Tensor, fill: float) -> Tensor:
-            result = tensor[source]
-            result[grown] = fill
-            return result
-
-        state = self._optimizer.state.get(parameter, {})
-        for key, entry in state.items():
-            per_block = isinstance(entry, Tensor) and entry.ndim == parameter.ndim
-            if per_block and len(entry) == len(parameter):
-                # Rprop multiplies its step sizes, so one that started at zero would stay there.
-                fill = self._learning_rates()[parameter] if key == "step_size" else 0
-                state[key] = moved(entry, fill)
-        grad = None if parameter.grad is None else moved(parameter.grad, 0)
-        data = moved(parameter, start)
-        resize(parameter, data)
-        parameter.copy_(data)
-        parameter.grad = grad
 
 
 def _strongest(strengths: Tensor, count: int) -> Tensor:

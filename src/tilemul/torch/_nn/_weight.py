@@ -41,7 +41,7 @@ class Weight:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> torch.Tensor:
-        if function is not torch.nn.functional.linear:
+        if function is not torch._C._nn.linear:  # F.linear, unless a program has replaced that
             raise RuntimeError(f"cannot run {function.__name__} on this weight; {_ADVICE}")
         named = {**dict(zip(("input", "weight", "bias"), args, strict=False)), **(kwargs or {})}
         weight: Weight = named["weight"]

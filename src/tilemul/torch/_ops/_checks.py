@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilemul._rules import _blocks, _forms, _options
 from tilemul._rules._geometry import Geometry
+from tilemul._rules._operands import refuse_sparse
 
 _OPTIONAL = ("out", "gate", "bias")
 
@@ -21,6 +22,7 @@ def check_tensors(named: Mapping[str, Tensor | None]) -> None:
         if tensor is None and name in _OPTIONAL:
             continue
         if not isinstance(tensor, Tensor):
+            refuse_sparse(tensor)
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be an ordinary strided tensor, not sparse or nested")

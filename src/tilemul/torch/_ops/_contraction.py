@@ -11,7 +11,7 @@ from torch import Tensor
 from tilemul._einsum import _path
 from tilemul._einsum._slicing import Slices
 from tilemul._rules import _forms, _subscripts
-from tilemul._rules._options import axes_in
+from tilemul._rules._options import axes_in, check_beta
 from tilemul._rules._subscripts import Equation
 from tilemul.torch._ops._activations import ACTIVATIONS
 
@@ -71,11 +71,23 @@ def in_slices(
     beta: Any,
     *operands: Tensor,
 ) -> Tensor:
+    check_beta(beta, out)
+    result = whole.new_result(operands) if out is None else out
     is_half = whole.dtype.is_floating_point and whole.dtype.itemsize == 2
-    total = operands[0].new_zeros(slices.shape, dtype=torch.float32 if is_half else whole.dtype)
-    adding = Contraction(slices.subscripts, whole.conj, total.dtype, strategy=slices.strategy)
-    for part, *sliced in slices.parts(total, operands):
-        contract(adding, sliced, part, 1, 1)
-    output = slices.equation.output
-    finishing = Contraction(((output,), output), None, whole.dtype, order=whole.order)
-    return contract(finishing, (total,), out, alpha, beta)
+    sum_type = torch.float32 if is_half else whole.dtype
+    is_direct = result.dtype == whole.dtype == sum_type
+    each = Contraction(slices.subscripts, whole.conj, whole.dtype, strategy=slices.strategy)
+    forced, copying = (
+        each._replace(candidate=whole.candidate),
+        Contraction(slices.copying, None, sum_type),
+    )
+    slices.run(
+        lambda parts, out, alpha, beta, is_full: contract(
+            forced if is_full else each, parts, out, alpha, beta
+        ),
+        lambda total, *update: contract(copying, (total,), *update),
+        operands,
+        result if is_direct else result.new_empty(slices.shape, dtype=sum_type),
+        (result, alpha, beta),
+    )
+    return result

@@ -19,6 +19,8 @@ from tilemul.torch._triton._einsum import Description, Einsum
 from tilemul.torch._triton._tables import Tables
 from tilemul.torch._triton._walks import Footprint
 
+_DEFAULT_CAP = 1 << 28  # elements; a smaller slice would not hide the launching of its kernels
+
 
 def _end(tensor: Tensor) -> int:
     span = tensor.numel() if tensor.is_contiguous() else Footprint.of(tensor).span
@@ -51,19 +53,23 @@ def _steps(contraction: Contraction, operands: Sequence[Tensor], out: Tensor) ->
     return Einsum(contraction.equation(operands), strategy, rounded, out, contraction.candidate)
 
 
+def _slices(contraction: Contraction, operands: Sequence[Tensor]) -> _slicing.Slices | None:
+    shapes, strategy = [operand.shape for operand in operands], contraction.strategy
+    return _slicing.within_limit(
+        contraction.equation(operands), shapes, strategy or _path.DEFAULT, _DEFAULT_CAP
+    )
+
+
 def einsum(
     contraction: Contraction, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any
 ) -> Tensor:
-    if contraction.strategy is not None:
-        shapes = [operand.shape for operand in operands]
-        if slices := _slicing.within_limit(
-            contraction.equation(operands), shapes, contraction.strategy
-        ):
-            return _contraction.in_slices(einsum, contraction, slices, out, alpha, beta, *operands)
     out = contraction.new_result(operands) if out is None else out
     _checks.check_factors(out.dtype, alpha, beta)
     with _writing(out, *operands) as target:
-        _steps(contraction, operands, target).run(alpha.real, beta.real)
+        if slices := _slices(contraction, operands):
+            _contraction.in_slices(einsum, contraction, slices, target, alpha, beta, *operands)
+        else:
+            _steps(contraction, operands, target).run(alpha.real, beta.real)
     return out
 
 

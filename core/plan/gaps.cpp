@@ -1,0 +1,54 @@
+#include "plan/gaps.h"
+
+#include <cstdlib>
+
+#include "plan/plan.h"
+
+namespace tilemul {
+namespace {
+
+constexpr Int kLine = 64, kPage = 4096;
+constexpr double kAffordableBytes = 1 << 20;
+
+Room room_of(const Problem& problem, int operand) {
+  Room room{size_of(problem.types.format[operand].type), 0};
+  for (const Axis& axis : problem.axes) {
+    const Int reach = axis.stride[operand] * (axis.extent - 1);
+    room.bytes += std::abs(reach), room.origin -= std::min<Int>(reach, 0);
+  }
+  return room;
+}
+
+// The shortest stride past `reach` that meets the cache's sets as `stride` does, as far as that can
+// be had for about twice the memory.
+Int shortened(Int stride, Int reach) {
+  Int period = kLine;
+  while (period < kPage && period < reach) period *= 2;
+  return stride <= reach ? stride : reach + 1 + (stride - reach - 1) % period;
+}
+
+}  // namespace
+
+Room close_gaps(Problem& problem, int operand) {
+  const Int element = size_of(problem.types.format[operand].type);
+  AxisList order;
+  double held = static_cast<double>(element);
+  for (int i = 0; i < problem.axes.size(); ++i) {
+    if (problem.axes[i].stride[operand] == 0) continue;
+    order.push_back(i), held *= static_cast<double>(problem.axes[i].extent);
+  }
+  const Room whole = room_of(problem, operand);
+  if (static_cast<double>(whole.bytes) <= 4 * held + kAffordableBytes) return whole;
+
+  order.sort_by([&](int i) { return std::abs(problem.axes[i].stride[operand]); });
+  Int reach = element;
+  for (int i : order) {
+    Int& stride = problem.axes[i].stride[operand];
+    const Int length = shortened(std::abs(stride), reach);
+    stride = stride < 0 ? -length : length;
+    reach += length * (problem.axes[i].extent - 1);
+  }
+  return room_of(problem, operand);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,164 @@
+"""The steps of a graph and the memory that they use, on their way to a native program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemul import _native
+from tilemul._planning._calls import Planned
+from tilemul._rules import _types
+from tilemul._rules._geometry import Geometry, Strided, geometry_of, nbytes, part_of
+from tilemul._rules._overlap import overlap
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array of the user's, or else a temporary of so many bytes."""
+
+    name: str
+    array: NDArray[Any] | None
+    size: int = 0
+
+    def overlaps(self, other: Buffer) -> bool:
+        if self.array is None or other.array is None:
+            return self is other
+        return overlap(self.array, other.array)
+
+
+class Temporary:
+    """A result that a graph owns. It can be an operand or the `out` of that graph's later steps."""
+
+    def __init__(self, graph: object, buffer: Buffer, geometry: Geometry, offset: int = 0) -> None:
+        self._graph, self._buffer, self._offset = graph, buffer, offset
+        self.shape, self.strides, self.dtype = geometry
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Temporary:
+        return self._view(Geometry(self.shape[::-1], self.strides[::-1], self.dtype))
+
+    def _view(self, geometry: Geometry, offset: int = 0) -> Temporary:
+        return Temporary(self._graph, self._buffer, geometry, self._offset + offset)
+
+    def _part(self, index: Sequence[Any]) -> Temporary:
+        return self._view(*part_of(self, index))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        raise TypeError("a graph's temporary cannot be read; give its step an out= instead")
+
+    def __repr__(self) -> str:
+        return f"<temporary {self._buffer.name}: {self.dtype} {self.shape}>"
+
+
+@dataclass
+class Step:
+    call: _native.Call
+    name: str
+    reads: Sequence[Temporary]
+    writes: Temporary
+    alpha: complex = 1
+    beta: complex = 0
+
+
+class Compiled(NamedTuple):
+    program: _native.Call
+    arrays: list[NDArray[Any]]
+    after: list[list[int]]  # the steps that each waits for
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._identity = object()  # for temporaries to hold: the recording would make a cycle
+        self._arrays: list[Buffer] = []
+        self._by_address: dict[tuple[int, Geometry], Buffer] = {}
+        self._temporaries: list[Buffer] = []
+        self._compiled: Compiled | None = None
+
+    def owns(self, temporary: Temporary) -> bool:
+        return temporary._graph is self._identity
+
+    def bind(self, array: NDArray[Any], may_change: bool = False) -> Temporary:
+        """One that `may_change` for another array gets a buffer to itself."""
+        key = array.ctypes.data, geometry_of(array)
+        buffer = None if may_change else self._by_address.get(key)
+        if buffer is None:
+            # A view keeps its shape, whatever the user does.
+            self._arrays.append(buffer := Buffer(f"array{len(self._arrays)}", array.view()))
+            if not may_change:
+                self._by_address[key] = buffer
+        return Temporary(self._identity, buffer, key[1])
+
+    def rebind(self, bound: Temporary, array: NDArray[Any]) -> None:
+        bound._buffer.array = array.view()
+        bound.shape, bound.strides, bound.dtype = geometry_of(array)
+        self._compiled = None
+
+    def new_temporary(self, like: Strided) -> Temporary:
+        self._temporaries.append(Buffer(f"temp{len(self._temporaries)}", None, nbytes(like)))
+        return Temporary(self._identity, self._temporaries[-1], geometry_of(like))
+
+    def add(
+        self,
+        name: str,
+        planned: Sequence[Planned],
+        operands: Sequence[Temporary],
+        result: Temporary,
+        alpha: complex = 1,
+        beta: complex = 0,
+    ) -> Step:
+        """The steps of one product. Returns the last, which writes its result."""
+        values = list(operands)
+        for call, reads, _ in planned[:-1]:
+            values.append(self.new_temporary(call))
+            self.steps.append(Step(call, name, [values[i] for i in reads], values[-1]))
+        call, reads, _ = planned[-1]
+        self.steps.append(Step(call, name, [values[i] for i in reads], result, alpha, beta))
+        self._compiled = None
+        return self.steps[-1]
+
+    def copy(self, source: Temporary, target: Temporary) -> None:
+        labels, dtype = range(source.ndim), _types.accumulator(source.dtype)
+        pair = _native.Pair((labels, (), labels), source, None, target, dtype, None)
+        self.add("copy", [Planned(pair.copy(), (0,))], [source], target)
+
+    def compiled(self) -> Compiled:
+        if self._compiled is None:
+            # In a program, the buffer after the arrays is `out`, which a graph has none of.
+            number = {x: i for i, x in enumerate([*self._arrays, None, *self._temporaries])}
+            arrays = [np.asarray(buffer.array) for buffer in self._arrays]
+            uses = [
+                ([number[x._buffer] for x in step.reads], number[step.writes._buffer])
+                for step in self.steps
+            ]
+            after = _native.dependencies(arrays, len(number), uses)
+            steps = [
+                (x.call, *used, x.alpha, x.beta, waits, [y._offset for y in (*x.reads, x.writes)])
+                for x, used, waits in zip(self.steps, uses, after, strict=True)
+            ]
+            program = _native.program(len(arrays), [x.size for x in self._temporaries], steps)
+            self._compiled = Compiled(program, arrays, after)
+        return self._compiled
+
+    def __str__(self) -> str:
+        program, _, after = self.compiled()
+        wave_of = {step: i for i, wave in enumerate(program.waves()) for step in wave}
+        lines = [f"Graph of {program.describe()}"]
+        for i, step in enumerate(self.steps):
+            operands = ", ".join(operand._buffer.name for operand in step.reads)
+            sign = "=" if step.beta == 0 else "+="
+            waits = f"after {', '.join(map(str, after[i]))}" if after[i] else "no dependencies"
+            lines.append(
+                f"step {i}: {step.writes._buffer.name} {sign} {step.name} ({operands}), "
+                f"shape {step.call.shape}; {waits}; wave {wave_of[i]}"
+            )
+        lines.append(f"peak memory of temporaries: {program.workspace_bytes} bytes")
+        return "\n".join(lines)
