@@ -20,11 +20,7 @@ void read_array(PyObject* object, Operand& operand) {
 // The rules' opinion of what is not a plain array. Numbers need none.
 nb::object plain_array(PyObject* object) {
   if (PyArray_IsAnyScalar(object)) return checked(PyArray_FROM_O(object));
-  static nb::handle convert;  // an initialiser's lock could deadlock with the GIL
-  if (!convert) {
-    convert = nb::object(nb::module_::import_("tilemul._rules._operands").attr("plain_array")).release();
-  }
-  return convert(nb::handle(object));
+  return ask_rules("tilemul._rules._operands", "plain_array", nb::handle(object));
 }
 
 class ArrayFront final : public Front {
@@ -63,16 +59,16 @@ class ArrayFront final : public Front {
   }
 
   bool may_overlap(const Operand& a, const Operand& b) const override {
-    const nb::object overlap = nb::module_::import_("tilemul._rules._overlap").attr("overlap");
-    return nb::cast<bool>(overlap(nb::handle(a.object), nb::handle(b.object)));
+    return nb::cast<bool>(ask_rules("tilemul._rules._overlap", "overlap", nb::handle(a.object), nb::handle(b.object)));
   }
 
   nb::object copy(PyObject* object) const override {
-    return checked(PyArray_NewCopy(as_array(object), NPY_KEEPORDER));
+    return checked(or_sleep_at_exit([&] { return PyArray_NewCopy(as_array(object), NPY_KEEPORDER); }));
   }
 
   void assign(PyObject* to, PyObject* from) const override {
-    if (PyArray_CopyInto(as_array(to), as_array(from)) < 0) throw nb::python_error();
+    const auto copy = [&] { return PyArray_CopyInto(as_array(to), as_array(from)); };
+    if (or_sleep_at_exit(copy) < 0) throw nb::python_error();
   }
 };
 

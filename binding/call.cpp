@@ -49,8 +49,7 @@ std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
 
 Scalar scalar_of(const char* name, nb::handle value, nb::handle dtype) {
   if (const std::optional<Scalar> scalar = plain_scalar(value.ptr(), dtype)) return *scalar;
-  const nb::object parts =
-      nb::module_::import_("tilemul._rules._types").attr("scalar_parts")(name, value, dtype);
+  const nb::object parts = ask_rules("tilemul._rules._types", "scalar_parts", name, value, dtype);
   return {nb::cast<double>(parts[0]), nb::cast<double>(parts[1]), nb::cast<Int>(parts[2])};
 }
 
@@ -83,7 +82,6 @@ void execute(const Operation& operation, Arguments arguments) {
   arguments.threads = available_threads();
   try {
     const Interrupt interrupt(signal_raised);
-    // Not a destructor: a daemon thread that finds the interpreter gone is ended by unwinding.
     std::exception_ptr error;
     PyThreadState* const thread = PyEval_SaveThread();
     try {
@@ -91,7 +89,7 @@ void execute(const Operation& operation, Arguments arguments) {
     } catch (const std::exception&) {
       error = std::current_exception();
     }
-    PyEval_RestoreThread(thread);
+    or_sleep_at_exit([&] { PyEval_RestoreThread(thread); });
     if (error) std::rethrow_exception(error);
   } catch (const Interrupted&) {
     throw nb::python_error();

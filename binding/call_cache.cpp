@@ -146,8 +146,9 @@ class Lookup {
     Buffer<PyObject*, 16> arguments(leading.size() + passed_.count);
     PyObject** end = std::copy(leading.begin(), leading.end(), arguments.data());
     for (std::size_t i = 0; i < passed_.count; ++i) *end++ = passed_.inputs[i].object;
-    return checked(
-        PyObject_Vectorcall(function, arguments.data(), end - arguments.data(), nullptr));
+    return checked(or_sleep_at_exit([&] {
+      return PyObject_Vectorcall(function, arguments.data(), end - arguments.data(), nullptr);
+    }));
   }
 
   PyObject* out() const { return passed_.out ? passed_.out->object : Py_None; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_22_API_VERSION
@@ -26,6 +27,25 @@ inline PyArrayObject* as_array(nb::handle object) {
 inline nb::object checked(PyObject* result) {
   if (!result) throw nb::python_error();
   return nb::steal(result);
+}
+
+// For whatever may give up the GIL. Before 3.14, Python ends a daemon thread that asks for it back
+// at exit by unwinding its stack, on which our objects would die without the GIL. It sleeps instead.
+template <class Body>
+auto or_sleep_at_exit(Body body) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    throw;
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+// Calls a function of tilemul._rules.
+template <class... Arguments>
+nb::object ask_rules(const char* module, const char* function, Arguments... arguments) {
+  return or_sleep_at_exit([&] { return nb::module_::import_(module).attr(function)(arguments...); });
 }
 
 Format format_of(PyArray_Descr* dtype);

@@ -87,6 +87,11 @@ def test_bench_of_suites_with_a_chart(capsys, tmp_path, monkeypatch, numpy_only)
         ("bench 3x1 5x6", "do not multiply"),
         ("bench large --dtype int8", "no case"),
         ("bench small --json absent/r.json", "cannot write"),
+        ("bench small --json .", "names a folder"),
+        ("bench small --json absent/", "names a folder"),
+        ("bench small --json /dev/null/r.json", "cannot write"),
+        ("bench small --plot .", "names a folder"),
+        ("bench small --threads 5000", "at most 1024"),
         ("tune ij,jk 3x4 5x6", "'j'"),
     ],
 )

@@ -4,6 +4,8 @@ import time
 
 import numpy as np
 import pytest
+import scipy.sparse
+from isolated import python
 
 import tilemul as tm
 
@@ -113,6 +115,8 @@ def test_mistakes_raise_before_anything_runs():
         (ValueError, "scalar", lambda: tmd.matmul(x, 2)),
         (ValueError, "compute_chunk_sizes", lambda: tmd.matmul(x[x[:, 0] > 0], x.T)),
         (TypeError, "safe", lambda: tmd.einsum("ij,kj", x, x, dtype="f4")),
+        (ValueError, "split_every", lambda: tmd.einsum("ij,kj", x, x, split_every="two")),
+        (TypeError, "from_scipy", lambda: tmd.matmul(x, scipy.sparse.eye(5).tocsr())),
         (TypeError, "NumPy", lambda: tmd.matmul(da.ma.masked_less(x, 0), x.T)),
     ]:
         with pytest.raises(error, match=cause):
@@ -219,3 +223,36 @@ def test_a_worker_lost_in_mid_run(cluster_client, tmp_path, monkeypatch):
     fragile = x.map_blocks(die_half_way, meta=a[:0, :0])
     assert np.array_equal(tmd.matmul(fragile, x.T).compute(scheduler=cluster_client), undisturbed)
     assert int(marker.read_text()) not in cluster_client.run(os.getpid).values()
+
+
+@pytest.mark.parametrize("options", [{"split_every": 2}, {"split_every": {1: 4}}, {"order": "F"}])
+def test_the_options_of_dasks_einsum(options):
+    (a, b), lazy = small_integers(0, (7, 9), (9, 5))
+    check(tmd.einsum("ij,jk", *lazy, **options), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("declared", "true", "works"),
+    [
+        ("f", "d", True),
+        ("e", "d", True),
+        ("F", "D", True),
+        ("f", "l", True),
+        ("l", "d", False),
+        ("d", "D", False),
+        ("b", "l", False),
+    ],
+)
+def test_chunks_that_are_wider_than_their_array_says(declared, true, works):
+    (a, b), lazy = small_integers(0, (7, 9), (9, 5), dtype=declared)
+    product = tmd.matmul(lazy[0].map_blocks(lambda x: x.astype(true), dtype=declared), lazy[1])
+    if works:
+        return check(product, a @ b)
+    with pytest.raises(TypeError, match=f"{np.dtype(true)}, but its Dask array declares"):
+        product.compute(scheduler="sync")
+
+
+def test_array_expressions_are_refused_by_name():
+    code = "import dask.array as da, tilemul.dask as t; t.matmul(da.ones(3), da.ones(3))"
+    with pytest.raises(AssertionError, match=r"NotImplementedError: .*array\.query-planning"):
+        python(code, DASK_ARRAY__QUERY_PLANNING="True")

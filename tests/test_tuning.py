@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -241,3 +242,33 @@ def test_an_unwritable_cache_is_a_warning(store, monkeypatch, last_wins):
     with pytest.warns(RuntimeWarning, match="cannot store"):
         tuned = tm.tune("ij,jk->ik", A, B)
     assert repr(tuned) == repr(tm.plan("ij,jk->ik", A, B))  # this process still has the verdict
+
+
+@pytest.mark.parametrize(
+    "cut", [np.s_[::64, 5000:5128], np.s_[:256, ::200], np.s_[::-97, -900::7], np.s_[:, 7:9]]
+)
+def test_a_slice_of_a_huge_array_is_tuned_in_memory_like_its_own(tmp_path, last_wins, cut):
+    mapped = np.memmap(tmp_path / "huge", np.float32, "w+", shape=(16384, 50_000))
+    a, out = mapped[cut], mapped[cut][:, ::-1]
+    b = np.ones((a.shape[1],) * 2, np.float32)
+    tracemalloc.start()
+    tuned = tm.tune("ij,jk->ik", a, b, out=out, beta=1, progress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 << 20
+    assert choices() == [tuned.candidates[-1]]
+    assert repr(tm.plan("ij,jk->ik", a, b, out=out, beta=1)) == repr(tuned)
+
+
+def test_a_sliced_einsum_is_tuned_by_its_slices(last_wins):
+    arguments, options = ("ij,jk,kl", A, B, A), {"memory_limit": 3000}
+    untuned = repr(tm.plan(*arguments, **options))
+    tuned = tm.tune(*arguments, **options)
+    assert repr(tm.plan(*arguments, **options)) == repr(tuned) != untuned
+    assert np.array_equal(tuned(A, B, A), A @ B @ A)
+
+
+def test_a_switch_that_is_neither_on_nor_off(monkeypatch):
+    monkeypatch.setenv("TILEMUL_USE_TUNING", "false")
+    with pytest.warns(RuntimeWarning, match="TILEMUL_USE_TUNING='false'"):
+        tm.matmul(A, B)

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -112,3 +113,13 @@ def test_with_layout(rng):
         w.with_layout(random_layout(rng, w.shape, (8, 8)))
     with pytest.raises(ValueError, match=r"shape \(22, 30\)"):
         w.with_layout(random_layout(rng, (22, 30), (4, 8)))
+
+
+def test_an_assignment_reaches_views_but_neither_copies_nor_the_old_array():
+    old = np.ones((1, 2, 2))
+    w = tm.BlockSparse(tm.Layout([[1]], 2), old)
+    view, twin = w.T, copy.copy(w)
+    w.values = 2 * w.values
+    assert (view @ np.ones(2)).tolist() == [4, 4]
+    w.H.values = new = np.full((1, 2, 2), 3, "f")
+    assert w.values is view.values is new and twin.values is old and (old == 1).all()

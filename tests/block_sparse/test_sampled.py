@@ -154,3 +154,15 @@ def test_bad_scores():
             tm.block_scores(a, a.T, **{"block": 8, **options})
     with pytest.raises(ValueError):
         tm.block_scores(a, a, 8)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["f", "d", "F", "D", DTYPES[3]])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_norms_whose_squares_overflow_or_vanish(dtype, axis):
+    exponents = np.array(
+        [-1000, -600, 0, 600, 1000] if dtype in ("d", "D") else [-120, -80, 0, 66, 120]
+    )
+    x = (np.ones((16, 1)) * 2.0**exponents).astype(dtype)
+    x = np.ascontiguousarray(x.T if axis else x)
+    assert tm.block_norms(x, 16, axis, "l2").ravel().tolist() == (4 * 2.0**exponents).tolist()

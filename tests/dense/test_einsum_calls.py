@@ -132,3 +132,12 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan():
         assert_same(tm.einsum("ij,jk", a, b, alpha=1j), 1j * a @ b)
         assert_same(tm.einsum("ij,jk", a.real.copy(), b), a.real @ b)
         assert_same(tm.einsum("ij,jk", a.real.astype("l"), b), a.real @ b)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_an_ellipsis_that_the_output_lacks_is_summed(optimize):
+    x, y = small_integers((2, 3, 5), (3, 4))
+    expected = np.einsum("abi,bj->ij", x, y)
+    assert_same(tm.einsum("...i,...j->ij", x, y, optimize=optimize), expected)
+    assert_same(tm.einsum(x, [..., 0], y, [..., 1], [0, 1], optimize=optimize), expected)
+    assert tm.einsum("...->", x, optimize=optimize) == x.sum()

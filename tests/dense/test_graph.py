@@ -1,10 +1,13 @@
 """Recorded graphs. Random ones are compared with eager calls in test_random_cases.py."""
 
+import gc
 import re
+import weakref
 
 import numpy as np
 import pytest
 from exact import assert_same, bits, small_integers
+from python_calls import python_calls
 
 import tilemul as tm
 
@@ -116,3 +119,78 @@ def test_a_refused_step_leaves_the_graph_as_it_was():
             record()
     graph.run()
     assert repr(graph) == before and (y == 3).all()
+
+
+# The parts of one array that step t reads and writes.
+WALKS = {
+    "columns": lambda x, t: (x[:, t], x[:, t + 1]),
+    "rows": lambda x, t: (x.reshape(-1, 3, 4)[t], x.reshape(-1, 3, 4)[t + 1]),
+    "all before": lambda x, t: (x[:, : t + 1], x[:, t + 1]),
+    "the whole": lambda x, t: (x, x[:, t + 1]),
+    "independent": lambda x, t: (x[:, 0], x[:, t + 1]),
+}
+
+
+def walk(library, name, x):
+    w = np.roll(np.eye(4), 1, 0)
+    for t in range(x.shape[1] - 1):
+        source, target = WALKS[name](x, t)
+        library.einsum("i...j,jk->ik", source, w, out=target, alpha=0.5 * 3 * 4 / source.size)
+
+
+@pytest.mark.parametrize("name", WALKS)
+def test_recording_grows_as_the_steps_do(rng, name):
+    costs = []
+    for steps in 500, 2000:
+        eager = rng.random((3, steps + 1, 4))
+        recorded, graph = eager.copy(), tm.Graph()
+        with python_calls() as calls:
+            walk(graph, name, recorded)
+            graph.run()
+        walk(tm, name, eager)
+        assert bits(recorded) == bits(eager)
+        costs.append(len(calls))
+        assert max(map(len, dependencies(graph))) < 300
+    assert costs[1] < 4.1 * costs[0]
+
+
+def test_many_independent_steps_on_one_array_still_share_waves():
+    graph = tm.Graph()
+    walk(graph, "independent", np.ones((3, 2001, 4)))
+    assert int(re.search(r"in (\d+) waves", repr(graph))[1]) < 40
+
+
+def test_graphs_plans_and_matrices_are_freed_without_the_collector():
+    gc.disable()
+    try:
+        x, graph = np.ones((8, 8)), tm.Graph()
+        w = tm.BlockSparse(tm.Layout([[1]], 8), x[None])
+        graph.matmul(graph.matmul(w.T, x), x, out=x)
+        graph.einsum("ij,jk,kl", x, x[:, :4], x[:4], out=x, memory_limit=4)
+        graph.run()
+        planned = tm.plan("ij,jk,kl", x, x, x, memory_limit=4)
+        planned(x, x, x), tm.einsum("ij,jk,kl", x, x, x, memory_limit=4), w @ x, repr(graph)
+        references = list(map(weakref.ref, (x, w, w.layout, graph, planned)))
+        del x, w, graph, planned
+        assert [reference() for reference in references] == [None] * 5
+    finally:
+        gc.enable()
+
+
+def test_assigned_values_are_seen_or_refused():
+    x, first, second = small_integers((4, 4), (1, 4, 4), (1, 4, 4), dtype="f")
+    w, y, graph = tm.BlockSparse(tm.Layout([[1]], 4), first), np.zeros((1, 4, 4), "f"), tm.Graph()
+    graph.matmul(x, x, out=second[0])
+    graph.matmul(graph.matmul(w, x), first[0], out=y[0])
+    graph.matmul(w.T, x, out=(z := np.zeros((1, 4, 4), "f"))[0])
+    w.values = second  # which the first step writes, and so the next must now wait for
+    graph.run()
+    assert_same(y[0], x @ x @ x @ first[0])
+    assert dependencies(graph)[1] == [0]
+    for values, error, cause in (z, ValueError, "overlap"), (z.astype("d"), TypeError, "float64"):
+        w.values = values
+        with pytest.raises(error, match=cause):
+            graph.run()
+    w.values = first
+    graph.run()
+    assert_same(z[0], first[0].T @ x)

@@ -131,3 +131,16 @@ def test_as_a_backend_of_opt_einsum(subscripts, shapes):
     assert_same(opt_einsum.contract(subscripts, *operands, backend="tilemul"), expected)
     expression = opt_einsum.contract_expression(subscripts, *shapes)
     assert_same(expression(*operands, backend="tilemul"), expected)
+
+
+@pytest.mark.parametrize("strip", [False, True])
+@pytest.mark.parametrize("sliced", ["", "x", "ax"])
+def test_as_a_backend_of_cotengra(strip, sliced):
+    cotengra = pytest.importorskip("cotengra")
+    operands = small_integers(*[(3, 3, 2)] * 4)
+    tree = cotengra.einsum_tree(PLAQUETTE, *[x.shape for x in operands], canonicalize=False)
+    for label in sliced:
+        tree.remove_ind_(label)
+    result = tree.contract(operands, backend="tilemul", strip_exponent=strip)
+    result = result[0] * 10 ** result[1] if strip else result
+    np.testing.assert_allclose(result, np.einsum(PLAQUETTE, *operands), atol=1e-9)

@@ -72,7 +72,7 @@ def test_the_printout():
 
 @pytest.mark.parametrize(
     ("subscripts", "dtype", "limit", "said"),
-    [("ij->ji", "d", None, "view"), ("ij,jk", "O", None, "NumPy"), ("ij,jk,kl", "d", 2, "slices")],
+    [("ij->ji", "d", None, "view"), ("ij,jk", "O", None, "NumPy"), ("ij,jk,kl", "O", 2, "NumPy")],
 )
 def test_plans_without_steps(subscripts, dtype, limit, said):
     operands = small_integers(*[(3, 3)] * (subscripts.count(",") + 1), dtype=dtype)

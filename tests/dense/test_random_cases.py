@@ -3,7 +3,8 @@
 import fuzz
 import pytest
 from exact import Draw
-from fuzz import dense, grammar, graphs
+from float_modes import needs_modes
+from fuzz import assignments, dense, grammar, graphs, modes
 from threadpoolctl import threadpool_limits
 
 import tilemul as tm
@@ -39,6 +40,18 @@ def test_graphs_equal_eager_calls_bit_for_bit(budget, count):
     tm.set_num_threads(3)
     for seed in range(count // 2):
         fuzz.check(graphs.against_eager, Draw(seed, budget))
+
+
+@needs_modes
+@pytest.mark.threads
+def test_changes_of_floating_point_mode():
+    for seed in range(20):
+        fuzz.check(modes.changing, Draw(seed))
+
+
+def test_assignments_between_calls():
+    for seed in range(100):
+        fuzz.check(assignments.between_calls, Draw(seed, 5000))
 
 
 def test_subscripts_are_taken_and_refused_as_by_numpy():

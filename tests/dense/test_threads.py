@@ -1,5 +1,6 @@
 """The pool: same bits, concurrent callers, fork, Ctrl-C, and how many threads there are."""
 
+import ctypes.util
 import os
 import signal
 import sys
@@ -103,6 +104,32 @@ def test_the_interpreter_can_exit_during_a_product():
     )
 
 
+def loop_until_exit(how):
+    a, graph = np.ones((200, 200)), tm.Graph()
+    w, out = tm.BlockSparse.from_dense(a, 8), np.zeros_like(a)
+    graph.matmul(a, a, out=out)
+    call = {
+        "norms": lambda: tm.block_norms(a, 8),
+        "graph": graph.run,
+        "sparse": lambda: w @ a,
+        "overlap": lambda: tm.matmul(out, a, out=out),
+        "slices": lambda: tm.einsum("ij,jk,kl", a, a, a.view(np.recarray), memory_limit=5000),
+    }[how]
+
+    def loop():
+        while True:
+            call()
+
+    for _ in range(3):
+        threading.Thread(target=loop, daemon=True).start()
+    time.sleep(0.05)
+
+
+@pytest.mark.parametrize("how", ["norms", "graph", "sparse", "overlap", "slices"])
+def test_daemon_threads_come_back_from_a_call_while_the_interpreter_exits(how):
+    isolated(loop_until_exit, how)
+
+
 def fork_while_busy():
     tm.set_num_threads(3)
     a = np.random.default_rng(0).standard_normal((300, 300))
@@ -171,6 +198,52 @@ def test_the_environment_sets_the_count():
 def test_affinity_sets_the_count():
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert python(f"{pin}; {PRINT_COUNT}") == "1"
+
+
+@pytest.mark.parametrize("name", ["TILEMUL_NUM_THREADS", "OMP_NUM_THREADS"])
+@pytest.mark.parametrize("text", ["abc", "0", "-2", "3.5", "7x", "5000"])
+def test_a_count_that_is_none_is_ignored_with_a_warning(name, text):
+    shown = "import warnings; warnings.showwarning = lambda message, *_: print(message)"
+    warning, count = python(f"{shown}; {PRINT_COUNT}", **{name: text}).splitlines()
+    assert f"{name}={text!r}" in warning and int(count) <= os.cpu_count()
+
+
+def test_a_good_or_empty_count_gives_no_warning():
+    options = {"TILEMUL_NUM_THREADS": "", "OMP_NUM_THREADS": " 3 ", "PYTHONWARNINGS": "error"}
+    assert python(PRINT_COUNT, **options) == "3"
+
+
+def workers_use(given):
+    """From a thread that is bound to one CPU."""
+    assert len(os.sched_getaffinity(0)) == 1
+    before = set(os.listdir("/proc/self/task"))
+    tm.matmul(np.ones((900, 900)), np.ones((900, 900)))
+    workers = set(os.listdir("/proc/self/task")) - before
+    assert workers and all(os.sched_getaffinity(int(task)) == given for task in workers)
+
+
+def multiply_after_openmp(given):
+    ctypes.CDLL("libgomp.so.1")
+    workers_use(set(given))
+
+
+def multiply_on_a_pinned_thread(given):
+    with ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, given[:1])) as pinned:
+        pinned.submit(workers_use, set(given)).result()
+
+
+@linux_only
+@pytest.mark.parametrize("how", ["OMP_PROC_BIND", "OMP_PLACES", "a pinned thread"])
+def test_the_pool_has_the_cpus_that_the_process_was_given(how):
+    given = sorted(os.sched_getaffinity(0))
+    if len(given) < 2 or _native.cgroup_cpus("") == 1 or not ctypes.util.find_library("gomp"):
+        pytest.skip("needs two CPUs and libgomp")
+    if how == "a pinned thread":
+        isolated(multiply_on_a_pinned_thread, given)
+    else:
+        isolated(
+            multiply_after_openmp, given, **{how: "true" if how == "OMP_PROC_BIND" else "threads"}
+        )
 
 
 V1 = "5:memory:/job\n4:cpu,cpuacct:/job"

@@ -1,6 +1,7 @@
 """Result types, casting, accumulators, and the types that NumPy computes."""
 
 import itertools
+from datetime import timedelta
 from fractions import Fraction
 
 import ml_dtypes
@@ -185,3 +186,59 @@ def test_other_types_are_refused_but_can_be_viewed(dtype):
     with pytest.raises(TypeError, match="operand 0"):
         tm.einsum("ij->i", odd)
     assert tm.einsum("ij->ji", odd).base is odd
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("source", ["d", "f", ">d", "h", "l", *HALVES])
+def test_a_narrower_dtype_rounds_each_operand_once(rng, half, source):
+    x = (rng.standard_normal((40, 9)) * 900).astype(source)
+    if x.dtype.kind == "f" and x.itemsize == 8:
+        x[0, :2] = 1 + 2**-11 + 2**-30, 1 + 2**-8 + 2**-30  # float32 would make a tie of each
+    rounded = x.astype(float).astype(half)
+    rounded[0, 1] = (
+        1 + 2**-7 if half == BFLOAT16 and x[0, 1] == 1 + 2**-8 + 2**-30 else rounded[0, 1]
+    )
+    three, options = 3 * np.eye(9), {"dtype": half, "casting": "unsafe"}
+    w = tm.BlockSparse.from_dense(x, 4)
+    graph, recorded = tm.Graph(), np.empty(x.shape, half)
+    graph.matmul(x, three, recorded, **options)
+    graph.run()
+    for result in [
+        recorded,
+        tm.matmul(x, three, **options),
+        tm.matmul(three, x.T, **options).T,
+        tm.einsum("ij,jk,kl", x, np.eye(9), three, **options),
+        tm.einsum("ij,jk,kl", x, np.eye(9), three, memory_limit=20, **options),
+        tm.einsum("ij->ij", x, alpha=3, **options),
+        tm.matmul(w, three, **options),
+        tm.matmul(x, tm.BlockSparse.from_dense(three, 4), **options),
+        tm.sampled_matmul(x, three, w.layout, dtype=half).to_dense(),
+    ]:
+        assert_same(result, 3 * wide(rounded), half)
+
+
+def test_a_sum_of_objects_starts_from_its_first_term():
+    days, counts = [timedelta(1), timedelta(2)], [1, 2]
+    table = np.array([days, days])
+    assert tm.dot(days, counts) == tm.matmul(days, counts) == timedelta(5)
+    assert tm.tensordot(days, counts, 1)[()] == tm.einsum("i,i", days, counts) == timedelta(5)
+    assert tm.einsum("ii", table) == tm.einsum("i->", days) == timedelta(3)
+    assert tm.einsum("ij,j,i", table, counts, counts, memory_limit=1) == timedelta(15)
+    assert tm.dot(timedelta(1), 2) == timedelta(2)
+    assert tm.dot(np.array(["a", "b"], object), counts) == "abb"
+    assert tm.dot(np.empty((2, 0), object), np.empty(0, object)).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.03, 0.5, 1])
+@pytest.mark.parametrize("shape", [(40, 30, 50), (40, 2000, 50), (3, 300, 50), (20, 0, 20)])
+def test_bools(rng, share, shape):
+    m, k, n = shape
+    a, b = rng.random((2, m, k)) < share, rng.random((k, n)) < share
+    a[0, 0], b[:-1, 1] = False, False  # sums that end late, or never
+    expected = a.astype(int) @ b.astype(int) > 0
+    for result in tm.matmul(a, b), tm.dot(a, b), tm.tensordot(a, b.T, (2, 1)):
+        assert_same(result, expected, bool)
+    a[0, 0], b[:, 1] = a[0, 1], b[:, 0]
+    a[1, 0] = False
+    assert_same(tm.einsum("bij,jk->kbi", a, b), np.moveaxis(a @ b, 2, 0), bool)

@@ -4,9 +4,10 @@ import importlib.util
 import random
 
 from exact import Draw
+from float_modes import MODES
 
 import tilemul as tm
-from fuzz import dense, files, grammar, graphs, sparse, tensors
+from fuzz import assignments, dense, derivatives, files, grammar, graphs, modes, sparse, tensors
 
 # Each kind of case, and how often it comes up.
 KINDS = {
@@ -19,9 +20,13 @@ KINDS = {
     sparse.sampled: 6,
     sparse.scores: 3,
     files.saved: 3,
+    assignments.between_calls: 2,
 }
+if MODES:
+    KINDS[modes.changing] = 0.5
 if importlib.util.find_spec("torch"):
     KINDS[tensors.linear] = 5
+    KINDS[derivatives.against_pytorch] = 5
 _BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}
 
 

@@ -34,6 +34,8 @@ def _play(script, backend, memory, n, weight):
         elif call == "sparse":
             result = backend.matmul(weight, operands[0], **options)
         else:
+            if call.count(",") > 1 and reads[0] % 2:
+                options["memory_limit"] = n * n // 3
             result = backend.einsum(call, *operands[: call.count(",") + 1], **options)
         if writes is None:
             values.append(result.T if beta else result)

@@ -28,7 +28,7 @@ def _tiles(layout, dtype):
     return padded, padded.reshape(rows, height, columns, width).transpose(0, 2, 1, 3)
 
 
-def _as_dense(layout, values):
+def as_dense(layout, values):
     padded, tiles = _tiles(layout, values.dtype)
     tiles[layout.rows, layout.cols] = values
     return padded[: layout.shape[0], : layout.shape[1]]
@@ -63,7 +63,7 @@ def product(draw, dtypes=None):
     w, dtype = random_matrix(draw, layout, dtypes[0]), promoted(*dtypes)
     form, view = draw.choice(["w @ x", "x @ w", "apply"]), draw.choice(["", "T", "H"])
     gate = _gate(draw, layout) if form == "apply" and draw.chance(0.6) else None
-    dense = _as_dense(layout, wide(w.values) * (1 if gate is None else gate[:, None, None]))
+    dense = as_dense(layout, wide(w.values) * (1 if gate is None else gate[:, None, None]))
     if view:
         w, dense = getattr(w, view), dense.conj().T if view == "H" else dense.T
 
@@ -114,7 +114,7 @@ def sampled(draw, dtypes=None):
     values = draw.target(expected.shape, dtype, beta)
     draw.note(out=values)
     if beta:
-        expected = expected + beta * _as_blocks(layout, _as_dense(layout, wide(values)))
+        expected = expected + beta * _as_blocks(layout, as_dense(layout, wide(values)))
     out = tm.BlockSparse(layout, values)
     if draw.chance(0.3):
         out, lefts, rights = out.T, [x.T for x in rights], [x.T for x in lefts]

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <cfenv>
 #include <cstring>
 #include <stdexcept>
 #include <thread>
 
+#include "base/float_mode.h"
 #include "reference.h"
 #include "threads/pool.h"
 
@@ -38,7 +40,56 @@ void execute_once(tilemul_plan* plan, const float* a, const float* b, float* c) 
   tilemul_plan_destroy(plan);
 }
 
+// Stands in for GOMP_parallel, whose own synchronisation ThreadSanitizer cannot see.
+void fake_team(void (*member)(void*), void* data, unsigned threads, unsigned) {
+  std::vector<std::thread> team;
+  for (unsigned i = 1; i < threads; ++i) {
+    team.emplace_back([=] {
+      std::fesetround(FE_TOWARDZERO);
+      member(data);
+      CHECK(std::fegetround() == FE_TOWARDZERO);
+    });
+  }
+  member(data);
+  for (std::thread& thread : team) thread.join();
+}
+
+// No task ends before a second thread has joined.
+void expect_callers_mode() {
+  for (int rounding : {FE_UPWARD, FE_TONEAREST, FE_DOWNWARD, FE_TONEAREST}) {
+    std::fesetround(rounding);
+    const FloatMode callers = FloatMode::current();
+    std::atomic<int> arrived{0};
+    parallel_for(30, 3, 0, [&](Int, Worker& worker) {
+      for (arrived += worker.is_new; arrived < 2;) std::this_thread::yield();
+      CHECK(FloatMode::current().bits == callers.bits);
+    });
+    CHECK(std::fegetround() == rounding);
+  }
+  CHECK(FloatMode::current().bits == FloatMode::kStandard);
+}
+
 }  // namespace
+
+TEST(tasks_run_in_the_callers_floating_point_mode) { expect_callers_mode(); }
+
+TEST(a_borrowed_team_takes_that_mode_and_keeps_its_own) {
+  borrow_openmp(fake_team, 3);
+  expect_callers_mode();
+  borrow_openmp(nullptr, 0);
+}
+
+TEST(a_borrowed_team_gives_the_same_bits) {
+  const Int side = 150;
+  const std::vector<float> a = inexact_numbers(side * side);
+  expect_same_bits(side * side, [&](float* c) {
+    borrow_openmp(fake_team, tilemul_get_num_threads());
+    CHECK_OK(tilemul_gemm(TILEMUL_FLOAT32, TILEMUL_ROW_MAJOR, TILEMUL_NO_TRANSPOSE,
+                          TILEMUL_TRANSPOSE, side, side, side, kUnit, a.data(), side, a.data(), side,
+                          kNothing, c, side));
+    borrow_openmp(nullptr, 0);
+  });
+}
 
 TEST(each_task_runs_once_with_scratch_of_its_own) {
   for (int round = 0; round < 300; ++round) {

@@ -246,3 +246,19 @@ def test_errors_name_both_sides():
         small(layout=small().layout)
     with pytest.raises(ValueError, match="density"):
         small(density=2)
+
+
+@pytest.mark.parametrize("third", [0.1, 1.0, 32, (8, 8), "bias", tm.Layout([[1]], 64)])
+def test_the_third_argument_is_bias(third):
+    with pytest.raises(TypeError, match="bias"):
+        tt.BlockSparseLinear(64, 64, third)
+    biases = [tt.BlockSparseLinear(4, 4, flag).bias for flag in (True, 1, False, 0, None)]
+    assert [bias is not None for bias in biases] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("scale", [2.0**-80, 2.0**70])
+def test_weight_norm_where_squares_vanish_or_overflow(scale):
+    layer = tt.BlockSparseLinear(32, 32, density=0.5, block=4)
+    norms = layer.to_dense().norm(dim=1)
+    layer.values.data *= scale
+    torch.testing.assert_close(layer.weight_norm().gain / scale, norms)

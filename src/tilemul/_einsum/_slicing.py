@@ -16,9 +16,10 @@ from tilemul._rules._subscripts import Equation, Labels, Subscripts, label_sizes
 Chunks = dict[int, int]  # label -> how much of it one slice takes
 Index = tuple[Any, ...]
 
-# Without a `memory_limit`, slices keep intermediates to so many elements, for at most this cost.
-DEFAULT_CAP = 1 << 22
-_MOST_EXTRA_PERCENT = 10
+# Without a `memory_limit`, an intermediate past the cap is sliced as far as the extra work allows.
+DEFAULT_CAP = 1 << 24  # elements
+_MOST_EXTRA_PERCENT = 3
+_BELOW_THE_CAP = 4  # once there are slices, these are small enough for malloc to reuse their memory
 _HOPELESS = 1 << 40  # elements: a mistake, which is better refused than run for days
 
 # Each slice costs a Python call, and a small one needs less memory than a thread's scratch.
@@ -176,24 +177,25 @@ def _sliced(
     if math.prod(sizes) <= cap:
         return None
     steps = _steps.lower(equation, shapes, strategy)
-    large = [step.equation.output for step in steps[:-1] if math.prod(step.shape) > cap]
-    if not large:
+    peak = max([math.prod(step.shape) for step in steps[:-1]], default=0)
+    if peak <= cap or (limit is None and peak > _HOPELESS):
         return None
 
+    goal = cap // _BELOW_THE_CAP if limit is None else cap
+    large = [step.equation.output for step in steps[:-1] if math.prod(step.shape) > goal]
     cutter = _Cutter(equation, sizes, steps)
     affordable = cutter.cost + cutter.cost * _MOST_EXTRA_PERCENT // 100
     path = _path.Strategy(_steps.path_of(steps, len(shapes)), _path.NO_LIMIT)
-    best, peak = None, max(map(cutter.elements, large))
-    if limit is None and peak > _HOPELESS:
-        return None
+    best = None
     while True:
         largest = max(large, key=cutter.elements)
         elements = cutter.elements(largest)
         cut = {label: chunk for label, chunk in enumerate(cutter.chunks) if chunk < sizes[label]}
         slices = Slices(equation, sizes, cut, path)
-        if elements < peak:  # a cut that lowers no peak is kept only if later ones do
+        # A cut that hardly lowers the peak is kept only if later ones do.
+        if elements <= goal or 4 * elements <= 3 * peak:
             best, peak = slices, elements
-        if elements <= cap or (elements <= _SMALL_SLICE and slices.repeats() >= _MANY_SLICES):
+        if elements <= goal or (elements <= _SMALL_SLICE and slices.repeats() >= _MANY_SLICES):
             return best
         cost, label = min((cutter.cost_of_halving(x), x) for x in largest if cutter.chunks[x] > 1)
         if limit is None and cost > affordable:

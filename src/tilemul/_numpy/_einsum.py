@@ -147,7 +147,7 @@ def einsum(
     optimize: True, False, a strategy of opt_einsum, a path, or an optimizer object.
     conj: a bool for each operand; those with True are conjugated as they are read.
     memory_limit: the most elements that an intermediate may have. By default they are kept to
-        2**22 as far as that costs little; `math.inf` lifts the cap.
+        2**24 as far as that costs little; `math.inf` lifts the cap.
     """
     is_usual = type(optimize) is bool and conj is None and memory_limit is None
     if is_usual and operands and type(operands[0]) is str:

@@ -107,7 +107,6 @@ class Rewiring:
             )
         self._set_probes()
 
-    @torch.no_grad()
     def step(self) -> None:
         """Count one optimizer step, apply the decay, and rewire if it is time."""
         rates = self._learning_rates()
@@ -120,25 +119,27 @@ class Rewiring:
                 )
         self._steps += 1
         for record in self._records.values():
-            layer = record.layer
-            if self._decay:
-                norms = block_norms(without_overhang(layer.values, layer.index, layer._shape))
-                shrink = 1 - rates[layer.values] * self._decay / norms
-                layer.values.mul_(shrink.nan_to_num(0).clamp_min(0)[:, None, None])
-            if layer._probe is not None and layer._probe.grad is not None:
-                # A gradient scaler overflows now and then, on purpose.
-                scores = layer._probe.grad.nan_to_num(0, 0, 0)
-                record.scores = (
-                    scores if record.scores is None else record.scores.to(scores) + scores
-                )
-                layer._probe.grad = None
+            self._decay_and_score(record, rates[record.layer.values])
         if self._steps % self._every == 0 and (self._until is None or self._steps <= self._until):
             resized = [self._rewire(record) for record in self._records.values()]
-            self._warn_of_averages()
             if any(resized):
                 for wrapper in self._wrappers():
                     _rebuild_buckets(wrapper)
+            self._warn_of_averages()
         self._set_probes()
+
+    @torch.no_grad()
+    def _decay_and_score(self, record: _Record, rate: Any) -> None:
+        layer = record.layer
+        if self._decay:
+            norms = block_norms(without_overhang(layer.values, layer.index, layer._shape))
+            shrink = 1 - rate * self._decay / norms
+            layer.values.mul_(shrink.nan_to_num(0).clamp_min(0)[:, None, None])
+        if layer._probe is not None and layer._probe.grad is not None:
+            # A gradient scaler overflows now and then, on purpose.
+            scores = layer._probe.grad.nan_to_num(0, 0, 0)
+            record.scores = scores if record.scores is None else record.scores.to(scores) + scores
+            layer._probe.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's position and the scores so far, for a checkpoint."""
@@ -238,6 +239,7 @@ class Rewiring:
         last = count_at_density(self._target, layout._grid)
         return min(layout.nblocks, round(last + (record.first_count - last) * remaining**3))
 
+    @torch.no_grad()
     def _rewire(self, record: _Record) -> bool:
         """Change one layer's layout. Returns whether its number of blocks changed."""
         layer, layout = record.layer, record.layer.layout
