@@ -20,7 +20,8 @@ void read_array(PyObject* object, Operand& operand) {
 // The rules' opinion of what is not a plain array. Numbers need none.
 nb::object plain_array(PyObject* object) {
   if (PyArray_IsAnyScalar(object)) return checked(PyArray_FROM_O(object));
-  return ask_rules("tilemul._rules._operands", "plain_array", nb::handle(object));
+  static Rule rule("tilemul._rules._operands", "plain_array");
+  return rule(nb::handle(object));
 }
 
 class ArrayFront final : public Front {
@@ -59,11 +60,13 @@ class ArrayFront final : public Front {
   }
 
   bool may_overlap(const Operand& a, const Operand& b) const override {
-    return nb::cast<bool>(ask_rules("tilemul._rules._overlap", "overlap", nb::handle(a.object), nb::handle(b.object)));
+    static Rule rule("tilemul._rules._overlap", "overlap");
+    return nb::cast<bool>(rule(nb::handle(a.object), nb::handle(b.object)));
   }
 
   nb::object copy(PyObject* object) const override {
-    return checked(or_sleep_at_exit([&] { return PyArray_NewCopy(as_array(object), NPY_KEEPORDER); }));
+    return checked(
+        or_sleep_at_exit([&] { return PyArray_NewCopy(as_array(object), NPY_KEEPORDER); }));
   }
 
   void assign(PyObject* to, PyObject* from) const override {

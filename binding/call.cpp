@@ -49,7 +49,8 @@ std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
 
 Scalar scalar_of(const char* name, nb::handle value, nb::handle dtype) {
   if (const std::optional<Scalar> scalar = plain_scalar(value.ptr(), dtype)) return *scalar;
-  const nb::object parts = ask_rules("tilemul._rules._types", "scalar_parts", name, value, dtype);
+  static Rule rule("tilemul._rules._types", "scalar_parts");
+  const nb::object parts = rule(name, value, dtype);
   return {nb::cast<double>(parts[0]), nb::cast<double>(parts[1]), nb::cast<Int>(parts[2])};
 }
 

@@ -15,8 +15,8 @@ using namespace nb::literals;
 // Arrays are numbered as they are listed; a higher number is a temporary, which overlaps no other.
 using Uses = std::pair<std::vector<Int>, Int>;  // what a step reads, and what it writes
 
-// A use is compared with at most so many earlier ones. The step that would exceed this waits for all
-// of them, and all later ones wait for it.
+// A use is compared with at most so many earlier ones. The step that would exceed this waits for
+// all of them, and all later ones wait for it.
 constexpr std::size_t kMostOpenUses = 256;
 
 struct Use {

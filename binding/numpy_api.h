@@ -30,7 +30,8 @@ inline nb::object checked(PyObject* result) {
 }
 
 // For whatever may give up the GIL. Before 3.14, Python ends a daemon thread that asks for it back
-// at exit by unwinding its stack, on which our objects would die without the GIL. It sleeps instead.
+// at exit by unwinding its stack, on which our objects would die without the GIL. It sleeps
+// instead.
 template <class Body>
 auto or_sleep_at_exit(Body body) {
   try {
@@ -42,11 +43,23 @@ auto or_sleep_at_exit(Body body) {
   }
 }
 
-// Calls a function of tilemul._rules.
-template <class... Arguments>
-nb::object ask_rules(const char* module, const char* function, Arguments... arguments) {
-  return or_sleep_at_exit([&] { return nb::module_::import_(module).attr(function)(arguments...); });
-}
+// A function of tilemul._rules, imported when it is first needed.
+class Rule {
+ public:
+  constexpr Rule(const char* module, const char* name) : module_(module), name_(name) {}
+
+  template <class... Arguments>
+  nb::object operator()(Arguments... arguments) {
+    return or_sleep_at_exit([&] {
+      if (!function_) function_ = nb::getattr(nb::module_::import_(module_), name_).release().ptr();
+      return nb::handle(function_)(arguments...);
+    });
+  }
+
+ private:
+  const char *module_, *name_;
+  PyObject* function_ = nullptr;
+};
 
 Format format_of(PyArray_Descr* dtype);
 Format format_of(nb::handle dtype);

@@ -31,8 +31,7 @@ Format read_geometry(nb::handle object, LabelledArray& array) {
 
 void make_pair(Pair* self, const nb::tuple& labels, nb::handle a, nb::handle b, nb::handle out,
                nb::handle dtype, nb::handle order, bool conj_a, bool conj_b, nb::handle bias,
-               Activation activation, bool keeps_input, bool unwraps_scalar,
- nb::handle read_as) {
+               Activation activation, bool keeps_input, bool unwraps_scalar, nb::handle read_as) {
   Pair pair{b.is_none() ? 1 : 2, {}, {}, {}, {}};
   auto& [arrays, types, added] = pair.contraction;
   for (int operand : {A, B, C}) arrays[operand].labels = ints_of(labels[operand]);
@@ -94,7 +93,8 @@ std::pair<Call, std::vector<std::pair<Int, Int>>> plan_trial(const Pair& pair,
   Plan plan = plan_of(pair, candidate);
   std::vector<std::pair<Int, Int>> rooms;
   for (int operand : {A, B, C}) {
-    const Room room = close_gaps(plan, plan.swapped_operands && operand != C ? 1 - operand : operand);
+    const Room room =
+        close_gaps(plan, plan.swapped_operands && operand != C ? 1 - operand : operand);
     rooms.emplace_back(room.bytes, room.origin);
   }
   return {call_of(pair, plan), rooms};
@@ -168,7 +168,7 @@ void bind_pairs(nb::module_& module) {
       .def("__init__", make_pair, "labels"_a, "a"_a, "b"_a.none(), "out"_a.none(), "dtype"_a,
            "order"_a.none(), "conj_a"_a = false, "conj_b"_a = false, "bias"_a.none() = nb::none(),
            "activation"_a = Activation::none, "keeps_input"_a = false, "unwraps_scalar"_a = true,
- "read_as"_a.none() = nb::none())
+           "read_as"_a.none() = nb::none())
       .def_prop_ro("shape", [](const Pair& pair) { return tuple_of(pair.result.shape); })
       .def_prop_ro("strides", [](const Pair& pair) { return tuple_of(pair.result.strides); })
       .def_prop_ro("dtype", [](const Pair& pair) { return pair.result.dtype; })

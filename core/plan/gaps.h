@@ -9,8 +9,8 @@ struct Room {
   Int bytes, origin;  // what an operand spans, and where in that its first element lies
 };
 
-// Shortens the strides of an operand that spans far more than it holds. What is contiguous stays so,
-// and nothing else becomes so, so that a plan of the problem still fits it.
+// Shortens the strides of an operand that spans far more than it holds. What is contiguous stays
+// so, and nothing else becomes so, so that a plan of the problem still fits it.
 Room close_gaps(Problem& problem, int operand);
 
 }  // namespace tilemul

@@ -143,7 +143,8 @@ void Program::run_step(const Step& step, const Arguments& arguments, int threads
   const std::size_t count = step.reads.size();
   for (std::size_t i = 0; i < count; ++i) inputs[i] = address(step.reads[i], i);
   const bool is_result = step.writes == input_count;
-  step.operation->run({inputs, address(step.writes, count), is_result ? arguments.alpha : step.alpha,
+  step.operation->run({inputs, address(step.writes, count),
+                       is_result ? arguments.alpha : step.alpha,
                        is_result ? arguments.beta : step.beta, nullptr, threads});
 }
 

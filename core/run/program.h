@@ -16,7 +16,8 @@ struct Step {
   Scalar alpha = kOne, beta = kZero;
   // Earlier steps that it must wait for, apart from those that write the temporaries it reads.
   std::vector<Int> after;
-  // For a step on parts of its buffers: the byte offset in each that it reads, and then in the other.
+  // For a step on parts of its buffers: the byte offset in each that it reads, and then in the
+  // other.
   std::vector<Int> offsets = {};
 };
 

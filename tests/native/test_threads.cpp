@@ -85,8 +85,8 @@ TEST(a_borrowed_team_gives_the_same_bits) {
   expect_same_bits(side * side, [&](float* c) {
     borrow_openmp(fake_team, tilemul_get_num_threads());
     CHECK_OK(tilemul_gemm(TILEMUL_FLOAT32, TILEMUL_ROW_MAJOR, TILEMUL_NO_TRANSPOSE,
-                          TILEMUL_TRANSPOSE, side, side, side, kUnit, a.data(), side, a.data(), side,
-                          kNothing, c, side));
+                          TILEMUL_TRANSPOSE, side, side, side, kUnit, a.data(), side, a.data(),
+                          side, kNothing, c, side));
     borrow_openmp(nullptr, 0);
   });
 }

@@ -15,6 +15,7 @@ from tilemul._rules._geometry import Strided
 
 _FIRST_TERMS = 64  # enough to settle a product of operands that are half true
 _FEWEST_LINES = 16  # with fewer rows or columns, converting a term costs what NumPy pays for it
+_FEWEST_TERMS = 1 << 16
 _KERNELS_LEAD = 32  # how many terms they take while NumPy takes one
 
 
@@ -28,7 +29,7 @@ def _describe(_: Any, out: Strided, a: Strided, b: Strided) -> Runner:
 def any_and(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     """Stacks of matrices, multiplied in ever longer parts of the sum until all results are true."""
     (stack, rows, depth), columns = a.shape, b.shape[2]
-    if min(rows, columns) < _FEWEST_LINES:
+    if min(rows, columns) < _FEWEST_LINES or a.size * columns < _FEWEST_TERMS:
         return matmul(a, b)  # type: ignore[no-any-return]
     found = np.zeros((stack, rows, columns), bool)
     done, unsettled = 0, found.size

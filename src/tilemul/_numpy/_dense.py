@@ -27,13 +27,15 @@ _enter, _label_matmul = CACHE.arrays, _forms.matmul
 
 
 def _through_numpy(
-    given: Options, form: _forms.Form, dtype: _types.DType, order: Any
+    given: Options, form: _forms.Form, shapes: list[_forms.Shape], dtype: _types.DType, order: Any
 ) -> Callable[..., Any]:
+    contract = _without_kernels.contraction(shapes, (form.a, form.b), form.out, dtype)
+
     def product(a: NDArray[Any], b: NDArray[Any]) -> Any:
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
         if form.conj_a and dtype.kind in "cO":
             a = a.conj()
-        result = np.asarray(_without_kernels.contract(a, form.a, b, form.b, form.out), order=order)
+        result = np.asarray(contract(a, b), order=order)
         return result if result.ndim or given[1] is _forms.tensordot else result[()]
 
     return _without_kernels.scaled(product, dtype)
@@ -50,7 +52,7 @@ def _checked(
     if labeller is _forms.dot and out is not None and out_dtype != dtype:
         raise ValueError(f"dot: out has type {out_dtype}, but the result has type {dtype}")
     if _types.needs_numpy(dtype, dtypes, out_dtype):
-        return form, _through_numpy(given, form, dtype, order)
+        return form, _through_numpy(given, form, [a.shape, b.shape], dtype, order)
     unwraps = labeller is not _forms.tensordot
     return form, _planning.plan(form, (a, b), out, dtype, order, unwraps_scalar=unwraps)
 

@@ -28,20 +28,20 @@ _enter = CACHE.arrays
 
 
 def _through_numpy(einsum: Einsum) -> Runner:
-    steps, inputs = einsum.steps, einsum.equation.inputs
     dtype, conj, order = einsum.dtype, einsum.conj, einsum.order
+    shapes, steps = list(einsum.shapes), []
+    for reads, (terms, labels, _), shape, _ in einsum.steps:
+        read_shapes = [shapes[read] for read in reads]
+        steps.append((reads, _without_kernels.contraction(read_shapes, terms, labels, dtype)))
+        shapes.append(shape)
 
     def product(*operands: NDArray[Any]) -> Any:
-        arrays: dict[int, tuple[Any, Any]] = {}
-        for i, operand in enumerate(operands):
-            array = operand.astype(dtype, copy=False)
+        arrays = {i: operand.astype(dtype, copy=False) for i, operand in enumerate(operands)}
+        for i, array in arrays.items():
             if conj[i] and dtype.kind in "cO":
-                array = np.conjugate(array, out=np.empty_like(array))
-            arrays[i] = array, inputs[i]
-        for number, (reads, (_, labels, _), *_) in enumerate(steps, len(operands)):
-            a, b = arrays.pop(reads[0]), arrays.pop(reads[-1], (None, ()))
-            result = _without_kernels.contract(*a, *b, labels)
-            arrays[number] = result, labels
+                arrays[i] = np.conjugate(array, out=np.empty_like(array))
+        for number, (reads, contract) in enumerate(steps, len(operands)):
+            result = arrays[number] = contract(*map(arrays.pop, reads))
         if any(np.may_share_memory(result, operand) for operand in operands):
             result = result.copy()
         return np.asarray(result, order=order) if result.ndim else result[()]  # type: ignore[call-overload, unused-ignore]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tilemul._numpy._bools import any_and
 from tilemul._rules import _types
+from tilemul._rules._forms import Shape
 from tilemul._rules._options import check_beta
 from tilemul._rules._subscripts import Labels
 
@@ -26,8 +27,9 @@ def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., An
         return dtype.type(value if dtype.kind == "c" else value.real)
 
     def run(out: NDArray[Any] | None, alpha: Any, beta: Any, *operands: NDArray[Any]) -> Any:
-        alpha, beta = factor("alpha", alpha), factor("beta", beta)
-        check_beta(beta, out)
+        if not _types.is_unscaled(alpha, beta):
+            alpha, beta = factor("alpha", alpha), factor("beta", beta)
+            check_beta(beta, out)
         result = product(*operands)
         if alpha != 1:
             result = alpha * result
@@ -41,52 +43,53 @@ def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., An
     return run
 
 
-def _distinct(array: NDArray[Any], labels: Labels, needed: set[int]) -> tuple[Any, Labels]:
-    """With diagonals taken, axes of size 1 dropped, and the labels that nothing needs summed."""
-    labels = tuple(x for x, size in zip(labels, array.shape, strict=True) if size != 1)
-    array, distinct = array.squeeze(), tuple(dict.fromkeys(labels))
-    if distinct != labels:
-        array = einsum(array, list(map(distinct.index, labels)), list(range(len(distinct))))
-    summed = tuple(axis for axis, label in enumerate(distinct) if label not in needed)
-    if summed:  # an axis at a time, as objects need not commute
-        for axis in summed:
+def _as_stack(shape: Shape, labels: Labels, *groups: Labels) -> Callable[[Any], NDArray[Any]]:
+    """A function that gives an operand an axis for each group, and sums the labels in none."""
+    sizes = {label: size for label, size in zip(labels, shape, strict=True) if size != 1}
+    term, distinct = [label for label in labels if label in sizes], list(sizes)
+    kept = [distinct.index(label) for group in groups for label in group]
+    summed = [axis for axis in range(len(distinct)) if axis not in kept]
+    grouped = [math.prod(sizes[label] for label in group) for group in groups]
+
+    def convert(array: NDArray[Any]) -> NDArray[Any]:
+        array = array.squeeze()
+        if term != distinct:
+            array = einsum(array, list(map(distinct.index, term)), list(range(len(distinct))))
+        for axis in summed:  # one at a time, as objects need not commute
             array = np.add.reduce(array, axis, array.dtype, keepdims=True)
-        array = array.squeeze(summed)
-    return array, tuple(label for label in distinct if label in needed)
+        return array.transpose(kept + summed).reshape(grouped)
+
+    return convert
 
 
-def contract(
-    a: NDArray[Any], a_labels: Labels, b: NDArray[Any] | None, b_labels: Labels, labels: Labels
-) -> NDArray[Any]:
+def contraction(
+    shapes: Sequence[Shape], terms: Sequence[Labels], labels: Labels, dtype: _types.DType
+) -> Callable[..., NDArray[Any]]:
     """One step of an einsum, as a stack of matrix products.
 
     Unlike NumPy's einsum, these start a sum from its first term, since an object may not add to 0.
     """
-    sizes: dict[int, int] = {}
-    whole = []  # each operand's labels, but for those that it broadcasts
-    for array, term in (a, a_labels), (b, b_labels):
-        shape = () if array is None else array.shape
-        whole.append({x: size for x, size in zip(term, shape, strict=True) if size != 1})
-        sizes.update(whole[-1])
-    product, present = _distinct(a, a_labels, {*labels, *whole[1]})
-    if b is not None:
-        b, right = _distinct(b, b_labels, {*labels, *whole[0]})
-        stack, rows, columns = (
-            [x for x in labels if (x in present, x in right) == role]
-            for role in ((True, True), (True, False), (False, True))
-        )
-        summed = [x for x in present if x not in labels]
+    whole = [  # each operand's labels, but for those that it broadcasts
+        {label: size for label, size in zip(term, shape, strict=True) if size != 1}
+        for shape, term in zip(shapes, terms, strict=True)
+    ]
+    left, right = whole[0], whole[1] if len(whole) == 2 else {}
+    stack, rows, columns = (
+        tuple(label for label in labels if (label in left, label in right) == role)
+        for role in ((True, True), (True, False), (False, True))
+    )
+    summed = tuple(label for label in left if label in right and label not in labels)
+    sizes, present = left | right, (*stack, *rows, *columns)
+    ungrouped, shape = [sizes[label] for label in present], [sizes.get(x, 1) for x in labels]
+    order = [present.index(label) for label in labels if label in sizes]
+    first = _as_stack(shapes[0], terms[0], stack, rows, summed)
+    second = _as_stack(shapes[1], terms[1], stack, summed, columns) if len(whole) == 2 else None
+    multiply: Callable[..., Any] = np.multiply
+    if summed:
+        multiply = any_and if dtype.kind == "b" else matmul
 
-        def grouped(array: Any, own: Labels, *groups: list[int]) -> NDArray[Any]:
-            array = array.transpose([own.index(x) for group in groups for x in group])
-            return array.reshape([math.prod(sizes[x] for x in group) for group in groups])  # type: ignore[no-any-return]
+    def contract(a: NDArray[Any], b: NDArray[Any] | None = None) -> NDArray[Any]:
+        product = first(a) if second is None else multiply(first(a), second(b))
+        return product.reshape(ungrouped).transpose(order).reshape(shape)
 
-        multiply = any_and if a.dtype.kind == "b" else matmul
-        product = multiply(
-            grouped(product, present, stack, rows, summed),
-            grouped(b, right, stack, summed, columns),
-        )
-        present = (*stack, *rows, *columns)
-        product = product.reshape([sizes[label] for label in present])
-    product = product.transpose([present.index(label) for label in labels if label in present])
-    return product.reshape([sizes.get(label, 1) for label in labels])  # type: ignore[no-any-return]
+    return contract

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilemul._system._warnings import warn
 
-_NO_UNITS = "", "dimensionless"
+_NUMBERS = float, int, complex, np.generic
 
 
 def refuse_sparse(operand: Any) -> None:
@@ -25,13 +25,14 @@ def refuse_sparse(operand: Any) -> None:
 
 def _check_losses(operand: Any) -> None:
     if isinstance(operand, (list, tuple)):
-        for item in operand if operand and not np.isscalar(operand[0]) else ():
+        for item in operand if operand and not isinstance(operand[0], _NUMBERS) else ():
             if type(item) is not np.ndarray:
                 _check_losses(item)
         return
     refuse_sparse(operand)
     kind, is_array = type(operand), isinstance(operand, np.ndarray)
-    if is_array and not operand.dtype.names and np.any(getattr(operand, "mask", False)):
+    mask = getattr(operand, "mask", None) if is_array else None
+    if mask is not None and not operand.dtype.names and np.any(mask):
         warn(
             f"the mask of a {kind.__name__} is dropped, and the values under it count: "
             "filled(0) leaves them out of a product"
@@ -39,7 +40,7 @@ def _check_losses(operand: Any) -> None:
     for name in "unit", "units":
         # Labelled arrays and tables answer to any name in their data, so there the class decides.
         unit = getattr(operand, name, None) if is_array or hasattr(kind, name) else None
-        if unit is not None and str(unit) not in _NO_UNITS:
+        if unit is not None and str(unit) and not str(unit).endswith("dimensionless"):
             return warn(f"the unit '{unit}' of a {kind.__name__} is dropped")
 
 
