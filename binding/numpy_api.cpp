@@ -6,8 +6,9 @@ namespace tilemul {
 
 Format format_of(PyArray_Descr* dtype) {
   const bool swapped = !PyArray_ISNBO(dtype->byteorder);
-  if (dtype->type_num >= NPY_USERDEF &&
-      std::strcmp(dtype->typeobj->tp_name, "ml_dtypes.bfloat16") == 0) {
+  const char* const dot = std::strrchr(dtype->typeobj->tp_name, '.');  // older ml_dtypes has none
+  if (dtype->type_num >= NPY_USERDEF && PyDataType_ELSIZE(dtype) == 2 &&
+      std::strcmp(dot ? dot + 1 : dtype->typeobj->tp_name, "bfloat16") == 0) {
     return {DType::bfloat16, swapped};
   }
   for (int i = 0; i < kDTypes && dtype->type_num < NPY_USERDEF; ++i) {

@@ -59,7 +59,7 @@ def wide(array):
 def rounded(values, dtype):
     """As a cast in C: integers wrap, and floats round once."""
     values, dtype = np.asarray(values), np.dtype(dtype)
-    if dtype.kind not in "cb":
+    if dtype.kind not in "cbO":
         values = values.real
     if dtype.kind in "iu" and values.dtype.kind == "f":
         values = values.astype(np.int64)

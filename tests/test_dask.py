@@ -252,6 +252,7 @@ def test_chunks_that_are_wider_than_their_array_says(declared, true, works):
         product.compute(scheduler="sync")
 
 
+@pytest.mark.skipif(dask.__version__ < "2025.2", reason="dask.array fails to import with them")
 def test_array_expressions_are_refused_by_name():
     code = "import dask.array as da, tilemul.dask as t; t.matmul(da.ones(3), da.ones(3))"
     with pytest.raises(AssertionError, match=r"NotImplementedError: .*array\.query-planning"):

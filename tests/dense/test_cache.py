@@ -97,7 +97,7 @@ def test_a_function_with_a_shortcut_still_acts_as_a_function(function):
         pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is weakref.ref(function)()
     )
     assert list(inspect.signature(function).parameters)[:3] == ["a", "b", "out"]
-    assert f"{function.__name__}(a:" in pydoc.plain(pydoc.render_doc(function))
+    assert f"{function.__name__}(a:" in "".join(pydoc.plain(pydoc.render_doc(function)).split())
 
     class Matrix(np.ndarray):
         times = function

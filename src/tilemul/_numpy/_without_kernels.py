@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from tilemul._rules import _types
 from tilemul._rules._forms import Shape
 from tilemul._rules._options import check_beta
 from tilemul._rules._subscripts import Labels
+
+# NumPy's einsum would start a sum from 0, to which an object may not add.
+_PRODUCTS: dict[str, Callable[..., Any]] = {"b": any_and, "O": matmul}
 
 
 def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., Any]:
@@ -65,10 +69,7 @@ def _as_stack(shape: Shape, labels: Labels, *groups: Labels) -> Callable[[Any], 
 def contraction(
     shapes: Sequence[Shape], terms: Sequence[Labels], labels: Labels, dtype: _types.DType
 ) -> Callable[..., NDArray[Any]]:
-    """One step of an einsum, as a stack of matrix products.
-
-    Unlike NumPy's einsum, these start a sum from its first term, since an object may not add to 0.
-    """
+    """One step of an einsum, as a stack of matrix products."""
     whole = [  # each operand's labels, but for those that it broadcasts
         {label: size for label, size in zip(term, shape, strict=True) if size != 1}
         for shape, term in zip(shapes, terms, strict=True)
@@ -86,7 +87,7 @@ def contraction(
     second = _as_stack(shapes[1], terms[1], stack, summed, columns) if len(whole) == 2 else None
     multiply: Callable[..., Any] = np.multiply
     if summed:
-        multiply = any_and if dtype.kind == "b" else matmul
+        multiply = _PRODUCTS.get(dtype.kind, partial(einsum, "sij,sjk->sik"))
 
     def contract(a: NDArray[Any], b: NDArray[Any] | None = None) -> NDArray[Any]:
         product = first(a) if second is None else multiply(first(a), second(b))

@@ -87,12 +87,9 @@ def plan(
     out: Tensor | None,
     tuning: tuple[float, bool] | None,
 ) -> Description:
-    # Tuning writes results, so it gets a tensor of its own.
-    target = (
-        contraction.new_result(operands)
-        if out is None
-        else out.new_empty_strided(out.shape, out.stride())
-    )
+    target = contraction.new_result(operands) if out is None else out
+    if out is not None and tuning is not None:  # which writes results
+        target = out.new_empty_strided(out.shape, out.stride())
     _device.check(target, *operands)
     steps = _steps(contraction, operands, target)
     if tuning is not None:

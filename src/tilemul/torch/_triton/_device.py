@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 
@@ -13,6 +14,14 @@ _OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
+if (
+    INTERPRETED
+    and triton.__version__.startswith("3.6")
+    and np.lib.NumpyVersion(np.__version__) >= "2.4.0"
+):
+    raise ImportError(
+        "the interpreter of Triton 3.6 fails with NumPy 2.4: install Triton 3.7 or later"
+    )
 
 
 class Chip(NamedTuple):
