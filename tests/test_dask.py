@@ -252,6 +252,11 @@ def test_chunks_that_are_wider_than_their_array_says(declared, true, works):
         product.compute(scheduler="sync")
 
 
+def test_wider_integers_that_fit_the_product():
+    (a, b), lazy = small_integers(0, (7, 9), (9, 5), dtype="l")
+    check(tmd.matmul(lazy[0].map_blocks(lambda x: x.astype("i"), dtype="h"), lazy[1]), a @ b)
+
+
 @pytest.mark.skipif(dask.__version__ < "2025.2", reason="dask.array fails to import with them")
 def test_array_expressions_are_refused_by_name():
     code = "import dask.array as da, tilemul.dask as t; t.matmul(da.ones(3), da.ones(3))"

@@ -84,7 +84,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     isolated(save_past_a_size_limit, str(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["new/", "new/.", "folder", "folder/", "w.npz/"])
+@pytest.mark.parametrize("name", ["new/", "new/.", "folder", "folder/", "w.npz/", "new/../w.npz"])
 def test_the_name_of_a_folder_is_refused(tmp_path, name):
     (tmp_path / "folder").mkdir()
     SMALL.save(tmp_path / "w.npz")

@@ -105,3 +105,25 @@ def test_a_limit_starts_no_slow_search_of_a_long_chain(optimize, limit, monkeypa
     monkeypatch.setattr(opt_einsum.paths, "branch", None)  # what "greedy" turns to under a limit
     chain = [x for i in range(300) for x in (np.array([[1.0, 1], [0, 1]]), [i, i + 1])]
     assert tm.einsum(*chain, optimize=optimize, memory_limit=limit).tolist() == [[1, 300], [0, 1]]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_slices_cut_an_outer_axis(order):
+    a = shaped((4_000_000, 8), "f")
+    a, label = (a, "a") if order == "C" else (a.T, "b")
+    for result in "->ab", "->a", "->b":
+        arguments = "ab,ab,ab" + result, a, a, a
+        for text in repr(tm.plan(*arguments)), tm.einsum_path(*arguments)[1]:
+            assert re.search(rf"slices, with {label} \d+ of 4000000(;|\n)", text)
+
+
+def test_a_limit_that_binds_everywhere_takes_an_order_with_few_slices():
+    shift = np.roll(np.eye(80), 1, 0)
+    chain = [x for i in range(200) for x in (shift, [i, i + 1])]
+    path, report = tm.einsum_path(*chain, optimize=True, memory_limit=5000)
+    assert "  2 slices" in report
+    expected = np.linalg.matrix_power(shift, 200)
+    assert_same(tm.einsum(*chain, memory_limit=5000), expected)
+    assert_same(tm.einsum(*chain, memory_limit=5000, optimize=path), expected)
+    with pytest.raises(ValueError, match=r"memory_limit .* slices"):
+        tm.einsum(*chain, memory_limit=5000, optimize=[(0, 1)] * 199)

@@ -1,6 +1,7 @@
 """Result types, casting, accumulators, and the types that NumPy computes."""
 
 import itertools
+import tracemalloc
 from datetime import timedelta
 from fractions import Fraction
 
@@ -242,3 +243,14 @@ def test_bools(rng, share, shape):
     a[0, 0], b[:, 1] = a[0, 1], b[:, 0]
     a[1, 0] = False
     assert_same(tm.einsum("bij,jk->kbi", a, b), np.moveaxis(a @ b, 2, 0), bool)
+
+
+@pytest.mark.parametrize("dtype", "?Og")
+def test_a_stack_without_a_kernel_is_read_in_place(dtype):
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones((20, 600), dtype), 200, axis=1)
+    tracemalloc.start()
+    result = tm.matmul(windows, np.ones(200, dtype))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < windows.nbytes / 8 and result.flags.owndata
+    assert_same(result, windows @ np.ones(200, dtype))

@@ -49,6 +49,7 @@ def test_a_held_state_dict_is_the_old_layer_or_the_new(change, memory):
     learn(layer, optimizer)
     state, old, address = layer.state_dict(), layer.to_dense(), layer.values.data_ptr()
     moments = optimizer.state_dict()["state"][0]
+    objects = layer.state_dict(keep_vars=True)
     old_moment = moments["exp_avg"].clone()
     if change == "load":
         layer.load_state_dict(new_layer().state_dict())
@@ -64,6 +65,26 @@ def test_a_held_state_dict_is_the_old_layer_or_the_new(change, memory):
     assert (layer.values.data_ptr() == address) == stays
     restored.load_state_dict(state)
     assert torch.equal(restored.to_dense(), new if stays else old)
+    restored.load_state_dict(objects)
+    assert torch.equal(restored.to_dense(), new)
+
+
+def test_a_state_dict_from_before_the_values_were_flattened():
+    layer = new_layer()
+    state, old = layer.state_dict(), layer.to_dense()
+    flat = nn.utils.parameters_to_vector(layer.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, layer.parameters())
+    layer.layout = new_layer().layout
+    layer.load_state_dict(state)
+    assert torch.equal(layer.to_dense(), old)
+
+
+def test_a_load_mends_a_damaged_index():
+    layer = new_layer()
+    state, old = copy.deepcopy(layer.state_dict()), layer.to_dense()
+    layer.index.zero_()
+    layer.load_state_dict(state)
+    assert torch.equal(layer.to_dense(), old)
 
 
 def test_assigning_a_layout():
@@ -104,9 +125,15 @@ def test_an_average_keeps_blocks_in_their_places(kind, use_buffers, options):
     assert average.module[0].geometry.tolist() == layer.geometry.tolist() == [1, 64, 62]
 
 
-def test_an_average_that_ignores_the_layout_gets_one_warning():
+@pytest.mark.parametrize("origin", ["copied", "copied and loaded", "loaded", "a sibling"])
+def test_an_average_that_ignores_the_layout_gets_one_warning(origin):
     layer = new_layer()
-    average, (optimizer, rewiring) = copy.deepcopy(layer), start(layer)
+    average = new_layer() if origin == "loaded" else copy.deepcopy(layer)
+    if "loaded" in origin:
+        average.load_state_dict(layer.state_dict())
+    layer = copy.deepcopy(layer) if origin == "a sibling" else layer
+    optimizer, rewiring = start(layer)
+    learn(layer, optimizer), rewiring.step()  # the average starts late
     with pytest.warns(UserWarning, match="unrelated blocks") as caught:
         for _ in range(3):
             learn(layer, optimizer)
@@ -117,7 +144,8 @@ def test_an_average_that_ignores_the_layout_gets_one_warning():
 
 def test_snapshots_and_twins_get_none():
     layer = new_layer()
-    snapshot, refreshed, twin = (copy.deepcopy(layer) for _ in range(3))
+    snapshot, refreshed, twin, *others = (copy.deepcopy(layer) for _ in range(6))
+    others[0].to("meta"), others[1].bfloat16().float(), others[2].reset_parameters()
     first, (optimizer, rewiring) = layer.to_dense(), start(layer)
     twins_optimizer = torch.optim.SGD(twin.parameters(), 0.01)
     snapshot.double()
@@ -143,6 +171,47 @@ def test_a_checkpoint_of_other_blocks_under_a_live_rewiring(kind, other):
     if "block" in other:
         with pytest.raises(ValueError, match="block size"):
             rewiring.load_state_dict(stale)
+
+
+@pytest.mark.parametrize("order", ["no optimizer", "optimizer first", "model first"])
+def test_moments_stay_with_their_blocks_in_a_rollback(order):
+    def moments():
+        twin = new_layer(density=None, layout=layer.layout)
+        twin.values.data = optimizer.state[layer.values]["exp_avg"]
+        return twin.to_dense()
+
+    layer = new_layer()
+    optimizer, rewiring = start(layer)
+    learn(layer, optimizer), rewiring.step()
+    saved, then = copy.deepcopy((layer.state_dict(), optimizer.state_dict())), moments()
+    learn(layer, optimizer), rewiring.step()
+    now, loads = moments(), list(zip((layer, optimizer), saved, strict=True))
+    for target, state in {"no optimizer": loads[:1], "model first": loads}.get(order, loads[::-1]):
+        target.load_state_dict(state)
+    assert torch.equal(moments(), now * stored(layer) if order == "no optimizer" else then)
+
+
+def test_training_goes_on_after_changes_in_inference_mode():
+    layer, saved = new_layer(), new_layer(block=8).state_dict()
+    optimizer, rewiring = start(layer)
+    for change in rewiring.step, lambda: layer.load_state_dict(saved), rewiring.step:
+        learn(layer, optimizer)
+        old = layer.layout
+        with torch.inference_mode():
+            change()
+        assert layer.layout != old
+    learn(layer, optimizer)
+
+
+def test_a_deep_copy_asks_a_subclass_for_its_state():
+    class Noted(tt.BlockSparseLinear):
+        def __getstate__(self):
+            return {**super().__getstate__(), "note": "copied"}
+
+    layer = Noted(4, 4)
+    assert copy.deepcopy(layer).note == "copied"
+    nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh())
+    assert torch.equal(copy.deepcopy(layer).bias, layer.bias)
 
 
 def test_values_that_the_optimizer_has_lost_or_two_layers_share():

@@ -177,6 +177,28 @@ class _Builder:
             alive.append(self.contract([first, second]))
         return tuple(path)
 
+    def by_sweep(self) -> Path:
+        """One result grows, by whichever neighbour enlarges it least. Its labels change slowly, so
+        few of them need slicing."""
+        count = len(self.terms)
+        holders: dict[int, set[int]] = {}
+        for operand, term in enumerate(self.terms):
+            for label in term:
+                holders.setdefault(label, set()).add(operand)
+        left = dict.fromkeys(range(count))
+        grown = newest = next((x for x in left if not self.terms[x].isdisjoint(self.output)), 0)
+        reads: list[tuple[int, int]] = []
+        while len(left) > 1:
+            del left[newest]
+            for label in self.terms[newest]:
+                holders[label].remove(newest)
+            term = self.terms[grown]
+            near = set().union(*(holders[label] for label in term)) or {next(iter(left))}
+            newest = min(sorted(near), key=lambda x: self.growth(term, self.terms[x]))
+            reads.append((count + len(reads) - 1 if reads else grown, newest))
+            grown = self.contract([grown, newest])
+        return as_path(reads, count)
+
     def follow(self, path: Path, alive: list[int]) -> int:
         for step in path:
             if not step or len(set(step)) < len(step) or min(step) < 0 or max(step) >= len(alive):
@@ -279,6 +301,10 @@ def find_path(equation: Equation, shapes: Sequence[Sequence[int]], chosen: Strat
 def find_tree(equation: Equation, shapes: Sequence[Sequence[int]], chosen: Strategy) -> Tree:
     """The last step gives the output. The others' results have no axis of size 1."""
     return _planned(equation, tuple(map(tuple, shapes)), chosen)[1]
+
+
+def sweeping_path(equation: Equation, shapes: Sequence[Sequence[int]]) -> Path:
+    return _Builder(equation, shapes).by_sweep()
 
 
 def as_path(steps: Iterable[Sequence[int]], operands: int) -> Path:

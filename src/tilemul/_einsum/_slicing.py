@@ -15,6 +15,7 @@ from tilemul._rules._subscripts import Equation, Labels, Subscripts, label_sizes
 
 Chunks = dict[int, int]  # label -> how much of it one slice takes
 Index = tuple[Any, ...]
+Strides = tuple[tuple[int, ...], ...]  # of each operand and of the result, in any unit
 
 # Without a `memory_limit`, an intermediate past the cap is sliced as far as the extra work allows.
 DEFAULT_CAP = 1 << 24  # elements
@@ -25,6 +26,7 @@ _HOPELESS = 1 << 40  # elements: a mistake, which is better refused than run for
 # Each slice costs a Python call, and a small one needs less memory than a thread's scratch.
 _SMALL_SLICE = 4096
 _MANY_SLICES = 64
+_MOST_SLICES = 1 << 30
 
 # In multiply-adds: moving an element from or to memory, and starting a step.
 _ELEMENT_COST = 16
@@ -109,25 +111,31 @@ class Slices(NamedTuple):
 class _Cutter:
     """Halves labels, and keeps count of the work: each slice repeats whatever lacks its labels."""
 
-    def __init__(self, equation: Equation, sizes: Sequence[int], steps: Sequence[Step]) -> None:
+    def __init__(
+        self, equation: Equation, sizes: Sequence[int], steps: Sequence[Step], strides: Strides
+    ) -> None:
         self.sizes, self.chunks = sizes, list(sizes)
         self._terms: list[Labels] = [()]
         self._costs = [_STEP_COST * len(steps)]
-        self._strided: list[int] = []  # the terms of the caller's arrays, taken to be in C order
+        self._strided: list[int] = []  # the terms of the caller's arrays, in the order of memory
         for step in steps:
             self._add(tuple(set().union(*step.equation.inputs)), 1)
             for read, labels in zip(step.reads, step.equation.inputs, strict=True):
-                self._add(labels, _ELEMENT_COST, is_given=read < len(equation.inputs))
-            self._add(step.equation.output, _ELEMENT_COST, is_given=step is steps[-1])
+                self._add(labels, _ELEMENT_COST, strides[read] if read < len(strides) - 1 else None)
+            self._add(
+                step.equation.output, _ELEMENT_COST, strides[-1] if step is steps[-1] else None
+            )
         self._having: list[list[int]] = [[] for _ in sizes]
         for number, term in enumerate(self._terms):
             for label in set(term):
                 self._having[label].append(number)
         self.cost = sum(self._costs)
 
-    def _add(self, labels: Labels, cost: int, is_given: bool = False) -> None:
-        if is_given:
+    def _add(self, labels: Labels, cost: int, strides: Sequence[int] | None = None) -> None:
+        if strides is not None:
             self._strided.append(len(self._terms))
+            distances = [-abs(stride) or -math.inf for stride in strides]
+            labels = tuple(label for _, label in sorted(zip(distances, labels, strict=True)))
         self._terms.append(labels)
         self._costs.append(cost * self.elements(tuple(set(labels))))
 
@@ -158,46 +166,79 @@ class _Cutter:
 def within_limit(
     equation: Equation,
     shapes: Sequence[Sequence[int]],
+    strides: Sequence[Sequence[int]],
     strategy: _path.Strategy,
     default_cap: int = DEFAULT_CAP,
 ) -> Slices | None:
-    """None if the einsum runs whole."""
+    """None if the einsum runs whole. The last `strides` are those of the result."""
     if strategy.memory_limit == _path.NO_LIMIT or _steps.is_one_step(equation, strategy):
         return None
-    return _sliced(equation, tuple(map(tuple, shapes)), strategy, default_cap)
-
-
-@lru_cache(maxsize=256)
-def _sliced(
-    equation: Equation, shapes: Sequence[Sequence[int]], strategy: _path.Strategy, default_cap: int
-) -> Slices | None:
     sizes = label_sizes(equation, shapes)
     limit = _path.element_limit(strategy, sizes, equation)
     cap = default_cap if limit is None else max(limit, 1)
     if math.prod(sizes) <= cap:
         return None
-    steps = _steps.lower(equation, shapes, strategy)
-    peak = max([math.prod(step.shape) for step in steps[:-1]], default=0)
-    if peak <= cap or (limit is None and peak > _HOPELESS):
+    geometry = tuple(map(tuple, shapes)), tuple(map(tuple, strides))
+    return _sliced(equation, *geometry, strategy, cap, limit is None)
+
+
+class _Outcome(NamedTuple):
+    slices: Slices | None
+    cost: float  # infinite if it gave up
+
+
+@lru_cache(maxsize=256)
+def _sliced(
+    equation: Equation,
+    shapes: Sequence[Sequence[int]],
+    strides: Strides,
+    strategy: _path.Strategy,
+    cap: int,
+    is_default: bool,
+) -> Slices | None:
+    sizes, steps = label_sizes(equation, shapes), _steps.lower(equation, shapes, strategy)
+    peak = _peak(steps)
+    if peak <= cap or (is_default and peak > _HOPELESS):
         return None
 
-    goal = cap // _BELOW_THE_CAP if limit is None else cap
+    def cut(steps: Sequence[Step], goal: int, affordable: float) -> _Outcome:
+        return _cut(equation, steps, _Cutter(equation, sizes, steps, strides), goal, affordable)
+
+    whole = _Cutter(equation, sizes, steps, strides).cost
+    if is_default:
+        return cut(steps, cap // _BELOW_THE_CAP, whole + whole * _MOST_EXTRA_PERCENT // 100).slices
+    best = cut(steps, cap, 2 * whole if strategy.how is True else math.inf)
+    if best.cost == math.inf:
+        sweep = _path.Strategy(_path.sweeping_path(equation, shapes), _path.NO_LIMIT)
+        swept = cut(_steps.lower(equation, shapes, sweep), cap, math.inf)
+        best = min(cut(steps, cap, swept.cost), swept, key=lambda outcome: outcome.cost)
+    if best.slices and best.slices.repeats() > _MOST_SLICES:
+        raise ValueError(f"a memory_limit of {cap} elements needs over {_MOST_SLICES} slices")
+    return best.slices
+
+
+def _peak(steps: Sequence[Step]) -> int:
+    return max([math.prod(step.shape) for step in steps[:-1]], default=0)
+
+
+def _cut(
+    equation: Equation, steps: Sequence[Step], cutter: _Cutter, goal: int, affordable: float
+) -> _Outcome:
+    """Halve the cheapest label of the largest intermediate, until all fit or it costs too much."""
     large = [step.equation.output for step in steps[:-1] if math.prod(step.shape) > goal]
-    cutter = _Cutter(equation, sizes, steps)
-    affordable = cutter.cost + cutter.cost * _MOST_EXTRA_PERCENT // 100
-    path = _path.Strategy(_steps.path_of(steps, len(shapes)), _path.NO_LIMIT)
-    best = None
+    path = _path.Strategy(_steps.path_of(steps, len(equation.inputs)), _path.NO_LIMIT)
+    best, peak, sizes = None, _peak(steps), cutter.sizes
     while True:
-        largest = max(large, key=cutter.elements)
+        largest = max(large, key=cutter.elements, default=())
         elements = cutter.elements(largest)
         cut = {label: chunk for label, chunk in enumerate(cutter.chunks) if chunk < sizes[label]}
         slices = Slices(equation, sizes, cut, path)
-        # A cut that hardly lowers the peak is kept only if later ones do.
-        if elements <= goal or 4 * elements <= 3 * peak:
-            best, peak = slices, elements
         if elements <= goal or (elements <= _SMALL_SLICE and slices.repeats() >= _MANY_SLICES):
-            return best
+            return _Outcome(slices, cutter.cost)
+        # A cut that hardly lowers the peak counts only if later ones do.
+        if 4 * elements <= 3 * peak:
+            best, peak = slices, elements
         cost, label = min((cutter.cost_of_halving(x), x) for x in largest if cutter.chunks[x] > 1)
-        if limit is None and cost > affordable:
-            return best
+        if cost > affordable:
+            return _Outcome(best, math.inf)
         cutter.halve(label)

@@ -14,7 +14,7 @@ from tilemul._rules import _forms
 from tilemul._rules._geometry import Strided
 
 _FIRST_TERMS = 64  # enough to settle a product of operands that are half true
-_FEWEST_LINES = 16  # with fewer rows or columns, converting a term costs what NumPy pays for it
+_LEAST_REUSE = 16  # of each element; with less, converting it costs what NumPy pays for its terms
 _FEWEST_TERMS = 1 << 16
 _KERNELS_LEAD = 32  # how many terms they take while NumPy takes one
 
@@ -26,17 +26,18 @@ def _describe(_: Any, out: Strided, a: Strided, b: Strided) -> Runner:
     return _planning.for_any_size(form, step, False)
 
 
-def any_and(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
-    """Stacks of matrices, multiplied in ever longer parts of the sum until all results are true."""
-    (stack, rows, depth), columns = a.shape, b.shape[2]
-    if min(rows, columns) < _FEWEST_LINES or a.size * columns < _FEWEST_TERMS:
-        return matmul(a, b)  # type: ignore[no-any-return]
-    found = np.zeros((stack, rows, columns), bool)
-    done, unsettled = 0, found.size
+def any_and(a: NDArray[Any], b: NDArray[Any], out: NDArray[Any]) -> None:
+    """`matmul`, in ever longer parts of the sum until all results are true."""
+    depth = a.shape[-1]
+    if out.size * depth < max(_FEWEST_TERMS, _LEAST_REUSE * a.size, _LEAST_REUSE * b.size):
+        matmul(a, b, out=out)
+        return
+    out[...] = False
+    done, unsettled = 0, out.size
     while unsettled and done < depth:
-        if unsettled * _KERNELS_LEAD < found.size and depth - done > _KERNELS_LEAD**2:
-            return found | matmul(a, b)  # type: ignore[no-any-return]
+        if unsettled * _KERNELS_LEAD < out.size and depth - done > _KERNELS_LEAD**2:
+            matmul(a, b, out=out)
+            return
         terms = slice(done, done := 4 * done or _FIRST_TERMS)
-        found |= CACHE.arrays(np.empty_like(found), 1, 0, (_describe,), a[..., terms], b[:, terms])
-        unsettled = found.size - int(np.count_nonzero(found))
-    return found
+        out |= CACHE.arrays(np.empty_like(out), 1, 0, (_describe,), a[..., terms], b[..., terms, :])
+        unsettled = out.size - int(np.count_nonzero(out))

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from numpy import ndarray
 from numpy import transpose as _transpose  # bound now, since a program may put ours in its place
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -29,13 +28,13 @@ _enter, _label_matmul = CACHE.arrays, _forms.matmul
 def _through_numpy(
     given: Options, form: _forms.Form, shapes: list[_forms.Shape], dtype: _types.DType, order: Any
 ) -> Callable[..., Any]:
-    contract = _without_kernels.contraction(shapes, (form.a, form.b), form.out, dtype)
+    contract = _without_kernels.contraction(shapes, (form.a, form.b), form.out, dtype, order)
 
     def product(a: NDArray[Any], b: NDArray[Any]) -> Any:
         a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
         if form.conj_a and dtype.kind in "cO":
             a = a.conj()
-        result = np.asarray(contract(a, b), order=order)
+        result = contract(a, b)
         return result if result.ndim or given[1] is _forms.tensordot else result[()]
 
     return _without_kernels.scaled(product, dtype)

@@ -17,9 +17,9 @@ from tilemul._planning._calls import CACHE, Runner
 from tilemul._planning._candidates import PlannedEinsum
 from tilemul._planning._einsum import Einsum, Options
 from tilemul._rules import _subscripts, _types
-from tilemul._rules._geometry import Strided
+from tilemul._rules._geometry import Geometry, Strided
 from tilemul._rules._operands import refuse_sparse
-from tilemul._rules._options import check_beta, conj_flags
+from tilemul._rules._options import check_beta, conj_flags, result_order
 
 _UNOPTIMIZED = _path.strategy(False)
 _LETTERS = {str(i): letter for i, letter in enumerate(_subscripts.LETTERS)}
@@ -32,7 +32,8 @@ def _through_numpy(einsum: Einsum) -> Runner:
     shapes, steps = list(einsum.shapes), []
     for reads, (terms, labels, _), shape, _ in einsum.steps:
         read_shapes = [shapes[read] for read in reads]
-        steps.append((reads, _without_kernels.contraction(read_shapes, terms, labels, dtype)))
+        contract = _without_kernels.contraction(read_shapes, terms, labels, dtype, order)
+        steps.append((reads, contract))
         shapes.append(shape)
 
     def product(*operands: NDArray[Any]) -> Any:
@@ -42,9 +43,7 @@ def _through_numpy(einsum: Einsum) -> Runner:
                 arrays[i] = np.conjugate(array, out=np.empty_like(array))
         for number, (reads, contract) in enumerate(steps, len(operands)):
             result = arrays[number] = contract(*map(arrays.pop, reads))
-        if any(np.may_share_memory(result, operand) for operand in operands):
-            result = result.copy()
-        return np.asarray(result, order=order) if result.ndim else result[()]  # type: ignore[call-overload, unused-ignore]
+        return result if result.ndim else result[()]
 
     return _without_kernels.scaled(product, dtype)
 
@@ -158,19 +157,33 @@ def einsum(
     return _enter(out, alpha, beta, (_describe, *given), *arrays)
 
 
+def _geometry_for_a_report(operand: Any) -> Strided:
+    """Anything with a shape will do, and is not read."""
+    refuse_sparse(operand)
+    if isinstance(operand, np.ndarray):
+        return operand
+    shape = tuple(np.shape(operand))
+    strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    return Geometry(shape, strides, np.dtype("b"))
+
+
 def einsum_path(
     *operands: Any, optimize: Any = "greedy", memory_limit: int | str | None = None
 ) -> tuple[list[Any], str]:
     """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on how it will run."""
     subscripts, arrays = _subscripts.split_arguments(operands)
-    for array in arrays:
-        refuse_sparse(array)
-    shapes = [np.shape(array) for array in arrays]
+    geometries = [_geometry_for_a_report(array) for array in arrays]
+    shapes = [geometry.shape for geometry in geometries]
     equation = _subscripts.parse(subscripts, tuple(map(len, shapes)))
     strategy = _path.strategy(optimize, memory_limit)
     sizes = _subscripts.label_sizes(equation, shapes)
+    rank, order = len(equation.output), result_order("K", geometries, follows_operands=True)
+    strides = [*(x.strides for x in geometries), range(1, rank + 1)[:: 1 if order == "F" else -1]]
+    slices = within_limit(equation, shapes, strides, strategy)
+    if slices and strategy.memory_limit is not None:  # they may take another order
+        strategy = slices.strategy
+    slices = slices or Slices(equation, sizes, {}, strategy)
     path = _path.find_path(equation, shapes, strategy)
-    slices = within_limit(equation, shapes, strategy) or Slices(equation, sizes, {}, strategy)
     steps = _steps.lower(equation, shapes, strategy)
     if not isinstance(subscripts, str):
         slices = slices._replace(equation=_in_letters(equation))

@@ -136,7 +136,7 @@ class Graph:
         """Run all steps; independent ones may run side by side."""
         for values in self._values.values():
             values.follow_assignment(self._recording)
-        program, arrays, _ = self._recording.compiled()
+        program, arrays, *_ = self._recording.compiled()
         _native.run_program(program, arrays)
 
     def _bind(self, operand: Any) -> Temporary:

@@ -72,6 +72,8 @@ class Compiled(NamedTuple):
     program: _native.Call
     arrays: list[NDArray[Any]]
     after: list[list[int]]  # the steps that each waits for
+    numbers: dict[Buffer | None, int]
+    written: list[NDArray[Any]]
 
 
 class Recording:
@@ -98,9 +100,17 @@ class Recording:
         return Temporary(self._identity, buffer, key[1])
 
     def rebind(self, bound: Temporary, array: NDArray[Any]) -> None:
-        bound._buffer.array = array.view()
+        compiled, is_alike = self._compiled, geometry_of(array) == geometry_of(bound)
+        bound._buffer.array = view = array.view()
         bound.shape, bound.strides, bound.dtype = geometry_of(array)
-        self._compiled = None
+        if (
+            compiled
+            and is_alike
+            and not any(np.may_share_memory(view, x) for x in compiled.written)
+        ):
+            compiled.arrays[compiled.numbers[bound._buffer]] = view  # no step need wait for another
+        else:
+            self._compiled = None
 
     def new_temporary(self, like: Strided) -> Temporary:
         self._temporaries.append(Buffer(f"temp{len(self._temporaries)}", None, nbytes(like)))
@@ -145,11 +155,12 @@ class Recording:
                 for x, used, waits in zip(self.steps, uses, after, strict=True)
             ]
             program = _native.program(len(arrays), [x.size for x in self._temporaries], steps)
-            self._compiled = Compiled(program, arrays, after)
+            written = [arrays[i] for i in {writes for _, writes in uses} if i < len(arrays)]
+            self._compiled = Compiled(program, arrays, after, number, written)
         return self._compiled
 
     def __str__(self) -> str:
-        program, _, after = self.compiled()
+        program, _, after, *_ = self.compiled()
         wave_of = {step: i for i, wave in enumerate(program.waves()) for step in wave}
         lines = [f"Graph of {program.describe()}"]
         for i, step in enumerate(self.steps):

@@ -47,13 +47,16 @@ def scaled(product: Callable[..., Any], dtype: _types.DType) -> Callable[..., An
     return run
 
 
-def _as_stack(shape: Shape, labels: Labels, *groups: Labels) -> Callable[[Any], NDArray[Any]]:
-    """A function that gives an operand an axis for each group, and sums the labels in none."""
+def _as_stack(shape: Shape, labels: Labels, groups: Sequence[Labels]) -> Callable[[Any], Any]:
+    """A function that gives an array an axis for each group, and sums the labels that are in none.
+
+    It gives a view, unless it sums, or the labels of a group cannot be merged.
+    """
     sizes = {label: size for label, size in zip(labels, shape, strict=True) if size != 1}
     term, distinct = [label for label in labels if label in sizes], list(sizes)
-    kept = [distinct.index(label) for group in groups for label in group]
+    kept = [distinct.index(label) for group in groups for label in group if label in sizes]
     summed = [axis for axis in range(len(distinct)) if axis not in kept]
-    grouped = [math.prod(sizes[label] for label in group) for group in groups]
+    grouped = [math.prod(sizes.get(label, 1) for label in group) for group in groups]
 
     def convert(array: NDArray[Any]) -> NDArray[Any]:
         array = array.squeeze()
@@ -67,30 +70,39 @@ def _as_stack(shape: Shape, labels: Labels, *groups: Labels) -> Callable[[Any], 
 
 
 def contraction(
-    shapes: Sequence[Shape], terms: Sequence[Labels], labels: Labels, dtype: _types.DType
+    shapes: Sequence[Shape],
+    terms: Sequence[Labels],
+    labels: Labels,
+    dtype: _types.DType,
+    order: Any,
 ) -> Callable[..., NDArray[Any]]:
-    """One step of an einsum, as a stack of matrix products."""
+    """One step of an einsum, as a stack of matrix products that broadcasts."""
     whole = [  # each operand's labels, but for those that it broadcasts
         {label: size for label, size in zip(term, shape, strict=True) if size != 1}
         for shape, term in zip(shapes, terms, strict=True)
     ]
     left, right = whole[0], whole[1] if len(whole) == 2 else {}
-    stack, rows, columns = (
-        tuple(label for label in labels if (label in left, label in right) == role)
-        for role in ((True, True), (True, False), (False, True))
+    sizes = left | right
+    rows, columns = (
+        tuple(sorted((x for x in labels if x in own and x not in other), key=own.__getitem__))[-1:]
+        for own, other in ((left, right), (right, left))
     )
+    stack = [(label,) for label in labels if label in sizes and label not in rows + columns]
     summed = tuple(label for label in left if label in right and label not in labels)
-    sizes, present = left | right, (*stack, *rows, *columns)
-    ungrouped, shape = [sizes[label] for label in present], [sizes.get(x, 1) for x in labels]
-    order = [present.index(label) for label in labels if label in sizes]
-    first = _as_stack(shapes[0], terms[0], stack, rows, summed)
-    second = _as_stack(shapes[1], terms[1], stack, summed, columns) if len(whole) == 2 else None
+    shape = tuple(sizes.get(label, 1) for label in labels)
+    target = _as_stack(shape, labels, [*stack, rows, columns])
+    first = _as_stack(shapes[0], terms[0], [*stack, rows, summed])
+    second = _as_stack(shapes[-1], terms[-1], [*stack, summed, columns])
     multiply: Callable[..., Any] = np.multiply
     if summed:
-        multiply = _PRODUCTS.get(dtype.kind, partial(einsum, "sij,sjk->sik"))
+        multiply = _PRODUCTS.get(dtype.kind, partial(einsum, "...ij,...jk->...ik"))
 
     def contract(a: NDArray[Any], b: NDArray[Any] | None = None) -> NDArray[Any]:
-        product = first(a) if second is None else multiply(first(a), second(b))
-        return product.reshape(ungrouped).transpose(order).reshape(shape)
+        result: NDArray[Any] = np.empty(shape, dtype, order)
+        if b is None:
+            target(result)[...] = first(a)
+        else:
+            multiply(first(a), second(b), out=target(result))
+        return result
 
     return contract

@@ -68,7 +68,8 @@ class Einsum:
 
     @cached_property
     def slices(self) -> _slicing.Slices | None:
-        return _slicing.within_limit(self.equation, self.shapes, self.strategy)
+        strides = [array.strides for array in (*self.operands, self.result())]
+        return _slicing.within_limit(self.equation, self.shapes, strides, self.strategy)
 
     def result(self) -> Strided:
         """`out`, or else what a new result will be."""

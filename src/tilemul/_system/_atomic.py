@@ -21,7 +21,7 @@ def _renaming(path: Path, old: os.stat_result | None) -> Iterator[IO[bytes]]:
         with open(draft, "xb") as file:
             if old is not None:
                 with contextlib.suppress(OSError):  # a private file stays private
-                    os.chmod(draft, old.st_mode & 0o777)
+                    shutil.copystat(target, draft)
                     os.chown(draft, -1, old.st_gid)
             yield file
             file.flush()
@@ -80,7 +80,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         try:  # which refuses whatever `open` would, and changes nothing
             target = stack.enter_context(open(os.open(path, os.O_WRONLY), "wb", buffering=0))
         except FileNotFoundError:
-            if os.path.basename(path) in ("", ".", ".."):
+            folder, name = os.path.split(path)
+            if name in ("", ".", "..") or not os.path.isdir(folder or "."):
                 raise
             way = _renaming(path, None)
         else:

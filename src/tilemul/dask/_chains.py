@@ -72,7 +72,7 @@ class Link:
         if self.accumulator.kind in "fc":
             fits = found.kind != "O" and (found.kind != "c" or self.accumulator.kind == "c")
         else:
-            fits = self.accumulator.kind == "O" or np.can_cast(found, declared)
+            fits = np.can_cast(found, self.accumulator)
         if not fits:
             raise TypeError(
                 f"a chunk has type {found}, but its Dask array declares {declared}: "

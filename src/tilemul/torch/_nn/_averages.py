@@ -1,58 +1,77 @@
-"""Keeps an average of a layer's weights, in a deep copy of it, from mixing unrelated blocks."""
+"""Keeps an average of a layer's weights, in a copy of it, from mixing unrelated blocks."""
 
 from __future__ import annotations
 
 import functools
 import weakref
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.hooks import RemovableHandle
 
+from tilemul._sparse._layout import Layout
 from tilemul.torch._ops._index import has_data
 
 if TYPE_CHECKING:
     from tilemul.torch._nn._linear import BlockSparseLinear
 
-# Copies that may turn out to be averages: each one's source, and a sample of its first values.
-_copies: weakref.WeakKeyDictionary[BlockSparseLinear, tuple[weakref.ref[nn.Module], Tensor]]
-_copies = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Watch:
+    """On a layer that was copied or loaded, and so may turn out to be an average."""
+
+    layout: Layout
+    sample: Tensor
+    hook: RemovableHandle | None = None
+    # The layers whose layout it has had.
+    follows: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
 
 
-def _sample(layer: BlockSparseLinear) -> Tensor:
-    return layer.values.detach()[:4, :4, :4]
+_watches: weakref.WeakKeyDictionary[BlockSparseLinear, _Watch] = weakref.WeakKeyDictionary()
 
 
-def note_copy(source: BlockSparseLinear, twin: BlockSparseLinear) -> None:
-    values = twin._parameters.get("values")
+def _sample(layer: BlockSparseLinear) -> Tensor | None:
+    values = layer._parameters.get("values")
     if type(values) is not nn.Parameter or values.ndim != 3 or not has_data(values):
+        return None
+    return values.detach()[:4, :4, :4]
+
+
+def watch(layer: BlockSparseLinear) -> None:
+    forget(layer)
+    if (sample := _sample(layer)) is None:
         return
-    _copies[twin] = weakref.ref(source), _sample(twin).clone()
-    if values.requires_grad:  # one that is trained is no average
-        reference = weakref.ref(twin)
+    _watches[layer] = new = _Watch(layer._layout, sample.clone())
+    if layer.values.requires_grad:  # one that is trained is no average
+        reference = weakref.ref(layer)
+        new.hook = layer.values.register_post_accumulate_grad_hook(lambda _: forget(reference()))
 
-        def on_gradient(_: Tensor) -> None:
-            forget(reference())
 
-        values.register_post_accumulate_grad_hook(on_gradient)
+def excuse(layer: BlockSparseLinear) -> None:
+    """Its values have changed for a known reason."""
+    if layer in _watches:
+        watch(layer)
 
 
 def forget(layer: BlockSparseLinear | None) -> None:
-    """For a copy whose owner minds its layout."""
-    if layer is not None:
-        _copies.pop(layer, None)
+    if layer is not None and (old := _watches.pop(layer, None)) and old.hook:
+        old.hook.remove()
 
 
-def take_stray_averages(source: BlockSparseLinear) -> bool:
-    """Whether a copy of it is written to, but not trained, loaded or given a layout. Once each."""
-    strays = [
-        twin
-        for twin, (origin, sample) in list(_copies.items())
-        if origin() is source and not torch.equal(now := _sample(twin), sample.to(now))
-    ]
-    for twin in strays:
-        forget(twin)
+def take_stray_averages(layer: BlockSparseLinear) -> bool:
+    """Whether another that has had its layout is being written to. Each is reported once."""
+    forget(layer)
+    strays, layout = [], layer.layout
+    for other, watched in list(_watches.items()):
+        if watched.layout == layout:
+            watched.follows.add(layer)
+        now = _sample(other) if layer in watched.follows else None
+        if now is not None and not torch.equal(now, watched.sample.to(now)):
+            strays.append(other)
+            forget(other)
     return bool(strays)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilemul import layouts
@@ -67,6 +68,7 @@ class BlockSparseLinear(nn.Module):
     _layout: Layout
     _direct: _Direct | None = None
     _on_load: weakref.WeakMethod[Callable[..., None]] | None = None  # set by Rewiring
+    _lent: int | None = None  # the address of the values in the latest state dict
     bias: nn.Parameter | None
     gate: nn.Parameter | None
     gain: nn.Parameter | None
@@ -239,6 +241,7 @@ class BlockSparseLinear(nn.Module):
             self.gate.fill_(1)
         if self.gain is not None:
             self.gain.copy_(self._output_norms())
+        _averages.excuse(self)
 
     def weight_norm(self) -> BlockSparseLinear:
         """From now on, give each output's weights the L2 norm `gain`, a new parameter.
@@ -284,6 +287,7 @@ class BlockSparseLinear(nn.Module):
                 "to rewire on several ranks, use DistributedDataParallel"
             )
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _move_to(self, layout: Layout) -> Move:
         self._check_movable()
@@ -300,24 +304,27 @@ class BlockSparseLinear(nn.Module):
         return move
 
     def _make_room_for(self, layout: Layout) -> None:
-        """A state dict shares the memory of the index and the values, so either both are replaced,
-        or both overwritten: it then holds the old layer or the new one."""
-        parameters, old = self._block_parameters(), self.layout
-        if layout == old:
-            return
-        is_alike = layout._values_shape == old._values_shape and has_data(self.index)
-        if is_alike and not all(owns_memory(parameter) for parameter, _ in parameters):
-            self.index.copy_(new_index(layout, self.index.device))
-            return
+        """Whoever holds the index and the values, as objects or as a state dict's memory, must find
+        the old layer or the new one. So the objects stay, and both get new memory, or neither."""
+        parameters, index = self._block_parameters(), new_index(layout, self.index.device)
+        is_alike = layout._values_shape == self.values.shape
+        stays = is_alike and not all(has_data(x) and owns_memory(x) for x, _ in parameters)
         for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
-            renew(parameter, layout._values_shape[:rank], start)
-        self._set_layout(layout)
+            if not stays:
+                renew(parameter, layout._values_shape[:rank], start)
+        if stays and self._lent in (None, _plain_address(self.values)):
+            self.index.copy_(index)
+        else:
+            self.index.data = index
+        self._note_layout(layout)
 
     def _set_layout(self, layout: Layout) -> None:
-        # A new tensor, since graphs that are recorded or await their backward hold the old one.
-        self._layout, self._direct = layout, None
         self.index = new_index(layout, self.values.device)
         self.geometry = self.index.new_tensor([STATE_FORMAT, *self._shape])
+        self._note_layout(layout)
+
+    def _note_layout(self, layout: Layout) -> None:
+        self._layout, self._direct = layout, None
         if has_data(self.index) and self.index.is_cuda:  # a CUDA graph cannot capture the upload
             backend_for(self.index.device).tables_of(
                 pattern_of(self.index, layout.block, layout.shape)
@@ -329,17 +336,18 @@ class BlockSparseLinear(nn.Module):
         if self.index is not index:  # moved, or lost to `to_empty` or `type`
             self._set_layout(layout)
         self._probe = None
+        _averages.excuse(self)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
-        state.pop("_on_load", None)
-        return state
+        return {name: x for name, x in state.items() if name not in ("_on_load", "_lent")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BlockSparseLinear:
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(BlockSparseLinear.__getstate__(self), memo))
-        _averages.note_copy(self, twin)
+        kind: Any = type_before_parametrizations(self)  # a parametrized class refuses to give it
+        twin.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
+        _averages.watch(twin)
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -348,6 +356,10 @@ class BlockSparseLinear(nn.Module):
             self.index = self.index.clone()  # writes to a file's memory could not be noticed
         _averages.teach_averaged_model(BlockSparseLinear)
 
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._lent = _plain_address(self.values)
+        super()._save_to_state_dict(*args)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
         try:
@@ -355,13 +367,18 @@ class BlockSparseLinear(nn.Module):
         except ValueError as error:
             errors.append(f"cannot load {prefix}values: {error}")
             return
-        old = self.layout
-        if layout is not None:
-            _averages.forget(self)
+        if layout is None:
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        try:
+            old = self.layout
+        except ValueError:  # the index is damaged, which a load mends
+            old = self._layout
+        if layout != old:
             self._make_room_for(layout)
-            self._probe = None
+        self._probe = None
         super()._load_from_state_dict(state_dict, prefix, *args)
-        if layout is not None and self._on_load and (tell_rewiring := self._on_load()):
+        _averages.watch(self)
+        if self._on_load and (tell_rewiring := self._on_load()):
             tell_rewiring(self, old)
 
     def _saved_layout(self, state: dict[str, Tensor], prefix: str) -> Layout | None:
@@ -379,6 +396,10 @@ class BlockSparseLinear(nn.Module):
             if tuple(shape) != self._shape:
                 raise ValueError(f"the state has shape {tuple(shape)} but the layer {self._shape}")
         return copy.copy(pattern_of(index, values.shape[1:], self._shape).layout)
+
+
+def _plain_address(values: Tensor) -> int | None:
+    return address_of(values) if type(values) is nn.Parameter and has_data(values) else None
 
 
 def _random_layout(shape: tuple[int, int], density: float, block: PairLike) -> Layout:

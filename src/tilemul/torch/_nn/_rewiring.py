@@ -18,6 +18,7 @@ from tilemul._sparse._layout import Layout
 from tilemul._system._warnings import warn
 from tilemul.torch._nn import _averages
 from tilemul.torch._nn._linear import BlockSparseLinear
+from tilemul.torch._nn._moving import Move
 from tilemul.torch._ops._checks import real_dtype
 from tilemul.torch._ops._index import without_overhang
 from tilemul.torch._ops._sparse import block_norms
@@ -47,6 +48,7 @@ class Rewiring:
     """
 
     __module__ = "tilemul.torch"  # what pickles name
+    _stepped_state: object = None  # the optimizer's state, until a load replaces it
 
     def __init__(
         self,
@@ -121,12 +123,13 @@ class Rewiring:
         for record in self._records.values():
             self._decay_and_score(record, rates[record.layer.values])
         if self._steps % self._every == 0 and (self._until is None or self._steps <= self._until):
+            self._warn_of_averages()
             resized = [self._rewire(record) for record in self._records.values()]
             if any(resized):
                 for wrapper in self._wrappers():
                     _rebuild_buckets(wrapper)
-            self._warn_of_averages()
         self._set_probes()
+        self._stepped_state = self._optimizer_state()
 
     @torch.no_grad()
     def _decay_and_score(self, record: _Record, rate: Any) -> None:
@@ -172,7 +175,8 @@ class Rewiring:
 
     def _warn_of_averages(self) -> None:
         records = self._records.items()
-        if names := [name for name, x in records if _averages.take_stray_averages(x.layer)]:
+        names = [name for name, x in records if _averages.take_stray_averages(x.layer)]
+        if names and (self._fraction or self._target is not None):
             warn(
                 f"a copy of {', '.join(map(repr, names))} is being written to. If it is an "
                 "average, rewiring makes it mix unrelated blocks: set `copy.layout = layer.layout` "
@@ -180,7 +184,7 @@ class Rewiring:
             )
 
     def _after_load(self, layer: BlockSparseLinear, old: Layout) -> None:
-        """What does not fit a checkpoint's blocks starts again, unless it is then loaded too."""
+        """Our state and the optimizer's follow a checkpoint's blocks, or else start again."""
         for record in self._records.values():
             if record.layer is layer and layer.layout.block != old.block:
                 record.first_count, record.scores = layer.layout.nblocks, None
@@ -191,9 +195,21 @@ class Rewiring:
             shape = tuple(new if size == before else size for size, before, new in sizes)
             return entry if shape == entry.shape else entry.new_full(shape, fill)
 
-        self._change_state(layer, old.nblocks, refitted)
+        is_of_old_blocks = self._stepped_state is self._optimizer_state()
+        if is_of_old_blocks and layer.layout.block == old.block:
+            self._move_state(layer, old, Move(old, layer.layout))
+        else:
+            self._change_state(layer, old.nblocks, refitted)
         self._set_probe(layer)
 
+    def _optimizer_state(self) -> dict[Tensor, Any]:
+        holder: torch.optim.Optimizer = getattr(self._optimizer, "optim", self._optimizer)  # ZeRO's
+        return holder.state
+
+    def _move_state(self, layer: BlockSparseLinear, old: Layout, move: Move) -> None:
+        self._change_state(layer, old.nblocks, lambda entry, fill, _: move(entry, fill))
+
+    @torch.inference_mode(False)
     def _change_state(
         self,
         layer: BlockSparseLinear,
@@ -201,7 +217,7 @@ class Rewiring:
         change: Callable[[Tensor, float, Tensor], Tensor],
     ) -> None:
         """Replace each tensor of the optimizer's that has an entry for each of `count` blocks."""
-        states = getattr(self._optimizer, "optim", self._optimizer).state  # ZeRO's holds the state
+        states = self._optimizer_state()
         for parameter, _ in layer._block_parameters():
             if parameter not in states:
                 continue
@@ -246,8 +262,9 @@ class Rewiring:
         old = layer.index[0] * layout._grid[1] + layer.index[1]
         new = self._choose(record, layout, old)
         record.scores = None
-        move = layer._move_to(Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape))
-        self._change_state(layer, len(old), lambda entry, fill, _: move(entry, fill))
+        if not torch.equal(new, old):
+            chosen = Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape)
+            self._move_state(layer, layout, layer._move_to(chosen))
         return len(new) != len(old)
 
     def _choose(self, record: _Record, layout: Layout, old: Tensor) -> Tensor:

@@ -53,11 +53,12 @@ def _steps(contraction: Contraction, operands: Sequence[Tensor], out: Tensor) ->
     return Einsum(contraction.equation(operands), strategy, rounded, out, contraction.candidate)
 
 
-def _slices(contraction: Contraction, operands: Sequence[Tensor]) -> _slicing.Slices | None:
-    shapes, strategy = [operand.shape for operand in operands], contraction.strategy
-    return _slicing.within_limit(
-        contraction.equation(operands), shapes, strategy or _path.DEFAULT, _DEFAULT_CAP
-    )
+def _slices(
+    contraction: Contraction, operands: Sequence[Tensor], out: Tensor
+) -> _slicing.Slices | None:
+    shapes, strides = [x.shape for x in operands], [x.stride() for x in (*operands, out)]
+    equation, strategy = contraction.equation(operands), contraction.strategy or _path.DEFAULT
+    return _slicing.within_limit(equation, shapes, strides, strategy, _DEFAULT_CAP)
 
 
 def einsum(
@@ -66,7 +67,7 @@ def einsum(
     out = contraction.new_result(operands) if out is None else out
     _checks.check_factors(out.dtype, alpha, beta)
     with _writing(out, *operands) as target:
-        if slices := _slices(contraction, operands):
+        if slices := _slices(contraction, operands, target):
             _contraction.in_slices(einsum, contraction, slices, target, alpha, beta, *operands)
         else:
             _steps(contraction, operands, target).run(alpha.real, beta.real)
