@@ -29,9 +29,8 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-// For whatever may give up the GIL. Before 3.14, Python ends a daemon thread that asks for it back
-// at exit by unwinding its stack, on which our objects would die without the GIL. It sleeps
-// instead.
+// For whatever may give up the GIL. Before 3.14, Python unwinds a daemon thread that asks for it
+// back at exit, and our objects would die without the GIL. Such a thread sleeps instead.
 template <class Body>
 auto or_sleep_at_exit(Body body) {
   try {

@@ -9,8 +9,7 @@ struct Span {
   Int start, bytes;
 };
 
-// The addresses between an operand's ends; without the axes that step by a multiple of any
-// `period`.
+// The addresses between an operand's ends, but for axes that step by a multiple of `period`.
 Span span_of(const Operand& operand, Int period = 0);
 
 // Sees through rows, columns and interleaved slices of one array. A false proves nothing.
