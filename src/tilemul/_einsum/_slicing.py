@@ -114,17 +114,17 @@ class _Cutter:
     def __init__(
         self, equation: Equation, sizes: Sequence[int], steps: Sequence[Step], strides: Strides
     ) -> None:
-        self.sizes, self.chunks = sizes, list(sizes)
+        self.equation, self.steps, self.sizes, self.chunks = equation, steps, sizes, list(sizes)
         self._terms: list[Labels] = [()]
         self._costs = [_STEP_COST * len(steps)]
         self._strided: list[int] = []  # the terms of the caller's arrays, in the order of memory
+        given = dict(enumerate(strides[:-1]))
         for step in steps:
             self._add(tuple(set().union(*step.equation.inputs)), 1)
             for read, labels in zip(step.reads, step.equation.inputs, strict=True):
-                self._add(labels, _ELEMENT_COST, strides[read] if read < len(strides) - 1 else None)
-            self._add(
-                step.equation.output, _ELEMENT_COST, strides[-1] if step is steps[-1] else None
-            )
+                self._add(labels, _ELEMENT_COST, given.get(read))
+            written = strides[-1] if step is steps[-1] else None
+            self._add(step.equation.output, _ELEMENT_COST, written)
         self._having: list[list[int]] = [[] for _ in sizes]
         for number, term in enumerate(self._terms):
             for label in set(term):
@@ -166,11 +166,11 @@ class _Cutter:
 def within_limit(
     equation: Equation,
     shapes: Sequence[Sequence[int]],
-    strides: Sequence[Sequence[int]],
+    strides: Callable[[], Sequence[Sequence[int]]],
     strategy: _path.Strategy,
     default_cap: int = DEFAULT_CAP,
 ) -> Slices | None:
-    """None if the einsum runs whole. The last `strides` are those of the result."""
+    """None if the einsum runs whole. Few need `strides`: the operands', then the result's."""
     if strategy.memory_limit == _path.NO_LIMIT or _steps.is_one_step(equation, strategy):
         return None
     sizes = label_sizes(equation, shapes)
@@ -178,7 +178,7 @@ def within_limit(
     cap = default_cap if limit is None else max(limit, 1)
     if math.prod(sizes) <= cap:
         return None
-    geometry = tuple(map(tuple, shapes)), tuple(map(tuple, strides))
+    geometry = tuple(map(tuple, shapes)), tuple(map(tuple, strides()))
     return _sliced(equation, *geometry, strategy, cap, limit is None)
 
 
@@ -201,17 +201,18 @@ def _sliced(
     if peak <= cap or (is_default and peak > _HOPELESS):
         return None
 
-    def cut(steps: Sequence[Step], goal: int, affordable: float) -> _Outcome:
-        return _cut(equation, steps, _Cutter(equation, sizes, steps, strides), goal, affordable)
+    def cutter(steps: Sequence[Step]) -> _Cutter:
+        return _Cutter(equation, sizes, steps, strides)
 
-    whole = _Cutter(equation, sizes, steps, strides).cost
+    first = cutter(steps)
     if is_default:
-        return cut(steps, cap // _BELOW_THE_CAP, whole + whole * _MOST_EXTRA_PERCENT // 100).slices
-    best = cut(steps, cap, 2 * whole if strategy.how is True else math.inf)
+        affordable = first.cost + first.cost * _MOST_EXTRA_PERCENT // 100
+        return _cut(first, cap // _BELOW_THE_CAP, affordable).slices
+    best = _cut(first, cap, 2 * first.cost if strategy.how is True else math.inf)
     if best.cost == math.inf:
         sweep = _path.Strategy(_path.sweeping_path(equation, shapes), _path.NO_LIMIT)
-        swept = cut(_steps.lower(equation, shapes, sweep), cap, math.inf)
-        best = min(cut(steps, cap, swept.cost), swept, key=lambda outcome: outcome.cost)
+        swept = _cut(cutter(_steps.lower(equation, shapes, sweep)), cap, math.inf)
+        best = min(_cut(cutter(steps), cap, swept.cost), swept, key=lambda outcome: outcome.cost)
     if best.slices and best.slices.repeats() > _MOST_SLICES:
         raise ValueError(f"a memory_limit of {cap} elements needs over {_MOST_SLICES} slices")
     return best.slices
@@ -221,10 +222,9 @@ def _peak(steps: Sequence[Step]) -> int:
     return max([math.prod(step.shape) for step in steps[:-1]], default=0)
 
 
-def _cut(
-    equation: Equation, steps: Sequence[Step], cutter: _Cutter, goal: int, affordable: float
-) -> _Outcome:
+def _cut(cutter: _Cutter, goal: int, affordable: float) -> _Outcome:
     """Halve the cheapest label of the largest intermediate, until all fit or it costs too much."""
+    equation, steps = cutter.equation, cutter.steps
     large = [step.equation.output for step in steps[:-1] if math.prod(step.shape) > goal]
     path = _path.Strategy(_steps.path_of(steps, len(equation.inputs)), _path.NO_LIMIT)
     best, peak, sizes = None, _peak(steps), cutter.sizes

@@ -158,7 +158,7 @@ def einsum(
 
 
 def _geometry_for_a_report(operand: Any) -> Strided:
-    """Anything with a shape will do, and is not read."""
+    """Anything with a shape will do, even one that `dense` would find too large to address."""
     refuse_sparse(operand)
     if isinstance(operand, np.ndarray):
         return operand
@@ -179,7 +179,7 @@ def einsum_path(
     sizes = _subscripts.label_sizes(equation, shapes)
     rank, order = len(equation.output), result_order("K", geometries, follows_operands=True)
     strides = [*(x.strides for x in geometries), range(1, rank + 1)[:: 1 if order == "F" else -1]]
-    slices = within_limit(equation, shapes, strides, strategy)
+    slices = within_limit(equation, shapes, lambda: strides, strategy)
     if slices and strategy.memory_limit is not None:  # they may take another order
         strategy = slices.strategy
     slices = slices or Slices(equation, sizes, {}, strategy)

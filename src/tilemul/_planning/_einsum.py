@@ -68,8 +68,10 @@ class Einsum:
 
     @cached_property
     def slices(self) -> _slicing.Slices | None:
-        strides = [array.strides for array in (*self.operands, self.result())]
-        return _slicing.within_limit(self.equation, self.shapes, strides, self.strategy)
+        return _slicing.within_limit(self.equation, self.shapes, self._strides, self.strategy)
+
+    def _strides(self) -> list[tuple[int, ...]]:
+        return [array.strides for array in (*self.operands, self.result())]
 
     def result(self) -> Strided:
         """`out`, or else what a new result will be."""

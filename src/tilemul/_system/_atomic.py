@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             target = stack.enter_context(open(os.open(path, os.O_WRONLY), "wb", buffering=0))
         except FileNotFoundError:
             folder, name = os.path.split(path)
-            if name in ("", ".", "..") or not os.path.isdir(folder or "."):
+            if not name or not os.path.isdir(folder or "."):
                 raise
             way = _renaming(path, None)
         else:

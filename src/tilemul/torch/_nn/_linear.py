@@ -309,8 +309,8 @@ class BlockSparseLinear(nn.Module):
         parameters, index = self._block_parameters(), new_index(layout, self.index.device)
         is_alike = layout._values_shape == self.values.shape
         stays = is_alike and not all(has_data(x) and owns_memory(x) for x, _ in parameters)
-        for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
-            if not stays:
+        if not stays:
+            for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
                 renew(parameter, layout._values_shape[:rank], start)
         if stays and self._lent in (None, _plain_address(self.values)):
             self.index.copy_(index)

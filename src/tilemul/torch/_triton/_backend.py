@@ -56,7 +56,10 @@ def _steps(contraction: Contraction, operands: Sequence[Tensor], out: Tensor) ->
 def _slices(
     contraction: Contraction, operands: Sequence[Tensor], out: Tensor
 ) -> _slicing.Slices | None:
-    shapes, strides = [x.shape for x in operands], [x.stride() for x in (*operands, out)]
+    def strides() -> list[tuple[int, ...]]:
+        return [x.stride() for x in (*operands, out)]
+
+    shapes = [operand.shape for operand in operands]
     equation, strategy = contraction.equation(operands), contraction.strategy or _path.DEFAULT
     return _slicing.within_limit(equation, shapes, strides, strategy, _DEFAULT_CAP)
 
