@@ -44,6 +44,17 @@ def test_the_files_permissions_decide_and_not_its_folders():
     isolated(save_without_privileges)
 
 
+def test_a_private_file_stays_private_if_its_attributes_cannot_be_copied(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("refused")
+
+    LARGE.save(path := tmp_path / "w.npz")
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "listxattr", refuse, raising=False)
+    SMALL.save(path)
+    assert holds(path, SMALL) and stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
 def test_a_pipe_is_written_to(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor(1) as reader:

@@ -21,8 +21,10 @@ def _renaming(path: Path, old: os.stat_result | None) -> Iterator[IO[bytes]]:
         with open(draft, "xb") as file:
             if old is not None:
                 with contextlib.suppress(OSError):  # a private file stays private
-                    shutil.copystat(target, draft)
+                    os.chmod(draft, old.st_mode & 0o777)
                     os.chown(draft, -1, old.st_gid)
+                with contextlib.suppress(OSError):  # its access list and other attributes
+                    shutil.copystat(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
