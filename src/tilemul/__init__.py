@@ -6,7 +6,18 @@ from numpy import abs, log10, max, stack  # noqa: F401
 from tilemul import layouts
 from tilemul._config import config, get_include, get_library_dir
 from tilemul._native import version as __version__
-from tilemul._numpy._dense import dot, matmul, tensordot, transpose, vecdot
+from tilemul._numpy._dense import (
+    dot,
+    inner,
+    matmul,
+    matvec,
+    outer,
+    tensordot,
+    transpose,
+    vdot,
+    vecdot,
+    vecmat,
+)
 from tilemul._numpy._einsum import einsum, einsum_path
 from tilemul._numpy._graph import Graph
 from tilemul._numpy._plan import plan, tune
@@ -31,13 +42,18 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "get_num_threads",
+    "inner",
     "layouts",
     "matmul",
+    "matvec",
+    "outer",
     "plan",
     "sampled_matmul",
     "set_num_threads",
     "tensordot",
     "transpose",
     "tune",
+    "vdot",
     "vecdot",
+    "vecmat",
 ]

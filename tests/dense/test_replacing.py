@@ -16,7 +16,10 @@ def results(a):
         np.tensordot(a, a),
         np.einsum("ii,ij,jk->k", a, a, a, optimize=np.einsum_path("ii,ij,jk->k", a, a, a)[0]),
         np.transpose(a),
-        *([np.vecdot(a, a)] if hasattr(np, "vecdot") else []),
+        np.inner(a, a),
+        np.outer(a, a),
+        np.vdot(a, a),
+        *(getattr(np, name)(a, a) for name in ("vecdot", "matvec", "vecmat") if name in NAMES),
     ]
 
 

@@ -13,7 +13,7 @@ from fuzz import assignments, dense, derivatives, files, grammar, graphs, modes,
 KINDS = {
     dense.einsum: 30,
     dense.matmul: 15,
-    dense.functions: 6,
+    dense.functions: 10,
     grammar.subscripts: 25,
     graphs.against_eager: 2,
     sparse.product: 10,

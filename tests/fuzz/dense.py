@@ -50,7 +50,7 @@ def spelled(terms, output):
 class Typed:
     """Operands, options and `out` for one product, and the check of its result."""
 
-    def __init__(self, draw, shapes, dtypes=None, out_widens=False, plain=False):
+    def __init__(self, draw, shapes, dtypes=None, out_widens=False, plain=False, scales=True):
         self.draw, self.options = draw, {}
         dtypes = dtypes or draw.dtypes(len(shapes))
         self.has_out = not plain and draw.chance(0.5)
@@ -63,14 +63,14 @@ class Typed:
             self.options.update(casting="unsafe")
             if out_widens and "dtype" not in self.options:
                 self.dtype = promoted(*dtypes, self.out_dtype)
-        self.alpha, self.beta = (1, 0) if plain else draw.factors(self.dtype)
+        self.alpha, self.beta = draw.factors(self.dtype) if scales else (1, 0)
         self.beta *= self.has_out
         self.wraps = self.dtype.kind in "iu" and self.out_dtype.kind in "iu" and draw.chance(0.5)
         self.operands = [
             draw.operand(shape, dtype, self.wraps)
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
-        if not plain:
+        if scales:
             self.options.update(alpha=self.alpha, beta=self.beta)
         draw.note(operands=self.operands, options=self.options)
 
@@ -158,7 +158,7 @@ def every_candidate(draw):
     check_einsum(draw, *labelled_shapes(draw, draw.choice([1, 2, 2, 2, 2, 3])), None, True)
 
 
-def matmul(draw):
+def matmul_shapes(draw):
     draw.budget = min(draw.budget, 4 * _MAX_ELEMENTS)
     *stack, m, k, n = draw.sizes(3 + draw.choice([0, 0, 0, 1, 1, 2, 3]))
 
@@ -168,33 +168,64 @@ def matmul(draw):
         own = stack[draw.randrange(len(stack) + 1) if draw.chance(0.3) else 0 :]
         return [1 if draw.chance(0.2) else size for size in own] + matrix
 
-    case = Typed(draw, [shape([m, k]), shape([k, n])])
+    return [shape([m, k]), shape([k, n])]
+
+
+def matmul(draw):
+    case = Typed(draw, matmul_shapes(draw))
     if draw.chance(0.3):
         case.options["order"] = draw.choice("CFA")
     product = np.matmul(*case.widened())
     case.check(lambda out: tm.matmul(*case.operands, out, **case.options), product)
 
 
-def functions(draw):
-    name = draw.choice(["dot", "tensordot", "vecdot"])
+_REFERENCES = {  # NumPy 1 lacks these
+    "vecdot": lambda a, b: (a.conj() * b).sum(-1),
+    "matvec": lambda a, b: np.matmul(a, b[..., None])[..., 0],
+    "vecmat": lambda a, b: np.matmul(a.conj()[..., None, :], b)[..., 0, :],
+}
+
+
+def function_call(draw, name):
+    """The shapes of two operands for the function of this name, and its further arguments."""
     draw.budget = min(draw.budget, _MAX_ELEMENTS)
-    sizes = draw.sizes(draw.randint(1, 5))
+    sizes = draw.sizes(draw.randint(1 + (name in ("matvec", "vecmat")), 5))
     k, cut = sizes.pop(), draw.randint(0, len(sizes))
+
+    def stack(full):
+        return [1 if draw.chance(0.2) else n for n in full[draw.choice([0, 0, cut]) :]]
+
     if name == "dot":
-        shapes = [*sizes[:cut], k], [*sizes[cut:-1], k, *sizes[cut:][-1:]]
-        arguments, reference = (), np.dot
-    elif name == "vecdot":
-        shapes = [*sizes[cut:], k], [*(1 if draw.chance(0.2) else n for n in sizes), k]
-        arguments, reference = (), lambda a, b: (a.conj() * b).sum(-1)
-    else:
-        sizes.append(k)
-        summed = draw.sample(range(len(sizes)), draw.randint(0, len(sizes)))
-        free = [x for x in range(len(sizes)) if x not in summed]
-        terms = draw.shuffled(summed + free[:cut]), draw.shuffled(summed + free[cut:])
-        shapes = [[sizes[x] for x in term] for term in terms]
-        axes = [[term.index(x) - len(term) * draw.chance(0.3) for x in summed] for term in terms]
-        arguments, reference = (axes,), np.tensordot
+        return ([*sizes[:cut], k], [*sizes[cut:-1], k, *sizes[cut:][-1:]]), ()
+    if name == "inner":
+        return ([*sizes[:cut], k], [*sizes[cut:], k]), ()
+    if name == "outer":
+        return (sizes[:cut], [*sizes[cut:], k]), ()
+    if name == "vdot":
+        return ([*sizes, k], draw.shuffled([*sizes, k]) if draw.chance(0.3) else [*sizes, k]), ()
+    if name == "vecdot":
+        return ([*stack(sizes), k], [*stack(sizes), k]), ()
+    if name == "matvec":
+        return ([*stack(sizes[1:]), sizes[0], k], [*stack(sizes[1:]), k]), ()
+    if name == "vecmat":
+        return ([*stack(sizes[1:]), k], [*stack(sizes[1:]), k, sizes[0]]), ()
+    sizes.append(k)
+    summed = draw.sample(range(len(sizes)), draw.randint(0, len(sizes)))
+    free = [x for x in range(len(sizes)) if x not in summed]
+    terms = draw.shuffled(summed + free[:cut]), draw.shuffled(summed + free[cut:])
+    axes = [[term.index(x) - len(term) * draw.chance(0.3) for x in summed] for term in terms]
+    return [[sizes[x] for x in term] for term in terms], (axes,)
+
+
+def functions(draw):
+    name = draw.choice(["dot", "tensordot", "inner", "outer", "vdot", *_REFERENCES])
+    shapes, arguments = function_call(draw, name)
     draw.note(function=name, arguments=arguments)
-    case = Typed(draw, shapes, plain=True)
-    product = reference(*case.widened(), *arguments)
-    case.check(lambda _: getattr(tm, name)(*case.operands, *arguments), product)
+    case = Typed(draw, shapes, plain=name not in _REFERENCES, scales=False)
+    product = (_REFERENCES.get(name) or getattr(np, name))(*case.widened(), *arguments)
+
+    def call(out):
+        options = case.options if out is None else case.options | {"out": out}
+        return getattr(tm, name)(*case.operands, *arguments, **options)
+
+    case.check(call, product)

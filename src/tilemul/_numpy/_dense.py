@@ -1,10 +1,10 @@
-"""NumPy's other products: matmul, dot, tensordot and vecdot."""
+"""NumPy's other products: matmul, dot, tensordot and their kin."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy import ndarray
 from numpy import transpose as _transpose  # bound now, since a program may put ours in its place
@@ -16,11 +16,13 @@ from tilemul._planning import _forms as _planning
 from tilemul._planning._calls import CACHE, Planned, Runner
 from tilemul._rules import _forms, _types
 from tilemul._rules._geometry import Strided
+from tilemul._rules._operands import plain_array
 from tilemul._rules._options import result_order
 from tilemul._sparse._matrix import BlockSparse, as_application
 
 # `describe`, what labels the axes, its argument, and dtype, casting and order.
 Options = tuple[Any, _forms.Labeller, Any, Any, Any, Any]
+Out: TypeAlias = "NDArray[Any] | tuple[NDArray[Any] | None] | None"
 
 _enter, _label_matmul = CACHE.arrays, _forms.matmul
 
@@ -56,7 +58,7 @@ def _checked(
     return form, _planning.plan(form, (a, b), out, dtype, order, unwraps_scalar=unwraps)
 
 
-def _describe(given: Options, out: Strided | None, a: Strided, b: Strided) -> Runner:
+def describe(given: Options, out: Strided | None, a: Strided, b: Strided) -> Runner:
     form, step = _checked(given, out, a, b)
     return _planning.for_any_size(form, step, True) if isinstance(step, Planned) else step
 
@@ -74,18 +76,16 @@ def only_out(out: Any) -> Any:
     if not isinstance(out, tuple):
         return out
     if len(out) != 1:
-        raise ValueError(f"matmul: a tuple for out must hold one array, not {len(out)}")
+        raise ValueError(f"a tuple for out must hold one array, not {len(out)}")
     return out[0]
 
 
-@with_shortcut(
-    (_describe, _forms.matmul, None, None, "same_kind", "K"), dtype=3, casting=4, order=5
-)
+@with_shortcut((describe, _forms.matmul, None, None, "same_kind", "K"), dtype=3, casting=4, order=5)
 def matmul(
     a: ArrayLike | BlockSparse,
     b: ArrayLike | BlockSparse,
     /,
-    out: NDArray[Any] | tuple[NDArray[Any] | None] | None = None,
+    out: Out = None,
     *,
     alpha: complex = 1,
     beta: complex = 0,
@@ -102,10 +102,10 @@ def matmul(
         if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
             layout, given, values, x = as_application(a, b, (dtype, casting, order))
             return layout._calls.arrays(out, alpha, beta, given, values, x)
-    return _enter(out, alpha, beta, (_describe, _label_matmul, None, dtype, casting, order), a, b)
+    return _enter(out, alpha, beta, (describe, _label_matmul, None, dtype, casting, order), a, b)
 
 
-_DOT = _describe, _forms.dot, None, None, "unsafe", "C"
+_DOT = describe, _forms.dot, None, None, "unsafe", "C"
 
 
 @with_shortcut(_DOT)
@@ -120,17 +120,78 @@ def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Any:
         None,
         1,
         0,
-        (_describe, _forms.tensordot, _forms.summed_axes(axes), None, "unsafe", "C"),
+        (describe, _forms.tensordot, _forms.summed_axes(axes), None, "unsafe", "C"),
         a,
         b,
     )
 
 
-def vecdot(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Any:
+_INNER = describe, _forms.inner, None, None, "unsafe", "C"
+
+
+@with_shortcut(_INNER)
+def inner(a: ArrayLike, b: ArrayLike, /) -> Any:
+    """`numpy.inner`: the sum over the last axes of both."""
+    return _enter(None, 1, 0, _INNER, a, b)
+
+
+def vdot(a: ArrayLike, b: ArrayLike, /) -> Any:
+    """`numpy.vdot`: the sum of `conj(a) * b` over all elements, counted in C order."""
+    x, y = plain_array(a), plain_array(b)
+    if x.shape != y.shape:
+        if x.size != y.size:
+            raise ValueError(f"vdot: the operands have {x.size} and {y.size} elements")
+        x, y = (x.reshape(y.shape), y) if x.flags.c_contiguous else (x, y.reshape(x.shape))
+    return _enter(None, 1, 0, (describe, _forms.vdot, None, None, "unsafe", "C"), x, y)
+
+
+def outer(a: ArrayLike, b: ArrayLike, out: NDArray[Any] | None = None) -> Any:
+    """`numpy.outer`: each element of `a` times each of `b`, as a matrix."""
+    options = describe, _forms.outer, None, None, "same_kind", "C"
+    return _enter(only_out(out), 1, 0, options, *(plain_array(x).reshape(-1) for x in (a, b)))
+
+
+def vecdot(
+    a: ArrayLike,
+    b: ArrayLike,
+    axis: int = -1,
+    *,
+    out: Out = None,
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
+    order: str | None = "K",
+) -> Any:
     """`numpy.vecdot`: the sum of `conj(a) * b` along an axis; the other axes broadcast."""
-    return _enter(
-        None, 1, 0, (_describe, _forms.vecdot, operator.index(axis), None, "unsafe", "C"), a, b
-    )
+    options = describe, _forms.vecdot, operator.index(axis), dtype, casting, order
+    return _enter(out if out is None else only_out(out), 1, 0, options, a, b)
+
+
+def matvec(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    out: Out = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
+    order: str | None = "K",
+) -> Any:
+    """`numpy.matvec`: each matrix of `a` times its vector of `b`; the stacks broadcast."""
+    return _enter(only_out(out), 1, 0, (describe, _forms.matvec, None, dtype, casting, order), a, b)
+
+
+def vecmat(
+    a: ArrayLike,
+    b: ArrayLike,
+    /,
+    out: Out = None,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
+    order: str | None = "K",
+) -> Any:
+    """`numpy.vecmat`: each vector of `conj(a)` times its matrix of `b`; the stacks broadcast."""
+    return _enter(only_out(out), 1, 0, (describe, _forms.vecmat, None, dtype, casting, order), a, b)
 
 
 def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""matmul, dot, tensordot, vecdot and linear as labels: each is one pairwise contraction.
+"""matmul, dot, their kin and linear as labels: each is one pairwise contraction.
 
 Sizes are only compared, so they may be symbolic.
 """
@@ -82,15 +82,12 @@ def matmul_labels(a_rank: int, b_rank: int, stack_rank: int | None = None) -> Fo
     )
 
 
-def matmul(a: Shape, b: Shape, out: Shape | None = None, _: None = None) -> Form:
-    if not a or not b:
-        raise ValueError(f"matmul: operand {1 if a else 0} is a scalar, but needs an axis")
-    _check_summed("matmul", a, -1, b, -2 if len(b) > 1 else -1)
-    _check_stacks("matmul", a[:-2], b[:-2])
+def _stack_rank(name: str, a: Shape, b: Shape, core: Shape, out: Shape | None) -> int:
+    """Of a result that is a stack of `core`s, where the operands have stacks `a` and `b`."""
+    _check_stacks(name, a, b)
     if out is None:
-        return matmul_labels(len(a), len(b))
-    core = a[-2:-1] + (b[-1:] if len(b) > 1 else ())
-    stack = np.broadcast_shapes(a[:-2], b[:-2]) if max(len(a), len(b)) > 2 else ()
+        return max(len(a), len(b))
+    stack = np.broadcast_shapes(a, b) if a or b else ()
     # As in NumPy, the stack of out may be larger still, or lack leading axes of size 1.
     given = out[: max(len(out) - len(core), 0)]
     stack = (1,) * (len(given) - len(stack)) + stack
@@ -98,8 +95,39 @@ def matmul(a: Shape, b: Shape, out: Shape | None = None, _: None = None) -> Form
         stack = stack[1:]
     if len(given) == len(stack):
         stack = tuple(big if x == 1 else x for x, big in zip(stack, given, strict=True))
-    check_out("matmul", out, stack + core)
-    return matmul_labels(len(a), len(b), len(stack))
+    check_out(name, out, stack + core)
+    return len(stack)
+
+
+def matmul(a: Shape, b: Shape, out: Shape | None = None, _: None = None) -> Form:
+    if not a or not b:
+        raise ValueError(f"matmul: operand {1 if a else 0} is a scalar, but needs an axis")
+    _check_summed("matmul", a, -1, b, -2 if len(b) > 1 else -1)
+    core = a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+    return matmul_labels(len(a), len(b), _stack_rank("matmul", a[:-2], b[:-2], core, out))
+
+
+def _check_ranks(name: str, a: Shape, a_least: int, b: Shape, b_least: int) -> None:
+    for i, (shape, least) in enumerate(((a, a_least), (b, b_least))):
+        if len(shape) < least:
+            needs = "two axes" if least == 2 else "an axis"
+            raise ValueError(f"{name}: operand {i} has shape {shape}, but needs {needs}")
+
+
+def matvec(a: Shape, b: Shape, out: Shape | None, _: None) -> Form:
+    _check_ranks("matvec", a, 2, b, 1)
+    _check_summed("matvec", a, -1, b, -1)
+    stack = _stack(_stack_rank("matvec", a[:-2], b[:-1], a[-2:-1], out))
+    left, right = (*_stack(len(a) - 2), _ROWS, _SUM), (*_stack(len(b) - 1), _SUM)
+    return Form(left, right, (*stack, _ROWS), (_ROWS, _SUM))
+
+
+def vecmat(a: Shape, b: Shape, out: Shape | None, _: None) -> Form:
+    _check_ranks("vecmat", a, 1, b, 2)
+    _check_summed("vecmat", a, -1, b, -2)
+    stack = _stack(_stack_rank("vecmat", a[:-1], b[:-2], b[-1:], out))
+    left, right = (*_stack(len(a) - 1), _SUM), (*_stack(len(b) - 2), _SUM, _COLUMNS)
+    return Form(left, right, (*stack, _COLUMNS), (_SUM, _COLUMNS), conj_a=True)
 
 
 def linear_labels(x_rank: int, weight_rank: int, bias_rank: int = 0) -> Form:
@@ -173,7 +201,25 @@ def dot(a: Shape, b: Shape, out: Shape | None, _: None) -> Form:
     return form
 
 
-def vecdot(a: Shape, b: Shape, _: Shape | None, axis: int) -> Form:
+def inner(a: Shape, b: Shape, _: Shape | None, __: None) -> Form:
+    axes = (-1,) if a and b else ()
+    return _summed_over("inner", a, b, axes, axes)
+
+
+def vdot(a: Shape, b: Shape, _: Shape | None, __: None) -> Form:
+    """For operands of one rank."""
+    axes = tuple(range(len(a)))
+    return _summed_over("vdot", a, b, axes, axes)._replace(conj_a=True)
+
+
+def outer(a: Shape, b: Shape, out: Shape | None, _: None) -> Form:
+    """For vectors."""
+    if out is not None:
+        check_out("outer", out, a + b)
+    return _summed_over("outer", a, b, (), ())
+
+
+def vecdot(a: Shape, b: Shape, out: Shape | None, axis: int) -> Form:
     terms, stacks = [], []
     for i, shape in enumerate((a, b)):
         at = checked_axis(f"vecdot: operand {i}", axis, len(shape))
@@ -181,5 +227,5 @@ def vecdot(a: Shape, b: Shape, _: Shape | None, axis: int) -> Form:
         terms.append((*stack[:at], _SUM, *stack[at:]))
         stacks.append(shape[:at] + shape[at + 1 :])
     _check_summed("vecdot", a, axis, b, axis)
-    _check_stacks("vecdot", *stacks)
-    return Form(terms[0], terms[1], _stack(max(map(len, stacks))), (_SUM,), conj_a=True)
+    rank = _stack_rank("vecdot", stacks[0], stacks[1], (), out)
+    return Form(terms[0], terms[1], _stack(rank), (_SUM,), conj_a=True)
