@@ -8,10 +8,13 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     arrays.cpp call.cpp call_cache.cpp hazards.cpp module.cpp numpy_api.cpp
-                    overlap.cpp pair.cpp shortcut.cpp sparse.cpp tensors.cpp)
+                    overlap.cpp pair.cpp shortcut.cpp sparse.cpp tensors.cpp
+                    accelerate/array_memory.cpp accelerate/openblas.cpp accelerate/request.cpp
+                    accelerate/take_over.cpp accelerate/weigh.cpp)
+target_include_directories(_native PRIVATE .)
 target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
 target_compile_options(_native PRIVATE ${TILEMUL_WARNINGS})
-target_link_libraries(_native PRIVATE tilemul)
+target_link_libraries(_native PRIVATE tilemul ${CMAKE_DL_LIBS})
 set_target_properties(_native PROPERTIES
                       INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/lib")
 install(TARGETS _native LIBRARY DESTINATION tilemul)

@@ -25,6 +25,9 @@ NB_MODULE(_native, module) {
   bind_shortcut(module);
   bind_sparse(module);
   bind_tensors(module);
+  bind_array_memory(module);
+  bind_openblas(module);
+  bind_take_over(module);
 
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);

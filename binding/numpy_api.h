@@ -65,11 +65,14 @@ Format format_of(nb::handle dtype);
 Ints ints_of(nb::handle sequence);
 nb::tuple tuple_of(const Ints& values);
 
+void bind_array_memory(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_call_cache(nb::module_& module);
 void bind_hazards(nb::module_& module);
+void bind_openblas(nb::module_& module);
 void bind_pairs(nb::module_& module);
 void bind_shortcut(nb::module_& module);
+void bind_take_over(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_sparse(nb::module_& module);
 

@@ -8,7 +8,7 @@ import tilemul
 ROOT = Path(tilemul.__file__).parent
 LAYERS = [
     *("_native", "_system", "_rules", "_einsum", "_tuning", "_planning", "_sparse", "_numpy"),
-    *("_config", "layouts", "__init__", "dask"),
+    *("_accelerate", "_config", "layouts", "__init__", "dask"),
     *("torch._ops", "torch._triton", "torch._autocast", "torch._dense", "torch._sparse"),
     *("torch._plans", "torch._nn", "torch", "_bench", "_cli", "__main__"),
 ]

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <cfenv>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -23,6 +24,7 @@ using Clock = std::chrono::steady_clock;
 // Long enough to bridge the Python between two products; waking a sleeper takes about as long.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
 constexpr int kMaxRanges = 64;
+constexpr int kFloatFlags = FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
 
 template <class Ready>
 bool spin_until(Ready ready) {
@@ -61,6 +63,9 @@ class Job {
       const InFloatMode as_the_caller(mode_);
       const Scratch scratch(scratch_bytes_);
       work(thread, scratch.data());
+      if (const int flags = std::fetestexcept(kFloatFlags)) {
+        float_flags_.fetch_or(flags, std::memory_order_relaxed), std::feclearexcept(flags);
+      }
     } catch (const std::bad_alloc&) {  // the others take this thread's share
     }
   }
@@ -70,6 +75,7 @@ class Job {
   }
 
   void rethrow() const {
+    if (const int flags = float_flags_.load(std::memory_order_relaxed)) std::feraiseexcept(flags);
     if (error_) std::rethrow_exception(error_);
     if (interrupt_ && interrupt_->is_raised()) throw Interrupted();
   }
@@ -102,6 +108,7 @@ class Job {
   int range_count_;
   Interrupt* interrupt_;
   FloatMode mode_ = FloatMode::current();
+  std::atomic<int> float_flags_{0};  // that the helpers raised
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
   Range ranges_[kMaxRanges];

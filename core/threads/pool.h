@@ -28,6 +28,7 @@ void run_tasks(Int count, int threads, Int scratch_bytes, Task task, void* conte
 // Calls body(index, worker) once for each index, on at most `threads` threads, the caller's among
 // them; on the caller's alone if the pool is busy. Each thread starts on its own range of indices,
 // the same from call to call, and then helps the others, all in the caller's floating-point mode.
+// The caller's flags of overflow, underflow and invalid operations end up with those of all.
 // If the caller's scratch cannot be had, std::bad_alloc is thrown before any task runs.
 template <class Body>
 void parallel_for(Int count, int threads, Int scratch_bytes, Body body) {

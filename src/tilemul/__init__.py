@@ -4,6 +4,11 @@
 from numpy import abs, log10, max, stack  # noqa: F401
 
 from tilemul import layouts
+from tilemul._accelerate._handle import (
+    accelerate,
+    load_ipython_extension,  # noqa: F401
+    unload_ipython_extension,  # noqa: F401
+)
 from tilemul._config import config, get_include, get_library_dir
 from tilemul._native import version as __version__
 from tilemul._numpy._dense import (
@@ -33,6 +38,7 @@ __all__ = [
     "Graph",
     "Layout",
     "__version__",
+    "accelerate",
     "block_norms",
     "block_scores",
     "config",

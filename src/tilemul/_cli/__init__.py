@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -39,6 +40,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tilemul {tm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
+    add = commands.add_parser(
+        "run",
+        help="run a NumPy program with its products on tilemul",
+        usage="tilemul run [--report] (script.py | -m module) [ARGS ...]",
+        description="Runs a program as python does, under tilemul.accelerate().",
+    ).add_argument
+    add("--report", action="store_true", help="at the end, show where the time in products went")
+
     add = commands.add_parser("info", help="show versions, kernels and threads").add_argument
     add("--json", action="store_true", help="print JSON")
 
@@ -69,9 +78,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """What follows the options of `run` is Python's, and argparse must not read it."""
+    count = len(arguments)
+    if count and arguments[0] == "run":
+        own = itertools.takewhile(lambda word: word.startswith(("--", "-h")), arguments[1:])
+        count = 1 + len(list(own))
+    words = [word for word in arguments[:count] if word != "--" or arguments[0] != "run"]
+    return _parser().parse_args(words, argparse.Namespace(program=arguments[count:]))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = _parser().parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
     try:
         status: int = importlib.import_module(f"{__name__}._{options.command}").run(options)
     except (UsageError, RuntimeError, ImportError, OSError, MemoryError) as error:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 import operator
 import os
+
+import threadpoolctl
 
 from tilemul import _native
 from tilemul._system._warnings import warn
@@ -34,28 +35,19 @@ def _check_variables() -> None:
             warn(message, RuntimeWarning)
 
 
-def _register_with_threadpoolctl() -> None:
-    import threadpoolctl
+class TilemulController(threadpoolctl.LibController):  # type: ignore[misc]
+    user_api = internal_api = "tilemul"
+    filename_prefixes = ("libtilemul",)
 
-    if not hasattr(threadpoolctl, "register"):  # before 3.2
-        return
+    def get_num_threads(self) -> int:
+        return get_num_threads()
 
-    class TilemulController(threadpoolctl.LibController):  # type: ignore[misc]
-        user_api = internal_api = "tilemul"
-        filename_prefixes = ("libtilemul",)
+    def set_num_threads(self, num_threads: int) -> None:
+        set_num_threads(min(max(num_threads, 1), MAX_THREADS))
 
-        def get_num_threads(self) -> int:
-            return get_num_threads()
-
-        def set_num_threads(self, num_threads: int) -> None:
-            set_num_threads(min(max(num_threads, 1), MAX_THREADS))
-
-        def get_version(self) -> str:
-            return _native.version
-
-    threadpoolctl.register(TilemulController)
+    def get_version(self) -> str:
+        return _native.version
 
 
 _check_variables()
-if importlib.util.find_spec("threadpoolctl") is not None:
-    _register_with_threadpoolctl()
+threadpoolctl.register(TilemulController)

@@ -1,6 +1,7 @@
 """tilemul for PyTorch: differentiable products, and block-sparse layers that prune and grow."""
 
 from tilemul.torch._dense import einsum, linear, matmul
+from tilemul.torch._nn._accelerate import accelerate, densify, report
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._rewiring import Rewiring
 from tilemul.torch._nn._sparsify import sparsify
@@ -10,11 +11,14 @@ from tilemul.torch._sparse import block_scores, sampled_matmul, sparse_matmul
 __all__ = [
     "BlockSparseLinear",
     "Rewiring",
+    "accelerate",
     "block_scores",
+    "densify",
     "einsum",
     "linear",
     "matmul",
     "plan",
+    "report",
     "sampled_matmul",
     "sparse_matmul",
     "sparsify",

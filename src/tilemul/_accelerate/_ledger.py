@@ -1,0 +1,101 @@
+"""Where a program's time in products went."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilemul._accelerate._products import NAMES
+from tilemul._native import Verdict
+
+_MOST_PRODUCTS = 4096  # told apart; the totals count all
+_SHOWN_PRODUCTS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
+_REASONS = {
+    Verdict.small: "too small to gain",
+    Verdict.gram: "a matrix times its own transpose, of which NumPy computes half",
+    Verdict.view: "an einsum of one operand that sums nothing",
+    Verdict.foreign: "an operand is a scalar, a list, a subclass or another kind of array",
+    Verdict.type: "no kernel for these types",
+    Verdict.arguments: "unusual arguments",
+    Verdict.overlap: "out may overlap an operand",
+    Verdict.warning: "repeated for NumPy's floating-point warning",
+    Verdict.memory: "no memory for scratch",
+}
+
+# The function, who ran it, einsum's subscripts, and each operand's shape and type, or its class.
+Product = tuple[int, Verdict, str, tuple[Any, ...]]
+
+
+@dataclass
+class _Tally:
+    calls: int = 0
+    seconds: float = 0
+
+    def add(self, calls: int, seconds_each: float) -> None:
+        self.calls += calls
+        self.seconds += calls * seconds_each
+
+    def __str__(self) -> str:
+        return f"{self.seconds:10.3f} {self.calls:10,}"
+
+
+def _operand(x: Any) -> Any:
+    """Another kind of array is asked nothing: even its shape may cost a computation."""
+    kind = type(x)
+    return (x.shape, x.dtype) if (kind.__module__, kind.__name__) == ("numpy", "ndarray") else kind
+
+
+def product_of(function: int, verdict: Verdict, argument: Any, operands: list[Any]) -> Product:
+    subscripts = argument if type(argument) is str else ""
+    return function, verdict, subscripts, tuple(map(_operand, operands[: _SHOWN_OPERANDS + 1]))
+
+
+def _spelled(product: Product) -> str:
+    function, verdict, subscripts, operands = product
+    shapes = [
+        x.__name__ if isinstance(x, type) else "x".join(map(str, x[0])) or "scalar"
+        for x in operands
+    ]
+    shapes[_SHOWN_OPERANDS:] = ["..."] * (len(shapes) > _SHOWN_OPERANDS)
+    dtypes = dict.fromkeys(str(x[1]) for x in operands if not isinstance(x, type))
+    words = NAMES[function], subscripts, ", ".join(shapes), " ".join(dtypes)
+    line = f"{'tilemul' if verdict is Verdict.ours else 'NumPy':7}  {' '.join(filter(None, words))}"
+    return line[:_LONGEST_LINE]
+
+
+def _heaviest(tallies: dict[Any, _Tally]) -> list[tuple[Any, _Tally]]:
+    return sorted(tallies.copy().items(), key=lambda item: -item[1].seconds)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._end: float | None = None
+        self._verdicts: dict[Verdict, _Tally] = {}
+        self._products: dict[Product, _Tally] = {}
+
+    def add(self, product: Product, calls: int, seconds_each: float) -> None:
+        self._verdicts.setdefault(product[1], _Tally()).add(calls, seconds_each)
+        self._products.setdefault(product, _Tally()).add(calls, seconds_each)
+        if len(self._products) > _MOST_PRODUCTS:
+            self._products = dict(_heaviest(self._products)[: _MOST_PRODUCTS // 2])
+
+    def close(self) -> None:
+        self._end = self._end or time.perf_counter()
+
+    def report(self, remarks: Sequence[str] = ()) -> str:
+        elapsed = (self._end or time.perf_counter()) - self._start
+        seconds = sum(tally.seconds for _, tally in _heaviest(self._verdicts))
+        lines = [f"Products took {seconds:.3f} s of {elapsed:.3f} s ({seconds / elapsed:.0%})."]
+        if self._verdicts:
+            heading = f"{'seconds':>10} {'calls':>10}"
+            lines.append(f"{heading}  ran on")
+            for verdict, tally in _heaviest(self._verdicts):
+                where = "tilemul" if verdict is Verdict.ours else f"NumPy: {_REASONS[verdict]}"
+                lines.append(f"{tally}  {where}")
+            lines.append(f"{heading}  the heaviest shapes")
+            heaviest = _heaviest(self._products)[:_SHOWN_PRODUCTS]
+            lines += [f"{tally}  {_spelled(product)}" for product, tally in heaviest]
+        return "\n".join([*lines, *remarks])

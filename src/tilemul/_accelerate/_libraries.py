@@ -1,0 +1,66 @@
+"""Libraries that would go round NumPy's products, or hand them transposed copies."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tilemul._accelerate._imports import Watch
+from tilemul._system._warnings import warn
+
+Adapter = Callable[[Any], dict[str, Any]]  # from a module to the settings to change in it
+
+
+def _pyscf(helper: Any) -> dict[str, Any]:
+    """`lib.einsum` looks its back end up at each call, wherever it has been bound."""
+    scaled_einsum, _ = helper._numpy_einsum, helper.EINSUM_BACKEND
+    if "pytblis" not in helper.einsum.__code__.co_names:
+        raise AttributeError("its einsum has no back end named pytblis")
+
+    def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
+        return scaled_einsum(subscripts, *map(np.asarray, operands), **options | {"optimize": True})
+
+    return {"EINSUM_BACKEND": "pytblis", "pytblis": SimpleNamespace(einsum=einsum, contract=einsum)}
+
+
+def _cotengra(contract: Any) -> dict[str, Any]:
+    """quimb contracts through it too. A user's own choice stays."""
+    is_default = contract.DEFAULT_IMPLEMENTATION == "auto"
+    return {"DEFAULT_IMPLEMENTATION": "autoray"} if is_default else {}
+
+
+_ADAPTERS: dict[str, Adapter] = {"pyscf.lib.numpy_helper": _pyscf, "cotengra.contract": _cotengra}
+
+
+def _put_back(settings: dict[str, Any], ours: dict[str, Any], earlier: dict[str, Any]) -> None:
+    for name, value in ours.items():
+        if settings.get(name) is not value:  # the program has changed it since
+            continue
+        if name in earlier:
+            settings[name] = earlier[name]
+        else:
+            del settings[name]
+
+
+def _apply(adapter: Adapter, undoing: ExitStack, module: Any) -> None:
+    try:
+        ours = adapter(module)
+    except AttributeError as error:
+        library = module.__name__.partition(".")[0]
+        warn(f"tilemul's adapter does not fit this version of {library}, and steps aside: {error}")
+    else:
+        undoing.callback(_put_back, vars(module), ours, vars(module).copy())
+        vars(module).update(ours)
+
+
+def adapt(undoing: ExitStack) -> None:
+    """Whether a library has been imported already, or will be."""
+    watch = Watch()
+    undoing.callback(watch.stop)
+    for name, adapter in _ADAPTERS.items():
+        watch.on_import(name, functools.partial(_apply, adapter, undoing))

@@ -1,0 +1,32 @@
+"""`tilemul run`: this process becomes a new Python, which runs the program itself."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from tilemul import _accelerate
+from tilemul._accelerate import _openblas
+from tilemul._cli._arguments import UsageError
+
+
+def _python_flags() -> list[str]:
+    flags = sys.orig_argv[1 : -len(sys.argv)]
+    if sys.orig_argv[-len(sys.argv)] == "tilemul" and flags:  # the last is -m, or such as -um
+        flags[-1] = flags[-1].removesuffix("m")
+    return [flag for flag in flags if flag != "-"]
+
+
+def run(options: argparse.Namespace) -> int:
+    if not options.program:
+        raise UsageError("name a script, or -m and a module")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("Python's flags -E, -I and -S shut it out; call tilemul.accelerate()")
+    environment = os.environ.copy()
+    # Python finds sitecustomize.py there, which puts both variables back.
+    folders = [*_accelerate.__path__, *filter(None, [environment.get("PYTHONPATH")])]
+    environment["PYTHONPATH"] = os.pathsep.join(folders)
+    environment["_TILEMUL_RUN"] = "report" if options.report else "quiet"
+    environment.setdefault(_openblas.VARIABLE, _openblas.SHORT_TIMEOUT)
+    os.execve(sys.executable, [sys.executable, *_python_flags(), *options.program], environment)
