@@ -123,6 +123,10 @@ Verdict read_request(const Given& given, Request& request) {
   if (!is_usual || (request.out && !takes_out)) return Verdict::arguments;
   if (request.out == Py_None) request.out = nullptr;
   if (request.out && !PyArray_CheckExact(request.out)) return Verdict::foreign;
+  if (request.out && request.function == Function::dot &&
+      !(PyArray_ISCARRAY(as_array(request.out)) && PyArray_NDIM(as_array(request.out)) > 0)) {
+    return Verdict::arguments;
+  }
   bool are_bools = true;
   for (int i = 0; i < request.operands.size(); ++i) {
     // NumPy 1 promotes an array of rank 0 by its value.

@@ -34,6 +34,9 @@ AS_IN_NUMPY = {
     "inhomogeneous": lambda x: x.matmul([[1, 2], [3]], B),
     "dot: axis 0 of operand 1": lambda x: x.dot(A, A),
     "dot: out has type float32": lambda x: x.dot(A, B, ones((3, 5), "f")),
+    "inner: axis 1 of operand 1": lambda x: x.inner(A, B),
+    "vdot: the operands have 12 and 20 elements": lambda x: x.vdot(A, B),
+    "outer: axis 1 of out has size 3": lambda x: x.outer(A, B, ones((12, 3))),
     "tensordot: axis 0 of operand 1": lambda x: x.tensordot(A, A, 1),
     "2 axes of operand 0 are summed with 1": lambda x: x.tensordot(A, A, ([0, 1], [0])),
     "named twice": lambda x: x.tensordot(A, A, ([0, 0], [0, 0])),
@@ -82,6 +85,20 @@ def test_numpys_exception_with_the_cause(cause):
     kind = next(x for x in (IndexError, TypeError, ValueError) if isinstance(theirs.value, x))
     with pytest.raises(kind, match=cause):
         AS_IN_NUMPY[cause](tm)
+
+
+@pytest.mark.parametrize(
+    ("cause", "call"),
+    [
+        ("matvec: operand 0 has shape .4,., but needs two axes", lambda: tm.matvec(A[0], A[0])),
+        ("matvec: axis 1 of operand 1 has size 5", lambda: tm.matvec(A, B)),
+        ("vecmat: axis 0 of operand 1 has size 3", lambda: tm.vecmat(A[0], A)),
+        ("vecdot: axis 0 of out has size 4", lambda: tm.vecdot(A, A, out=ones(4))),
+    ],
+)
+def test_what_numpy_1_lacks_names_the_cause_too(cause, call):
+    with pytest.raises(ValueError, match=cause):
+        call()
 
 
 @pytest.mark.parametrize("cause", OURS)

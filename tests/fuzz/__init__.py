@@ -7,13 +7,25 @@ from exact import Draw
 from float_modes import MODES
 
 import tilemul as tm
-from fuzz import assignments, dense, derivatives, files, grammar, graphs, modes, sparse, tensors
+from fuzz import (
+    accelerated,
+    assignments,
+    dense,
+    derivatives,
+    files,
+    grammar,
+    graphs,
+    modes,
+    sparse,
+    tensors,
+)
 
 # Each kind of case, and how often it comes up.
 KINDS = {
     dense.einsum: 30,
     dense.matmul: 15,
     dense.functions: 10,
+    accelerated.against_numpy: 10,
     grammar.subscripts: 25,
     graphs.against_eager: 2,
     sparse.product: 10,

@@ -23,7 +23,9 @@ def _pyscf(helper: Any) -> dict[str, Any]:
         raise AttributeError("its einsum has no back end named pytblis")
 
     def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
-        return scaled_einsum(subscripts, *map(np.asarray, operands), **options | {"optimize": True})
+        arrays = map(np.asarray, operands)  # PySCF has tagged arrays, and HDF5 datasets
+        result = scaled_einsum(subscripts, *arrays, **options | {"optimize": True})
+        return result if result.ndim else result[()]
 
     return {"EINSUM_BACKEND": "pytblis", "pytblis": SimpleNamespace(einsum=einsum, contract=einsum)}
 

@@ -24,7 +24,7 @@ NAMES = "matmul", "matvec", "vecmat", "vecdot", "dot", "inner", "vdot", "tensord
 _KEYWORDS = {"tensordot": "axes", "vecdot": "axis"}
 
 Array = NDArray[Any]
-Kind = tuple[int, _types.DType]  # an array's rank and type
+Kind = tuple[int, _types.DType, str]  # an array's rank and type, whose code tells `long long` apart
 
 _numpys: dict[str, Callable[..., Any]] = {}
 
@@ -45,26 +45,42 @@ def _declining(verdict: Verdict) -> Runner:
     return lambda *_: verdict
 
 
-def _optimize(given: Given) -> Any:
-    """The binding has made a tuple of a path."""
-    is_path = isinstance(given.optimize, tuple) and given.optimize[:1] == ("einsum_path",)
-    return list(given.optimize) if is_path else given.optimize
+def _kind(array: Array) -> Kind:
+    return array.ndim, array.dtype, array.dtype.char
+
+
+def _optimize(optimize: Any, operands: int) -> Any:
+    """For a sample, which needs no search. The binding has made a tuple of any path."""
+    if optimize in (True, "greedy", "optimal"):
+        return ["einsum_path", *[(0, 1)[:operands]] * max(operands - 1, 1)]
+    is_path = isinstance(optimize, tuple) and optimize[:1] == ("einsum_path",)
+    return list(optimize) if is_path else optimize
 
 
 @lru_cache(maxsize=1024)
 def _sample(given: Given, out: Kind | None, kinds: tuple[Kind, ...]) -> Any:
     """NumPy's result for arrays of one element: its rules differ from version to version."""
     name = NAMES[given.function]
-    arguments: list[Any] = [np.zeros((1,) * rank, dtype) for rank, dtype in kinds]
+    arguments: list[Any] = [np.zeros((1,) * rank, dtype) for rank, dtype, _ in kinds]
     options = {"dtype": given.dtype, "casting": given.casting, "order": given.order}
     if out is not None:
         options["out"] = np.zeros((1,) * out[0], out[1])
     if name == "einsum":
         arguments.insert(0, given.argument)
-        options["optimize"] = _optimize(given)
+        options["optimize"] = _optimize(given.optimize, len(kinds))
     elif name in _KEYWORDS:
         options[_KEYWORDS[name]] = given.argument
     return _numpys[name](*arguments, **{k: v for k, v in options.items() if v is not None})
+
+
+def _ends_in_array(einsum: Einsum) -> bool:
+    """Along a path, NumPy's last step decides whether a number comes as an array of rank 0."""
+    last, shapes = einsum.steps[-1], [*einsum.shapes, *(step.shape for step in einsum.steps)]
+    labels = sorted(set().union(*last.equation.inputs))
+    arguments: list[Any] = []
+    for read, term in zip(last.reads, last.equation.inputs, strict=True):
+        arguments += np.zeros([min(n, 2) for n in shapes[read]]), list(map(labels.index, term))
+    return isinstance(_numpys["einsum"](*arguments, [], optimize=True), np.ndarray)
 
 
 def _einsum(given: Given, out: Array | None, operands: tuple[Array, ...], sample: Any) -> Runner:
@@ -75,20 +91,20 @@ def _einsum(given: Given, out: Array | None, operands: tuple[Array, ...], sample
     strategy = None if is_ours_to_order else _path.strategy(given.optimize)
     options = Options(given.argument, sample.dtype.type, "unsafe", given.order, strategy, None)
     einsum = Einsum(options, out, operands)
-    (labels, *others), output = einsum.equation.inputs, einsum.equation.output
-    if not others and set(labels) == set(output):
+    inputs, output = einsum.equation.inputs, einsum.equation.output
+    if len(inputs) == 1 and set(inputs[0]) == set(output):
         return _declining(Verdict.view)
     if out is not None and out.shape != tuple(einsum.sizes[label] for label in output):
         return _declining(Verdict.arguments)
-    if out is None and not output and isinstance(sample, np.ndarray):
-        return _declining(Verdict.arguments)
+    if out is None and not output and given.optimize is not False and _ends_in_array(einsum):
+        return lambda _, alpha, beta, *arrays: CACHE.arrays(
+            np.empty_like(sample), alpha, beta, given, *arrays
+        )
     return einsum.for_any_size(False) if einsum.is_native() else as_function(einsum)
 
 
 def _pairwise(given: Given, out: Array | None, a: Array, b: Array, sample: Any) -> Runner:
     name, argument = NAMES[given.function], given.argument
-    if name == "dot" and out is not None and not out.flags.c_contiguous:
-        return _declining(Verdict.arguments)
     if name == "tensordot":
         argument = _forms.summed_axes(2 if argument is None else argument)
     elif name == "vecdot" and argument is None:
@@ -99,9 +115,9 @@ def _pairwise(given: Given, out: Array | None, a: Array, b: Array, sample: Any) 
 
 def _describe(fields: tuple[Any, ...], out: Array | None, *operands: Array) -> Runner:
     given = Given(*fields)
-    if given.casting == "unsafe":  # NumPy may warn of what it discards
+    if given.casting not in (None, "safe", "same_kind"):  # NumPy may warn, or refuse by the sizes
         return _declining(Verdict.arguments)
-    kinds = tuple([(x.ndim, x.dtype) for x in operands])
+    kinds = tuple(map(_kind, operands))
     sample = _sample(given, None, kinds)
     dtypes = tuple([x.dtype for x in operands])
     if not isinstance(sample, (np.ndarray, np.generic)):  # an object
@@ -111,7 +127,7 @@ def _describe(fields: tuple[Any, ...], out: Array | None, *operands: Array) -> R
     if out is not None:
         if out.dtype != sample.dtype:
             return _declining(Verdict.type)
-        _sample(given, (out.ndim, out.dtype), kinds)  # for what it raises
+        _sample(given, _kind(out), kinds)  # for what it raises
     if NAMES[given.function] == "einsum":
         return _einsum(given, out, operands, sample)
     return _pairwise(given, out, operands[0], operands[1], sample)

@@ -61,7 +61,7 @@ def _can_cast(source: DType, target: DType, casting: Any) -> bool:
     return bool(np.can_cast(source, target, casting))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024, typed=True)  # or `long` and `long long` would share an entry
 def _result_type(
     operands: tuple[DType, ...], out: DType | None, dtype: DType | None, casting: str, widens: bool
 ) -> DType:

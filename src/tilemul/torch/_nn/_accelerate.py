@@ -60,7 +60,7 @@ def accelerate(
         if not (reason or isinstance(layer, Accelerated)) and (not filter or filter(name, layer))
     ]
     for layer in chosen:
-        layer.__class__ = _accelerated.accelerated_class(type(layer))
+        layer.__class__ = _accelerated.accelerated_class(type(layer))  # type: ignore[arg-type]
     return model
 
 

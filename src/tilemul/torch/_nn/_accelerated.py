@@ -41,16 +41,14 @@ class Accelerated(nn.Module):
 
 
 class _Linear(Accelerated):
-    weight: Tensor
-    bias: Tensor
-
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not torch.jit.is_scripting():  # TorchScript skips what stands under this test
+        # TorchScript skips what stands under this test.
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             result = _product(input, weight, bias, False)
             if result is not None:
                 return result
-        return nn.functional.linear(input, weight, bias)
+        return nn.functional.linear(input, weight, bias)  # type: ignore[arg-type]
 
 
 class _Conv1D(Accelerated):

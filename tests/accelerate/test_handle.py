@@ -1,0 +1,259 @@
+"""Turning `accelerate` on and off, among threads and processes."""
+
+import concurrent.futures
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import threadpoolctl
+from exact import assert_same, small_integers
+from isolated import isolated, python
+from reports import calls_by_place, calls_on_tilemul
+
+import tilemul as tm
+from tilemul import _native
+
+A, B = small_integers((300, 300), (300, 300))
+EXPECTED = A @ B
+TIMEOUT = "OPENBLAS_THREAD_TIMEOUT"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def is_accelerated():
+    """Our result of an einsum is in C order, where NumPy's follows the operands."""
+    return np.einsum("ij,jk->ki", A, B).flags.c_contiguous
+
+
+def test_importing_changes_nothing():
+    code = """
+import os, sys, numpy
+before = dict(os.environ), vars(numpy).copy(), sys.meta_path.copy()
+import tilemul
+assert (dict(os.environ), sys.meta_path) == (before[0], before[2])
+assert all(getattr(numpy, name) is x for name, x in before[1].items())
+print(numpy.einsum("ij,jk->ki", *numpy.ones((2, 99, 99))).flags.c_contiguous)
+"""
+    assert python(code) == "False"
+
+
+def test_undo_restores_everything():
+    before = dict(os.environ), sys.meta_path.copy()
+    handle = tm.accelerate()
+    bound = A.dot
+    assert is_accelerated()
+    assert "in force" in repr(handle)
+    handle.undo()
+    handle.undo()
+    assert not is_accelerated()
+    assert (dict(os.environ), sys.meta_path) == before
+    assert_same(bound(B), EXPECTED)
+    assert calls_on_tilemul(handle) == 1
+
+
+def test_handles_nest_in_any_order_and_count_for_themselves():
+    first = tm.accelerate()
+    A @ B
+    second = tm.accelerate()
+    A @ B
+    first.undo()
+    first.undo()
+    assert is_accelerated()
+    A @ B
+    second.undo()
+    assert not is_accelerated()
+    assert (calls_on_tilemul(first), calls_on_tilemul(second)) == (2, 3)
+
+
+def test_an_exception_undoes_a_block():
+    with pytest.raises(ZeroDivisionError), tm.accelerate():
+        divmod(1, 0)
+    assert not is_accelerated()
+
+
+def drop_the_handle():
+    tm.accelerate()
+    gc.collect()
+    print(is_accelerated())
+
+
+def test_a_dropped_handle_stays_in_force():
+    assert isolated(drop_the_handle) == "True"
+
+
+def toggle_among_working_threads():
+    stop = threading.Event()
+
+    def work():
+        while not stop.is_set():
+            assert_same(A @ B, EXPECTED)
+            assert_same(A[:3].dot(B), EXPECTED[:3])
+            np.linalg.solve(A + 1000 * np.eye(300), B)
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        with tm.accelerate():
+            assert pool.submit(is_accelerated).result()
+        workers = [pool.submit(work) for _ in range(3)]
+        for _ in range(4):
+            with tm.accelerate() as handle:
+                time.sleep(0.02)
+                handle.report()
+        stop.set()
+        for worker in workers:
+            worker.result()
+
+
+@pytest.mark.threads
+def test_it_can_be_turned_on_and_off_while_other_threads_compute():
+    isolated(toggle_among_working_threads, OPENBLAS_NUM_THREADS="2")
+
+
+def in_a_child(function):
+    assert_same(function(A, B), EXPECTED)
+    np.linalg.qr(A)
+    was_accelerated = is_accelerated()
+    with tm.accelerate():
+        return was_accelerated, is_accelerated()
+
+
+def start_a_child(method):
+    with tm.accelerate():
+        A @ B
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(*pool.apply(in_a_child, (np.dot,)))
+        assert_same(A @ B, EXPECTED)
+
+
+@pytest.mark.parametrize(("method", "printout"), [("fork", "True True"), ("spawn", "False True")])
+def test_children(method, printout):
+    assert isolated(start_a_child, method, OPENBLAS_NUM_THREADS="2") == printout
+
+
+def count_threads_after_products():
+    tm.set_num_threads(4)
+    with tm.accelerate():
+        for limit in 1, 3:
+            with threadpoolctl.threadpool_limits(limit, user_api="blas"):
+                before = len(os.listdir("/proc/self/task"))
+                A @ B
+                print(len(os.listdir("/proc/self/task")) - before)
+
+
+def has_threaded_openblas():
+    copies = threadpoolctl.threadpool_info()
+    return any(
+        x["internal_api"] == "openblas" and x["threading_layer"] == "pthreads" for x in copies
+    )
+
+
+needs_openblas = pytest.mark.skipif(not has_threaded_openblas(), reason="another BLAS")
+
+
+@on_linux
+@needs_openblas
+def test_a_limit_on_the_blas_limits_the_engine():
+    assert isolated(count_threads_after_products).split() == ["0", "2"]
+
+
+def show_timeouts():
+    def show():
+        (blas,) = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+        assert_same(np.linalg.inv(2 * np.eye(500)), np.eye(500) / 2)
+        print(os.environ.get(TIMEOUT), blas.dynlib.openblas_thread_timeout(), blas.num_threads)
+
+    threadpoolctl.threadpool_limits(2, user_api="blas")
+    with tm.accelerate() as handle:
+        show()
+    show()
+    assert "OpenBLAS" not in handle.report()
+
+
+@needs_openblas
+def test_openblas_gets_a_short_timeout_unless_the_user_has_set_one(monkeypatch):
+    monkeypatch.delenv(TIMEOUT, raising=False)
+    assert isolated(show_timeouts).splitlines() == ["18 18 2", "None 28 2"]
+    assert isolated(show_timeouts, **{TIMEOUT: "22"}).splitlines() == ["22 22 2", "22 22 2"]
+
+
+def address_of(array):
+    return array.ctypes.data
+
+
+def test_freed_memory_is_used_again_and_given_back_at_the_end():
+    with tm.accelerate():
+        address = address_of(np.full(5 << 20, 7, np.uint8))
+        assert _native.kept_array_bytes() >= 5 << 20
+        zeros = np.zeros(5 << 20, np.uint8)
+        assert address_of(zeros) == address
+        assert not zeros.any()
+        survivor = np.ones(1 << 20)
+        zeros.resize(9 << 20, refcheck=False)
+        del zeros
+    assert _native.kept_array_bytes() == 0
+    assert survivor.sum() == 1 << 20
+    del survivor
+    assert _native.kept_array_bytes() == 0
+
+
+def test_kept_memory_stays_near_the_programs_own_peak():
+    with tm.accelerate():
+        for megabytes in range(1, 200):
+            np.empty(megabytes << 20, np.uint8)
+            assert _native.kept_array_bytes() <= (megabytes + 64) << 20
+        many = [np.empty(100 << 20, np.uint8) for _ in range(15)]
+        many.clear()
+        assert _native.kept_array_bytes() <= 1 << 30
+
+
+def limit_address_space(spare_bytes):
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + spare_bytes, -1))
+
+
+def allocate_past_kept_memory():
+    with tm.accelerate():
+        limit_address_space(100 << 20)
+        np.empty(60 << 20, np.uint8)
+        print(np.empty(90 << 20, np.uint8).nbytes >> 20)
+
+
+@on_linux
+def test_kept_memory_gives_way_to_a_request_that_would_fail():
+    assert isolated(allocate_past_kept_memory) == "90"
+
+
+def multiply_without_scratch():
+    a, b, out = np.ones((3, 600, 600), np.int64)
+    with tm.accelerate() as handle:
+        np.matmul(a[:20, :20], b[:20, :20])
+        limit_address_space(100 << 10)
+        np.matmul(a, b, out=out)
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    assert (out == 600).all()
+    print(calls_by_place(handle.report())["NumPy: no memory for scratch"])
+
+
+@on_linux
+def test_without_memory_for_scratch_numpy_computes():
+    assert isolated(multiply_without_scratch, MALLOC_TRIM_THRESHOLD_="0") == "1"
+
+
+def in_ipython():
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell, states = InteractiveShell.instance(), []
+    for magic in "load_ext", "reload_ext", "unload_ext":
+        shell.run_line_magic(magic, "tilemul")
+        states.append(is_accelerated())
+    print(*states)
+
+
+def test_the_ipython_extension(tmp_path):
+    pytest.importorskip("IPython")
+    assert isolated(in_ipython, IPYTHONDIR=str(tmp_path)) == "True True False"

@@ -1,0 +1,108 @@
+"""`tilemul run`, beside `python` itself."""
+
+import os
+import subprocess
+import sys
+import zipapp
+
+import pytest
+from reports import calls_by_place
+
+STATE = """
+import os, sys
+import numpy
+print(sys.argv, sys.path, sys.flags, __name__, globals().get("__file__"), sorted(globals()))
+print(__spec__ and __spec__.name, sys.modules["__main__"].__dict__ is globals())
+print({k: v for k, v in os.environ.items() if k != "OPENBLAS_THREAD_TIMEOUT"})
+print(type(numpy.__loader__), sys.meta_path[-1], sys.modules.get("sitecustomize"))
+"""
+PRODUCT = "a = numpy.ones((200, 200)); print((a @ a).sum())"
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(*arguments, **variables):
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            cwd=tmp_path,
+            env=os.environ | variables,
+            input="import numpy; print(input)",
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        ["package/__main__.py", "--report", "-h", "--", "a b", ""],
+        ["-m", "package", "--ver"],
+        ["package.pyz"],
+        ["-c", STATE, "x"],
+        ["-"],
+        ["absent.py"],
+        ["-m", "absent"],
+    ],
+    ids=lambda program: program[0],
+)
+def test_a_program_starts_as_under_python(python, tmp_path, program):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__main__.py").write_text(STATE)
+    zipapp.create_archive(tmp_path / "package")
+    assert python("-m", "tilemul", "run", *program) == python(*program)
+
+
+@pytest.mark.parametrize(
+    "end", ["raise SystemExit(7)", "numpy.ones(2) @ numpy.ones(3)", "(", "raise KeyboardInterrupt"]
+)
+def test_a_program_ends_as_under_python(python, tmp_path, end):
+    (tmp_path / "script.py").write_text(f"import numpy\n{PRODUCT}\n{end}")
+    expected = python("script.py")
+    assert expected[0] != 0
+    assert python("-m", "tilemul", "run", "script.py") == expected
+
+
+def test_pythons_flags_and_the_users_own_start_up_stay(python, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    expected = python("-X", "utf8", "-OB", "-c", STATE, PYTHONPATH=path)
+    assert str(tmp_path / "sitecustomize.py") in expected[1]
+    assert python("-X", "utf8", "-OBm", "tilemul", "run", "-c", STATE, PYTHONPATH=path) == expected
+
+
+@pytest.mark.parametrize("first", ["numpy", "tilemul, numpy", "numpy.linalg"])
+def test_the_report_comes_last_even_after_a_failure(python, first):
+    code = f"import {first}\n{PRODUCT}\nraise SystemExit('the end')"
+    status, printout, errors = python("-m", "tilemul", "run", "--report", "-c", code)
+    assert (status, printout) == (1, "8000000.0\n")
+    assert errors.startswith("the end\nProducts took")
+    assert calls_by_place(errors)["tilemul"] == 1
+
+
+def test_a_program_may_set_its_threads_before_it_imports_numpy(python):
+    code = """
+import os
+os.environ["OMP_NUM_THREADS"] = "7"
+import numpy, tilemul
+print(tilemul.get_num_threads(), os.environ["OPENBLAS_THREAD_TIMEOUT"])
+"""
+    ours = python("-m", "tilemul", "run", "-c", code, OPENBLAS_THREAD_TIMEOUT="9")
+    assert ours == (0, "7 9\n", "")
+
+
+def test_a_program_without_numpy(python):
+    errors = python("-m", "tilemul", "run", "--report", "-c", "pass")[2]
+    assert errors == "The program never imported NumPy.\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([], "name a script"), (["--reports", "x.py"], "--reports")]
+)
+def test_mistakes(python, arguments, message):
+    status, _, errors = python("-m", "tilemul", "run", *arguments)
+    assert status == 2
+    assert message in errors
