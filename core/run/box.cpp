@@ -76,7 +76,9 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
                                    : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
-  list_passes(plan, even_bands(rows_.size(), plan.tile_rows), column_bands);
+  const Bands row_bands = even_bands(rows_.size(), plan.tile_rows);
+  if (plan.kernel == Kernel::dot && !plan.packed[A]) deal_short_rows(row_bands);
+  list_passes(plan, row_bands, column_bands);
   if (plan.types.has_last_pass()) list_lines(plan, views.of[C], extents);
 }
 
@@ -145,6 +147,23 @@ Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vec
     band.tiles *= outer.size();
   }
   return bands;
+}
+
+// The hardware fetches ahead along one stream in each page. So a tile takes rows that lie far apart,
+// and the next tile goes on where each of them ends.
+void Box::deal_short_rows(const Bands& bands) {
+  constexpr Int kPage = 4096;
+  const Int tiles = bands[0].tiles + (bands.size() > 1 ? bands[1].tiles : 0);
+  const Int stride = rows_.size() > 1 ? rows_[1].a - rows_[0].a : 0;
+  if (stride >= kPage || stride * tiles < kPage) return;
+  const auto in_order = rows_;
+  const Row* next = in_order.begin();
+  for (int place = 0; place < bands.back().size; ++place) {
+    for (const Band& band : bands) {
+      for (Int tile = 0; tile < band.tiles && place < band.size; ++tile)
+        rows_[band.first + tile * band.size + place] = *next++;
+    }
+  }
 }
 
 void Box::list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands) {

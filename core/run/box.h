@@ -55,6 +55,7 @@ class Box {
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   Bands list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b);
+  void deal_short_rows(const Bands& bands);
   void list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands);
   void list_lines(const Plan& plan, const View& c, const Extents& extents);
   void run_passes(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
