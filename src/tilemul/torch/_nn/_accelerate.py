@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -39,6 +40,15 @@ def _dense_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None
         yield name, layer, reason
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Otherwise each large activation gets fresh pages, which cost a tenth of a model's time.
+
+    Once glibc has freed a block of nearly 32 MB, it keeps up to twice that for later ones.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def accelerate(
     model: Model,
     *,
@@ -59,6 +69,7 @@ def accelerate(
         for name, layer, reason in _dense_layers(model)
         if not (reason or isinstance(layer, Accelerated)) and (not filter or filter(name, layer))
     ]
+    _keep_freed_memory()
     for layer in chosen:
         layer.__class__ = _accelerated.accelerated_class(type(layer))  # type: ignore[arg-type]
     return model

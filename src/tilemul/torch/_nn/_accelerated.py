@@ -9,24 +9,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilemul._native import NEEDS_GRADIENT
+from tilemul._planning._calls import CACHE
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._dense import linear
+from tilemul.torch._ops._cpu import describe_linear
+from tilemul.torch._ops._dense_products import AFFINE
+from tilemul.torch._ops._derivatives import is_compiling, record
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 PLAIN_TENSORS = Tensor, nn.Parameter
 
+_enter, _OPTIONS = CACHE.plain_tensors, (describe_linear, None, False)
 
-def _product(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Tensor | None:
-    """None if it is PyTorch's to compute, or to refuse in its own words."""
+
+def _is_for_the_engine(x: Any, weight: Any) -> bool:
     if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
-        return None
+        return False
     is_usual = x.is_cpu and x.layout is weight.layout is torch.strided and not x.is_nested
-    if not is_usual or x.dtype not in FLOATS or not (x.dtype is weight.dtype or is_autocasting()):
-        return None
+    return is_usual and x.dtype in FLOATS and (x.dtype is weight.dtype or is_autocasting())
+
+
+def _product(layer: Any, x: Any, is_transposed: bool) -> Any:
+    """None if it is PyTorch's to compute, or to refuse in its own words.
+
+    Each layer's weight drives the interpreter out of the caches, so every line here counts.
+    """
+    named = layer._parameters
+    weight = named["weight"] if "weight" in named else layer.weight  # noqa: SIM401
+    bias = named["bias"] if "bias" in named else layer.bias  # noqa: SIM401
     try:
-        return linear(x, weight.T if is_transposed else weight, bias)
+        if not (is_compiling() or is_autocasting()):
+            matrix = weight.T if is_transposed else weight
+            tensors = (x, matrix) if bias is None else (x, matrix, bias)
+            result = _enter(None, 1, 0, _OPTIONS, *tensors)
+            if result is not None:
+                return record(AFFINE, *tensors) if result is NEEDS_GRADIENT else result
+        if _is_for_the_engine(x, weight):
+            return linear(x, weight.T if is_transposed else weight, bias)
     except (ValueError, TypeError):
-        return None
+        pass
+    return None
 
 
 class Accelerated(nn.Module):
@@ -42,18 +65,17 @@ class Accelerated(nn.Module):
 
 class _Linear(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
         # TorchScript skips what stands under this test.
         if not torch.jit.is_scripting():  # type: ignore[attr-defined]
-            result = _product(input, weight, bias, False)
+            result: Tensor | None = _product(self, input, False)
             if result is not None:
                 return result
-        return nn.functional.linear(input, weight, bias)  # type: ignore[arg-type]
+        return nn.functional.linear(input, self.weight, self.bias)  # type: ignore[arg-type]
 
 
 class _Conv1D(Accelerated):
     def forward(self, x: Tensor) -> Any:
-        result = _product(x, self.weight, self.bias, True)
+        result = _product(self, x, True)
         return super().forward(x) if result is None else result
 
 
