@@ -69,6 +69,15 @@ struct OuterTile {
     }
   }
 
+  // Vectors as wide as a line take B from L2 faster than the hardware fetches it ahead.
+  static constexpr bool kFetchesPanel = kVectorBytes == 64 && Rows * kParts >= 6;
+  static TILEMUL_INLINE void fetch_panel(const char* b) {
+    constexpr Int kStepsAhead = 6;
+    TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
+      __builtin_prefetch(b + kStepsAhead * kPanelStep + j * kVectorBytes);
+    }
+  }
+
   // Steps that are constants cost no instructions, which counts when a core's other hardware thread
   // is busy too: a tenth of the time of a large product.
   template <bool FixedA, bool FixedB>
@@ -94,6 +103,7 @@ struct OuterTile {
       const auto steps = [&](auto constant) __attribute__((always_inline)) {
         constexpr int count = decltype(constant)::value;
         TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
+          if (FixedB && kFetchesPanel) fetch_panel(in_b + u * b_step);
           step(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
                last_in_b, lanes, sums[u % Chains]);
           // One index for all rows, not a pointer each; and no loads hoisted into spills.
