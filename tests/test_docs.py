@@ -13,7 +13,7 @@ from isolated import python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_TO_START = {"torch", "distributed"}
+SLOW_TO_START = {"torch", "distributed", "pyscf"}
 
 
 def program(page):

@@ -32,3 +32,10 @@ def test_mp2(run):
 
 def test_quantum_circuit(run):
     assert run("quantum_circuit.py", "--qubits", "9").count("agrees with the FFT") == 2
+
+
+def test_accelerate_program(run):
+    printout = run("accelerate_program.py", "--elements", "500")
+    plain, accelerated = map(float, re.findall(r"energy (\S+)", printout))
+    assert accelerated == pytest.approx(plain)
+    assert "  tilemul  matmul 500x8x3x3" in printout

@@ -28,11 +28,30 @@ def test_the_language_models_are_of_one_size_and_learn():
     assert max(map(float, bits)) < 5.5  # guessing costs 7
 
 
-def test_distilling_brings_a_pruned_encoder_closer(tmp_path):
-    transformers = pytest.importorskip("transformers")
+@pytest.fixture
+def words(tmp_path):
+    """Of a tokenizer in that folder."""
     letters = [start + letter for start in ("", "##") for letter in "abcdefghijklmnopqrstuvwxyz"]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
+    return words
+
+
+def test_an_accelerated_model_writes_the_same_text(tmp_path, words):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_size=32, is_decoder=True, **sizes
+    )
+    transformers.BertLMHeadModel(config).save_pretrained(tmp_path)
+    printout = run("accelerate_model.py", "--model", tmp_path, "--tokens", "8")
+    plain, accelerated = re.findall(r" s: (.+)", printout)
+    assert accelerated == plain
+    assert "8 of 8 dense layers" in printout
+
+
+def test_distilling_brings_a_pruned_encoder_closer(tmp_path, words):
+    transformers = pytest.importorskip("transformers")
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     config = transformers.BertConfig(
         vocab_size=len(words), hidden_size=64, initializer_range=0.1, **sizes

@@ -1,0 +1,67 @@
+"""Time pretrained models in eager PyTorch and after `tilemul.torch.accelerate`.
+
+    python benchmarks/models.py
+
+Both run by turns in this one process, and a time is the best of all rounds. Needs transformers,
+and downloads 700 MB.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import tilemul.torch as tt
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+LLAMA, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+# A model, its type, and tasks with the shape of their tokens.
+CASES = [
+    (ENCODER, "float32", [("infer", 1, 16), ("infer", 16, 64), ("train", 8, 64)]),
+    (LLAMA, "float32", [("prompt", 1, 128), ("next token", 1, 64)]),
+    (LLAMA, "bfloat16", [("prompt", 1, 64), ("next token", 1, 64)]),
+    (GPT2, "float32", [("prompt", 1, 32), ("next token", 1, 64)]),
+]
+
+
+def step_of(task: str, model: Any, tokens: torch.Tensor) -> Callable[[], object]:
+    if task == "train":
+        return lambda: (model.zero_grad(), model(tokens)[0].square().mean().backward())
+    options = {} if task == "infer" else {"use_cache": True, "logits_to_keep": 1}
+    infer = torch.inference_mode()(model)
+    if task == "next token":
+        options["past_key_values"] = infer(tokens, **options).past_key_values
+        tokens = tokens[:, -1:]
+    return lambda: infer(tokens, **options)
+
+
+def best_times(steps: list[Callable[[], object]], seconds: float = 5) -> list[float]:
+    times: list[list[float]] = [[] for _ in steps]
+    while len(times[0]) < 5 or sum(map(sum, times)) < seconds:
+        for step, samples in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            step()
+            samples.append(time.perf_counter() - start)
+    return [min(samples) for samples in times]
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    for name, dtype, tasks in CASES:
+        kind = transformers.AutoModel if name == ENCODER else transformers.AutoModelForCausalLM
+        eager = kind.from_pretrained(name, dtype=dtype).eval()
+        models = copy.deepcopy(eager), tt.accelerate(copy.deepcopy(eager))
+        for task, *shape in tasks:
+            tokens = torch.randint(1000, 20_000, shape)
+            slow, fast = best_times([step_of(task, model, tokens) for model in models])
+            case = f"{name.partition('/')[2]} {dtype} {task} {shape}"
+            print(
+                f"{case:54}{1e3 * slow:7.1f} ms{1e3 * fast:7.1f} ms{slow / fast:6.2f}x", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
