@@ -85,15 +85,11 @@ def subspace_iteration() -> Work:
 
 
 def conjugate_gradients() -> Work:
+    from scipy.sparse.linalg import cg
+
     a = rng.standard_normal((2500, 2500))
     a = a @ a.T + 2500 * np.eye(2500)
-
-    def work() -> float:
-        import scipy.sparse.linalg
-
-        return sum(scipy.sparse.linalg.cg(a, b, rtol=1e-12)[0].sum() for b in np.eye(2500)[:8])
-
-    return work
+    return lambda: sum(cg(a, b, rtol=1e-12)[0].sum() for b in np.eye(20, 2500))
 
 
 def kalman_filter() -> Work:
