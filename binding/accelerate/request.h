@@ -32,6 +32,8 @@ struct Request {
 // Both take nanoseconds. They depend on the call alone, so that a repeat gives the same bits.
 Verdict read_request(const Given& given, Request& request);
 Verdict weigh(const Request& request);
+// Spares the commonest calls that `weigh` finds small from being read at all.
+bool is_small_pair(Function function, const Given& given);
 
 // A value of which the cache can keep a key: lists become tuples. Null for any other.
 nb::object frozen(PyObject* value);

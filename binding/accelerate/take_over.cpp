@@ -6,6 +6,8 @@
 #include <array>
 #include <cfenv>
 #include <chrono>
+#include <cmath>
+#include <limits>
 #include <utility>
 
 #include "openblas.h"
@@ -59,21 +61,28 @@ class WithinBlasLimit {
 // for themselves, and later ones stand for ever more of their like.
 class Sampler {
  public:
-  static constexpr double kAlwaysNotedSeconds = 500e-6;
+  void stop() { left_ = std::numeric_limits<Int>::max(), long_seconds_ = HUGE_VAL; }
+
+  bool always_notes(double seconds) const { return seconds >= long_seconds_; }
+
+  // Counts this call, unless it is to stand for others.
+  bool passes() { return left_ > 1 && --left_; }
 
   // How many calls this one stands for; mostly none.
   Int weight() {
-    if (--left_ > 0) return 0;
+    if (passes()) return 0;
     const Int weight = gap_;
     calls_ += gap_;
     random_ = random_ * 6364136223846793005u + 1442695040888963407u;
-    left_ = gap_ = 1 + Int(random_ >> 33) % std::min(1 + calls_ / kExactCalls, kLongestGap);
+    const Int longest = std::clamp<Int>((calls_ - kExactCalls) / kCallsPerGap, 1, kLongestGap);
+    left_ = gap_ = 1 + Int(random_ >> 33) % longest;
     return weight;
   }
 
  private:
-  static constexpr Int kExactCalls = 128, kLongestGap = 4096;
+  static constexpr Int kExactCalls = 128, kCallsPerGap = 24, kLongestGap = 4096;
   Int left_ = 1, gap_ = 1, calls_ = 0;
+  double long_seconds_ = 2e-3;  // a note takes up to 50 microseconds
   std::uint64_t random_ = 0;
 } sampler;
 
@@ -166,13 +175,13 @@ nb::object run_timed(const Request& request, Verdict verdict, Int weight, Numpys
   const double whole = std::chrono::duration<double>(Clock::now() - start).count();
   const double seconds = whole - (this_thread.timed_seconds - timed_before);
   this_thread.timed_seconds = timed_before + whole;
-  if (!is_sampled && seconds >= Sampler::kAlwaysNotedSeconds) weight = 1;
+  if (!is_sampled && sampler.always_notes(seconds)) weight = 1;
   if (weight) note(request, verdict, weight, seconds);
   return result;
 }
 
 template <class Numpys>
-PyObject* serve(Function function, const Given& given, Numpys numpys) {
+__attribute__((noinline)) PyObject* decide(Function function, const Given& given, Numpys numpys) {
   if (!is_on || this_thread.is_inside) return numpys();
   try {
     Request request{function};
@@ -188,6 +197,12 @@ PyObject* serve(Function function, const Given& given, Numpys numpys) {
     return PyErr_NoMemory();
   }
   return numpys();
+}
+
+template <class Numpys>
+PyObject* serve(Function function, const Given& given, Numpys numpys) {
+  if (is_small_pair(function, given) && !ignores_sizes && sampler.passes()) return numpys();
+  return decide(function, given, numpys);
 }
 
 template <int Index>
@@ -277,6 +292,7 @@ void bind_take_over(nb::module_& module) {
   module.def("take_over_dot_method", take_over_dot_method, "numpys"_a);
   module.def("hand_back", hand_back);
   module.def("sample_anew", [] { sampler = {}; });
+  module.def("stop_sampling", [] { sampler.stop(); });
   module.def("ignore_sizes", [](bool ignores) { ignores_sizes = ignores; }, "ignores"_a);
 }
 

@@ -15,6 +15,7 @@ constexpr double kAgainstNestedLoops = 1 << 16;  // three operands or more are p
 constexpr double kLongStack = 32;
 // From here on, computing half of a symmetric result saves more than mirroring it costs NumPy.
 constexpr Int kGramSide = 128, kGramDepth = 256;
+constexpr Int kTinySide = 4;
 
 // An operand as a stack of matrices, whose lines are summed along `depth`.
 struct Matrices {
@@ -51,12 +52,20 @@ Verdict at_least(double terms, double least) {
   return terms >= least ? Verdict::ours : Verdict::small;
 }
 
+// There are so few tiny or square shapes that their plans are in the cache. Running one from there
+// takes half as long as a call of a ufunc, though no less than `dot` does.
+bool is_recurring(const Matrices& a, const Matrices& b) {
+  const auto [least, most] = std::minmax({a.lines, b.lines, a.depth});
+  return a.stack_rank + b.stack_rank == 0 && (most <= kTinySide || least == most);
+}
+
 // Stacks broadcast, or else, as in `dot`, each matrix of one meets each of the other.
 Verdict weigh_matrices(const Matrices& a, const Matrices& b, bool broadcasts) {
   double items = 1;
   for (int i = 1; i <= std::max(a.stack_rank, b.stack_rank); ++i)
     items *= broadcasts ? std::max(a.stack(i), b.stack(i)) : a.stack(i) * b.stack(i);
   const double terms = items * double(a.lines) * double(b.lines) * double(a.depth);
+  if (broadcasts && terms < kAgainstGemm && is_recurring(a, b)) return Verdict::ours;
   if (terms < kAgainstLoops) return Verdict::small;
   if (!have_blas_type(a.array, b.array) || !a.suits_blas() || !b.suits_blas() ||
       (items > 1 && !broadcasts)) {
@@ -105,6 +114,19 @@ Verdict weigh_einsum(const Request& request) {
 }
 
 }  // namespace
+
+__attribute__((flatten)) bool is_small_pair(Function function, const Given& given) {
+  if (function != Function::matmul && function != Function::dot) return false;
+  const auto is_matrix = [](PyObject* x) {
+    return PyArray_CheckExact(x) && PyArray_NDIM(as_array(x)) >= 1 &&
+           PyArray_NDIM(as_array(x)) <= 2;
+  };
+  if (given.positional != 2 || given.names) return false;
+  if (!is_matrix(given.values[0]) || !is_matrix(given.values[1])) return false;
+  PyArrayObject *const a = as_array(given.values[0]), *const b = as_array(given.values[1]);
+  return have_blas_type(a, b) &&
+         weigh_matrices({a, 2, 1}, {b, 2, 2}, function == Function::matmul) == Verdict::small;
+}
 
 Verdict weigh(const Request& request) {
   if (request.function == Function::einsum) return weigh_einsum(request);

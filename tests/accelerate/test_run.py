@@ -106,3 +106,16 @@ def test_mistakes(python, arguments, message):
     status, _, errors = python("-m", "tilemul", "run", *arguments)
     assert status == 2
     assert message in errors
+
+
+def test_without_a_report_nothing_is_noted_until_the_program_asks(python):
+    program = f"""
+import numpy, tilemul
+{PRODUCT}
+print(tilemul._accelerate._handle._ledgers[0].report())
+handle = tilemul.accelerate()
+a @ a
+print(handle.report())
+"""
+    _, unasked, asked = python("-m", "tilemul", "run", "-c", program)[1].split("Products took")
+    assert (calls_by_place(unasked), calls_by_place(asked)) == ({}, {"tilemul": 1})

@@ -22,6 +22,8 @@ from tilemul._accelerate._products import NAMES
 A, B, STACK = small_integers((100, 100), (100, 100), (100, 100, 110))
 CALLS = {
     "@": lambda: A @ B,
+    "@ of small squares": lambda: A[:9, :9] @ B[:9, :9],
+    "@ of tiny sides": lambda: A[:3, :4] @ B[0, :4],
     "operator": lambda: operator.matmul(A, B),
     "matmul": lambda: np.matmul(A, B),
     "matmul into out": lambda: np.matmul(A, B, out=np.empty((100, 100))),
@@ -90,7 +92,7 @@ def in_place():
 
 TALL = np.tile(A, (4, 2))
 LEFT_TO_NUMPY = [
-    ("too small", lambda: A[:9, :9] @ B[:9, :9]),
+    ("too small", lambda: A[:9, :8] @ B[:8, :7]),
     ("its own transpose", lambda: TALL.T @ TALL),
     ("sums nothing", lambda: np.einsum("ijk->kji", STACK)),
     ("a subclass", lambda: A.view(Tagged) @ B),
@@ -116,6 +118,13 @@ def test_what_is_left_to_numpy_has_its_reason(reason, call):
     assert (reason in place, count) == (True, 1), place
     assert type(result) is type(expected)
     assert_same(result, expected, expected.dtype)
+
+
+def test_a_call_goes_the_same_way_whether_or_not_it_is_sampled():
+    a, b = np.random.default_rng(0).random((2, 40, 40))
+    with tm.accelerate():
+        for call in lambda: a @ b, lambda: a[:30] @ b, lambda: a.dot(b):
+            assert len({call().tobytes() for _ in range(2000)}) == 1
 
 
 def test_small_calls_and_repeats_run_next_to_no_python():
@@ -244,12 +253,12 @@ def test_the_report_has_the_share_and_the_heaviest_shapes():
     with tm.accelerate() as handle:
         for _ in range(3):
             np.einsum("ijk,jl->lik", STACK, A)
-        A[:2, :3] @ B[:3, :4].astype("f")
+        A[:2, :3] @ B[:3, :5].astype("f")
     report = handle.report()
     share = re.match(r"Products took [\d.]+ s of [\d.]+ s \((\d+)%\)", report)[1]
     assert 0 <= int(share) <= 100
     assert " 3  tilemul  einsum ijk,jl->lik 100x100x110, 100x100 float64\n" in report
-    assert report.endswith(" 1  NumPy    matmul 2x3, 3x4 float64 float32")
+    assert report.endswith(" 1  NumPy    matmul 2x3, 3x5 float64 float32")
     assert handle.report() == report
 
 

@@ -16,6 +16,8 @@ def _accelerate_with_numpy(watch: Any, reports: bool) -> None:
     def accelerate(tilemul: Any) -> None:
         watch.stop()
         handles.append(tilemul.accelerate())
+        if not reports:
+            tilemul._native.stop_sampling()  # until the program asks for a handle of its own
 
     def report() -> None:
         if os.getpid() == process:
