@@ -183,7 +183,8 @@ void Product::run_boxes(const Running& run, Int first, Int end, Int chunk, Worke
       if (++sum == end_sum) sum = first_sum, strip = index, strip_end = end_of_strip(index);
       index = strip;
     }
-    if (index < end) {
+    // Past the end too: a thread mostly takes the task that follows its last.
+    if (index < grid_.result.count()) {
       position = grid_.result.at(index) + grid_.sum.at(sum);
       if (prefetches_) list_ahead(run, here, position, is_last, worker.scratch, ahead);
     }
