@@ -149,8 +149,8 @@ Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vec
   return bands;
 }
 
-// The hardware fetches ahead along one stream in each page. So a tile takes rows that lie far apart,
-// and the next tile goes on where each of them ends.
+// The hardware fetches ahead along one stream in each page. So a tile takes rows that lie far
+// apart, and the next tile goes on where each of them ends.
 void Box::deal_short_rows(const Bands& bands) {
   constexpr Int kPage = 4096;
   const Int tiles = bands[0].tiles + (bands.size() > 1 ? bands[1].tiles : 0);
