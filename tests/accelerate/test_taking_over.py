@@ -135,7 +135,7 @@ def test_small_calls_and_repeats_run_next_to_no_python():
         with python_calls() as names:
             for size in range(1, 31):
                 for _ in range(30):
-                    A[:size, :size] @ B[:size, :size]
+                    A[:size, :size] @ B[:size, : size + 5]
             A @ B
     assert names.count("_note") < 90
     assert "_describe" not in names

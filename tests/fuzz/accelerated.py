@@ -108,6 +108,9 @@ def against_numpy(draw):
     if isinstance(expected, Exception):
         assert str(result) == str(expected)
         return
+    if not hasattr(expected, "dtype"):  # types that promote to object
+        assert result == expected
+        return
     assert_same(result, expected, expected.dtype)
     if our_options and expected is theirs:
         assert result is ours
