@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <climits>
 #include <filesystem>
 #include <fstream>
@@ -15,7 +16,7 @@ namespace {
 
 using namespace nb::literals;
 
-const int* blas_thread_count = nullptr;
+int (*blas_thread_count)() = nullptr;
 
 bool all_others_sleep() {
   std::error_code error;
@@ -39,7 +40,8 @@ bool is_blas_idle() {
   return false;
 }
 
-// Makes it read its environment again, which it heeds only as it starts its threads.
+// Makes it read its environment again, which it heeds only as it starts its threads. The
+// build in NumPy 2.5 exports neither function.
 bool restart_openblas(const std::string& path) {
   void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) return false;
@@ -53,15 +55,20 @@ bool restart_openblas(const std::string& path) {
 
 // The search goes on into the libraries that this one links.
 void heed_blas_threads(const std::string& path) {
-  if (void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD))
-    blas_thread_count = static_cast<const int*>(dlsym(library, "blas_cpu_number"));
+  void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) return;
+  for (const std::string prefix : {"", "scipy_"}) {
+    for (const char* suffix : {"", "64_", "_64"}) {
+      if (void* const found =
+              dlsym(library, (prefix + "openblas_get_num_threads" + suffix).c_str()))
+        blas_thread_count = reinterpret_cast<int (*)()>(found);
+    }
+  }
 }
 
 }  // namespace
 
-int blas_threads() {
-  return blas_thread_count && *blas_thread_count > 0 ? *blas_thread_count : INT_MAX;
-}
+int blas_threads() { return blas_thread_count ? std::max(blas_thread_count(), 1) : INT_MAX; }
 
 void bind_openblas(nb::module_& module) {
   module.def("heed_blas_threads", heed_blas_threads, "path"_a);

@@ -174,7 +174,23 @@ def show_timeouts():
     assert "OpenBLAS" not in handle.report()
 
 
+def can_restart_openblas():
+    copies = threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+    return all(hasattr(copy.dynlib, "openblas_read_env") for copy in copies)
+
+
+def print_whether_it_restarts():
+    print(can_restart_openblas(), "Use `tilemul run`" in tm.accelerate().report())
+
+
 @needs_openblas
+def test_the_report_says_if_openblas_keeps_its_timeout(monkeypatch):
+    monkeypatch.delenv(TIMEOUT, raising=False)
+    assert isolated(print_whether_it_restarts).split() in (["True", "False"], ["False", "True"])
+
+
+@needs_openblas
+@pytest.mark.skipif(not can_restart_openblas(), reason="this OpenBLAS hides its functions")
 def test_openblas_gets_a_short_timeout_unless_the_user_has_set_one(monkeypatch):
     monkeypatch.delenv(TIMEOUT, raising=False)
     assert isolated(show_timeouts).splitlines() == ["18 18 2", "None 28 2"]

@@ -258,7 +258,7 @@ def test_the_report_has_the_share_and_the_heaviest_shapes():
     share = re.match(r"Products took [\d.]+ s of [\d.]+ s \((\d+)%\)", report)[1]
     assert 0 <= int(share) <= 100
     assert " 3  tilemul  einsum ijk,jl->lik 100x100x110, 100x100 float64\n" in report
-    assert report.endswith(" 1  NumPy    matmul 2x3, 3x5 float64 float32")
+    assert " 1  NumPy    matmul 2x3, 3x5 float64 float32" in report.partition(" einsum ")[2]
     assert handle.report() == report
 
 

@@ -13,6 +13,7 @@ from exact import assert_same, bits, small_integers
 from python_calls import python_calls
 
 import tilemul as tm
+from tilemul import _native
 
 
 def python_functions_of(call):
@@ -81,6 +82,7 @@ def test_new_sizes_run_no_python_and_give_the_bits_of_a_plan(dtype, rng):
         values = rng.standard_normal((columns, rows) if transposed else (rows, columns))
         return values.astype(dtype).T if transposed else values.astype(dtype)
 
+    _native.forget_calls()  # a full cache may evict a form
     for flipped in itertools.product([False, True], repeat=2):
         for turn, (m, k, n) in enumerate(rng.integers(2, [[40]] * 25 + [[200]] * 5, (30, 3))):
             a, b = operand(m, k, flipped[0]), operand(k, n, flipped[1])

@@ -85,8 +85,9 @@ def _ends_in_array(einsum: Einsum) -> bool:
 
 def _einsum(given: Given, out: Array | None, operands: tuple[Array, ...], sample: Any) -> Runner:
     is_promoted = any(x.dtype.kind in "biu" and x.dtype != sample.dtype for x in operands)
-    if given.optimize is not False and is_promoted:
-        return _declining(Verdict.type)  # each of NumPy's steps may then wrap in a type of its own
+    is_cast = given.dtype is not None and any(x.dtype != sample.dtype for x in operands)
+    if given.optimize is not False and (is_promoted or is_cast):
+        return _declining(Verdict.type)  # each of NumPy's steps may then have a type of its own
     is_ours_to_order = given.optimize in (False, True, "greedy")
     strategy = None if is_ours_to_order else _path.strategy(given.optimize)
     options = Options(given.argument, sample.dtype.type, "unsafe", given.order, strategy, None)
