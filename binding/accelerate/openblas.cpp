@@ -5,9 +5,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <filesystem>
-#include <fstream>
-#include <thread>
 
 #include "numpy_api.h"
 
@@ -18,37 +15,22 @@ using namespace nb::literals;
 
 int (*blas_thread_count)() = nullptr;
 
-bool all_others_sleep() {
-  std::error_code error;
-  int awake = 0;
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task", error)) {
-    std::string line;
-    std::getline(std::ifstream(task.path() / "stat"), line);
-    awake += !line.empty() && line.compare(line.rfind(')') + 1, 2, " S") != 0;
-  }
-  return !error && awake == 1;
-}
-
-// Stopping its threads in the middle of a call would hang that call. We hold the GIL, so no thread
-// of Python's starts one; and while one is under way, some thread is awake.
-bool is_blas_idle() {
-  if (!PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()))) return true;
-  for (int wait = 0; wait < 30; ++wait) {  // its idle threads spin for a tenth of a second
-    if (all_others_sleep() && all_others_sleep()) return true;
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return false;
+// Stopping its threads in the middle of a call would hang that call, and nothing tells for sure
+// that another thread is not in one.
+bool is_the_only_thread() {
+  return !PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
 }
 
 // Makes it read its environment again, which it heeds only as it starts its threads. The
-// build in NumPy 2.5 exports neither function.
+// build in NumPy 2.5 exports none of these functions.
 bool restart_openblas(const std::string& path) {
   void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) return false;
   const auto read = reinterpret_cast<void (*)()>(dlsym(library, "openblas_read_env"));
   const auto stop = reinterpret_cast<int (*)()>(dlsym(library, "blas_thread_shutdown_"));
-  const bool restarts = read && stop && is_blas_idle();
-  if (restarts) read(), stop();  // its next call starts them, as after a fork
+  const auto start = reinterpret_cast<int (*)()>(dlsym(library, "blas_thread_init"));
+  const bool restarts = read && stop && start && is_the_only_thread();
+  if (restarts) read(), stop(), start();  // now, or several callers might race to start them
   dlclose(library);
   return restarts;
 }

@@ -13,7 +13,7 @@ from tilemul._accelerate import _libraries, _openblas, _products
 from tilemul._accelerate._ledger import Ledger, product_of
 
 _STILL_SPINNING = (
-    "OpenBLAS is busy or cannot be restarted, so its idle threads still hold cores. "
+    "OpenBLAS cannot be restarted safely, so its idle threads still hold cores. "
     f"Use `tilemul run`, or set {_openblas.VARIABLE}={_openblas.SHORT_TIMEOUT}."
 )
 
