@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import ExitStack
 
 import threadpoolctl
@@ -16,6 +17,9 @@ VARIABLE, SHORT_TIMEOUT, _USUAL_TIMEOUT = "OPENBLAS_THREAD_TIMEOUT", "18", "28"
 def _restart(timeout: str) -> bool:
     """Copies that load later, such as SciPy's, read the variable themselves."""
     os.environ[VARIABLE] = timeout
+    # The search holds the loader's lock and waits for the GIL; another thread may do the reverse.
+    if len(sys._current_frames()) > 1:
+        return False
     copies = threadpoolctl.ThreadpoolController().select(internal_api="openblas").info()
     threaded = [copy for copy in copies if copy["threading_layer"] == "pthreads"]
     return all([_native.restart_openblas(copy["filepath"]) for copy in threaded])
