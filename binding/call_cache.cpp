@@ -12,6 +12,7 @@
 #include "plan/planner.h"
 #include "plan/rule.h"
 #include "run/product.h"
+#include "run/special_cases.h"
 #include "tensors.h"
 
 namespace tilemul {
@@ -133,7 +134,7 @@ class Lookup {
       const int threads = threads_worth(by_rule->cycles / 2, available_threads());
       return tilemul::run(Product(*by_rule, threads, factors), result, passed_);
     }
-    const auto product = std::make_shared<Product>(
+    const auto product = make_product(problem,
         by_rule ? *by_rule : searched_plan(problem, isa()), available_threads(), factors);
     const nb::object call = nb::cast(Call{product, result});
     keep(exact_, {nb::borrow(options_), call, nb::inst_ptr<Call>(call)},

@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   module.attr("vector_bytes") = isa().vector_bytes;
   bind_calls(module);
   bind_call_cache(module);
+  bind_drafts(module);
   bind_hazards(module);
   bind_pairs(module);
   bind_shortcut(module);

@@ -9,6 +9,7 @@
 #include "plan/result_layout.h"
 #include "run/copy.h"
 #include "run/product.h"
+#include "run/special_cases.h"
 #include "threads/pool.h"
 
 namespace tilemul {
@@ -78,12 +79,9 @@ Plan plan_of(const Pair& pair, std::size_t candidate) {
                         : candidate_plans(pair.problem, isa()).at(candidate);
 }
 
-Call call_of(const Pair& pair, const Plan& plan) {
-  return {std::make_shared<Product>(plan, available_threads(), pair.factors), pair.result};
-}
-
 Call plan_pair(const Pair& pair, std::size_t candidate) {
-  return call_of(pair, plan_of(pair, candidate));
+  return {make_product(pair.problem, plan_of(pair, candidate), available_threads(), pair.factors),
+          pair.result};
 }
 
 // The candidate on operands of its own, and for each of those and the result, the bytes that it
@@ -97,7 +95,7 @@ std::pair<Call, std::vector<std::pair<Int, Int>>> plan_trial(const Pair& pair,
         close_gaps(plan, plan.swapped_operands && operand != C ? 1 - operand : operand);
     rooms.emplace_back(room.bytes, room.origin);
   }
-  return {call_of(pair, plan), rooms};
+  return {{std::make_shared<Product>(plan, available_threads(), pair.factors), pair.result}, rooms};
 }
 
 nb::list problem_axes(nb::handle labels, nb::handle shapes, nb::handle strides) {

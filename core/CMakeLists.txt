@@ -33,12 +33,20 @@ if(TILEMUL_SIMDE)
       -DTILEMUL_EMULATE_AVX512)
   list(APPEND definitions TILEMUL_EMULATE_AVX512)
 endif()
+# No fused multiply-add but those written: an edge tile must round as a full one does.
+set(flags ${TILEMUL_WARNINGS} -ffp-contract=off
+    $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+file(GLOB families CONFIGURE_DEPENDS kernels/families/*.cpp)
 foreach(isa IN LISTS TILEMUL_ISAS)
   string(TOUPPER ${isa} name)
   list(APPEND definitions TILEMUL_HAS_${name})
-  list(PREPEND sources kernels/isa/${isa}.cpp)  # the slowest to compile start first
-  set_property(SOURCE kernels/isa/${isa}.cpp PROPERTY COMPILE_OPTIONS
-               ${kernel_flags} ${${isa}_flags} -fno-math-errno)
+  add_library(${isa} OBJECT ${families} kernels/isa/${isa}_groups.cpp)
+  set_target_properties(${isa} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_include_directories(${isa} PRIVATE .)
+  target_compile_definitions(${isa} PRIVATE TILEMUL_SET=${isa}
+                             TILEMUL_SET_HEADER="kernels/isa/${isa}.h")
+  target_compile_options(${isa} PRIVATE ${flags} ${kernel_flags} ${${isa}_flags} -fno-math-errno)
+  list(APPEND sources $<TARGET_OBJECTS:${isa}>)
 endforeach()
 set_property(SOURCE kernels/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
 set_property(SOURCE capi/library.cpp PROPERTY COMPILE_DEFINITIONS
@@ -49,9 +57,7 @@ add_library(tilemul SHARED ${sources})
 add_library(tilemul::tilemul ALIAS tilemul)
 target_include_directories(tilemul PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
                            $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/capi/include>)
-# No fused multiply-add but those written: an edge tile must round as a full one does.
-target_compile_options(tilemul PRIVATE ${TILEMUL_WARNINGS} -ffp-contract=off
-                       $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+target_compile_options(tilemul PRIVATE ${flags})
 target_link_libraries(tilemul PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Workers outlive a dlclose.

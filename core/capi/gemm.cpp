@@ -73,7 +73,7 @@ void with_plan(const Gemm& gemm, Use use) {
   const Problem problem = contraction.problem();
   const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
   const tilemul_plan plan =
-      plan_of(contraction, by_rule ? *by_rule : searched_plan(problem, isa()));
+      plan_of(contraction, problem, by_rule ? *by_rule : searched_plan(problem, isa()));
   const Int age = plans_are_gone ? 0 : plans.note_miss(signature);
   if (!plans_are_gone && (!by_rule || Plans::recurs_soon(age))) {
     plans.insert(signature, plan, sizeof plan + plan.operation->table_bytes, age != Plans::kNever);

@@ -2,7 +2,8 @@
 #include "capi/plan.h"
 
 #include "plan/planner.h"
-#include "run/product.h"
+#include "run/special_cases.h"
+#include "threads/pool.h"
 
 using namespace tilemul;
 
@@ -31,9 +32,9 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
   operation->run(arguments);
 }
 
-tilemul_plan tilemul::plan_of(const Contraction& contraction, const Plan& plan) {
+tilemul_plan tilemul::plan_of(const Contraction& contraction, const Problem& problem, const Plan& plan) {
   const auto& [a, b, c] = contraction.arrays;
-  return {std::make_shared<Product>(plan, available_threads()),
+  return {make_product(problem, plan, available_threads()),
           contraction.types.result,
           {is_empty(a), is_empty(b), is_empty(c)}};
 }
@@ -61,7 +62,7 @@ tilemul_status tilemul_plan_contraction(const tilemul_tensor* a, const int32_t* 
       refuse("axis ", i, " of c has the label ", c_labels[i], ", which neither a nor b has");
     }
     const Problem problem = contraction.problem();
-    tilemul_plan result = plan_of(contraction, best_plan(problem, isa()));
+    tilemul_plan result = plan_of(contraction, problem, best_plan(problem, isa()));
     result.problem = problem;
     return result;
   });
@@ -95,7 +96,7 @@ tilemul_status tilemul_plan_candidate(const tilemul_plan* plan, int32_t index,
     if (index < 0 || index >= count) {
       refuse("there is no candidate ", index, ": they are numbered from 0 to ", count - 1);
     }
-    if (copy.problem) copy.operation = std::make_shared<Product>(plans[index], available_threads());
+    if (copy.problem) copy.operation = make_product(*copy.problem, plans[index], available_threads());
     return copy;
   });
 }

@@ -23,7 +23,7 @@ struct tilemul_plan {
 namespace tilemul {
 
 // A contraction, as `plan` runs it.
-tilemul_plan plan_of(const Contraction& contraction, const Plan& plan);
+tilemul_plan plan_of(const Contraction& contraction, const Problem& problem, const Plan& plan);
 
 // Hands the caller what `make` returns.
 template <class Make>

@@ -2,7 +2,7 @@
 // just as the loads themselves do; one every few steps hides behind the arithmetic.
 #pragma once
 
-#include "kernels/kernels.h"
+#include TILEMUL_SET_HEADER
 
 namespace tilemul {
 namespace {

@@ -2,7 +2,7 @@
 // that complex and 64-bit integer products need no shuffle in the inner loop.
 #pragma once
 
-#include "kernels/kernels.h"
+#include TILEMUL_SET_HEADER
 
 namespace tilemul {
 namespace {
@@ -10,8 +10,13 @@ namespace {
 // Unpinned, GCC leaves an unrolled loop's additions to its end, and spills the products.
 TILEMUL_INLINE U32 multiply_add(U32 a, U32 b, U32 c) { return pinned(a * b + c); }
 
+struct BasicMath {
+  static constexpr bool kGroups = false;     // whether an element holds several steps of K
+  static constexpr int kSpareRegisters = 0;  // that a step needs for itself
+};
+
 template <class T, class Vector>
-struct RealMath {
+struct RealMath : BasicMath {
   using V = Vector;
   using Real = T;
   static constexpr int kBytes = sizeof(T), kParts = 1;
@@ -31,7 +36,7 @@ struct RealMath {
 
 // Part 0 sums re(a) * b and part 1 im(a) * b. Conjugation is then a matter of signs at the end.
 template <class T, class Vector>
-struct ComplexMath {
+struct ComplexMath : BasicMath {
   using V = Vector;
   using Real = T;
   static constexpr int kBytes = 2 * sizeof(T), kParts = 2;
@@ -72,7 +77,7 @@ struct ComplexMath {
 };
 
 // Part 0 sums the products of the low halves, part 1 the two cross products, modulo 2^32.
-struct Int64Math {
+struct Int64Math : BasicMath {
   using V = U64;
   using Real = std::uint64_t;
   static constexpr int kBytes = 8, kParts = 2;

@@ -7,11 +7,26 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace tilemul {
 
-extern const Isa generic_isa, avx2_isa, avx512_isa, neon_isa;
+namespace generic {
+extern const Isa set;
+}
+namespace avx2 {
+extern const Isa set;
+}
+namespace avx512 {
+extern const Isa set;
+}
+namespace neon {
+extern const Isa set;
+}
 
 namespace {
 
@@ -26,10 +41,22 @@ Features detect_features() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     found |= kAvx512;
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && c >> 11 & 1) found |= kAvx512Vnni;
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1) found |= kAvx512Bf16;
   }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  for (const auto& [name, feature] : {std::pair("hw.optional.arm.FEAT_DotProd", kNeonDot),
+                                      std::pair("hw.optional.arm.FEAT_BF16", kNeonBf16)}) {
+    int has_it = 0;
+    std::size_t bytes = sizeof has_it;
+    if (sysctlbyname(name, &has_it, &bytes, nullptr, 0) == 0 && has_it) found |= feature;
+  }
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) >> 20 & 1) found |= kNeonDot;
+  if (getauxval(AT_HWCAP2) >> 14 & 1) found |= kNeonBf16;
 #endif
 #ifdef TILEMUL_EMULATE_AVX512
-  found |= kAvx512;
+  found |= kAvx512 | kAvx512Vnni | kAvx512Bf16;
 #endif
   return found;
 }
@@ -42,16 +69,16 @@ bool runs(Features needs) {
 const Isa& choose() {
   const Isa* const best_first[] = {
 #ifdef TILEMUL_HAS_AVX512
-      &avx512_isa,
+      &avx512::set,
 #endif
 #ifdef TILEMUL_HAS_AVX2
-      &avx2_isa,
+      &avx2::set,
 #endif
 #ifdef TILEMUL_HAS_NEON
-      &neon_isa,
+      &neon::set,
 #endif
 #ifdef TILEMUL_HAS_GENERIC
-      &generic_isa,
+      &generic::set,
 #endif
   };
   const char* variable = std::getenv("TILEMUL_ISA");
@@ -72,20 +99,32 @@ const Isa& isa() {
   return chosen;
 }
 
-const Family& family_for(const Isa& target, DType accumulator, DType a, DType b) {
-  for (const Family* family = target.families; family != target.families + target.family_count;
-       ++family) {
-    const bool holds_both = family->packed == accumulator || (family->packed == a && a == b);
-    if (family->accumulator == accumulator && holds_both && runs(family->needs)) return *family;
+const Family& family_for(const Isa& target, DType accumulator) {
+  for (const Families* families : target.plain) {
+    for (int i = 0; i < families->count; ++i) {
+      if (families->first[i].accumulator == accumulator) return families->first[i];
+    }
   }
   throw std::logic_error(std::string("no kernels sum in ") + name_of(accumulator));
+}
+
+std::vector<GroupFamily> group_families(const Isa& target) {
+  std::vector<GroupFamily> found;
+  for (int i = 0; i < target.groups->count; ++i) {
+    if (runs(target.groups->first[i].needs)) found.push_back({&target, &target.groups->first[i]});
+  }
+#ifdef TILEMUL_HAS_AVX2
+  // Without VNNI, half as wide a vector of pairs still beats a whole one of int32.
+  if (found.empty() && target.needs == kAvx512) return group_families(avx2::set);
+#endif
+  return found;
 }
 
 const StoredKernels* kernels_for(const Family& family, Format format) {
   for (int i = 0; i < family.stored_count && !format.byte_swapped && !format.rounded_to; ++i) {
     const DType type = family.stored[i].type;
-    const bool are_integers = is_integer(type) && is_integer(format.type);
-    if (are_integers ? size_of(type) == size_of(format.type) : type == format.type) {
+    const bool only_wraps = i == 0 && is_integer(type) && is_integer(format.type);
+    if (only_wraps ? size_of(type) == size_of(format.type) : type == format.type) {
       return &family.stored[i];
     }
   }

@@ -2,6 +2,8 @@
 // files could be linked in a version that this CPU cannot run. All offsets are in bytes.
 #pragma once
 
+#include <vector>
+
 #include "base/dtype.h"
 
 namespace tilemul {
@@ -77,6 +79,13 @@ struct TileTable {
   TileKernel chained[3];
 };
 
+// Outer kernels that hold all of B in registers, by [depth - 1][lanes - 1], where it fits. They
+// take one segment and one column, and each row as a tile.
+constexpr int kMaxTinySide = 8;
+struct TinyTable {
+  TileKernel by_shape[kMaxTinySide][kMaxTinySide];
+};
+
 // Where something lies in an operand, and in its packed copy.
 struct Place {
   Int operand, packed;
@@ -90,6 +99,7 @@ struct Move {
   const Place* places;
   Int whole_count, scattered_count, place_count;
   Int run;  // this many places in a row are contiguous in the operand
+  Int group_stride;  // between the steps of K that are to share an element
 };
 using MoveKernel = void (*)(const Move&, char* operand, char* packed);
 
@@ -121,6 +131,7 @@ struct StoredKernels {
   DType type;
   TileTable tiles[kKernels];
   MoveKernel pack, unpack;
+  MoveKernel interleave;  // packs groups of K whose steps are not adjacent
   // These are null but for real floating-point types.
   void (*last_pass)(const LastSweep&);  // with a bias of this type
   void (*norms_across)(const NormSweep&);
@@ -129,18 +140,29 @@ struct StoredKernels {
 
 // What a processor can do, as bits.
 using Features = unsigned;
-constexpr Features kAvx2 = 1, kAvx512 = 2;
+constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
+                   kNeonBf16 = 32;
 
 // The kernels that share one multiply-add, and so one packed form of their operands.
 struct Family {
-  Features needs;  // beyond those of its instruction set
-  DType accumulator, packed;
-  int k_group;  // a packed element holds this many steps of K, and is as wide as a sum
+  const char* instruction;  // if it is a dot-product instruction
+  Features needs;           // beyond those of its instruction set
+  DType accumulator, packed[2];  // of A and B
+  int k_group = 1;  // a packed element holds this many steps of K, and is as wide as a sum
+  bool needs_seven_bits;  // in its unsigned operand, or else it would saturate
+  int parts;     // registers for each sum
+  double slots;  // what a multiply-add takes of the vector units, beside a floating-point one
   // Its own packed type comes first. Types that it does not list are converted as they are packed.
   const StoredKernels* stored;
   int stored_count;
+  const TinyTable* tiny;  // or null
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
+};
+
+struct Families {
+  const Family* first;
+  int count;
 };
 
 struct Isa {
@@ -150,8 +172,8 @@ struct Isa {
   // Typical, not detected: blocking fixes the order of a sum, which may depend on the instruction
   // set but not on the machine.
   Int l2_bytes;
-  const Family* families;  // of those with one accumulator, the fastest first
-  int family_count;
+  const Families* plain[4];  // one family for each accumulator
+  const Families* groups;    // those of dot-product instructions, the fastest first
   double (*spin)(DType type, Int rounds);        // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };
@@ -159,10 +181,18 @@ struct Isa {
 // The best that this CPU runs, or the one that TILEMUL_ISA names.
 const Isa& isa();
 
-// The fastest family that this CPU runs, and that packs operands of these types without loss.
-const Family& family_for(const Isa& target, DType accumulator, DType a, DType b);
+// The family that takes one step of K at a time. It packs operands of any type.
+const Family& family_for(const Isa& target, DType accumulator);
 
-// Null if only `convert` knows the format. Integers of one width share their kernels.
+// A family of dot-product instructions, and the instruction set that it belongs to.
+struct GroupFamily {
+  const Isa* target;
+  const Family* family;
+};
+// Those that this CPU runs, the fastest first: the target's own, and then a narrower set's.
+std::vector<GroupFamily> group_families(const Isa& target);
+
+// Null if only `convert` knows the format. Integers as wide as the packed type share its kernels.
 const StoredKernels* kernels_for(const Family& family, Format format);
 
 }  // namespace tilemul

@@ -13,7 +13,7 @@ struct Mover {
   static constexpr int kSide = kLanes / kGranules;
 
   static TILEMUL_INLINE void move_vector(char* operand, char* packed) {
-    if (Packs) {
+    if constexpr (Packs) {
       store(packed, Stored::read(operand));
     } else {
       Stored::write(operand, load<F32>(packed));

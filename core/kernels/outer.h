@@ -151,7 +151,9 @@ struct OuterTile {
       const bool fixed_a = s.a_step == Math::kBytes,
                  fixed_b = s.b_step == kPanelStep && s.b_is_whole;
       if (s.depth >= 4 && fixed_b) return fixed_a ? tiles<true, true>(s) : tiles<false, true>(s);
-      if (s.depth >= 4 && fixed_a) return tiles<true, false>(s);
+      if constexpr (!Math::kGroups) {  // whose B is always packed
+        if (s.depth >= 4 && fixed_a) return tiles<true, false>(s);
+      }
     }
     tiles<false, false>(s);
   }

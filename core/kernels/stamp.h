@@ -1,8 +1,6 @@
-// Stamps out every kernel for the instruction set whose file includes this, for each type and each
-// tile that fits the registers.
+// Stamps out a family's kernels for the instruction set that is being compiled: each tile that fits
+// the registers.
 #pragma once
-
-#include <iterator>
 
 #include "kernels/dot.h"
 #include "kernels/last_pass.h"
@@ -10,6 +8,7 @@
 #include "kernels/norms.h"
 #include "kernels/outer.h"
 #include "kernels/streams.h"
+#include "kernels/tiny.h"
 
 namespace tilemul {
 namespace {
@@ -19,7 +18,7 @@ constexpr TileKernel tile_kernel() {
   constexpr int vectors = Width ? Width : 1;
   constexpr bool is_half = Stored::kBytes != Math::kBytes;
   // The accumulators, a row of B, and one value of A.
-  if constexpr (Math::kParts * Rows * vectors + vectors + 1 > kRegisters) {
+  if constexpr (Math::kParts * Rows * vectors + vectors + 1 + Math::kSpareRegisters > kRegisters) {
     return nullptr;
   } else if constexpr (Kind == Kernel::outer) {
     // Reading halves in place pays while B is barely reused.
@@ -58,14 +57,38 @@ constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
   return table;
 }
 
+template <class Math, class Stored, Kernel Kind>
+constexpr TileTable tile_table() {
+  constexpr int kShapes = kMaxTileRows * (kMaxTileColumns + 1);
+  return tile_table<Math, Stored, Kind>(std::make_integer_sequence<int, kShapes>());
+}
+
+template <class Math, int Depth, int Lanes>
+constexpr TileKernel tiny_kernel() {
+  if constexpr (TinyTile<Math, Depth, Lanes>::kFits) return TinyTile<Math, Depth, Lanes>::sweep;
+  return nullptr;
+}
+
+template <class Math, int Side, int... Shape>
+constexpr TinyTable tiny_table(std::integer_sequence<int, Shape...>) {
+  TinyTable table{};
+  ((table.by_shape[Shape / Side][Shape % Side] =
+        tiny_kernel<Math, Shape / Side + 1, Shape % Side + 1>()),
+   ...);
+  return table;
+}
+
+template <class Math, int Side>
+constexpr TinyTable kTinyTable =
+    tiny_table<Math, Side>(std::make_integer_sequence<int, Side * Side>());
+
 template <class Math, class Stored = Plain<Math::kBytes>>
 constexpr StoredKernels stored_as(DType type) {
-  constexpr auto shapes = std::make_integer_sequence<int, kMaxTileRows*(kMaxTileColumns + 1)>();
   StoredKernels kernels{};
   kernels.type = type;
-  kernels.tiles[int(Kernel::outer)] = tile_table<Math, Stored, Kernel::outer>(shapes);
-  kernels.tiles[int(Kernel::lanewise)] = tile_table<Math, Stored, Kernel::lanewise>(shapes);
-  kernels.tiles[int(Kernel::dot)] = tile_table<Math, Stored, Kernel::dot>(shapes);
+  kernels.tiles[int(Kernel::outer)] = tile_table<Math, Stored, Kernel::outer>();
+  kernels.tiles[int(Kernel::lanewise)] = tile_table<Math, Stored, Kernel::lanewise>();
+  kernels.tiles[int(Kernel::dot)] = tile_table<Math, Stored, Kernel::dot>();
   kernels.pack = Mover<Stored, true>::move;
   kernels.unpack = Mover<Stored, false>::move;
   if constexpr (std::is_floating_point_v<typename Math::Real> && Math::kParts == 1) {
@@ -77,37 +100,22 @@ constexpr StoredKernels stored_as(DType type) {
 }
 
 template <class Math, int Count>
-constexpr Family family_of(const StoredKernels (&stored)[Count], Features needs = 0) {
-  const DType packed = stored[0].type;
-  Family family{needs, accumulator_of(packed), packed, Math::kBytes / size_of(packed), stored,
-                Count, add<typename Math::V>,  nullptr};
-  if constexpr (std::is_floating_point_v<typename Math::Real>) family.scale = scale<Math>;
+constexpr Family family_of(const StoredKernels (&stored)[Count], const TinyTable* tiny = nullptr) {
+  constexpr bool is_float = std::is_floating_point_v<typename Math::Real>;
+  Family family{};
+  family.packed[0] = family.packed[1] = stored[0].type;
+  family.accumulator = accumulator_of(stored[0].type);
+  family.parts = Math::kParts;
+  family.slots = is_float ? 1 : 1.2;  // an integer's addition is an instruction of its own
+  family.stored = stored, family.stored_count = Count, family.tiny = tiny;
+  family.add = add<typename Math::V>;
+  if constexpr (is_float) family.scale = scale<Math>;
   return family;
 }
 
-using Float32Math = RealMath<float, F32>;
-using Float64Math = RealMath<double, F64>;
-using Complex64Math = ComplexMath<float, F32>;
-using Complex128Math = ComplexMath<double, F64>;
-using Int32Math = RealMath<std::uint32_t, U32>;
-
-constexpr StoredKernels kFloat32[] = {
-    stored_as<Float32Math>(DType::float32),
-    stored_as<Float32Math, Half<DType::float16>>(DType::float16),
-    stored_as<Float32Math, Half<DType::bfloat16>>(DType::bfloat16)};
-constexpr StoredKernels kFloat64[] = {stored_as<Float64Math>(DType::float64)};
-constexpr StoredKernels kComplex64[] = {stored_as<Complex64Math>(DType::complex64)};
-constexpr StoredKernels kComplex128[] = {stored_as<Complex128Math>(DType::complex128)};
-constexpr StoredKernels kInt32[] = {stored_as<Int32Math>(DType::int32)};
-constexpr StoredKernels kInt64[] = {stored_as<Int64Math>(DType::int64)};
-
-constexpr Family kFamilies[] = {
-    family_of<Float32Math>(kFloat32),     family_of<Float64Math>(kFloat64),
-    family_of<Complex64Math>(kComplex64), family_of<Complex128Math>(kComplex128),
-    family_of<Int32Math>(kInt32),         family_of<Int64Math>(kInt64)};
-
-constexpr Isa stamp(const char* name, Features needs, Int l2_bytes) {
-  return {name, needs, kVectorBytes, l2_bytes, kFamilies, std::size(kFamilies), spin, stream};
+template <int Count>
+constexpr Families families_of(const Family (&families)[Count]) {
+  return {families, Count};
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // How elements lie in memory: as the accumulator has them, or as a half type.
 #pragma once
 
-#include "kernels/kernels.h"
+#include TILEMUL_SET_HEADER
 
 namespace tilemul {
 namespace {
@@ -28,13 +28,26 @@ struct Plain {
   static TILEMUL_INLINE F32 encode(F32 value) { return value; }
 };
 
+TILEMUL_INLINE Halves load_some_halves(const char* from, Int count) {
+  Halves h{};
+  std::memcpy(&h, from, count * 2);
+  return h;
+}
+
+typedef std::uint16_t FourHalves __attribute__((vector_size(8)));
+typedef std::uint32_t FourWords __attribute__((vector_size(16)));
+
+TILEMUL_INLINE Granule load_halves_as_words(const char* from, int count) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, from, count * 2);
+  return (Granule) __builtin_convertvector((FourHalves)bits, FourWords);
+}
+
 // Raw, a half lies in the low bits of a word.
 template <DType Type>
 struct Half {
   static constexpr int kBytes = 2;
   static constexpr int kLanes = kWords;
-  typedef std::uint16_t FourHalves __attribute__((vector_size(8)));
-  typedef std::uint32_t FourWords __attribute__((vector_size(16)));
 
   static TILEMUL_INLINE F32 widen(Halves h) {
     return Type == DType::float16 ? widen_float16(h) : (F32)(extend(h) << 16);
@@ -56,14 +69,10 @@ struct Half {
                                      : __builtin_convertvector((U32)encode(value), Halves));
   }
   static TILEMUL_INLINE F32 read_some(const char* from, Int count) {
-    Halves h{};
-    std::memcpy(&h, from, count * 2);
-    return widen(h);
+    return widen(load_some_halves(from, count));
   }
   static TILEMUL_INLINE Granule read_raw(const char* from, int count) {
-    std::uint64_t bits = 0;
-    std::memcpy(&bits, from, count * 2);
-    return (Granule) __builtin_convertvector((FourHalves)bits, FourWords);
+    return load_halves_as_words(from, count);
   }
   static TILEMUL_INLINE void write_raw(char* to, Granule raw, int count) {
     const FourHalves h = __builtin_convertvector((FourWords)raw, FourHalves);

@@ -121,6 +121,7 @@ TILEMUL_INLINE void store_granule(char* to, Granule value, Int bytes) {
 }
 
 #if TILEMUL_VECTOR_BYTES == 16
+TILEMUL_INLINE F32 alone(Granule part) { return part; }
 TILEMUL_INLINE F32 join(const Granule (&parts)[1]) { return parts[0]; }
 TILEMUL_INLINE void split(F32 value, Granule (&parts)[1]) { parts[0] = value; }
 TILEMUL_INLINE F32 load_partial(const char* from, Int bytes) { return load_granule(from, bytes); }

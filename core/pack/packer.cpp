@@ -52,11 +52,12 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
                const Vectors& vectors, const Int* corner)
     : kernels_(plan.stored[operand]),
       format_(plan.types.format[operand]),
-      packed_type_(plan.packed_type(operand)),
+      packed_type_(plan.types.accumulator()),
       result_(plan.types.result),
+      element_(plan.stored_bytes(operand)),
+      group_stride_(plan.is_interleaved(operand) ? std::optional(plan.group.stride[operand]) : std::nullopt),
       width_(plan.vector_lanes()),
       is_dense_(view.panel_bytes == 0) {
-  const Int element = size_of(format_.type);
   // Calls visit with the function from an index along an axis to its offset in the operand.
   const auto along = [&](int i, auto visit) {
     if (const Int* table = plan.table_of(plan.axes[i], operand)) {
@@ -69,7 +70,7 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
   for (int i : view.lanes) {
     const Axis& axis = plan.axes[i];
     contiguous_ &=
-        extents[i] == 1 || (axis.stride[operand] == lane_count_ * element && !axis.table[operand]);
+        extents[i] == 1 || (axis.stride[operand] == lane_count_ * element_ && !axis.table[operand]);
     lane_count_ *= extents[i];
   }
   if (!contiguous_ || vectors.back().operand + width_ > lane_count_) {
@@ -106,11 +107,10 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
 }
 
 void Packer::sort_vectors(const Vectors& vectors) {
-  const Int element = size_of(format_.type);
   const auto is_whole = [&](Int first) {
     if (!kernels_ || first + width_ > lane_count_) return false;
     for (Int i = 1; i < width_ && !contiguous_; ++i) {
-      if (lanes_[first + i] != lanes_[first] + i * element) return false;
+      if (lanes_[first + i] != lanes_[first] + i * element_) return false;
     }
     return true;
   };
@@ -119,7 +119,7 @@ void Packer::sort_vectors(const Vectors& vectors) {
     Vectors& list = whole ? whole_ : scattered_;
     list.reserve(vectors.size());
     const Int offset = !whole        ? vector.operand
-                       : contiguous_ ? vector.operand * element
+                       : contiguous_ ? vector.operand * element_
                                      : lanes_[vector.operand];
     list.push_back({offset, vector.packed});
   }
@@ -127,10 +127,9 @@ void Packer::sort_vectors(const Vectors& vectors) {
 
 // The longest run that divides the places into contiguous groups.
 void Packer::measure_run() {
-  const Int element = size_of(format_.type);
   run_ = places_.size();
   for (Int i = 1, start = 0; i < places_.size() && run_ > 1; ++i) {
-    if (places_[i].operand == places_[i - 1].operand + element) continue;
+    if (places_[i].operand == places_[i - 1].operand + element_) continue;
     if (i - start != run_) run_ = std::gcd(run_, i);
     start = i;
   }
@@ -138,12 +137,12 @@ void Packer::measure_run() {
 
 Move Packer::move() const {
   return {whole_.begin(), scattered_.begin(), lanes_.begin(), places_.begin(),
-          whole_.size(),  scattered_.size(),  places_.size(), run_};
+          whole_.size(),  scattered_.size(),  places_.size(), run_, group_stride_.value_or(0)};
 }
 
 void Packer::pack(const char* operand, char* packed) const {
   if (!kernels_) return pack_converting(operand, packed);
-  kernels_->pack(move(), const_cast<char*>(operand), packed);
+  (group_stride_ ? kernels_->interleave : kernels_->pack)(move(), const_cast<char*>(operand), packed);
 }
 
 void Packer::unpack(char* operand, char* packed, const Scalar& beta) const {

@@ -19,7 +19,7 @@ Int granule(const Plan& plan, int index) {
     return plan.vector_lanes() * (plan.kernel == Kernel::dot ? 1 : plan.tile_columns);
   }
   for (int operand : {A, B, C}) {
-    const Int element = size_of(plan.types.format[operand].type);
+    const Int element = plan.stored_bytes(operand);
     if (axis.stride[operand] == element && axis.box >= 24) {
       return axis.role == Role::m ? 24 : 8;  // whole granules, and whole tiles of any height
     }
@@ -77,7 +77,7 @@ class Grower {
 
   // Towards contiguous runs of `bytes` in an operand, whose axes are in `order`.
   void grow_run(int operand, const AxisList& order, Int bytes, bool deepen) {
-    Int run = size_of(plan_.types.format[operand].type);
+    Int run = plan_.stored_bytes(operand);
     for (int i : order) {
       const Axis& axis = plan_.axes[i];
       const Int stride = std::abs(axis.stride[operand]);
@@ -214,7 +214,11 @@ bool resize_axis(Plan& plan, int index, Int box) {
   axis.box = std::clamp<Int>(box, 1, axis.extent);
   if (axis.box > 1) cut(plan, index, (axis.extent + axis.box / 2) / axis.box);
   limit_ragged_axes(plan);
-  if (axis.box == before) return false;
+  return axis.box != before && settle_boxes(plan);
+}
+
+bool settle_boxes(Plan& plan) {
+  limit_ragged_axes(plan);
   Int elements = 0;
   for (int operand : {A, B, C}) {
     Int count = 1;
@@ -292,10 +296,13 @@ int threads_worth(double cycles, int threads) {
 
 void share_boxes(Plan& plan, int threads) {
   threads = threads_worth(plan.cycles, threads);
+  // Of many threads some will be slow, and the others need something to take from them.
+  constexpr double kCyclesOfSpareItem = 16 * kCyclesPerThread;
+  const Int least_each = threads > 4 && plan.cycles > 4 * threads * kCyclesOfSpareItem ? 4 : 1;
   bool spent[kMaxAxes] = {};
   for (;;) {
     const Int items = plan.output_boxes() * plan.k_chunks;
-    if (items % threads == 0 || items >= 8 * threads) break;
+    if ((items % threads == 0 && items >= least_each * threads) || items >= 8 * threads) break;
     // Cut what both operands have, else what the larger one has, so that little is read twice.
     const bool b_is_larger = plan.footprint(B).bytes > 2 * plan.footprint(A).bytes;
     int best = -1;

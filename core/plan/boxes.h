@@ -32,4 +32,7 @@ int threads_worth(double cycles, int threads);
 // use.
 bool resize_axis(Plan& plan, int index, Int box);
 
+// Chooses the tile and the packing that cannot be avoided. False if the box is too large to use.
+bool settle_boxes(Plan& plan);
+
 }  // namespace tilemul

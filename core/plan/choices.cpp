@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "plan/recast.h"
+
 namespace tilemul {
 namespace {
 
@@ -13,7 +15,7 @@ std::uint64_t distance(const Axis& axis, int operand) {
 void order_axes(Problem& problem) {
   double bytes[3];
   for (int operand : {A, B, C}) {
-    bytes[operand] = size_of(problem.types.format[operand].type);
+    bytes[operand] = problem.stored_bytes(operand);
     for (const Axis& axis : problem.axes) {
       if (axis.stride[operand] != 0) bytes[operand] *= static_cast<double>(axis.extent);
     }
@@ -31,10 +33,12 @@ void order_axes(Problem& problem) {
 
 class Chooser {
  public:
-  Chooser(const Isa& target, std::vector<Plan>& plans) : target_(target), plans_(plans) {}
+  explicit Chooser(std::vector<Plan>& plans) : plans_(plans) {}
 
-  void add_kernel(const Problem& problem, bool swapped, Kernel kernel, Role role) {
-    problem_ = &problem, swapped_ = swapped, kernel_ = kernel, tried_count_ = 0;
+  // `base` is a plan that has only its problem and its family so far.
+  void add_kernel(const Plan& base, bool swapped, Kernel kernel, Role role) {
+    const Problem& problem = base;
+    problem_ = &base, swapped_ = swapped, kernel_ = kernel, tried_count_ = 0;
     AxisList all;
     for (int i = 0; i < problem.axes.size(); ++i) {
       if (problem.axes[i].role == role) all.push_back(i);
@@ -49,8 +53,8 @@ class Chooser {
   // Lanes that suit one operand.
   void follow(int operand, AxisList list) {
     const Axes& axes = problem_->axes;
-    const Int width = target_.vector_bytes / size_of(problem_->types.accumulator());
-    const Int element = size_of(problem_->types.format[operand].type);
+    const Int width = problem_->vector_lanes();
+    const Int element = problem_->stored_bytes(operand);
     list.sort_by([&](int i) { return distance(axes[i], operand); });
 
     AxisList chain{list[0]};
@@ -84,9 +88,9 @@ class Chooser {
   void add(const AxisList& lanes) {
     if (std::find(tried_, tried_ + tried_count_, lanes) != tried_ + tried_count_) return;
     tried_[tried_count_++] = lanes;
-    Plan& plan = plans_.emplace_back(*problem_, target_);
+    Plan& plan = plans_.emplace_back(*problem_);
     plan.kernel = kernel_, plan.swapped_operands = swapped_;
-    plan.lane_axes = lanes.size();
+    plan.choice = static_cast<int>(plans_.size()) - 1, plan.lane_axes = lanes.size();
     plan.axes.truncate(0);
     for (int i : lanes) plan.axes.push_back(problem_->axes[i]);
     for (int i = 0; i < problem_->axes.size(); ++i) {
@@ -94,35 +98,50 @@ class Chooser {
     }
   }
 
-  const Isa& target_;
   std::vector<Plan>& plans_;
-  const Problem* problem_ = nullptr;
+  const Plan* problem_ = nullptr;
   bool swapped_ = false;
   Kernel kernel_ = Kernel::outer;
   AxisList tried_[15];  // five for each operand
   int tried_count_ = 0;
 };
 
+// `swapped` is the same product as B times A.
+void add_choices(const Plan& given, const Plan& swapped, std::vector<Plan>& plans) {
+  const Int m = given.extent_of(Role::m), n = given.extent_of(Role::n);
+  const bool is_stack = given.extent_of(Role::batch) > 1;
+  // Rows are cheaper than columns, so where either way works, the longer side becomes the rows.
+  const Plan& tall = n > m ? swapped : given;
+  const std::size_t before = plans.size();
+
+  Chooser chooser(plans);
+  // With a single lane, only the tiny kernel is any good.
+  if (n > 1 || (given.family->tiny && given.has_tiny_sums() && (is_stack || m > 1)))
+    chooser.add_kernel(given, false, Kernel::outer, Role::n);
+  if (m > 1) chooser.add_kernel(swapped, true, Kernel::outer, Role::n);
+  if (is_stack && given.group.size == 1)
+    chooser.add_kernel(tall, n > m, Kernel::lanewise, Role::batch);
+  if (given.extent_of(Role::k) > 1 || plans.size() == before)
+    chooser.add_kernel(tall, n > m, Kernel::dot, Role::k);
+}
+
 }  // namespace
 
 std::vector<Plan> lane_choices(const Problem& problem, const Isa& target) {
   Problem given = problem;
   order_axes(given);
-  const Problem swapped = given.swapped();
-  const Int m = given.extent_of(Role::m), n = given.extent_of(Role::n);
-  // Rows are cheaper than columns, so where either way works, the longer side becomes the rows.
-  const Problem& tall = n > m ? swapped : given;
-
   std::vector<Plan> plans;
   plans.reserve(16);
-  Chooser chooser(target, plans);
-  if (n > 1) chooser.add_kernel(given, false, Kernel::outer, Role::n);
-  if (m > 1) chooser.add_kernel(swapped, true, Kernel::outer, Role::n);
-  if (given.extent_of(Role::batch) > 1)
-    chooser.add_kernel(tall, n > m, Kernel::lanewise, Role::batch);
-  if (given.extent_of(Role::k) > 1 || plans.empty()) {
-    chooser.add_kernel(tall, n > m, Kernel::dot, Role::k);
-  }
+  add_choices({given, target}, {given.swapped(), target}, plans);
+
+  const std::optional<Grouped> grouped = as_groups(given, target);
+  if (!grouped) return plans;
+  // An instruction that takes operands of two signs has a family for either order.
+  const Grouped swapped = as_groups(given.swapped(), target).value();
+  const auto plan_of = [](const Grouped& x) {
+    return Plan(x.problem, *x.kernels.target, *x.kernels.family);
+  };
+  add_choices(plan_of(*grouped), plan_of(swapped), plans);
   return plans;
 }
 

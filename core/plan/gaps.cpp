@@ -27,9 +27,7 @@ Int shortened(Int stride, Int reach) {
   return stride <= reach ? stride : reach + 1 + (stride - reach - 1) % period;
 }
 
-}  // namespace
-
-Room close_gaps(Problem& problem, int operand) {
+Room close_gaps_of_axes(Problem& problem, int operand) {
   const Int element = size_of(problem.types.format[operand].type);
   AxisList order;
   double held = static_cast<double>(element);
@@ -49,6 +47,18 @@ Room close_gaps(Problem& problem, int operand) {
     reach += length * (problem.axes[i].extent - 1);
   }
   return room_of(problem, operand);
+}
+
+}  // namespace
+
+Room close_gaps(Problem& problem, int operand) {
+  Group& group = problem.group;
+  if (group.size == 1) return close_gaps_of_axes(problem, operand);
+  problem.axes.push_back({group.size, {group.stride[A], group.stride[B], 0, 0}, 1, Role::k, 0});
+  const Room room = close_gaps_of_axes(problem, operand);
+  for (int factor : {A, B}) group.stride[factor] = problem.axes.back().stride[factor];
+  problem.axes.erase(problem.axes.size() - 1);
+  return room;
 }
 
 }  // namespace tilemul

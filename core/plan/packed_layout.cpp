@@ -12,7 +12,7 @@ View view_of(const Plan& plan, int operand) {
   View view;
   const Axes& axes = plan.axes;
   for (const Axis& axis : axes) view.stride.push_back(axis.stride[operand]);
-  view.element_bytes = size_of(plan.types.format[operand].type);
+  view.element_bytes = plan.stored_bytes(operand);
   if (!plan.packed[operand]) return view;
 
   view.element_bytes = plan.element_bytes();

@@ -1,21 +1,41 @@
 #include "plan/plan.h"
 
 #include <cstdlib>
+#include <utility>
 
 namespace tilemul {
 
-Plan::Plan(const Problem& problem, const Isa& isa) : Problem(problem), target(&isa) {
+Plan::Plan(const Problem& problem, const Isa& isa, const Family& kernels)
+    : Problem(problem), target(&isa), costs(&costs_of(isa)), family(&kernels) {
   const DType sum = types.accumulator();
-  family = &family_for(isa, sum, types.format[A].type, types.format[B].type);
   for (int operand : {A, B}) stored[operand] = kernels_for(*family, types.format[operand]);
   // A narrow result wraps before it reaches a wide C.
   if (is_integer(sum) && size_of(types.result) != size_of(sum)) return;
-  stored[C] = kernels_for(family_for(isa, sum, sum, sum), types.format[C]);
+  stored[C] = kernels_for(group.size == 1 ? kernels : family_for(isa, sum), types.format[C]);
 }
 
 const TileTable& Plan::tiles() const {
   const bool widens = !packed[streamed()] && is_widened(streamed());
   return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
+}
+
+// Along one axis, of a dense product.
+bool Plan::has_tiny_sums() const {
+  Int depth = 1;
+  for (const Axis& axis : axes) {
+    if (axis.tag || (axis.role == Role::k && std::exchange(depth, axis.extent) > 1)) return false;
+  }
+  return depth <= kMaxTinySide;
+}
+
+TileKernel Plan::tiny_kernel(Int lanes, int tile_width) const {
+  if (lanes > kMaxTinySide || lanes > tile_width * vector_lanes() || kernel != Kernel::outer ||
+      !family->tiny || !(packed[B] || is_plain(B)) || !has_tiny_sums()) {
+    return nullptr;
+  }
+  const BoxShape shape = box();
+  if (shape.columns > 1 || shape.depth != extent_of(Role::k)) return nullptr;
+  return family->tiny->by_shape[shape.depth - 1][lanes - 1];
 }
 
 BoxShape Plan::box() const {
@@ -29,7 +49,7 @@ BoxShape Plan::box() const {
 
 Footprint Plan::footprint(int operand) const {
   Footprint result;
-  const Int element = size_of(types.format[operand].type);
+  const Int element = stored_bytes(operand);
   result.run_bytes = element;
   result.bytes = static_cast<double>(element);
   for (const Axis& axis : axes) {
@@ -49,6 +69,8 @@ Footprint Plan::footprint(int operand) const {
       result.run_role = axis.role;
     }
   }
+  if (is_interleaved(operand))
+    result.runs *= group.size, result.bytes *= static_cast<double>(group.size);
   return result;
 }
 
@@ -88,7 +110,7 @@ AxisList Plan::cut_tables(int operand) const {
 }
 
 bool Plan::lanes_are_contiguous(int operand) const {
-  Int expected = size_of(types.format[operand].type);
+  Int expected = stored_bytes(operand);
   for (int i = 0; i < lane_axes; ++i) {
     if (axes[i].box == 1) continue;
     if (axes[i].stride[operand] != expected) return false;
@@ -104,7 +126,7 @@ bool Plan::must_pack(int operand) const {
     const bool is_of_sites = axes[i].role == Role::batch && i >= lane_axes;
     if (axes[i].table[operand] && axes[i].box > 1 && !is_of_sites) return true;
   }
-  const bool widens = operand == streamed() && kernel != Kernel::lanewise;
+  const bool widens = operand == streamed() && (kernel == Kernel::dot || (kernel == Kernel::outer && group.size == 1));
   if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
 }
@@ -120,6 +142,7 @@ AxisList Plan::packed_lanes(int operand) const {
   const Int other = operand == A ? shape.depth : shape.columns;
   Role role = operand == A ? Role::k : Role::n;
   if (other < vector_lanes() && other < shape.rows) role = Role::m;
+  if (operand == A && is_interleaved(A) && shape.rows >= vector_lanes()) role = Role::m;
   if (std::max(other, shape.rows) < std::min(vector_lanes(), shape.sites)) role = Role::batch;
   for (int i = 0; i < axes.size(); ++i) {
     if (axes[i].role != role) continue;
@@ -131,7 +154,7 @@ AxisList Plan::packed_lanes(int operand) const {
 
 AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
   AxisList run;
-  Int expected = size_of(types.format[operand].type);
+  Int expected = stored_bytes(operand);
   for (int i : by_stride(operand)) {
     if (axes[i].box == 1) continue;
     if (lanes.contains(i) || axes[i].stride[operand] != expected) break;
@@ -144,8 +167,7 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
 bool Plan::is_chained() const {
   if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise) return false;
   if (kernel == Kernel::dot) return extent_of(Role::n) == 1;
-  const DType sum = types.accumulator();
-  return !is_complex(sum) && sum != DType::int64 && extent_of(Role::n) <= 2 * vector_lanes();
+  return family->parts == 1 && extent_of(Role::n) <= 2 * vector_lanes() && !has_tiny_sums();
 }
 
 int Plan::step_axis() const {
@@ -183,6 +205,7 @@ const char* role_name(const Plan& plan, Role role) {
 std::string Plan::name() const {
   using std::to_string;
   std::string text = kernel_name(kernel);
+  if (family->instruction) text.append(" ").append(family->instruction);
   text += (swapped_operands ? " ba " : " ab ") + to_string(tile_rows) + "x" +
           to_string(tile_columns) + " pack=" + packed_operands(*this) + " box=";
   for (int i = 0; i < axes.size(); ++i) {
@@ -197,7 +220,7 @@ std::string Plan::describe_kernel() const {
   using std::to_string;
   const Int width = tile_columns * (kernel == Kernel::dot ? 1 : vector_lanes());
   std::string text = std::string("kernel: ") + kernel_name(kernel) + " (" + target->name + ", " +
-                     name_of(types.accumulator()) + "), lanes along " +
+                     name_of(types.accumulator()) + (family->instruction ? std::string(", ") + family->instruction : "") + "), lanes along " +
                      role_name(*this, lane_role()) + ", tile " + to_string(tile_rows) + " x " +
                      to_string(width) + "\nbox:";
   for (const Axis& axis : axes) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "kernels/kernels.h"
+#include "plan/cost/costs.h"
 #include "plan/problem.h"
 
 namespace tilemul {
@@ -36,37 +37,43 @@ struct Footprint {
 
 struct Plan : Problem {
   const Isa* target = nullptr;
+  const Costs* costs = nullptr;
   const Family* family = nullptr;
   const StoredKernels* stored[3] = {};  // by operand; null where only `convert` knows the format
   Kernel kernel = Kernel::outer;
   bool swapped_operands = false;  // the plan's A is the caller's B
+  int choice = -1;  // its number among the lane choices, if it is one
   int lane_axes = 0;              // the first axes are the lanes, fastest first
   bool packed[3] = {false, false, false};
   int tile_rows = 1, tile_columns = 1;
+  bool is_triangle = false;  // only C[m, n] with m >= n is sure to be computed
   Int k_chunks = 1;   // partial sums, for threads to share
   double cycles = 0;  // the cost model's estimate, for one thread
 
   Plan() {}
   // With the outer kernel, and boxes as the axes have them.
-  Plan(const Problem& problem, const Isa& isa);
+  Plan(const Problem& problem, const Isa& isa)
+      : Plan(problem, isa, family_for(isa, problem.types.accumulator())) {}
+  Plan(const Problem& problem, const Isa& isa, const Family& kernels);
 
   // Whether the operand's elements are as the tiles take them, or of a narrower type that has
   // kernels.
   bool is_plain(int operand) const {
-    return stored[operand] && stored[operand]->type == packed_type(operand);
+    return stored[operand] && stored_bytes(operand) == element_bytes();
   }
-  bool is_widened(int operand) const { return stored[operand] && !is_plain(operand); }
-  DType packed_type(int operand) const {
-    return operand == C ? family->accumulator : family->packed;
+  bool is_widened(int operand) const {
+    return stored[operand] && !is_plain(operand) && !is_interleaved(operand);
   }
   Int element_bytes() const { return size_of(types.accumulator()); }
   Int vector_lanes() const { return target->vector_bytes / element_bytes(); }
   Role lane_role() const {
     return kernel == Kernel::outer ? Role::n : kernel == Kernel::dot ? Role::k : Role::batch;
   }
-  // The operand that a kernel can read as a half type.
+  // The operand that a kernel can read as a narrower type.
   int streamed() const { return kernel == Kernel::dot ? A : B; }
   const TileTable& tiles() const;
+  // The kernel that takes the place of the tiles on a box with so many lanes, or null.
+  TileKernel tiny_kernel(Int lanes, int tile_width) const;
 
   BoxShape box() const;
   Footprint footprint(int operand) const;
@@ -83,6 +90,7 @@ struct Plan : Problem {
   AxisList run_beside(int operand, const AxisList& lanes) const;
   int step_axis() const;  // the K axis of the kernel's inner loop, or -1
 
+  bool has_tiny_sums() const;
   bool is_chained() const;  // whether there are too few sums to keep the multipliers busy
 
   std::string name() const;  // tells candidates apart

@@ -5,6 +5,7 @@
 #include "plan/choices.h"
 #include "plan/cost/plan_cost.h"
 #include "plan/packed_layout.h"
+#include "plan/recast.h"
 #include "plan/rule.h"
 
 namespace tilemul {
@@ -110,9 +111,15 @@ void finish(Plan& plan) {
   for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
 }
 
+Problem cheapest_form(const Problem& problem) { return as_real(problem).value_or(problem); }
+
 }  // namespace
 
 Plan searched_plan(const Problem& problem, const Isa& target) {
+  return plan_as_it_is(cheapest_form(problem), target);
+}
+
+Plan plan_as_it_is(const Problem& problem, const Isa& target) {
   const InFloatMode standard;
   // The two best that differ in their lanes.
   Plan leaders[2];
@@ -138,7 +145,7 @@ Plan searched_plan(const Problem& problem, const Isa& target) {
 
 double rough_cycles(const Problem& problem, const Isa& target) {
   const InFloatMode standard;
-  const Ranking ranking(problem, target);
+  const Ranking ranking(cheapest_form(problem), target);
   double least = 1e300;
   explore(ranking, false, false, [&](const Plan& plan) { least = std::min(least, plan.cycles); });
   return least;
@@ -149,10 +156,40 @@ Plan best_plan(const Problem& problem, const Isa& target) {
   return plan ? *plan : searched_plan(problem, target);
 }
 
+std::optional<Plan> drafted_plan(const Problem& problem, const Isa& target, const Recipe& recipe) {
+  const InFloatMode standard;
+  Plan plan = lane_choices(cheapest_form(problem), target).at(recipe.choice);
+  if (recipe.boxes.size() != std::size_t(plan.axes.size())) return std::nullopt;
+  for (int i = 0; i < plan.axes.size(); ++i)
+    plan.axes[i].box = std::clamp<Int>(recipe.boxes[i], 1, plan.axes[i].extent);
+  if (!settle_boxes(plan)) return std::nullopt;
+  for (int operand : {A, B}) plan.packed[operand] |= recipe.packs[operand];
+  choose_tile(plan, plan.box(), inner_steps(plan));
+  const auto [rows, columns] = recipe.tile;
+  if (rows > 0) {
+    if (rows > kMaxTileRows || columns < 1 || columns > kMaxTileColumns ||
+        !plan.tiles().by_shape[rows - 1][columns]) {
+      return std::nullopt;
+    }
+    plan.tile_rows = rows, plan.tile_columns = columns;
+  }
+  plan.cycles = total_cycles(plan);
+  if (recipe.chunks < 1) return finish(plan), plan;
+  plan.k_chunks = std::min(recipe.chunks, plan.boxes_of(Role::k));
+  plan.packed[C] |= plan.k_chunks > 1;
+  return bound_packed_boxes(plan), plan;
+}
+
+Recipe recipe_of(const Plan& plan) {
+  Recipe recipe{plan.choice, {}, {plan.packed[A], plan.packed[B]}, {plan.tile_rows, plan.tile_columns}, plan.k_chunks};
+  for (const Axis& axis : plan.axes) recipe.boxes.push_back(axis.box);
+  return recipe;
+}
+
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
   const InFloatMode standard;
   std::vector<Plan> rivals;
-  explore(Ranking(problem, target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
+  explore(Ranking(cheapest_form(problem), target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
   std::vector<const Plan*> order;
   for (const Plan& plan : rivals) order.push_back(&plan);
   std::stable_sort(order.begin(), order.end(),

@@ -1,6 +1,7 @@
 // The planner: pure functions of a problem and an instruction set.
 #pragma once
 
+#include <array>
 #include <cstdlib>
 #include <vector>
 
@@ -9,16 +10,31 @@
 
 namespace tilemul {
 
-// By rule if the problem is small, else by a search with the cost model.
+// By rule if the problem is small, else by a search with the cost model. Real times complex
+// gets the plan of a real problem, so only `make_product` can run every plan.
 Plan best_plan(const Problem& problem, const Isa& target);
 // That search alone, for a caller that has tried the rule.
 Plan searched_plan(const Problem& problem, const Isa& target);
+// The search, with complex kernels for every complex result.
+Plan plan_as_it_is(const Problem& problem, const Isa& target);
 
 // The cycles of a good plan, in a fraction of the time that finding the best one takes.
 double rough_cycles(const Problem& problem, const Isa& target);
 
 // The best plan first, then its rivals by their estimated cost. All are correct.
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target);
+
+// A plan's decisions, which let the cost model be fitted to plans that it would not choose.
+struct Recipe {
+  int choice;  // among the lane choices
+  std::vector<Int> boxes;
+  std::array<bool, 2> packs;  // A and B, even where it is optional
+  std::array<int, 2> tile;    // zeros leave it to the planner
+  Int chunks;                 // and so does this
+};
+Recipe recipe_of(const Plan& plan);
+// Nothing if the recipe does not fit the problem or the cache.
+std::optional<Plan> drafted_plan(const Problem& problem, const Isa& target, const Recipe& recipe);
 
 // Calls `visit` on the plan with each combination of the packing that is optional.
 template <class Visit>

@@ -18,13 +18,14 @@ double Problem::terms() const {
 }
 
 double Problem::flops() const {
-  return no_terms ? 0 : terms() * (is_complex(types.result) ? 8 : 2);
+  return no_terms ? 0 : terms() * static_cast<double>(group.size) * (is_complex(types.result) ? 8 : 2);
 }
 
 Problem Problem::swapped() const {
   Problem other = *this;
   std::swap(other.types.format[A], other.types.format[B]);
   std::swap(other.types.conj[A], other.types.conj[B]);
+  std::swap(other.group.stride[A], other.group.stride[B]);
   for (Axis& axis : other.axes) {
     std::swap(axis.stride[A], axis.stride[B]);
     std::swap(axis.table[A], axis.table[B]);

@@ -49,8 +49,15 @@ struct Types {
   bool has_last_pass() const { return bias || keeps_input || activation != Activation::none; }
 };
 
+// The steps of K that a dot-product instruction takes as one element. The axes count such groups.
+struct Group {
+  Int size = 1;
+  Int stride[2] = {0, 0};  // in A and B
+};
+
 struct Problem {
   Axes axes;
+  Group group;
   Types types;
   std::shared_ptr<const OffsetTables> tables;
   bool no_output = false;  // C is empty
@@ -58,6 +65,16 @@ struct Problem {
 
   const Int* table_of(const Axis& axis, int operand) const {
     return axis.table[operand] ? (*tables)[axis.table[operand] - 1].data() : nullptr;
+  }
+  // Whether the steps of a group lie apart in the operand.
+  bool is_interleaved(int operand) const {
+    return group.size > 1 && operand != C &&
+           group.stride[operand] != size_of(types.format[operand].type);
+  }
+  // Of an element in the operand, or of a group whose steps are adjacent.
+  Int stored_bytes(int operand) const {
+    const Int steps = operand == C || is_interleaved(operand) ? 1 : group.size;
+    return steps * size_of(types.format[operand].type);
   }
   Int extent_of(Role role) const;
   double terms() const;

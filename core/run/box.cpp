@@ -76,9 +76,10 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
                                    : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
-  const Bands row_bands = even_bands(rows_.size(), plan.tile_rows);
-  if (plan.kernel == Kernel::dot && !plan.packed[A]) deal_short_rows(row_bands);
-  list_passes(plan, row_bands, column_bands);
+  list_passes(plan, column_bands, lanes);
+  for (int i = 0; i < plan.axes.size() && plan.is_triangle; ++i) {
+    if (plan.axes[i].role == Role::n) triangle_columns_ = extents[i], column_step_ = c[i];
+  }
   if (plan.types.has_last_pass()) list_lines(plan, views.of[C], extents);
 }
 
@@ -166,14 +167,20 @@ void Box::deal_short_rows(const Bands& bands) {
   }
 }
 
-void Box::list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands) {
+void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
+  if (const TileKernel tiny = plan.tiny_kernel(lanes, plan.tile_columns)) {
+    return passes_.push_back({tiny, 0, rows_.size(), 0, 1, 0, 1, 1});
+  }
+  const Bands row_bands = even_bands(rows_.size(), plan.tile_rows);
+  const bool is_dot = plan.kernel == Kernel::dot;
+  if (is_dot && !plan.packed[A] && !plan.is_triangle) deal_short_rows(row_bands);
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
   for (const Band& rows : row_bands) {
     for (const Band& columns : column_bands) {
       passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
                          rows.first, rows.tiles, columns.first, columns.tiles,
-                         columns.partial_lanes});
+                         columns.partial_lanes, rows.size, is_dot ? columns.size : 1});
       fetches_ += rows.tiles * columns.tiles;
     }
   }
@@ -219,7 +226,7 @@ void Box::multiply(const Plan& plan, const Int* corner, const char* a, const cha
   run_passes(a, b, c, sites.begin(), segments_.begin(), segments_.size(), epilogue, ahead);
 }
 
-void Box::run_passes(const char* a, const char* b, char* c, const Site* sites,
+inline Sweep Box::sweep_of(const char* a, const char* b, char* c, const Site* sites,
                      const Segment* segments, Int segment_count, const Epilogue& epilogue,
                      Prefetcher& ahead) const {
   Sweep sweep;
@@ -231,12 +238,40 @@ void Box::run_passes(const char* a, const char* b, char* c, const Site* sites,
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
   sweep.sites = sites, sweep.site_count = sites_.size();
   sweep.ahead = ahead.cursor(), sweep.fetches_pairs = ahead.lines() > fetches_ * segment_count;
+  return sweep;
+}
+
+void Box::run_passes(const char* a, const char* b, char* c, const Site* sites,
+                     const Segment* segments, Int segment_count, const Epilogue& epilogue,
+                     Prefetcher& ahead) const {
+  Sweep sweep = sweep_of(a, b, c, sites, segments, segment_count, epilogue, ahead);
   for (const Pass& pass : passes_) {
     sweep.rows = &rows_[pass.first_row], sweep.row_tiles = pass.row_tiles;
     sweep.columns = &columns_[pass.first_column], sweep.column_tiles = pass.column_tiles;
     sweep.partial_lanes = pass.partial_lanes;
-
     pass.kernel(sweep);
+  }
+  ahead.clear();
+}
+
+void Box::multiply_triangle(Int below_diagonal, const char* a, const char* b, char* c,
+                            const Epilogue& epilogue, Prefetcher& ahead) const {
+  Sweep sweep =
+      sweep_of(a, b, c, sites_.begin(), segments_.begin(), segments_.size(), epilogue, ahead);
+  sweep.row_tiles = 1, sweep.fetches_pairs = true;
+  for (const Pass& pass : passes_) {
+    sweep.columns = &columns_[pass.first_column], sweep.column_tiles = 0;
+    sweep.partial_lanes = pass.partial_lanes;
+    for (Int tile = 0; tile < pass.row_tiles; ++tile) {
+      const Int first_row = pass.first_row + tile * pass.tile_rows;
+      const Int end_column = below_diagonal + first_row + pass.tile_rows;
+      while (sweep.column_tiles < pass.column_tiles &&
+             sweep.columns[sweep.column_tiles * pass.tile_entries].c / column_step_ < end_column) {
+        ++sweep.column_tiles;
+      }
+      sweep.rows = &rows_[first_row];
+      if (sweep.column_tiles > 0) pass.kernel(sweep);
+    }
   }
   ahead.clear();
 }

@@ -31,6 +31,12 @@ class Box {
     run_passes(a, b, c, sites_.begin(), segments, segment_count, epilogue, ahead);
   }
 
+  // For a triangle's box, whose first row lies this far below the diagonal: whether a part of it
+  // lies above, and its product without the tiles that lie wholly there.
+  bool meets_diagonal(Int below_diagonal) const { return below_diagonal + 1 < triangle_columns_; }
+  void multiply_triangle(Int below_diagonal, const char* a, const char* b, char* c,
+                         const Epilogue& epilogue, Prefetcher& ahead) const;
+
   // The last pass over the box's sums, all but its pointers and its activation.
   LastSweep last_sweep() const {
     return {nullptr, nullptr, lines_.begin(), lines_.size(), line_length_, bias_moves_, {}};
@@ -51,13 +57,16 @@ class Box {
   struct Pass {
     TileKernel kernel;
     Int first_row, row_tiles, first_column, column_tiles, partial_lanes;
+    int tile_rows, tile_entries;  // that a tile takes from each table
   };
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   Bands list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b);
   void deal_short_rows(const Bands& bands);
-  void list_passes(const Plan& plan, const Bands& row_bands, const Bands& column_bands);
+  void list_passes(const Plan& plan, const Bands& column_bands, Int lanes);
   void list_lines(const Plan& plan, const View& c, const Extents& extents);
+  Sweep sweep_of(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
+                 Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
   void run_passes(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
                   Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
   static Bands even_bands(Int count, int largest);
@@ -74,6 +83,7 @@ class Box {
   bool bias_moves_ = false;
   Int depth_ = 1, a_step_ = 0, b_step_ = 0;
   Int fetches_ = 0;  // the chances to prefetch, for each segment
+  Int triangle_columns_ = 0, column_step_ = 0;  // how many, and how far apart in the sums
   bool b_is_whole_ = false;
 };
 

@@ -10,6 +10,7 @@ struct Position {
   Int offset[4] = {};                   // by operand
   Int id[2] = {};                       // equal where the box of A, or of B, is the same
   Int shape = 0;                        // a bit for each axis that is at its ragged end
+  Int below_diagonal = 0;               // its first row less its first column
   Int corner[kMaxAxesWithTables] = {};  // the index along each axis that has a table
 
   Position operator+(const Position& other) const {
@@ -17,7 +18,7 @@ struct Position {
     for (int operand : {A, B, C, kBias}) sum.offset[operand] += other.offset[operand];
     for (int operand : {A, B}) sum.id[operand] += other.id[operand];
     for (int i = 0; i < kMaxAxesWithTables; ++i) sum.corner[i] += other.corner[i];
-    sum.shape += other.shape;
+    sum.shape += other.shape, sum.below_diagonal += other.below_diagonal;
     return sum;
   }
   void advance(const Axis& axis, Int index) {
@@ -34,6 +35,7 @@ class Odometer {
     Int last_shape;
     int axis;  // if it has a table, else -1
     const Int* table[3];
+    Int below_diagonal = 0;
   };
   void add(const Wheel& wheel) { wheels_.push_back(wheel), count_ *= wheel.count; }
   Int count() const { return count_; }
@@ -45,6 +47,7 @@ class Odometer {
       index = index < wheel.count ? 0 : index / wheel.count;
       for (int operand : {A, B, C, kBias}) position.offset[operand] += i * wheel.offset[operand];
       for (int operand : {A, B}) position.id[operand] += i * wheel.id[operand];
+      position.below_diagonal += i * wheel.below_diagonal;
       if (i + 1 == wheel.count) position.shape += wheel.last_shape;
       if (wheel.axis < 0) continue;
       position.corner[wheel.axis] = i * wheel.box;
@@ -64,6 +67,7 @@ class Odometer {
 struct Grid {
   Odometer result, sum;
   Int distinct[2] = {1, 1};  // boxes of A and B within one box of the batch
+  Int boxes[2] = {1, 1};     // and in all
   AxisList ragged;           // by bit of Position::shape
 
   // `order` lists the result's axes, fastest first.

@@ -8,7 +8,7 @@ namespace {
 
 const StoredKernels* last_pass_kernels(const Plan& plan) {
   const DType sum = plan.types.accumulator();
-  return kernels_for(family_for(*plan.target, sum, sum, sum), {plan.types.bias.value_or(sum)});
+  return kernels_for(family_for(*plan.target, sum), {plan.types.bias.value_or(sum)});
 }
 
 Epilogue epilogue_of(const Plan& plan, const Scalar& alpha, const Scalar& beta) {

@@ -5,7 +5,7 @@
 namespace tilemul {
 
 Runs::Runs(const Plan& plan, int operand, const Extents& extents)
-    : starts{0}, bytes(size_of(plan.types.format[operand].type)) {
+    : starts{0}, bytes(plan.stored_bytes(operand)) {
   for (int i : plan.by_stride(operand)) {
     const Int stride = plan.axes[i].stride[operand];
     if (starts.size() == 1 && std::abs(stride) <= bytes + 32) {
@@ -15,6 +15,9 @@ Runs::Runs(const Plan& plan, int operand, const Extents& extents)
       extend(starts, extents[i], [=](Int start, Int j) { return start + j * stride; });
     }
   }
+  if (!plan.is_interleaved(operand)) return;
+  extend(starts, plan.group.size,
+         [&](Int start, Int j) { return start + j * plan.group.stride[operand]; });
 }
 
 }  // namespace tilemul

@@ -1,20 +1,23 @@
 #include "run/product.h"
 
-#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <utility>
 
 #include "base/convert.h"
 #include "plan/cost/plan_cost.h"
-#include "run/work.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
 namespace {
 
-// Returns whether it has strips.
-bool share_among(Plan& plan, int threads) {
+// Two threads lose less by each packing its own copy than by reading from each other's caches.
+constexpr Int kLeastSharers = 3;
+
+const Plan& share_among(Plan& plan, int threads) {
   check_last_pass(plan);
-  if (threads_worth(plan.cycles, threads) > 1) share_boxes(plan, threads);
-  return plan.boxes_of(Role::m) > 1 && needs_strips(plan);
+  if (threads > 1) share_boxes(plan, threads);
+  return plan;
 }
 
 Views views_of(const Plan& plan, bool prefetches) {
@@ -27,76 +30,74 @@ Views views_of(const Plan& plan, bool prefetches) {
   return views;
 }
 
-// Boxes follow the largest operand through memory.
-AxisList result_order(const Plan& plan, bool has_strips) {
-  AxisList order;
-  for (int i = 0; i < plan.axes.size(); ++i) {
-    if (plan.axes[i].role != Role::k && plan.axes[i].box < plan.axes[i].extent) order.push_back(i);
-  }
-  if (order.size() < 2) return order;
-  int largest = C;
-  for (int operand : {A, B}) {
-    if (plan.footprint(operand).bytes > plan.footprint(largest).bytes) largest = operand;
-  }
-  order.sort_by([&](int i) {
-    const Axis& axis = plan.axes[i];
-    const bool is_reused = plan.boxes_of(Role::m) > 1 || plan.boxes_of(Role::n) > 1;
-    const int rank = axis.role == Role::batch && is_reused ? 2 : has_strips && axis.role != Role::m;
-    return std::pair(rank, std::abs(axis.stride[largest]));
-  });
-  return order;
-}
-
 }  // namespace
 
 struct Product::Running {
-  char *a, *b, *c, *partial_sums;
+  char* factors[2];
+  char *c, *partial_sums;
+  char* shared;  // null if each thread packs for itself
   Output output;
 };
 
 Product::Product(const Plan& plan, int threads, int factors)
     : factors_(factors),
+      threads_(threads_worth(plan.cycles, threads)),
       plan_(plan),
-      has_strips_(share_among(plan_, threads)),
-      grid_(plan_, result_order(plan_, has_strips_)),
-      prefetches_(grid_.result.count() * grid_.sum.count() > 1 && prefetching_pays(plan_)),
+      tour_(share_among(plan_, threads_)),
+      prefetches_(tour_.grid().result.count() * tour_.grid().sum.count() > 1 &&
+                  prefetching_pays(plan_)),
       views_(views_of(plan_, prefetches_)),
-      full_box_(plan_, views_, grid_.extents(plan_, 0)) {
+      full_box_(plan_, views_, tour_.grid().extents(plan_, 0)) {
   input_count = factors + plan_.types.last_pass_operands();
   cycles = plan_.cycles;
   flops = plan_.flops();
   table_bytes = sizeof(Product) - sizeof(Box) + full_box_.table_bytes();
-  edge_boxes_.reserve(grid_.shapes() - 1);
-  for (Int shape = 1; shape < grid_.shapes(); ++shape) {
+  const Grid& grid = tour_.grid();
+  edge_boxes_.reserve(grid.shapes() - 1);
+  for (Int shape = 1; shape < grid.shapes(); ++shape) {
     table_bytes +=
-        edge_boxes_.emplace_back(plan_, views_, grid_.extents(plan_, shape)).table_bytes();
+        edge_boxes_.emplace_back(plan_, views_, grid.extents(plan_, shape)).table_bytes();
   }
+  lay_out_scratch();
+  work_ = {tour_.items(), cycles, 32, least_task_items()};
+}
 
-  const Int c_bytes = views_.of[C].bytes;
-  if (has_strips_) {
-    column_boxes_ = plan_.boxes_of(Role::m);
-    const Int box_bytes = std::max(c_bytes, plan_.footprint(C).elements * plan_.element_bytes());
-    strip_boxes_ = std::clamp<Int>(kStripBytes / box_bytes, 1, column_boxes_);
-    strip_boxes_ = ceil_div(column_boxes_, ceil_div(column_boxes_, strip_boxes_));
-    // A task fetches B anew, which 512 rows repay.
-    least_task_boxes_ = std::min(strip_boxes_, ceil_div(512, plan_.box().rows));
-  }
+void Product::lay_out_scratch() {
+  const Grid& grid = tour_.grid();
+  Int unused_bytes = 0;
   for (int operand : {A, B}) {
     const Int bytes = views_.of[operand].bytes;
     if (bytes == 0) continue;
-    const Int visits =
-        operand == A ? plan_.boxes_of(Role::n) : plan_.boxes_of(Role::m) / strip_boxes_;
-    const bool keeps_all =
-        visits > 1 && grid_.distinct[operand] <= PackCache::slots_within_budget(bytes);
-    caches_[operand] = PackCache(bytes, keeps_all ? grid_.distinct[operand] : 1, thread_bytes_);
+    const Int users = plan_.boxes_of(operand == A ? Role::n : Role::m);
+    const Int visits = operand == A ? users : users / tour_.strip_boxes();
+    const Int slots = PackCache::slots_within_budget(bytes);
+    const bool keeps_all = visits > 1 && grid.distinct[operand] <= slots;
+    caches_[operand] = PackCache(bytes, keeps_all ? grid.distinct[operand] : 1, thread_bytes_);
+
+    const Int sharers = std::min<Int>(threads_, grid.result.count() * grid.sum.count() / grid.boxes[operand]);
+    if (sharers < kLeastSharers || grid.boxes[operand] > threads_ * slots) continue;
+    shared_[operand] = SharedPacks(bytes, grid.boxes[operand], shared_bytes_);
+    unused_bytes += caches_[operand].slots() * bytes;
   }
   buffers_ = thread_bytes_;
+  const Int c_bytes = views_.of[C].bytes;
   if (plan_.k_chunks > 1) {
-    partial_bytes_ = plan_.k_chunks * grid_.result.count() * c_bytes;
+    partial_bytes_ = plan_.k_chunks * grid.result.count() * c_bytes;
   } else {
-    thread_bytes_ += c_bytes * (grid_.sum.count() > 1 ? strip_boxes_ : 1);
+    thread_bytes_ += c_bytes * (grid.sum.count() > 1 ? tour_.strip_boxes() : 1);
   }
-  scratch_bytes = thread_bytes_ + partial_bytes_;
+  scratch_bytes =
+      thread_bytes_ + partial_bytes_ + std::max<Int>(shared_bytes_ / threads_ - unused_bytes, 0);
+}
+
+// A task of a strip fetches B anew, and unless B is shared packs it anew, which its rows must repay.
+Int Product::least_task_items() const {
+  constexpr Int kRowsToRepayFetching = 96, kRowsToRepayPacking = 512;
+  if (!tour_.has_strips()) return 1;
+  Int boxes = ceil_div(shared_[B] ? kRowsToRepayFetching : kRowsToRepayPacking, plan_.box().rows);
+  if (!shared_[B] && threads_ >= kLeastSharers) boxes = std::max(boxes, tour_.strip_boxes() / 2);
+  const Int per_item = std::max<Int>(tour_.boxes_per_item() / (plan_.is_triangle ? 2 : 1), 1);
+  return ceil_div(std::min(boxes, tour_.strip_boxes()), per_item);
 }
 
 void Product::run(const Arguments& arguments) const {
@@ -108,93 +109,109 @@ void Product::run(const Arguments& arguments) const {
     const DType type = plan_.types.format[plan_.swapped_operands ? A : B].type;
     if (factors_ == 1) convert(DType::uint8, "\1", type, constant, 1);
   }
-  Running run{factors[plan_.swapped_operands],
-              factors[!plan_.swapped_operands],
+  Running run{{factors[plan_.swapped_operands], factors[!plan_.swapped_operands]},
               arguments.out,
+              nullptr,
               nullptr,
               {plan_, arguments, factors_}};
   if (factors_ == 1) run.output.set_unit(plan_.swapped_operands ? A : B);
 
-  const Int boxes = grid_.result.count(), items = boxes * plan_.k_chunks;
-  if (items == 1 && grid_.sum.count() == 1 && scratch_bytes == 0 && !plan_.tables) {
+  if (work_.items == 1 && tour_.grid().sum.count() == 1 && scratch_bytes == 0 && !plan_.tables &&
+      !plan_.is_triangle) {
     static constexpr Position kStart;
     const OutputBox whole{full_box_, kStart, nullptr};
     Prefetcher nothing;
-    full_box_.multiply(run.a, run.b, run.c, run.output.open(whole, true), nothing);
+    full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true), nothing);
     return run.output.close(whole);
   }
-  const Scratch partial_sums(partial_bytes_);
-  run.partial_sums = partial_sums.data();
-  const Work products{items, cycles, 32, least_task_boxes_};
-  products.share(arguments.threads, thread_bytes_, [&](Int item, Int end, Worker& worker) {
+  const bool shares = shared_bytes_ > 0 && arguments.threads >= threads_;
+  const Scratch common(partial_bytes_ + (shares ? shared_bytes_ : 0));
+  if (partial_bytes_) run.partial_sums = common.data();
+  if (shares) {
+    run.shared = common.data() + partial_bytes_;
+    for (const SharedPacks& packs : shared_) packs.clear(run.shared);
+  }
+  work_.share(arguments.threads, thread_bytes_, [&](Int item, Int end, Worker& worker) {
     for (const PackCache& cache : caches_) {
       if (worker.is_new) cache.clear(worker.scratch);
     }
-    while (item < end) {
-      const Int chunk = item / boxes, box = item % boxes;
-      const Int count = std::min(end - item, boxes - box);
-      run_boxes(run, box, box + count, chunk, worker);
-      item += count;
-    }
+    tour_.visit_items(item, end, [&](const Tour::Stop& first) { run_boxes(run, first, worker); });
   });
-  if (plan_.k_chunks == 1) return;
-  const Int bytes = views_.of[C].bytes;
+  if (run.partial_sums) add_partial_sums(run, arguments.threads);
+}
+
+void Product::add_partial_sums(const Running& run, int threads) const {
+  const Int boxes = tour_.grid().result.count(), bytes = views_.of[C].bytes;
   const Work additions{boxes, static_cast<double>(partial_bytes_) / 8};
-  additions.share(arguments.threads, 0, [&](Int box, Int end, Worker&) {
+  additions.share(threads, 0, [&](Int box, Int end, Worker&) {
     for (; box < end; ++box) {
-      const Position position = grid_.result.at(box);
+      const Position position = tour_.grid().result.at(box);
+      if (tour_.omits(position)) continue;
       run.output.close({box_of(position), position, run.partial_sums + box * bytes}, plan_.k_chunks,
                        bytes, boxes * bytes);
     }
   });
 }
 
-void Product::run_boxes(const Running& run, Int first, Int end, Int chunk, Worker& worker) const {
-  const Int first_sum = part_start(grid_.sum.count(), plan_.k_chunks, chunk);
-  const Int end_sum = part_start(grid_.sum.count(), plan_.k_chunks, chunk + 1);
+void Product::run_boxes(const Running& run, Tour::Stop next, Worker& worker) const {
   const Int c_bytes = views_.of[C].bytes;
-  const auto end_of_strip = [&](Int box) {
-    if (end_sum - first_sum == 1 || strip_boxes_ == 1) return box + 1;
-    const Int in_column = box % column_boxes_;
-    const Int to_end = std::min(strip_boxes_ - in_column % strip_boxes_, column_boxes_ - in_column);
-    return std::min(end, box + to_end);
-  };
-
-  Int strip = first, strip_end = end_of_strip(first), index = first, sum = first_sum;
-  Position position = grid_.result.at(index) + grid_.sum.at(sum);
   Prefetcher ahead;
-  while (index < end && !worker.should_stop()) {
-    const Position here = position;
+  while (!next.is_past_end() && !worker.should_stop()) {
+    const Position here = next.position;
     const Box& box = box_of(here);
-    const bool is_first = sum == first_sum, is_last = sum + 1 == end_sum;
+    const bool is_last = next.sums_left() == 0;
+    const bool meets_diagonal = plan_.is_triangle && box.meets_diagonal(here.below_diagonal);
     OutputBox target{box, here, nullptr};
     if (run.partial_sums) {
-      target.buffer = run.partial_sums + (chunk * grid_.result.count() + index) * c_bytes;
+      target.buffer =
+          run.partial_sums + (next.chunk * tour_.grid().result.count() + next.box) * c_bytes;
     } else if (plan_.packed[C]) {
-      target.buffer = worker.scratch + buffers_ + (index - strip) * c_bytes;
+      target.buffer = worker.scratch + buffers_ + next.place_in_strip() * c_bytes;
     }
-    const Epilogue& epilogue = is_first ? run.output.open(target, chunk == 0) : run.output.resume();
-    const char* a = caches_[A].get(worker.scratch, here.id[A], box.source(A),
-                                   run.a + here.offset[A], here.corner);
-    const char* b = caches_[B].get(worker.scratch, here.id[B], box.source(B),
-                                   run.b + here.offset[B], here.corner);
+    // Sums that no tile writes are still added and converted, and garbage would raise flags.
+    if (meets_diagonal && target.buffer && next.opens()) std::memset(target.buffer, 0, c_bytes);
+    const Epilogue& epilogue =
+        next.opens() ? run.output.open(target, next.chunk == 0) : run.output.resume();
+    const char* const a = fetch(run, A, next, worker.scratch);
+    const char* const b = fetch(run, B, next, worker.scratch);
 
-    if (++index == strip_end) {
-      if (++sum == end_sum) sum = first_sum, strip = index, strip_end = end_of_strip(index);
-      index = strip;
-    }
-    // Past the end too: a thread mostly takes the task that follows its last.
-    if (index < grid_.result.count()) {
-      position = grid_.result.at(index) + grid_.sum.at(sum);
-      if (prefetches_) list_ahead(run, here, position, is_last, worker.scratch, ahead);
-    }
-    if (plan_.tables) {
-      box.multiply(plan_, here.corner, a, b, run.output.sums(target), epilogue, ahead);
+    next.advance();
+    if (prefetches_ && next.has_position() && !tour_.omits(next.position))
+      list_ahead(run, here, next.position, is_last, worker.scratch, ahead);
+    char* const sums = run.output.sums(target);
+    if (meets_diagonal) {
+      box.multiply_triangle(here.below_diagonal, a, b, sums, epilogue, ahead);
+    } else if (plan_.tables) {
+      box.multiply(plan_, here.corner, a, b, sums, epilogue, ahead);
     } else {
-      box.multiply(a, b, run.output.sums(target), epilogue, ahead);
+      box.multiply(a, b, sums, epilogue, ahead);
     }
     if (is_last && !run.partial_sums) run.output.close(target);
   }
+}
+
+// An operand's box, as the kernel reads it.
+const char* Product::fetch(const Running& run, int operand, const Tour::Stop& stop,
+                           char* scratch) const {
+  const Position& here = stop.position;
+  const SharedPacks& shared = shared_[operand];
+  if (!run.shared || !shared) {
+    return caches_[operand].get(scratch, here.id[operand], box_of(here).source(operand),
+                                run.factors[operand] + here.offset[operand], here.corner);
+  }
+  const auto try_pack = [&](const Position& at) {
+    return shared.try_pack(run.shared, at.id[operand], *box_of(at).source(operand),
+                           run.factors[operand] + at.offset[operand], at.corner);
+  };
+  // While another thread packs this box, this one packs those that both will need next.
+  for (Int later = 1; !try_pack(here); ++later) {
+    if (later <= stop.sums_left()) {
+      try_pack(tour_.grid().result.at(stop.box) + tour_.grid().sum.at(stop.sum + later));
+    } else {
+      std::this_thread::yield();
+    }
+  }
+  return shared.slot(run.shared, here.id[operand]);
 }
 
 // What the box after this one reads, and the part of C that is written next.
@@ -202,10 +219,14 @@ void Product::list_ahead(const Running& run, const Position& position, const Pos
                          bool is_last, char* scratch, Prefetcher& ahead) const {
   for (int operand : {A, B}) {
     const PackCache& cache = caches_[operand];
+    const SharedPacks& shared = shared_[operand];
     const Int id = next.id[operand], bytes = views_.of[operand].bytes;
     if (id == position.id[operand]) continue;
-    if (!cache.holds(scratch, id)) {
-      ahead.add((operand == A ? run.a : run.b) + next.offset[operand], box_of(next).runs(operand));
+    const bool is_shared = run.shared && shared;
+    if (!(is_shared ? shared.holds(run.shared, id) : cache.holds(scratch, id))) {
+      ahead.add(run.factors[operand] + next.offset[operand], box_of(next).runs(operand));
+    } else if (is_shared) {
+      ahead.add(shared.slot(run.shared, id), bytes);
     } else if (cache.slots() * bytes > plan_.target->l2_bytes / 2) {
       ahead.add(cache.slot(scratch, id), bytes);
     }
@@ -216,12 +237,35 @@ void Product::list_ahead(const Running& run, const Position& position, const Pos
   }
 }
 
+Int Product::bytes_packed() const {
+  const Int tasks = task_count();
+  Int bytes = 0;
+  for (int operand : {A, B}) {
+    const Int box_bytes = views_.of[operand].bytes;
+    if (shared_[operand]) bytes += tour_.grid().boxes[operand] * box_bytes;
+    for (int thread = 0; thread < threads_ && box_bytes && !shared_[operand]; ++thread) {
+      std::vector<Int> held(caches_[operand].slots(), -1);
+      const auto count_misses = [&](Tour::Stop stop) {
+        for (; !stop.is_past_end(); stop.advance()) {
+          const Int id = stop.position.id[operand];
+          if (std::exchange(held[id % held.size()], id) != id) bytes += box_bytes;
+        }
+      };
+      const Int end = part_start(tasks, threads_, thread + 1);
+      for (Int task = part_start(tasks, threads_, thread); task < end; ++task) {
+        tour_.visit_items(part_start(work_.items, tasks, task),
+                          part_start(work_.items, tasks, task + 1), count_misses);
+      }
+    }
+  }
+  return bytes;
+}
+
 std::string Product::describe() const {
   using std::to_string;
-  return plan_.describe_kernel() +
-         "\nwork items: " + to_string(grid_.result.count() * plan_.k_chunks) + " (" +
-         to_string(grid_.result.count()) + " boxes of the result x " + to_string(plan_.k_chunks) +
-         " partial sums)";
+  return plan_.describe_kernel() + "\nwork items: " + to_string(work_.items) + " (" +
+         to_string(tour_.grid().result.count()) + " boxes of the result x " +
+         to_string(plan_.k_chunks) + " partial sums), in " + to_string(task_count()) + " tasks";
 }
 
 }  // namespace tilemul

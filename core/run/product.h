@@ -2,8 +2,10 @@
 #pragma once
 
 #include "pack/pack_cache.h"
+#include "pack/shared_packs.h"
 #include "run/output.h"
-#include "threads/pool.h"
+#include "run/tour.h"
+#include "run/work.h"
 
 namespace tilemul {
 
@@ -16,27 +18,34 @@ class Product : public Operation {
   void run(const Arguments& arguments) const override;
   std::string describe() const override;
 
+  // What a run on the planned threads comes to, if each of them does its own range of tasks.
+  Int task_count() const { return work_.task_count(threads_); }
+  Int bytes_packed() const;  // of A and B
+
  private:
   struct Running;
   const Box& box_of(const Position& position) const {
     return position.shape ? edge_boxes_[position.shape - 1] : full_box_;
   }
-  void run_boxes(const Running& run, Int first, Int end, Int chunk, Worker& worker) const;
+  void lay_out_scratch();
+  Int least_task_items() const;
+  void run_boxes(const Running& run, Tour::Stop next, Worker& worker) const;
+  const char* fetch(const Running& run, int operand, const Tour::Stop& stop, char* scratch) const;
   void list_ahead(const Running& run, const Position& position, const Position& next, bool is_last,
                   char* scratch, Prefetcher& ahead) const;
+  void add_partial_sums(const Running& run, int threads) const;
 
-  int factors_;
+  int factors_, threads_;
   Plan plan_;
-  // A strip is a column of boxes that share B. It finishes one box of K before it starts the next.
-  bool has_strips_;
-  Grid grid_;
+  Tour tour_;
   bool prefetches_;
   Views views_;
   Box full_box_;
   std::vector<Box> edge_boxes_;  // by shape, from 1
   PackCache caches_[2];
-  Int column_boxes_ = 1, strip_boxes_ = 1, least_task_boxes_ = 1;
-  Int buffers_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
+  SharedPacks shared_[2];  // in place of a cache, if all the planned threads run
+  Work work_;
+  Int buffers_ = 0, thread_bytes_ = 0, partial_bytes_ = 0, shared_bytes_ = 0;
 };
 
 }  // namespace tilemul

@@ -26,7 +26,10 @@ struct Work {
   // use.
   template <class Body>
   void share(int most_threads, Int scratch_bytes, Body body) const {
-    const int threads = threads_worth(cycles, most_threads);
+    // Waking a helper costs the caller more than a shorter job can win back.
+    constexpr double kCyclesWorthWaking = 150000;
+    int threads = threads_worth(cycles, most_threads);
+    if (threads > 1 && cycles < kCyclesWorthWaking && !jobs_come_in_a_row()) threads = 1;
     const Int tasks = task_count(threads);
     if (tasks == 0) return;
     parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {

@@ -149,7 +149,12 @@ void SparseApply::run(const Arguments& arguments) const {
       }
     }
   });
-  for (Int box = 0; box < free_boxes && partials_ > 0; ++box) add_partial_sums(run, box);
+  const Int cut_rows = static_cast<Int>(cut_rows_.size());
+  const Work additions{free_boxes * cut_rows, static_cast<double>(partial_bytes_) / 8};
+  if (cut_rows == 0) return;
+  additions.share(arguments.threads, 0, [&](Int item, Int end, Worker&) {
+    for (; item < end; ++item) add_partial_sums(run, item / cut_rows, cut_rows_[item % cut_rows]);
+  });
 }
 
 void SparseApply::pack_shared_x(const Running& run, int threads) const {
@@ -171,18 +176,14 @@ void SparseApply::pack_shared_x(const Running& run, int threads) const {
   });
 }
 
-void SparseApply::add_partial_sums(const Running& run, Int free_box) const {
+void SparseApply::add_partial_sums(const Running& run, Int free_box, Int first_stretch) const {
   const Position position = grid_.result.at(free_box);
-  for (Int first : cut_rows_) {
-    const Stretch& head = stretches_[first];
-    char* const total = run.partial_sums + (free_box * partials_ + head.partial) * c_bytes_;
-    Int count = 1;
-    while (stretches_[first + count].row == head.row &&
-           stretches_[first + count].piece == head.piece)
-      ++count;
-    const Box& box = box_of(position.shape, rows_.kind(head.row, head.piece), 0);
-    run.output.close({box, position_of(position, head), total}, count, c_bytes_, c_bytes_);
-  }
+  const Stretch* const head = &stretches_[first_stretch];
+  char* const total = run.partial_sums + (free_box * partials_ + head->partial) * c_bytes_;
+  Int count = 1;
+  while (head[count].row == head->row && head[count].piece == head->piece) ++count;
+  const Box& box = box_of(position.shape, rows_.kind(head->row, head->piece), 0);
+  run.output.close({box, position_of(position, *head), total}, count, c_bytes_, c_bytes_);
 }
 
 std::string SparseApply::describe() const {

@@ -49,7 +49,7 @@ class SparseApply : public Operation {
   }
   void run_stretch(const Running& run, Int free_box, const Position& position,
                    const Stretch& stretch, Worker& worker) const;
-  void add_partial_sums(const Running& run, Int free_box) const;
+  void add_partial_sums(const Running& run, Int free_box, Int first_stretch) const;
 
   std::shared_ptr<const BlockIndex> index_;
   const BlockIndex::Rows& stored_;

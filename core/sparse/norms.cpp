@@ -15,7 +15,7 @@ BlockNorms::BlockNorms(Format format, const Int* shape, const Int* strides, Int 
       block_(block),
       l2_(l2) {
   const DType sum = accumulator_of(format.type);
-  kernels_ = kernels_for(family_for(isa(), sum, sum, sum), format);
+  kernels_ = kernels_for(family_for(isa(), sum), format);
   const Int elements = outer_ * length_ * inner_, element = size_of(format.type);
   const bool is_contiguous =
       inner_ > 1 ? strides[2] == element : length_ == 1 || strides[1] == element;

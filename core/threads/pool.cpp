@@ -42,6 +42,8 @@ bool spin_until(Ready ready) {
   return false;
 }
 
+std::atomic<Clock::time_point> last_job{Clock::time_point()};
+
 class Job {
  public:
   Job(Int count, int threads, Int scratch_bytes, Task task, void* context)
@@ -137,6 +139,7 @@ class Pool {
       job.poll();
       round < 20 ? std::this_thread::yield() : std::this_thread::sleep_for(kSpinTime);
     }
+    last_job.store(Clock::now(), std::memory_order_relaxed);
     busy_.store(false, std::memory_order_release);
     return true;
   }
@@ -276,6 +279,12 @@ void run_tasks(Int count, int threads, Int scratch_bytes, Task task, void* conte
     job.lead(scratch.data());
   }
   job.rethrow();
+}
+
+bool jobs_come_in_a_row() {
+  if (borrowed.team) return true;  // its workers keep their own hours
+  const Clock::time_point now = Clock::now();
+  return now - last_job.exchange(now, std::memory_order_relaxed) < kSpinTime;
 }
 
 void set_num_threads(int threads) {

@@ -38,6 +38,10 @@ void parallel_for(Int count, int threads, Int scratch_bytes, Body body) {
   run_tasks(count, threads, scratch_bytes, task, &body);
 }
 
+// Whether this was asked, or a job ended, so recently that helpers would still be awake. After a
+// pause the first answer is no, and the next one yes.
+bool jobs_come_in_a_row();
+
 void set_num_threads(int threads);
 int num_threads();
 

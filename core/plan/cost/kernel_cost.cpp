@@ -7,35 +7,41 @@ namespace {
 
 // B streams from L2, so a taller tile wins a near tie.
 constexpr double kShortTilePenalty = 0.5;
+constexpr double kIssuedPerCycle = 2;  // multiply-adds, and loads
 
 double real(Int x) { return static_cast<double>(x); }
 
-// Registers per sum, and issue slots per multiply-add.
-double parts_of(DType sum) { return is_complex(sum) || sum == DType::int64 ? 2 : 1; }
-double slots_of(DType sum) { return is_integer(sum) ? 1.2 : 1; }
-
 double tile_cycles(const Plan& plan, double rows, double width, double steps, double segments) {
-  const DType sum = plan.types.accumulator();
-  const double parts = parts_of(sum), products = parts * rows * width;
+  const Costs& cost = *plan.costs;
+  const double parts = plan.family->parts, products = parts * rows * width;
   double loads = width, finish = 0, loop = 0;
   switch (plan.kernel) {
     case Kernel::outer:
-      loads += parts * rows, finish = 13 + 1.5 * products;
-      loop = products >= 8 && steps >= 4 ? 0.1 : 0.67;
+      loads += parts * rows, finish = cost.outer_tile + cost.outer_sum * products;
+      loop = products >= 8 && steps >= kStepsPerFetch ? cost.unrolled_step : cost.outer_step;
       break;
     case Kernel::lanewise:
-      loads += rows * width, finish = 8 + 2.3 * products, loop = 3;
+      loads += rows * width, finish = cost.lanewise_tile + cost.lanewise_sum * products;
+      loop = cost.lanewise_step;
       break;
     case Kernel::dot:
-      loads += rows, finish = 11 + 4.8 * products, loop = 2;
+      loads += rows, finish = cost.dot_tile + cost.dot_sum * products, loop = cost.dot_step;
       break;
   }
-  // Two multiply-adds and two loads a cycle; they get in each other's way a little.
-  const double throughput = std::max(products * slots_of(sum), loads) / 2 + 0.23 * loads + loop;
+  const double throughput = std::max(products * plan.family->slots, loads) / kIssuedPerCycle +
+                            cost.load_in_step * loads + loop;
   // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
-  const bool chained = rows == 1 && width <= 2 && plan.is_chained();
-  const double latency = chained || steps * segments <= 8 ? 1.5 : 5.3;
-  return segments * (steps * std::max(throughput, latency) + 4.7) + finish;
+  const bool overlaps = steps * segments <= 8 || (rows == 1 && width <= 2 && plan.is_chained());
+  const double latency = overlaps ? cost.hidden_latency : cost.chain_latency;
+  return segments * (steps * std::max(throughput, latency) + cost.segment) + finish;
+}
+
+double tiny_cycles(const Plan& plan, const BoxShape& box, Int vectors) {
+  const Costs& cost = *plan.costs;
+  const double b = real(box.depth * vectors), of_a = real(box.depth * plan.family->parts);
+  const double row = std::max(of_a * cost.tiny_load, of_a * real(vectors) / kIssuedPerCycle);
+  return real(box.sites) *
+         (cost.tiny_site + b * cost.tiny_load + real(box.rows) * (cost.tiny_row + row));
 }
 
 }  // namespace
@@ -50,19 +56,21 @@ Int inner_steps(const Plan& plan) {
 double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
                      int tile_columns) {
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
+  if (plan.tiny_kernel(box.lanes, tile_columns)) return tiny_cycles(plan, box, vectors);
+  const Costs& cost = *plan.costs;
   const bool ragged = box.lanes % plan.vector_lanes() != 0;
   const bool is_dot = plan.kernel == Kernel::dot;
   const Int across = is_dot ? box.columns : vectors;
   const double row_tiles = real(ceil_div(box.rows, tile_rows));
   const double rows = real(box.rows) / row_tiles;
-  const double length = is_dot ? real(vectors) + 0.33 * ragged : real(steps);
+  const double length = is_dot ? real(vectors) + cost.narrow_step * ragged : real(steps);
   const double segments = is_dot ? real(box.depth) : real(box.depth) / real(steps);
   // Tiles come in two widths that differ by one.
   const Int tiles = ceil_div(across, tile_columns), width = across / tiles, wider = across % tiles;
   double cycles = real(tiles - wider) * tile_cycles(plan, rows, real(width), length, segments);
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
-  if (!is_dot && ragged && width == 1 && !wider) cycles += 2.5 * rows + 0.33 * real(box.depth);
-  return real(box.sites) * row_tiles * (real(is_dot ? 1 : box.columns) * cycles + 2.4 * rows);
+  if (!is_dot && ragged && width == 1 && !wider) cycles += cost.narrow_row * rows + cost.narrow_step * real(box.depth);
+  return real(box.sites) * row_tiles * (real(is_dot ? 1 : box.columns) * cycles + cost.row_of_tiles * rows);
 }
 
 double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
@@ -85,9 +93,10 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
 
 double move_cycles(const Plan& plan, int operand) {
   if (!plan.packed[operand]) return 0;
+  const Costs& cost = *plan.costs;
   const AxisList lanes = plan.packed_lanes(operand);
   Int count = 1, contiguous = 1, places = 1, run = 1;
-  const Int element = size_of(plan.types.format[operand].type);
+  const Int element = plan.stored_bytes(operand);
   for (int i : lanes) {
     if (count == contiguous && plan.axes[i].stride[operand] == contiguous * element) {
       contiguous *= plan.axes[i].box;
@@ -97,21 +106,26 @@ double move_cycles(const Plan& plan, int operand) {
   for (int i = 0; i < plan.axes.size(); ++i) {
     if (has(operand, plan.axes[i].role) && !lanes.contains(i)) places *= plan.axes[i].box;
   }
-  if (!plan.is_plain(operand) && !plan.is_widened(operand)) {
-    return real(places) * (40 + real(count) * (contiguous == count ? 0.7 : 2.5));
+  if (!plan.stored[operand]) {
+    const double each = contiguous == count ? cost.converted_element : cost.converted_stray_element;
+    return real(places) * (cost.converted_place + real(count) * each);
   }
   const Int width = plan.vector_lanes(), side = 16 / plan.element_bytes();
   for (int i : plan.run_beside(operand, lanes)) run *= plan.axes[i].box;
-  const double moved_together = real(run) / real(ceil_div(run, side));
+  // Groups that lie apart are put together a step at a time, and never transposed.
+  const double steps = plan.is_interleaved(operand) ? real(plan.group.size) : 1;
+  const double moved_together = steps > 1 ? 1 / steps : real(run) / real(ceil_div(run, side));
+  const double lane = operand == C ? cost.scattered_lane : cost.gathered_lane;
   const double scattered =
-      (real(width) * (operand == C ? 1.6 : 1.5) + 0.81) / moved_together + 0.52 / real(run);
+      (real(width) * lane + cost.transposition) / moved_together + cost.short_run / real(run);
   double whole = 0;  // the share of vectors
   if (contiguous >= width) {
     whole = contiguous == count || contiguous % width == 0 ? 1 : 1 - real(width) / real(contiguous);
   }
   const double vectors = real(ceil_div(count, width));
-  return 48 + real(places) * (3.2 * whole + vectors * (whole * 2 + (1 - whole) * scattered)) +
-         vectors * (1 - whole) * real(width) * 3;
+  const double vector = whole * cost.whole_vector * steps + (1 - whole) * scattered;
+  return cost.move + real(places) * (cost.whole_place * whole + vectors * vector) +
+         vectors * (1 - whole) * real(width) * cost.lane_offset;
 }
 
 }  // namespace tilemul

@@ -5,8 +5,12 @@
 namespace tilemul {
 namespace {
 
-constexpr double kL1Bytes = 32 << 10, kL3Bytes = 32 << 20;
-constexpr Int kWays = 8;
+// Typical sizes, and the shares of them that half of a product's accesses find room in.
+constexpr double kL1Bytes = 32 << 10, kUsableL3Bytes = 0.91 * (32 << 20);
+constexpr double kUsableL2 = 0.92, kL2ForPrefetches = 0.22;
+constexpr Int kWays = 8, kLine = 64;
+constexpr double kPage = 4096;
+constexpr double kStreams = 21, kPackerStreams = 1024;  // that the hardware follows
 // Programs do other things between products, so some of what would fit a cache is not in it.
 constexpr double kColdShare = 0.15;
 
@@ -20,7 +24,7 @@ double misses(double bytes, double cache_bytes) {
 
 // The room that a box takes in a cache: runs a power of two apart crowd into a few of its sets.
 double crowded_bytes(const Plan& plan, int operand, const Footprint& box, double cache_bytes) {
-  const Int element = size_of(plan.types.format[operand].type), way = Int(cache_bytes) / kWays;
+  const Int element = plan.stored_bytes(operand), way = Int(cache_bytes) / kWays;
   double most = real(box.runs * (box.run_bytes + 48));
   const auto power = [&](const Axis& axis) {
     const Int stride = axis.stride[operand];
@@ -34,6 +38,23 @@ double crowded_bytes(const Plan& plan, int operand, const Footprint& box, double
     most = std::max(most, real(bytes));
   }
   return most;
+}
+
+// How far `count` lines, `stride` apart, overfill the sets of L1 that they fall into, from 0 to 1.
+// Only a few sets at a time are slow to fill.
+double set_conflict(Int stride, Int count) {
+  constexpr Int kWayBytes = Int(kL1Bytes) / kWays;
+  const Int power = std::min(stride & -stride, kWayBytes);
+  if (power < 8 * kLine) return 0;
+  const double sets = real(kWayBytes) / real(power);
+  const double squared = real(count * count) / (sets * sets * kWays * kWays);
+  return squared * squared / (1 + squared * squared) / sets;
+}
+
+const Axis* first_row_axis(const Plan& plan) {
+  const auto is_it = [](const Axis& axis) { return axis.role == Role::m && axis.box > 1; };
+  const Axis* const found = std::find_if(plan.axes.begin(), plan.axes.end(), is_it);
+  return found == plan.axes.end() ? nullptr : found;
 }
 
 // How many far-apart places the kernel reads or writes an operand at, by turns.
@@ -53,10 +74,7 @@ Int streams(const Plan& plan, int operand, const BoxShape& box, const Footprint&
 // The bytes of A's lines that a tile touches in place, for each byte that it uses.
 double spread_of_rows(const Plan& plan) {
   Int run = plan.element_bytes(), rows = plan.tile_rows;
-  const Axis* first_row = nullptr;
-  for (const Axis& axis : plan.axes) {
-    if (!first_row && axis.role == Role::m && axis.box > 1) first_row = &axis;
-  }
+  const Axis* const first_row = first_row_axis(plan);
   for (int i : plan.by_stride(A)) {
     const Axis& axis = plan.axes[i];
     if (axis.stride[A] != run) break;
@@ -71,6 +89,7 @@ double spread_of_rows(const Plan& plan) {
 }
 
 double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
+  const Costs& cost = *plan.costs;
   const double l2 = real(plan.target->l2_bytes), element = real(plan.element_bytes());
   const bool is_dot = plan.kernel == Kernel::dot;
   const double depth = real(box.depth * (is_dot ? box.lanes : 1));
@@ -99,14 +118,14 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   const double a_panel = bytes[A] / row_tiles * std::max(in_l1[A], spread),
                b_panel = depth * tile_width * element;
   const double b_reads = bytes[B] * (row_tiles - 1);
-  const double resident = bytes[B] * in_l2[B] + 0.19 * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
-  double cycles = b_reads * (0.0017 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
-                             0.093 * misses(resident, 3 * l2));
-  cycles += bytes[C] * (0.0054 * misses(bytes[C] * in_l1[C], kL1Bytes) +
-                        0.018 * misses(bytes[C] * in_l2[C], l2));
+  const double resident = bytes[B] * in_l2[B] + cost.rivals_of_b * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
+  double cycles = b_reads * (cost.b_reread_past_l1 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
+                             cost.b_reread_past_l2 * misses(resident, 3 * l2));
+  cycles += bytes[C] * (cost.c_past_l1 * misses(bytes[C] * in_l1[C], kL1Bytes) +
+                        cost.c_past_l2 * misses(bytes[C] * in_l2[C], l2));
   cycles += bytes[A] * (spread - 1) *
-            (0.0067 + 0.0047 * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
-  if (is_dot) return sites * cycles * 0.074;
+            (cost.unused_a + cost.unused_a_past_l1 * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
+  if (is_dot) return sites * cycles * cost.dot_stalls;
 
   // A step that lands on a new line, with nothing to have fetched it.
   const double steps = real(box.depth) * row_tiles * across / tile_width;
@@ -115,27 +134,41 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
     if (plan.packed[operand] || step < 0) continue;
     const Int stride = std::abs(plan.axes[step].stride[operand]);
     const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
-    if (operand == B) cycles += steps * (0.2 + (stride > 512 ? 2.5 : 0.78) * missing);
-    if (operand == A && stride >= 64) cycles += steps * (0.52 + 1.5 * missing);
+    const double conflict = set_conflict(stride, box.depth);
+    if (operand == B) {
+      const double miss = stride > 512 ? cost.b_far_step_miss : cost.b_near_step_miss;
+      cycles += steps * (cost.b_step_in_place + miss * missing + cost.b_step_conflict * conflict);
+    } else if (stride >= kLine) {
+      cycles += steps * (cost.a_step_in_place + cost.a_step_miss * missing + cost.a_step_conflict * conflict);
+    }
+  }
+  if (const Axis* const row = first_row_axis(plan)) {
+    // Beside its rows, a tile keeps lines of the other operands in each set.
+    const auto conflict = [&](int operand) {
+      const Int lines = std::min<Int>(row->box, plan.tile_rows) + 2;
+      return plan.packed[operand] ? 0 : set_conflict(row->stride[operand], lines);
+    };
+    cycles += steps * cost.a_rows_conflict * conflict(A) + bytes[C] * cost.c_rows_conflict * conflict(C);
   }
   return sites * cycles;
 }
 
 // Bringing one byte to the core, of a box whose operand competes with `bytes` for the caches.
 double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) {
+  const Costs& cost = *plan.costs;
   // Each run starts cold, and drags in the rest of its first and last lines.
-  const double from_l3 = 0.035 * (1 + 180 / run + 1.6 * scatter);
-  const double from_memory = 0.098 * (1 + 100 / run + 1.2 * 4096 / (run + 4096) + 2.3 * scatter);
-  return from_l3 * misses(bytes, 0.92 * real(plan.target->l2_bytes)) +
+  const double from_l3 = cost.from_l3 * (1 + cost.l3_run_start / run + cost.l3_scatter * scatter);
+  const double from_memory = cost.from_memory * (1 + cost.memory_run_start / run + cost.memory_short_run * kPage / (run + kPage) + cost.memory_scatter * scatter);
+  return from_l3 * misses(bytes, kUsableL2 * real(plan.target->l2_bytes)) +
          from_memory *
-             std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, 0.91 * kL3Bytes));
+             std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, kUsableL3Bytes));
 }
 
 double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
   const Int rows = std::min<Int>(box.rows, plan.tile_rows),
             parts = is_complex(plan.types.result) ? 2 : 1;
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
-  if (plan.kernel != Kernel::outer || inner_steps(plan) < kStepsPerFetch ||
+  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || inner_steps(plan) < kStepsPerFetch ||
       rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
     return 0;
   }
@@ -175,6 +208,7 @@ bool needs_strips(const Plan& plan) {
 }
 
 double total_cycles(const Plan& plan) {
+  const Costs& cost = *plan.costs;
   const BoxShape box = plan.box();
   const Footprint footprints[3] = {plan.footprint(A), plan.footprint(B), plan.footprint(C)};
   const double l2 = real(plan.target->l2_bytes), element = real(plan.element_bytes());
@@ -189,8 +223,8 @@ double total_cycles(const Plan& plan) {
 
   double kernel = kernel_cycles(plan, box, inner_steps(plan), plan.tile_rows, plan.tile_columns);
   if (all_bytes > kL1Bytes / 2) kernel += stalls(plan, box, footprints);
-  kernel *= full_boxes * (1 + 0.1 * (1 - fill));  // their tiles are smaller, and so slower
-  if (plan.lane_axes == 1) {                      // but they too take whole vectors
+  kernel *= full_boxes * (1 + cost.edge_tiles * (1 - fill));
+  if (plan.lane_axes == 1) {  // edge boxes too take whole vectors
     const auto padding = [&](Int lanes) {
       return real(round_up(lanes, plan.vector_lanes())) / real(lanes);
     };
@@ -201,7 +235,7 @@ double total_cycles(const Plan& plan) {
   const double strip = has_strips ? std::clamp(kStripBytes / c_box, 1.0, row_boxes) : 1;
   const double covered = prefetch_coverage(plan, box, footprints);
 
-  double other = boxes * 210, memory = 0, hidden = 0;
+  double other = boxes * cost.box, memory = 0, hidden = 0;
   for (int operand : {A, B, C}) {
     const Footprint& footprint = footprints[operand];
     const double distinct = real(footprint.boxes), packed_box = real(footprint.elements) * element;
@@ -213,51 +247,48 @@ double total_cycles(const Plan& plan) {
                       : boxes / (depth_boxes == 1 && distinct == batch_boxes ? row_boxes : strip));
     const double revisited = distinct / batch_boxes * packed_box;
     const bool cached = operand != C && plan.packed[operand] && revisited <= kPackCacheBytes;
-    // Threads each pack their own copy of what they share.
-    const double reads = cached ? std::min(visits, distinct * (1 + 0.32)) : visits;
+    const double reads = cached ? std::min(visits, distinct * (1 + cost.packed_again)) : visits;
     other += reads * fill * move_cycles(plan, operand);
     if (all_bytes <= kL1Bytes / 2) continue;
     if (plan.packed[operand]) {
       other += reads * fill * packed_box *
-               (0.042 * misses(packed_box, kL1Bytes) + 0.051 * misses(packed_box, l2) +
-                0.015 * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
+               (cost.packed_past_l1 * misses(packed_box, kL1Bytes) + cost.packed_past_l2 * misses(packed_box, l2) +
+                cost.packed_from_crowded_sets * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
                                8 * kL1Bytes));
     }
 
     // A few runs that the next box continues are as good as long ones.
     const bool continues =
         footprint.runs <= 16 && (footprint.run_role == Role::k || operand == C || depth_boxes == 1);
-    const double run = real(footprint.run_bytes) * (continues ? 1 + 2.4 : 1);
+    const double run = real(footprint.run_bytes) * (continues ? 1 + cost.continued_run : 1);
     const double crowded = crowded_bytes(plan, operand, footprint, l2);
-    const double ahead = covered * (1 - misses(crowded, 0.22 * l2));
+    const double ahead = covered * (1 - misses(crowded, kL2ForPrefetches * l2));
     // The hardware follows only so many streams.
     const double at_once =
         plan.packed[operand]
-            ? 0.25 * misses(real(footprint.runs), 1024)
-            : (1 - ahead * 0.47) * misses(real(streams(plan, operand, box, footprint)), 21);
+            ? cost.packed_scatter * misses(real(footprint.runs), kPackerStreams)
+            : (1 - ahead * cost.prefetched_scatter) * misses(real(streams(plan, operand, box, footprint)), kStreams);
     const double stored_box = footprint.bytes / distinct;
     double fetch = footprint.bytes * fetch_cycles(plan, all_bytes, run, at_once) *
-                   (operand == C ? 1 + 0.093 : 1);
-    // With few boxes of rows, threads are likely to take one each, and each then reads all of B.
-    if (operand == B && row_boxes > 1) fetch *= 1 + 0.5 / row_boxes;
+                   (operand == C ? 1 + cost.written_extra : 1);
+    if (operand == B && row_boxes > 1) fetch *= 1 + cost.b_for_each_thread / row_boxes;
     fetch += (visits - distinct) *
-             (cached ? packed_box * 0.02 * misses(revisited, l2)
-                     : stored_box * 0.52 * fetch_cycles(plan, revisited, run, at_once));
+             (cached ? packed_box * cost.kept_past_l2 * misses(revisited, l2)
+                     : stored_box * cost.refetched * fetch_cycles(plan, revisited, run, at_once));
     memory += fetch;
-    // A run that is visited again starts with a TLB miss, which no prefetch hides.
     if (operand == C && !plan.packed[C]) {
-      other += 150 * real(footprint.runs) * (boxes - distinct) * misses(strip * c_box, l2);
+      other += cost.c_run_revisited * real(footprint.runs) * (boxes - distinct) * misses(strip * c_box, l2);
     } else if (operand != C && !cached) {
-      other += 60 * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
+      other += cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
-    hidden += fetch * (ahead * 0.43 + (1 - ahead) * (plan.packed[operand] ? 0.06 : 0.27));
+    hidden += fetch * (ahead * cost.hidden_if_prefetched + (1 - ahead) * (plan.packed[operand] ? cost.hidden_if_packed : cost.hidden_in_place));
   }
   // C is read and written again for each box of K.
   const double again = full_boxes * (1 - 1 / depth_boxes) * c_box;
-  other += again * (0.031 + 0.051 * misses(strip * c_box, l2));
+  other += again * (cost.c_again + cost.c_again_past_l2 * misses(strip * c_box, l2));
 
-  if (plan.k_chunks > 1) other += real(plan.k_chunks) * (0.065 * footprints[C].bytes + 160);
-  return kernel + other + memory - hidden * kernel / (kernel + hidden + 1) * 1.3;
+  if (plan.k_chunks > 1) other += real(plan.k_chunks) * (cost.partial_sum_byte * footprints[C].bytes + cost.partial_sum);
+  return kernel + other + memory - hidden * kernel / (kernel + hidden + 1);
 }
 
 }  // namespace tilemul

@@ -1,5 +1,5 @@
 // The cost model: kernels, caches and memory, in cycles of one core. It need only rank plans.
-// Its figures are a least-squares fit to the times of random plans on a Zen 3.
+// Each term is a feature of the plan times its coefficient, from features.inc.
 #pragma once
 
 #include "plan/cost/kernel_cost.h"

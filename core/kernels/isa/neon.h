@@ -1,12 +1,18 @@
 // Armv8 Advanced SIMD.
+#pragma once
+
 #define TILEMUL_VECTOR_BYTES 16
 #include <arm_neon.h>
 
+#include "kernels/kernels.h"
 #include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
 
+constexpr const char* kName = "neon";
+constexpr Features kNeeds = 0;
+constexpr Int kL2Bytes = 1 << 20;
 constexpr int kRegisters = 32;
 
 TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
@@ -18,12 +24,13 @@ TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) {
 TILEMUL_INLINE F32 widen_float16(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 TILEMUL_INLINE Halves narrow_float16(F32 v) { return (Halves)vcvt_f16_f32(v); }
 TILEMUL_INLINE U32 extend(Halves h) { return (U32)vmovl_u16((uint16x4_t)h); }
+template <bool Signed>
+TILEMUL_INLINE U32 widen_bytes(Halves h) {
+  return Signed ? (U32)vmovl_s8((int8x8_t)h) : (U32)vmovl_u8((uint8x8_t)h);
+}
+TILEMUL_INLINE U32 extend_bytes(const char* from) {
+  return (U32)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from)))));
+}
 
 }  // namespace
 }  // namespace tilemul
-
-#include "kernels/stamp.h"
-
-namespace tilemul {
-extern const Isa neon_isa = stamp("neon", 0, 1 << 20);
-}

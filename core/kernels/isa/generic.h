@@ -1,11 +1,17 @@
 // The portable kernels: 16-byte vectors of whatever the compiler's baseline has.
+#pragma once
+
 #define TILEMUL_VECTOR_BYTES 16
 #include "base/half.h"
+#include "kernels/kernels.h"
 #include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
 
+constexpr const char* kName = "generic";
+constexpr Features kNeeds = 0;
+constexpr Int kL2Bytes = 512 << 10;
 constexpr int kRegisters = 15;  // of SSE2's 16, one holds each product until it is added
 
 TILEMUL_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
@@ -22,9 +28,3 @@ TILEMUL_INLINE U32 extend(Halves h) { return __builtin_convertvector(h, U32); }
 
 }  // namespace
 }  // namespace tilemul
-
-#include "kernels/stamp.h"
-
-namespace tilemul {
-extern const Isa generic_isa = stamp("generic", 0, 512 << 10);
-}

@@ -1,4 +1,6 @@
 // AVX-512 (F, VL, BW, DQ). With TILEMUL_EMULATE_AVX512, SIMDe runs the same intrinsics anywhere.
+#pragma once
+
 #define TILEMUL_VECTOR_BYTES 64
 #ifdef TILEMUL_EMULATE_AVX512
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -7,11 +9,15 @@
 #include <immintrin.h>
 #endif
 
+#include "kernels/kernels.h"
 #include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
 
+constexpr const char* kName = "avx512";
+constexpr Features kNeeds = kAvx512;
+constexpr Int kL2Bytes = 1 << 20;
 constexpr int kRegisters = 32;
 
 #ifdef TILEMUL_EMULATE_AVX512
@@ -43,7 +49,23 @@ TILEMUL_INLINE Halves narrow_float16(F32 v) {
 #endif
 }
 TILEMUL_INLINE U32 extend(Halves h) { return (U32)_mm512_cvtepu16_epi32((__m256i)h); }
+TILEMUL_INLINE U32 extend_bytes(const char* from) {
+#ifdef TILEMUL_EMULATE_AVX512  // SIMDe lacks it
+  return extend((Halves)_mm256_cvtepu8_epi16(load<__m128i>(from)));
+#else
+  return (U32)_mm512_cvtepu8_epi32(load<__m128i>(from));
+#endif
+}
+template <bool Signed>
+TILEMUL_INLINE U32 widen_bytes(Halves h) {
+#ifdef TILEMUL_EMULATE_AVX512  // and the unsigned form
+  return (U32)_mm512_cvtepi8_epi16((__m256i)h) & (Signed ? ~0u : 0xff00ffu);
+#else
+  return (U32)(Signed ? _mm512_cvtepi8_epi16((__m256i)h) : _mm512_cvtepu8_epi16((__m256i)h));
+#endif
+}
 
+TILEMUL_INLINE F32 alone(Granule part) { return _mm512_insertf32x4(F32{}, part, 0); }
 TILEMUL_INLINE F32 join(const Granule (&parts)[4]) {
   const __m512 low = _mm512_insertf32x4(_mm512_castps128_ps512(parts[0]), parts[1], 1);
   return _mm512_insertf32x4(_mm512_insertf32x4(low, parts[2], 2), parts[3], 3);
@@ -75,9 +97,3 @@ TILEMUL_INLINE void store_partial(char* to, F32 value, Int bytes) {
 
 }  // namespace
 }  // namespace tilemul
-
-#include "kernels/stamp.h"
-
-namespace tilemul {
-extern const Isa avx512_isa = stamp("avx512", kAvx512, 1 << 20);
-}

@@ -1,12 +1,18 @@
 // AVX2 with FMA and F16C.
+#pragma once
+
 #define TILEMUL_VECTOR_BYTES 32
 #include <immintrin.h>
 
+#include "kernels/kernels.h"
 #include "kernels/vectors.h"
 
 namespace tilemul {
 namespace {
 
+constexpr const char* kName = "avx2";
+constexpr Features kNeeds = kAvx2;
+constexpr Int kL2Bytes = 512 << 10;
 constexpr int kRegisters = 16;
 
 // Given the intrinsic's three forms, GCC rotates the sums of an unrolled loop through the
@@ -26,7 +32,20 @@ TILEMUL_INLINE U64 multiply_low_halves(U64 a, U64 b) {
 TILEMUL_INLINE F32 widen_float16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 TILEMUL_INLINE Halves narrow_float16(F32 v) { return (Halves)_mm256_cvtps_ph(v, 0); }
 TILEMUL_INLINE U32 extend(Halves h) { return (U32)_mm256_cvtepu16_epi32((__m128i)h); }
+TILEMUL_INLINE U32 extend_bytes(const char* from) {
+  return (U32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<Int>(from)));
+}
+template <bool Signed>
+TILEMUL_INLINE U32 widen_bytes(Halves h) {
+  return (U32)(Signed ? _mm256_cvtepi8_epi16((__m128i)h) : _mm256_cvtepu8_epi16((__m128i)h));
+}
 
+// The other lanes are zero. GCC does not see that loading a granule has already cleared them.
+TILEMUL_INLINE F32 alone(Granule part) {
+  F32 value;
+  asm("vmovaps %1, %x0" : "=x"(value) : "x"(part));
+  return value;
+}
 TILEMUL_INLINE F32 join(const Granule (&parts)[2]) {
   return _mm256_insertf128_ps(_mm256_castps128_ps256(parts[0]), parts[1], 1);
 }
@@ -49,9 +68,3 @@ TILEMUL_INLINE void store_partial(char* to, F32 value, Int bytes) {
 
 }  // namespace
 }  // namespace tilemul
-
-#include "kernels/stamp.h"
-
-namespace tilemul {
-extern const Isa avx2_isa = stamp("avx2", kAvx2, 512 << 10);
-}

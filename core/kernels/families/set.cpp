@@ -1,0 +1,12 @@
+// The record of an instruction set. Like the families beside it, this is compiled once for each:
+// TILEMUL_SET is its name, and TILEMUL_SET_HEADER its header in `isa`.
+#include "kernels/streams.h"
+
+namespace tilemul::TILEMUL_SET {
+
+extern const Families singles, doubles, complexes, integers, groups;
+extern const Isa set = {
+    kName,   kNeeds, kVectorBytes, kL2Bytes, {&singles, &doubles, &complexes, &integers},
+    &groups, spin,   stream};
+
+}  // namespace tilemul::TILEMUL_SET

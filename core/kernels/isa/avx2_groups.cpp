@@ -1,0 +1,44 @@
+// Sums of int16 pairs and of byte quads, from the multiplications that plain AVX2 has.
+#include "kernels/groups.h"
+
+namespace tilemul {
+namespace {
+
+// Its one overflow, of two products of -32768, wraps as the sum does.
+struct Pairs : OneInstruction<DType::int16, 0> {
+  static constexpr const char* kName = "vpmaddwd";
+  static constexpr int kSpareRegisters = 1;
+  static constexpr double kSlots = 1.4;
+  static TILEMUL_INLINE U32 step(U32 a, U32 b, U32 sum) {
+    U32 product;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+    return sum;
+  }
+};
+
+// It adds two products in 16 bits, with saturation. They fit if the unsigned bytes are below 128.
+struct Quads : OneInstruction<DType::uint8, 0> {
+  static constexpr const char* kName = "vpmaddubsw";
+  static constexpr int kSpareRegisters = 2;
+  static constexpr double kSlots = 2;
+  static constexpr bool kSaturates = true;
+  static TILEMUL_INLINE U32 step(U32 is_unsigned, U32 is_signed, U32 sum) {
+    U32 product;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+x"(sum), "=&x"(product)
+        : "x"(is_unsigned), "x"(is_signed), "x"(splat<U32>(0x10001u)));
+    return sum;
+  }
+};
+
+constexpr Family kFamilies[] = {group_family<Quads>(DType::uint8, DType::int8),
+                                group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
+                                group_family<Pairs>(DType::int16, DType::int16)};
+
+}  // namespace
+
+namespace avx2 {
+extern const Families groups = families_of(kFamilies);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,16 @@
+// The coefficients of the cost model: a table for each instruction set, which tools/cost_fit writes.
+#pragma once
+
+#include "kernels/kernels.h"
+
+namespace tilemul {
+
+struct Costs {
+#define TILEMUL_COST(name) double name;
+#include "plan/cost/features.inc"
+#undef TILEMUL_COST
+};
+
+const Costs& costs_of(const Isa& target);
+
+}  // namespace tilemul

@@ -1,0 +1,92 @@
+// What the cost model counts. A coefficient is in cycles for each, unless it is called a share.
+
+// A tile: for each step of its loop, for each segment, and to finish it.
+TILEMUL_COST(load_in_step)  // a load's share of a step, beyond the two that issue in a cycle
+TILEMUL_COST(unrolled_step)  // the loop of a large outer tile
+TILEMUL_COST(outer_step)  // of a small one
+TILEMUL_COST(lanewise_step)
+TILEMUL_COST(dot_step)
+TILEMUL_COST(chain_latency)  // the least for a step that waits for the one before
+TILEMUL_COST(hidden_latency)  // and for one whose neighbours overlap it
+TILEMUL_COST(segment)
+TILEMUL_COST(outer_tile)
+TILEMUL_COST(outer_sum)  // for each register of sums
+TILEMUL_COST(lanewise_tile)
+TILEMUL_COST(lanewise_sum)
+TILEMUL_COST(dot_tile)
+TILEMUL_COST(dot_sum)
+TILEMUL_COST(row_of_tiles)  // for each of its rows
+TILEMUL_COST(narrow_row)  // storing less than a vector
+TILEMUL_COST(narrow_step)  // loading less than a vector
+TILEMUL_COST(tiny_site)
+TILEMUL_COST(tiny_row)
+TILEMUL_COST(tiny_load)
+
+// Packing a box, or unpacking one.
+TILEMUL_COST(move)
+TILEMUL_COST(whole_place)
+TILEMUL_COST(whole_vector)
+TILEMUL_COST(gathered_lane)  // for each transposition
+TILEMUL_COST(scattered_lane)
+TILEMUL_COST(transposition)
+TILEMUL_COST(short_run)
+TILEMUL_COST(lane_offset)  // once in a box
+TILEMUL_COST(converted_place)
+TILEMUL_COST(converted_element)
+TILEMUL_COST(converted_stray_element)  // that is not beside the one before
+TILEMUL_COST(packed_past_l1)  // for each byte of a packed box that outgrows the cache
+TILEMUL_COST(packed_past_l2)
+TILEMUL_COST(packed_from_crowded_sets)
+TILEMUL_COST(packed_again)  // the share of what threads have in common that each packs for itself
+TILEMUL_COST(kept_past_l2)  // a byte of a packed box that is used again
+
+// What a kernel waits for the caches: for each byte, or for each step.
+TILEMUL_COST(b_reread_past_l1)
+TILEMUL_COST(b_reread_past_l2)
+TILEMUL_COST(rivals_of_b)  // the share of A and C that competes with B for L2
+TILEMUL_COST(c_past_l1)
+TILEMUL_COST(c_past_l2)
+TILEMUL_COST(unused_a)  // a byte that only shares a line with A's rows
+TILEMUL_COST(unused_a_past_l1)
+TILEMUL_COST(dot_stalls)  // the share of these that dot products feel
+TILEMUL_COST(b_step_in_place)
+TILEMUL_COST(b_near_step_miss)  // a step to a line that nothing has fetched
+TILEMUL_COST(b_far_step_miss)
+TILEMUL_COST(a_step_in_place)
+TILEMUL_COST(a_step_miss)
+
+// Set conflicts: lines a power of two apart evict each other from L1, and come in one by one.
+TILEMUL_COST(b_step_conflict)  // a step of B in place
+TILEMUL_COST(a_step_conflict)  // a step of A in place
+TILEMUL_COST(a_rows_conflict)  // a step, if the rows of a tile share a set
+TILEMUL_COST(c_rows_conflict)  // a byte of C, likewise
+
+// Bringing a byte to the core. The extras are shares of that.
+TILEMUL_COST(from_l3)
+TILEMUL_COST(l3_run_start)  // in bytes, for each run
+TILEMUL_COST(l3_scatter)  // when there are too many streams
+TILEMUL_COST(from_memory)
+TILEMUL_COST(memory_run_start)
+TILEMUL_COST(memory_short_run)  // for runs shorter than a page
+TILEMUL_COST(memory_scatter)
+TILEMUL_COST(written_extra)  // for C
+TILEMUL_COST(refetched)  // a box that comes again, beside its first time
+TILEMUL_COST(b_for_each_thread)  // with few boxes of rows, each thread reads all of B
+TILEMUL_COST(continued_run)  // how much longer a run counts that the next box goes on with
+TILEMUL_COST(packed_scatter)
+TILEMUL_COST(prefetched_scatter)  // the share of it that prefetching removes
+TILEMUL_COST(c_run_revisited)  // for each run, a TLB miss that no prefetch hides
+TILEMUL_COST(run_revisited)
+
+// The shares of that time which pass behind the arithmetic.
+TILEMUL_COST(hidden_if_prefetched)
+TILEMUL_COST(hidden_if_packed)
+TILEMUL_COST(hidden_in_place)
+
+// Boxes.
+TILEMUL_COST(box)
+TILEMUL_COST(edge_tiles)  // how much slower the smaller tiles of edge boxes are
+TILEMUL_COST(c_again)  // a byte of C, for each further box of K
+TILEMUL_COST(c_again_past_l2)
+TILEMUL_COST(partial_sum)
+TILEMUL_COST(partial_sum_byte)

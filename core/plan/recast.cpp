@@ -1,0 +1,100 @@
+#include "plan/recast.h"
+
+#include <cstdlib>
+
+namespace tilemul {
+namespace {
+
+// Conjugating the result is a pass of its own, which a shorter sum does not repay.
+constexpr Int kLeastConjugatedDepth = 16;
+
+DType part_of(DType type) { return type == DType::complex64 ? DType::float32 : DType::float64; }
+
+bool holds(const Family& family, int operand, const Types& types) {
+  const Format& format = types.format[operand];
+  const DType packed = family.packed[operand];
+  if (format.type == DType::boolean || !kernels_for(family, format)) return false;
+  // These instructions round more coarsely than float32 does, which only bfloat16 hides.
+  if (!is_integer(packed)) return types.result == packed;
+  if (family.needs_seven_bits && !is_signed(packed)) return format.has_seven_bits;
+  const bool sign_wraps_away = size_of(types.result) <= size_of(format.type);
+  return format.type == packed || size_of(format.type) < size_of(packed) || sign_wraps_away ||
+         format.has_seven_bits;
+}
+
+// The K axis along which most bytes have their groups adjacent, or -1.
+int axis_to_group(const Problem& problem, int size) {
+  const int larger = problem.extent_of(Role::m) >= problem.extent_of(Role::n) ? A : B;
+  const auto rank = [&](int i) {
+    const Axis& axis = problem.axes[i];
+    return std::pair(axis.stride[larger] != problem.stored_bytes(larger),
+                     axis.stride[1 - larger] != problem.stored_bytes(1 - larger));
+  };
+  int best = -1;
+  for (int i = 0; i < problem.axes.size(); ++i) {
+    const Axis& axis = problem.axes[i];
+    if (axis.role != Role::k || axis.extent % size != 0) continue;
+    if (best < 0 || rank(i) < rank(best)) best = i;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<Problem> as_real(const Problem& problem) {
+  const Types& types = problem.types;
+  const bool a_is_complex = is_complex(types.format[A].type);
+  const int complex = a_is_complex ? A : B;
+  if (!is_complex(types.result) || !is_complex(types.format[C].type) ||
+      a_is_complex == is_complex(types.format[B].type) || types.has_last_pass() ||
+      problem.tables || problem.no_terms || problem.no_output || problem.terms() >= 0x1p60) {
+    return std::nullopt;
+  }
+  // A single number may be the 1 that a sum is multiplied by, whose zero must not meet an infinity.
+  const auto moves = [&](const Axis& axis) { return axis.stride[complex] != 0; };
+  if (std::none_of(problem.axes.begin(), problem.axes.end(), moves)) return std::nullopt;
+  if (types.conj[complex] &&
+      (problem.extent_of(Role::k) < kLeastConjugatedDepth || types.format[C].byte_swapped)) {
+    return std::nullopt;
+  }
+  Problem real = problem;
+  real.types.result = part_of(types.result);
+  real.types.conj[A] = real.types.conj[B] = false;
+  Axis parts{2, {0, 0, 0, 0}, 1, Role::n, 0};
+  for (int operand : {complex, C}) {
+    DType& type = real.types.format[operand].type;
+    type = part_of(type), parts.stride[operand] = size_of(type);
+  }
+  real.axes.push_back(parts);
+  normalise(real.axes);
+  return real;
+}
+
+std::optional<Grouped> as_groups(const Problem& problem, const Isa& target) {
+  const Types& types = problem.types;
+  const auto is_of_a_block = [](const Axis& axis) { return axis.tag != 0; };
+  if (std::any_of(problem.axes.begin(), problem.axes.end(), is_of_a_block)) return std::nullopt;
+  if (size_of(types.format[A].type) > 2 || size_of(types.format[B].type) > 2 || problem.tables ||
+      problem.no_terms || problem.no_output) {
+    return std::nullopt;
+  }
+  for (const GroupFamily& kernels : group_families(target)) {
+    const Family& family = *kernels.family;
+    if (family.accumulator != types.accumulator()) continue;
+    const int index = axis_to_group(problem, family.k_group);
+    if (index < 0 || !holds(family, A, types) || !holds(family, B, types)) continue;
+    Grouped grouped{problem, kernels};
+    Axis& axis = grouped.problem.axes[index];
+    grouped.problem.group = {family.k_group, {axis.stride[A], axis.stride[B]}};
+    axis.extent /= family.k_group;
+    if (axis.extent == 1) {
+      grouped.problem.axes.erase(index);
+    } else {
+      for (int operand : {A, B}) axis.stride[operand] *= family.k_group;
+    }
+    return grouped;
+  }
+  return std::nullopt;
+}
+
+}  // namespace tilemul

@@ -1,0 +1,17 @@
+// Passes over one operand of a problem, before or after its product.
+#pragma once
+
+#include "plan/problem.h"
+
+namespace tilemul {
+
+// Whether all of an operand's bytes lie from 0 to 127.
+bool has_seven_bits(const Problem& problem, int operand, const char* data);
+
+// For a result that is complex, in the machine's byte order.
+void conjugate_result(const Problem& problem, char* c, int threads);
+
+// Gives C[n, m] the value of C[m, n], for m > n. The problem has one axis of each of these roles.
+void mirror_triangle(const Problem& problem, char* c, bool conjugates, int threads);
+
+}  // namespace tilemul

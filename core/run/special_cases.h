@@ -1,0 +1,14 @@
+// Products that have a faster way, or need another, depending on what a call passes: which a plan
+// cannot know, as it serves all operands of its shapes.
+#pragma once
+
+#include "plan/plan.h"
+#include "run/operation.h"
+
+namespace tilemul {
+
+// The operation for one of the problem's plans. The other arguments are those of Product.
+SharedOperation make_product(const Problem& problem, const Plan& plan, int threads,
+                             int factors = 2);
+
+}  // namespace tilemul

@@ -1,0 +1,69 @@
+"""Finds the coefficients with which the model best tells each problem's plans apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+
+from tilemul import _native
+from tools.cost_fit.problems import Problem
+
+Table = dict[str, float]
+Floats = NDArray[np.float64]
+
+_NOISE = 0.05  # of the logarithm of a time; larger errors count for less than their squares
+_ACROSS_PROBLEMS = 0.15  # the weight of an error that all of a problem's plans have in common
+# Shares of a time, which must not outgrow it.
+_MOST = {"prefetched_scatter": 1.0, "hidden_if_prefetched": 1.0, "hidden_in_place": 1.0}
+_MOST |= {"hidden_if_packed": 1.0}
+
+
+class Samples:
+    def __init__(self, timed: Sequence[tuple[Problem, Sequence[tuple[Any, float]]]]) -> None:
+        rows = []
+        for number, (problem, plans) in enumerate(timed):
+            pair = problem.pair()
+            rows += [(number, _native.draft(pair, tuple(recipe)), time) for recipe, time in plans]
+        self.drafts = [draft for _, draft, _ in rows if draft]
+        self.problem = np.array([number for number, draft, _ in rows if draft])
+        self.log_time = np.log([time for _, draft, time in rows if draft])
+        self.starts = np.flatnonzero(np.diff(self.problem, prepend=-1))
+        self.log_loss = self.log_time - np.minimum.reduceat(self.log_time, self.starts)[self.problem]
+
+    def log_estimates(self, table: Table) -> Floats:
+        return np.log(_native.estimates(self.drafts, table))
+
+    def regrets(self, table: Table) -> Floats:
+        """For each problem, the time of the plan with the least estimate over the least time."""
+        parts = np.split(self.log_estimates(table), self.starts[1:])
+        return np.exp(self.log_loss[self.starts + [np.argmin(part) for part in parts]])
+
+
+def fit(samples: Samples, start: Table, inertia: float) -> Table:
+    """`inertia` holds a coefficient near its start, where the samples say little about it."""
+    origin = np.log(list(start.values()))
+    # Only the order of the good plans matters, and that the others do not seem good.
+    weights = np.exp(-1.5 * samples.log_loss)
+    totals = np.bincount(samples.problem, weights)
+
+    def table_at(point: Floats) -> Table:
+        return dict(zip(start, np.exp(point).tolist(), strict=True))
+
+    def residuals(point: Floats) -> Floats:
+        errors = samples.log_estimates(table_at(point)) - samples.log_time
+        common = np.bincount(samples.problem, weights * errors) / totals
+        own = errors - common[samples.problem]
+        own *= np.where(own < 0, np.sqrt(weights), weights)
+        # The clock's rate is unknown, so the mean error is free.
+        across = _ACROSS_PROBLEMS * np.sqrt(totals) * (common - common.mean())
+        return np.concatenate([own, across, inertia * _NOISE * (point - origin)])
+
+    upper = np.maximum(np.log([_MOST.get(name, np.inf) for name in start]), origin + 1e-6)
+    found = least_squares(
+        residuals, origin, bounds=(-np.inf, upper), loss="soft_l1", f_scale=_NOISE, max_nfev=20
+    )
+    return table_at(found.x)

@@ -1,0 +1,66 @@
+"""Times several plans of one problem, by turns, so that noise meets them alike."""
+
+from __future__ import annotations
+
+import math
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from tilemul import _native
+from tools.cost_fit.problems import Problem, Rng
+
+_HOPELESS = 1.6  # times the best; such a plan is timed no further
+
+
+def variations(pair: _native.Pair, drafts: list[_native.Draft], rng: Rng) -> list[_native.Draft]:
+    """Neighbours of some plans, with other boxes and other packing."""
+    found = []
+    for index in rng.integers(len(drafts), size=4 * len(drafts)):
+        choice, boxes, packs, *_ = drafts[index].recipe
+        boxes = [max(round(box * 2.0 ** rng.choice([-2, -1, 0, 0, 1, 2])), 1) for box in boxes]
+        packs = [pack ^ (rng.random() < 0.2) for pack in packs]
+        if choice >= 0 and (draft := _native.draft(pair, (choice, boxes, packs, [0, 0], 0))):
+            found.append(draft)
+    return found
+
+
+def seconds_of(problem: Problem, drafts: list[_native.Draft], rounds: int) -> list[float]:
+    """The first plan is timed in every round."""
+    pair, run = problem.pair(), _native.CallCache(1 << 24).arrays
+    a, b, out = problem.arrays(np.ones)
+    options: list[Any] = [(lambda *_, call=draft.call(pair): call,) for draft in drafts]
+    times: list[list[float]] = [[] for _ in drafts]
+    for number in range(rounds):
+        best = min(min(each, default=math.inf) for each in times)
+        for i, each in enumerate(times):
+            if i > 0 and number >= 2 and min(each) > _HOPELESS * best:
+                continue
+            # A short product is run twice: the first brings its own data back into the caches.
+            for _ in range(1 if min(each, default=1) > 2e-3 else 2):
+                start = perf_counter()
+                run(out, 1, 0, options[i], a, b)
+            each.append(perf_counter() - start)
+    return [float(np.quantile(each, 0.25)) for each in times]
+
+
+def sample(problem: Problem, rounds: int, rng: Rng) -> list[tuple[Any, float]]:
+    """Recipes, each with its time: the planner's first candidates, and neighbours of the fastest."""
+    pair = problem.pair()
+    drafts = [draft for draft in _native.candidate_drafts(pair) if draft.recipe[0] >= 0][:14]
+    fastest = [drafts[i] for i in np.argsort(seconds_of(problem, drafts, 2))[:4]]
+    drafts = list({draft.name: draft for draft in drafts + variations(pair, fastest, rng)}.values())
+    return list(zip([x.recipe for x in drafts], seconds_of(problem, drafts, rounds), strict=True))
+
+
+def regret(problem: Problem, rounds: int) -> tuple[float, str, str]:
+    """The default plan's time over the best candidate's, and the names of both.
+
+    The two are timed again, as the least of many noisy times is too low."""
+    drafts = _native.candidate_drafts(problem.pair())
+    best = drafts[int(np.argmin(seconds_of(problem, drafts, rounds)))]
+    if best is drafts[0]:
+        return 1.0, best.name, best.name
+    default, rival = seconds_of(problem, [drafts[0], best], 3 * rounds)
+    return max(default / rival, 1.0), drafts[0].name, best.name
