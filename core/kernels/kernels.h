@@ -77,6 +77,9 @@ struct TileTable {
   // Of one row, by columns, with each sum split over several accumulators to hide their latency.
   // That changes the order of the sum, so a plan takes these for all its tiles or for none.
   TileKernel chained[3];
+  // By columns, for a box of exactly this depth, if it is not 0. They take each row as a tile.
+  TileKernel patches[kMaxTileColumns + 1];
+  int patch_depth;
 };
 
 // Outer kernels that hold all of B in registers, by [depth - 1][lanes - 1], where it fits. They

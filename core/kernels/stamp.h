@@ -7,6 +7,7 @@
 #include "kernels/move.h"
 #include "kernels/norms.h"
 #include "kernels/outer.h"
+#include "kernels/patch.h"
 #include "kernels/streams.h"
 #include "kernels/tiny.h"
 
@@ -41,6 +42,12 @@ constexpr TileKernel tile_kernel() {
   }
 }
 
+template <class Math, class Stored, int Width>
+constexpr TileKernel patch_kernel() {
+  if constexpr (PatchTile<Math, Stored, Width>::kFits) return PatchTile<Math, Stored, Width>::sweep;
+  return nullptr;
+}
+
 template <class Math, class Stored, Kernel Kind, int... Shape>
 constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
   constexpr int kWidths = kMaxTileColumns + 1;
@@ -53,6 +60,13 @@ constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
     table.chained[0] = OuterTile<Math, Stored, false, 1, 0, 4>::sweep;
     table.chained[1] = OuterTile<Math, Stored, false, 1, 1, 4>::sweep;
     table.chained[2] = OuterTile<Math, Stored, false, 1, 2, 4>::sweep;
+  }
+  if constexpr (Kind == Kernel::outer && Math::kParts == 1 && !Math::kGroups &&
+                std::is_floating_point_v<typename Math::Real>) {
+    table.patch_depth = kPatchDepth;
+    table.patches[1] = patch_kernel<Math, Stored, 1>();
+    table.patches[2] = patch_kernel<Math, Stored, 2>();
+    table.patches[3] = patch_kernel<Math, Stored, 3>();
   }
   return table;
 }

@@ -171,7 +171,7 @@ void grow_boxes(Plan& plan, const BoxShape& whole, Int depth) {
 
 // Returns the kernel's cycles on one box.
 double settle(Plan& plan) {
-  for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand);
+  for (int operand : {B, A, C}) plan.packed[operand] = plan.must_pack(operand);
   return choose_tile(plan, plan.box(), inner_steps(plan));
 }
 
@@ -206,6 +206,23 @@ void size_boxes(Plan& plan, Int depth) {
   }
   limit_ragged_axes(plan);
   settle(plan);
+}
+
+bool size_for_patches(Plan& plan) {
+  constexpr Int kMostRows = 96;  // more repay packing
+  const int step = plan.step_axis(), depth = plan.patch_depth();
+  if (depth == 0 || step < 0 || plan.lane_axes == 0 || plan.extent_of(Role::m) > kMostRows ||
+      plan.axes[step].extent < 4 * depth) {
+    return false;
+  }
+  for (Axis& axis : plan.axes) axis.box = axis.role == Role::m ? axis.extent : 1;
+  plan.axes[step].box = depth;
+  // The sums stay in L2, and are as wide as that allows: B is then read in long runs.
+  const Int lanes = plan.target->l2_bytes / 4 / plan.element_bytes() / plan.extent_of(Role::m);
+  plan.axes[0].box = std::min(lanes, plan.axes[0].extent);
+  if (!settle_boxes(plan)) return false;
+  resize_axis(plan, 0, lanes);
+  return plan.takes_patches();
 }
 
 bool resize_axis(Plan& plan, int index, Int box) {

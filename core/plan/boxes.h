@@ -15,6 +15,9 @@ inline double unblocked_cycles(Plan plan) { return make_one_box(plan), plan.cycl
 // chooses the tile and the packing that cannot be avoided. Axes with a tag stay as they are.
 void size_boxes(Plan& plan, Int depth);
 
+// Makes boxes for the kernels that take B by patches, if those suit the plan.
+bool size_for_patches(Plan& plan);
+
 // Halves boxes until their packed copies are within kMaxPackedBox.
 void bound_packed_boxes(Plan& plan);
 

@@ -30,16 +30,19 @@ View view_of(const Plan& plan, int operand) {
   for (int axis : view.lanes) stack(axis);
   const Int vector_bytes = plan.target->vector_bytes;
   const Int vectors = ceil_div(bytes, vector_bytes);
-  if (operand == B && plan.kernel == Kernel::outer) {
+  // What a tile passes over lies in one panel.
+  const bool in_panels = operand == B ? plan.kernel == Kernel::outer : operand == C && plan.takes_patches();
+  if (in_panels) {
     bytes = plan.tile_columns * vector_bytes;
-    stack_role(Role::k);
+    stack_role(operand == B ? Role::k : Role::m);
     view.panel_bytes = skewed(bytes);
     bytes = view.panel_bytes * ceil_div(vectors, plan.tile_columns);
   } else {
     bytes = skewed(vectors * vector_bytes);
     stack_role(Role::k);
+    stack_role(Role::m);
   }
-  for (Role role : {Role::m, Role::n, Role::batch}) stack_role(role);
+  for (Role role : {Role::n, Role::batch}) stack_role(role);
   view.bytes = round_up(bytes, 64);
   return view;
 }

@@ -19,6 +19,22 @@ const TileTable& Plan::tiles() const {
   return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
 }
 
+int Plan::patch_depth() const {
+  return kernel == Kernel::outer && stored[B] ? stored[B]->tiles[int(kernel)].patch_depth : 0;
+}
+
+// Its boxes are one patch deep, in a dense product with a longer sum and one axis of rows.
+bool Plan::takes_patches() const {
+  const int step = packed[B] || lane_axes != 1 || !stored[C] ? -1 : step_axis();
+  if (step < 0 || axes[step].box != patch_depth() || axes[step].box == axes[step].extent) return false;
+  int row_axes = 0;
+  for (int i = 0; i < axes.size(); ++i) {
+    if (axes[i].tag || (axes[i].role == Role::k && axes[i].box > 1 && i != step)) return false;
+    row_axes += axes[i].role == Role::m;
+  }
+  return row_axes <= 1 && !tables && !is_chained();
+}
+
 // Along one axis, of a dense product.
 bool Plan::has_tiny_sums() const {
   Int depth = 1;
@@ -126,6 +142,11 @@ bool Plan::must_pack(int operand) const {
     const bool is_of_sites = axes[i].role == Role::batch && i >= lane_axes;
     if (axes[i].table[operand] && axes[i].box > 1 && !is_of_sites) return true;
   }
+  if (operand != B && takes_patches()) {
+    // More rows than a patch has steps could crowd a set of the cache.
+    const bool suits = box().rows <= 4 && axes[step_axis()].stride[A] == element_bytes();
+    if (operand == C || !suits) return true;
+  }
   const bool widens = operand == streamed() && (kernel == Kernel::dot || (kernel == Kernel::outer && group.size == 1));
   if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
@@ -137,6 +158,7 @@ AxisList Plan::packed_lanes(int operand) const {
     for (int i = 0; i < lane_axes; ++i) list.push_back(i);
     return list;
   }
+  if (takes_patches()) return {static_cast<std::uint8_t>(step_axis())};
   // Any layout serves a kernel that takes scalars. Rows of K stream best; else fill the vectors.
   const BoxShape shape = box();
   const Int other = operand == A ? shape.depth : shape.columns;

@@ -90,6 +90,8 @@ struct Plan : Problem {
   AxisList run_beside(int operand, const AxisList& lanes) const;
   int step_axis() const;  // the K axis of the kernel's inner loop, or -1
 
+  int patch_depth() const;  // of the kernels that could take B by patches, or 0
+  bool takes_patches() const;
   bool has_tiny_sums() const;
   bool is_chained() const;  // whether there are too few sums to keep the multipliers busy
 

@@ -44,9 +44,7 @@ struct Ranking {
 template <class Keep>
 void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep keep) {
   double best = 1e300, trials = 0;
-  const auto score = [&](const Plan& choice, Int depth) {
-    Plan sized = choice;
-    size_boxes(sized, depth);
+  const auto score_sized = [&](Plan& sized) {
     double least = 1e300;
     score_packings(sized, [&](const Plan& plan) {
       least = std::min(least, plan.cycles), ++trials;
@@ -54,6 +52,9 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
     });
     best = std::min(best, least);
     return least;
+  };
+  const auto score = [&](Plan choice, Int depth) {
+    return size_boxes(choice, depth), score_sized(choice);
   };
   const auto is_spent = [&] { return !is_thorough && trials * kCyclesPerTrial > 3 * best; };
   ShortList<double> scores;
@@ -63,6 +64,7 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
   for (int i = 0; i < scores.size() && tries_depths; ++i) {
     const Plan& choice = ranking.choices[ranking.order[i]];
+    if (Plan sized = choice; best > 20000 && size_for_patches(sized)) score_sized(sized);
     if (scores[i] > best * (is_thorough ? 4 : 1.6) || choice.kernel == Kernel::dot) continue;
     for (Int depth : {8, 32, 96}) {
       if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000)
@@ -108,7 +110,7 @@ Plan refined(Plan best, Int trials) {
 void finish(Plan& plan) {
   bound_packed_boxes(plan);
   split_sum(plan);
-  for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
+  for (int operand : {B, A, C}) plan.packed[operand] |= plan.must_pack(operand);
 }
 
 Problem cheapest_form(const Problem& problem) { return as_real(problem).value_or(problem); }

@@ -40,7 +40,7 @@ std::optional<Plan> drafted_plan(const Problem& problem, const Isa& target, cons
 template <class Visit>
 void for_each_packing(Plan& plan, Visit visit) {
   visit(plan);
-  if (plan.kernel == Kernel::lanewise) return;
+  if (plan.kernel == Kernel::lanewise || plan.takes_patches()) return;
   const int step = plan.step_axis();
   const auto may_pay = [&](int operand) {
     if (plan.packed[operand]) return false;

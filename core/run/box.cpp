@@ -55,13 +55,13 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
   list_segments(plan, views, extents, lanes);
 
   b_is_whole_ = views.of[B].panel_bytes > 0 || lanes % plan.vector_lanes() == 0;
-  Vectors packed_b;
+  Vectors in_panels;
   Bands column_bands;
   if (plan.kernel == Kernel::dot) {
     column_bands = even_bands(columns_.size(), plan.tile_columns);
     for (Band& band : column_bands) band.partial_lanes = lanes % plan.vector_lanes();
   } else {
-    column_bands = list_panels(plan, views, lanes, packed_b);
+    column_bands = list_panels(plan, views, lanes, in_panels);
   }
 
   for (int operand : {A, B, C}) {
@@ -72,7 +72,7 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
     for (int i : view.lanes) count *= extents[i];
     sources_[operand] =
         source_of(plan, operand, view, extents,
-                  view.panel_bytes ? packed_b
+                  view.panel_bytes ? in_panels
                                    : dense_vectors(count, plan.vector_lanes(), view.element_bytes));
   }
 
@@ -80,7 +80,7 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
   for (int i = 0; i < plan.axes.size() && plan.is_triangle; ++i) {
     if (plan.axes[i].role == Role::n) triangle_columns_ = extents[i], column_step_ = c[i];
   }
-  if (plan.types.has_last_pass()) list_lines(plan, views.of[C], extents);
+  if (plan.types.has_last_pass()) list_lines(plan, views.of[C], extents, in_panels);
 }
 
 void Box::list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes) {
@@ -110,11 +110,13 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
   }
 }
 
-// Turns each column into a row of panels, each a tile wide, grouped by width.
-Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& packed_b) {
+// Turns each column into a row of panels, each a tile wide, grouped by width. `in_panels` gets the
+// vectors of the operand that is packed so, if one is.
+Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels) {
   const Int width = plan.vector_lanes(), element = plan.element_bytes();
   const Int vector_bytes = plan.target->vector_bytes;
-  const View& b = views.of[B];
+  const View &b = views.of[B], &c = views.of[C];
+  const Int panel_bytes = b.panel_bytes + c.panel_bytes;
   Bands bands = even_bands(ceil_div(lanes, width), plan.tile_columns);
   if (Band& last = bands.back(); last.size == 1 && lanes % width != 0) {
     // No neighbour in the tile to step back over.
@@ -133,13 +135,15 @@ Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vec
       for (Int t = 0; t < band.tiles; ++t) {
         const Int first = (band.first + t * vectors) * width;
         const Int last = band.size > 1 ? std::min((vectors - 1) * width, lanes - width - first) : 0;
-        const Int in_b = b.panel_bytes ? (panel + t) * b.panel_bytes : first * b.element_bytes;
-        const Int last_in_b = b.panel_bytes ? (vectors - 1) * vector_bytes : last * b.element_bytes;
-        columns_.push_back({first * element, column.b + in_b, column.c + first * element,
-                            last * element, last_in_b});
-        for (Int v = 0; v < vectors && b.panel_bytes && &column == outer.begin(); ++v) {
-          packed_b.push_back(
-              {first + (v + 1 < vectors ? v * width : last), in_b + v * vector_bytes});
+        const Int in_panel = (panel + t) * panel_bytes, last_in_panel = (vectors - 1) * vector_bytes;
+        columns_.push_back({first * element,
+                            column.b + (b.panel_bytes ? in_panel : first * b.element_bytes),
+                            column.c + (c.panel_bytes ? in_panel : first * element),
+                            c.panel_bytes ? last_in_panel : last * element,
+                            b.panel_bytes ? last_in_panel : last * b.element_bytes});
+        for (Int v = 0; v < vectors && panel_bytes && &column == outer.begin(); ++v) {
+          in_panels.push_back(
+              {first + (v + 1 < vectors ? v * width : last), in_panel + v * vector_bytes});
         }
       }
     }
@@ -176,8 +180,15 @@ void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
   if (is_dot && !plan.packed[A] && !plan.is_triangle) deal_short_rows(row_bands);
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
+  const bool takes_patches = depth_ == table.patch_depth && plan.takes_patches();
+  for (const Band& columns : column_bands) {
+    if (takes_patches && table.patches[columns.size]) {
+      passes_.push_back({table.patches[columns.size], 0, rows_.size(), columns.first, columns.tiles, 0, 1, 1});
+    }
+  }
   for (const Band& rows : row_bands) {
     for (const Band& columns : column_bands) {
+      if (takes_patches && table.patches[columns.size]) continue;
       passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
                          rows.first, rows.tiles, columns.first, columns.tiles,
                          columns.partial_lanes, rows.size, is_dot ? columns.size : 1});
@@ -187,19 +198,36 @@ void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
   fetches_ *= sites_.size() * (depth_ / kStepsPerFetch);
 }
 
+// Each vector is a line; or each lane is, if the last vector is narrow, or the bias neither follows
+// the lanes nor stays put.
+void Box::list_lanes_of_panels(const Plan& plan, Int lanes, const Vectors& in_panels) {
+  const Int in_bias = plan.axes[0].stride[kBias], width = std::min(lanes, plan.vector_lanes());
+  bias_moves_ = in_bias != 0;
+  const bool are_whole = in_panels.back().operand + width <= lanes;
+  line_length_ = are_whole && (!bias_moves_ || in_bias == size_of(*plan.types.bias)) ? width : 1;
+  for (const Place& vector : in_panels) {
+    for (Int lane = 0; lane < width && vector.operand + lane < lanes; lane += line_length_)
+      lines_.push_back({vector.packed + lane * plan.element_bytes(), (vector.operand + lane) * in_bias});
+  }
+}
+
 // A line is as long as the sums are adjacent, and the bias is either adjacent too or stays put.
-void Box::list_lines(const Plan& plan, const View& c, const Extents& extents) {
+void Box::list_lines(const Plan& plan, const View& c, const Extents& extents, const Vectors& in_panels) {
   AxisList axes;
-  for (int i = 0; i < plan.axes.size(); ++i) {
+  for (int i = c.panel_bytes ? 1 : 0; i < plan.axes.size(); ++i) {
     if (has(C, plan.axes[i].role) && extents[i] > 1) axes.push_back(i);
   }
   axes.sort_by([&](int i) { return std::abs(c.stride[i]); });
   const Int bias_bytes = plan.types.bias ? size_of(*plan.types.bias) : 0;
-  lines_.push_back({0, 0});
+  if (!c.panel_bytes) {
+    lines_.push_back({0, 0});
+  } else {
+    list_lanes_of_panels(plan, extents[0], in_panels);
+  }
   for (int i : axes) {
     const Int stride = c.stride[i], in_bias = plan.axes[i].stride[kBias];
     if (line_length_ == 1) bias_moves_ = in_bias != 0;
-    if (stride == line_length_ * c.element_bytes &&
+    if (!c.panel_bytes && stride == line_length_ * c.element_bytes &&
         in_bias == bias_moves_ * line_length_ * bias_bytes) {
       line_length_ *= extents[i];
     } else {

@@ -52,7 +52,7 @@ class MaybeSymmetric : public SpecialCase {
     constexpr Int kLeastSide = 24, kLeastVectorsOfDepth = 6;
     constexpr double kLeastCycles = 10000;
     const Format &a = plan.types.format[A], &b = plan.types.format[B];
-    if (plan.cycles < kLeastCycles || plan.kernel == Kernel::lanewise || plan.tables ||
+    if (plan.cycles < kLeastCycles || plan.kernel == Kernel::lanewise || plan.takes_patches() || plan.tables ||
         plan.no_output || plan.types.has_last_pass() || plan.types.format[C].byte_swapped ||
         a.type != b.type || a.byte_swapped != b.byte_swapped || a.rounded_to != b.rounded_to ||
         plan.group.stride[A] != plan.group.stride[B]) {

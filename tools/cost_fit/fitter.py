@@ -17,9 +17,8 @@ Floats = NDArray[np.float64]
 
 _NOISE = 0.05  # of the logarithm of a time; larger errors count for less than their squares
 _ACROSS_PROBLEMS = 0.15  # the weight of an error that all of a problem's plans have in common
-# Shares of a time, which must not outgrow it.
-_MOST = {"prefetched_scatter": 1.0, "hidden_if_prefetched": 1.0, "hidden_in_place": 1.0}
-_MOST |= {"hidden_if_packed": 1.0}
+# Shares of a time, which must not outgrow it, by the start of their names.
+_SHARES = ("prefetched_scatter", "hidden_i")
 
 
 class Samples:
@@ -62,7 +61,7 @@ def fit(samples: Samples, start: Table, inertia: float) -> Table:
         across = _ACROSS_PROBLEMS * np.sqrt(totals) * (common - common.mean())
         return np.concatenate([own, across, inertia * _NOISE * (point - origin)])
 
-    upper = np.maximum(np.log([_MOST.get(name, np.inf) for name in start]), origin + 1e-6)
+    upper = np.maximum([0 if name.startswith(_SHARES) else np.inf for name in start], origin + 1e-6)
     found = least_squares(
         residuals, origin, bounds=(-np.inf, upper), loss="soft_l1", f_scale=_NOISE, max_nfev=20
     )

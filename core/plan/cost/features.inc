@@ -21,6 +21,11 @@ TILEMUL_COST(narrow_step)  // loading less than a vector
 TILEMUL_COST(tiny_site)
 TILEMUL_COST(tiny_row)
 TILEMUL_COST(tiny_load)
+TILEMUL_COST(patch_load)  // a vector of B
+TILEMUL_COST(patch_row)
+TILEMUL_COST(patch_sum)  // a vector of sums, read and written
+TILEMUL_COST(patch_sums_past_l1)  // and a byte of them
+TILEMUL_COST(patch_sums_past_l2)
 
 // Packing a box, or unpacking one.
 TILEMUL_COST(move)
@@ -82,6 +87,7 @@ TILEMUL_COST(run_revisited)
 TILEMUL_COST(hidden_if_prefetched)
 TILEMUL_COST(hidden_if_packed)
 TILEMUL_COST(hidden_in_place)
+TILEMUL_COST(hidden_in_patches)
 
 // Boxes.
 TILEMUL_COST(box)

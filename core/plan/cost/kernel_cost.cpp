@@ -44,6 +44,14 @@ double tiny_cycles(const Plan& plan, const BoxShape& box, Int vectors) {
          (cost.tiny_site + b * cost.tiny_load + real(box.rows) * (cost.tiny_row + row));
 }
 
+double patch_cycles(const Plan& plan, const BoxShape& box, Int vectors, int tile_columns) {
+  const Costs& cost = *plan.costs;
+  const double patches = real(ceil_div(vectors, tile_columns)), width = real(vectors) / patches;
+  const double products = real(box.depth) * width;
+  const double row = products / kIssuedPerCycle + cost.patch_row + cost.patch_sum * width;
+  return real(box.sites * box.columns) * patches * (cost.patch_load * products + real(box.rows) * row);
+}
+
 }  // namespace
 
 Int inner_steps(const Plan& plan) {
@@ -57,6 +65,8 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
                      int tile_columns) {
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
   if (plan.tiny_kernel(box.lanes, tile_columns)) return tiny_cycles(plan, box, vectors);
+  if (vectors > 1 && plan.tiles().patches[tile_columns] && plan.takes_patches())
+    return patch_cycles(plan, box, vectors, tile_columns);
   const Costs& cost = *plan.costs;
   const bool ragged = box.lanes % plan.vector_lanes() != 0;
   const bool is_dot = plan.kernel == Kernel::dot;
@@ -77,18 +87,19 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   const TileTable& table = plan.tiles();
   const Int across =
       plan.kernel == Kernel::dot ? box.columns : ceil_div(box.lanes, plan.vector_lanes());
-  double best = 0;
+  const bool takes_patches = plan.takes_patches();
+  double best = 0, best_rank = 0;
   for (int width = 1; width <= std::min<Int>(kMaxTileColumns, across); ++width) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
     while (rows > 0 && !table.by_shape[rows - 1][width]) --rows;
-    if (rows == 0) break;
+    if (rows == 0 || (takes_patches && !table.patches[width])) break;
 
-    const double cycles =
-        kernel_cycles(plan, box, steps, rows, width) * (1 + kShortTilePenalty / rows);
-    if (width == 1 || cycles < best)
-      best = cycles, plan.tile_rows = rows, plan.tile_columns = width;
+    const double cycles = kernel_cycles(plan, box, steps, rows, width);
+    const double rank = takes_patches ? cycles : cycles * (1 + kShortTilePenalty / rows);
+    if (width == 1 || rank < best_rank)
+      best = cycles, best_rank = rank, plan.tile_rows = rows, plan.tile_columns = width;
   }
-  return best / (1 + kShortTilePenalty / plan.tile_rows);
+  return best;
 }
 
 double move_cycles(const Plan& plan, int operand) {

@@ -102,6 +102,11 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   const double bytes[3] = {rows * depth * element * (a_lanes > 1 ? real(box.lanes) : 1),
                            depth * across * element, rows * across * element};
 
+  if (plan.takes_patches()) {
+    const double all = sites * bytes[C];
+    return all * (cost.patch_sums_past_l1 * misses(all, kL1Bytes) + cost.patch_sums_past_l2 * misses(all, l2));
+  }
+
   // By how much an operand that is read in place seems to outgrow its bytes.
   double in_l1[3] = {1, 1, 1}, in_l2[3] = {1, 1, 1};
   for (int operand : {A, B, C}) {
@@ -168,7 +173,7 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
   const Int rows = std::min<Int>(box.rows, plan.tile_rows),
             parts = is_complex(plan.types.result) ? 2 : 1;
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
-  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || inner_steps(plan) < kStepsPerFetch ||
+  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || plan.takes_patches() || inner_steps(plan) < kStepsPerFetch ||
       rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
     return 0;
   }
@@ -235,6 +240,8 @@ double total_cycles(const Plan& plan) {
   const double strip = has_strips ? std::clamp(kStripBytes / c_box, 1.0, row_boxes) : 1;
   const double covered = prefetch_coverage(plan, box, footprints);
 
+  const bool takes_patches = plan.takes_patches();
+
   double other = boxes * cost.box, memory = 0, hidden = 0;
   for (int operand : {A, B, C}) {
     const Footprint& footprint = footprints[operand];
@@ -281,10 +288,11 @@ double total_cycles(const Plan& plan) {
     } else if (operand != C && !cached) {
       other += cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
-    hidden += fetch * (ahead * cost.hidden_if_prefetched + (1 - ahead) * (plan.packed[operand] ? cost.hidden_if_packed : cost.hidden_in_place));
+    const double by_hardware = plan.packed[operand] ? cost.hidden_if_packed : takes_patches ? cost.hidden_in_patches : cost.hidden_in_place;
+    hidden += fetch * (ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
   }
   // C is read and written again for each box of K.
-  const double again = full_boxes * (1 - 1 / depth_boxes) * c_box;
+  const double again = takes_patches ? 0 : full_boxes * (1 - 1 / depth_boxes) * c_box;
   other += again * (cost.c_again + cost.c_again_past_l2 * misses(strip * c_box, l2));
 
   if (plan.k_chunks > 1) other += real(plan.k_chunks) * (cost.partial_sum_byte * footprints[C].bytes + cost.partial_sum);
