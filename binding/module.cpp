@@ -17,6 +17,14 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // caches live until the process ends
   module.attr("version") = tilemul_version();
   module.attr("isa") = isa().name;
+  module.def("dot_products", [] {
+    nb::list names;
+    for (const GroupFamily& kernels : group_families(isa())) {
+      const nb::str name(kernels.family->instruction);
+      if (!PySequence_Contains(names.ptr(), name.ptr())) names.append(name);
+    }
+    return names;
+  });
   module.attr("vector_bytes") = isa().vector_bytes;
   bind_calls(module);
   bind_call_cache(module);

@@ -10,7 +10,7 @@ import pytest
 
 import tilemul as tm
 from tilemul._bench import _cpu, _race
-from tilemul._bench._cases import Einsum, Matmul, Sparse
+from tilemul._bench._cases import Einsum, Gram, Matmul, Quantised, Sparse
 from tilemul._bench._worker import Worker, WorkerError
 from tilemul._cli import _demo, main
 
@@ -105,6 +105,10 @@ def test_mistakes(words, cause, capsys):
     [
         Matmul("", (5, 6), (6, 7), "float16", "a"),
         Matmul("", (2, 5, 6), (6, 7), "int32", "b"),
+        Matmul("", (5, 6), (6, 7), "float32", "b"),
+        Matmul("", (9, 3, 4), (9, 4, 2), "float64"),
+        Gram("", (7, 5), (5, 7)),
+        Quantised("", (5, 8), (8, 7), "int8", "b"),
         Einsum("", "abc,cd->dba", ((3, 4, 5), (5, 6)), "complex128", "C"),
         *(Sparse("", product, 64, 5, 8, 0.3) for product in ("W@x", "x@W", "x@W.T")),
     ],

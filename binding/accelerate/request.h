@@ -9,7 +9,7 @@ enum class Function { matmul, matvec, vecmat, vecdot, dot, inner, vdot, tensordo
 constexpr int kFunctions = 9;
 
 // All but the first are reasons to leave a call to NumPy.
-enum class Verdict { ours, small, gram, view, foreign, type, arguments, overlap, warning, memory };
+enum class Verdict { ours, small, view, foreign, type, arguments, overlap, warning, memory };
 
 // As vectorcall passes them.
 struct Given {

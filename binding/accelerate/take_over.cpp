@@ -272,7 +272,6 @@ void bind_take_over(nb::module_& module) {
   nb::enum_<Verdict>(module, "Verdict")
       .value("ours", Verdict::ours)
       .value("small", Verdict::small)
-      .value("gram", Verdict::gram)
       .value("view", Verdict::view)
       .value("foreign", Verdict::foreign)
       .value("type", Verdict::type)

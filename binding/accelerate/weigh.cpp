@@ -13,8 +13,6 @@ constexpr double kAgainstLoops = 1 << 12;
 constexpr double kAgainstNestedLoops = 1 << 16;  // three operands or more are planned in Python
 // From here on, NumPy's call of the BLAS for each matrix of a stack outweighs a plan.
 constexpr double kLongStack = 32;
-// From here on, computing half of a symmetric result saves more than mirroring it costs NumPy.
-constexpr Int kGramSide = 128, kGramDepth = 256;
 constexpr Int kTinySide = 4;
 
 // An operand as a stack of matrices, whose lines are summed along `depth`.
@@ -70,10 +68,6 @@ Verdict weigh_matrices(const Matrices& a, const Matrices& b, bool broadcasts) {
   if (!have_blas_type(a.array, b.array) || !a.suits_blas() || !b.suits_blas() ||
       (items > 1 && !broadcasts)) {
     return Verdict::ours;
-  }
-  if (PyArray_DATA(a.array) == PyArray_DATA(b.array) && a.lines == b.lines &&
-      a.line_stride == b.line_stride && a.lines >= kGramSide && a.depth >= kGramDepth) {
-    return Verdict::gram;
   }
   if (items >= kLongStack) return Verdict::ours;
   if (a.lines == 1 || b.lines == 1) return at_least(terms, kAgainstGemv);

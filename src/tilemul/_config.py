@@ -19,6 +19,7 @@ def config() -> dict[str, Any]:
         "version": _native.version,
         "cpu": cpu_model(),
         "isa": _native.isa,
+        "dot_products": _native.dot_products(),
         "vector_bytes": _native.vector_bytes,
         "threads": _native.get_num_threads(),
         "max_scratch_bytes_per_thread": _SCRATCH_BYTES,

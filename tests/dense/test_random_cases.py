@@ -20,11 +20,17 @@ def reference_on_one_thread():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("kind", [dense.einsum, dense.matmul, dense.functions])
+@pytest.mark.parametrize("kind", [dense.einsum, dense.matmul, dense.functions, dense.narrow_types])
 @pytest.mark.parametrize(("budget", "count"), SIZES)
 def test_products_between_guard_pages(kind, budget, count):
     for seed in range(count):
         fuzz.check(kind, Draw(seed, budget, guarded=True))
+
+
+@pytest.mark.kernels
+def test_arrays_times_themselves():
+    for seed in range(60):
+        fuzz.check(dense.gram, Draw(seed, 1_000_000, guarded=seed % 2))
 
 
 @pytest.mark.kernels

@@ -25,6 +25,8 @@ KINDS = {
     dense.einsum: 30,
     dense.matmul: 15,
     dense.functions: 10,
+    dense.gram: 2,
+    dense.narrow_types: 3,
     accelerated.against_numpy: 10,
     grammar.subscripts: 25,
     graphs.against_eager: 2,

@@ -179,6 +179,36 @@ def matmul(draw):
     case.check(lambda out: tm.matmul(*case.operands, out, **case.options), product)
 
 
+def gram(draw):
+    """An array times itself, at a size where half is computed; then times another like it."""
+    stack, side = [draw.randint(1, 3)] * draw.chance(0.3), draw.randint(24, 60 + draw.budget // 20_000)
+    shape = [*stack, draw.randint(96, 400), side]
+    case = Typed(draw, [shape, shape], draw.dtypes(1) * 2, out_widens=True)
+    a, other = case.operands
+    conj = [draw.chance(0.3), draw.chance(0.3)]
+    for b in a, other:
+        case.operands = [a, b]
+        x, y = (x.conj() if c else x for x, c in zip(case.widened(), conj, strict=True))
+        case.check(
+            lambda out: tm.einsum(
+                "...ki,...kj->...ij", *case.operands, out=out, conj=conj, **case.options
+            ),
+            np.matmul(x.swapaxes(-1, -2), y),
+        )
+
+
+def narrow_types(draw):
+    """Integers of any value, or of seven bits, with a sum that dot-product instructions take."""
+    draw.budget = min(max(draw.budget, 100_000), 4 * _MAX_ELEMENTS)
+    m, k, n = draw.sizes(3)
+    k = -(-k // 4) * draw.choice([2, 4, 4])
+    a, b = (draw.values(shape, draw.choice("bbBBh"), True) for shape in [(m, k), (k, n)])
+    a, b = (draw.placed(x & 127 if draw.chance(0.3) else x) for x in (a, b))
+    dtype = draw.choice([np.int32, np.int32, np.result_type(a, b)])
+    draw.note(operands=[a, b], dtype=dtype)
+    assert_same(tm.matmul(a, b, dtype=dtype), np.matmul(wide(a), wide(b)), dtype)
+
+
 _REFERENCES = {  # NumPy 1 lacks these
     "vecdot": lambda a, b: (a.conj() * b).sum(-1),
     "matvec": lambda a, b: np.matmul(a, b[..., None])[..., 0],

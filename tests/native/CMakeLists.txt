@@ -1,11 +1,16 @@
-set(groups tiles last_pass cache contractions gemm offsets sparse threads programs errors)
+set(groups tiles groups special_cases last_pass cache contractions gemm offsets sparse threads shares
+           programs errors)
 list(TRANSFORM groups PREPEND test_ OUTPUT_VARIABLE sources)
 list(TRANSFORM sources APPEND .cpp)
 
-add_executable(tilemul_tests main.cpp array.cpp reference.cpp ${sources})
+add_executable(tilemul_tests main.cpp array.cpp drafts.cpp reference.cpp ${sources})
 target_compile_options(tilemul_tests PRIVATE ${TILEMUL_WARNINGS} -O1)
 find_package(Threads REQUIRED)
 target_link_libraries(tilemul_tests PRIVATE tilemul Threads::Threads)
+
+if(TILEMUL_SIMDE OR CMAKE_CROSSCOMPILING_EMULATOR)
+  target_compile_definitions(tilemul_tests PRIVATE TILEMUL_IS_EMULATED)
+endif()
 
 foreach(isa IN LISTS TILEMUL_ISAS)
   foreach(group IN LISTS groups)

@@ -1,15 +1,14 @@
 #include "reference.h"
 
-#include <array>
 #include <map>
-
-namespace {
 
 std::array<std::string, 3> split(const std::string& labels) {
   const std::size_t first = labels.find(','), second = labels.rfind(',');
   return {labels.substr(0, first), labels.substr(first + 1, second - first - 1),
           labels.substr(second + 1)};
 }
+
+namespace {
 
 std::string describe(const Array& array) {
   std::string text =

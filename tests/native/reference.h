@@ -1,6 +1,7 @@
 // Products by their definition, and the comparison of the library's with them.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "array.h"
@@ -24,6 +25,7 @@ void expect_candidates(tilemul_plan* plan, const Array& a, const Array& b, const
                        const Numbers& product);
 
 // `labels` is like "ij,jk,ik".
+std::array<std::string, 3> split(const std::string& labels);
 tilemul_plan* plan_contraction(const std::string& labels, const Array& a, const Array& b,
                                const Array& c);
 Numbers contract(const std::string& labels, const Array& a, const Array& b, const Array& c);

@@ -2,6 +2,8 @@
 #include <cmath>
 
 #include "harness.h"
+#include "plan/boxes.h"
+#include "plan/choices.h"
 #include "plan/planner.h"
 #include "run/product.h"
 
@@ -26,15 +28,16 @@ std::vector<Real> random_numbers(Int count) {
 }
 
 template <class Real>
-void expect_last_pass(DType type, Int m, Int n, Int k) {
+void expect_last_pass(DType type, Int m, Int n, Int k, bool b_by_rows = false) {
   constexpr Int size = sizeof(Real);
   const bool has_bias = !one_in(4), by_row = one_in(3), is_fortran = one_in(3);
   const Int bias_step = random_in(1, 2);
   auto a = random_numbers<Real>(m * k), b = random_numbers<Real>(n * k);
   auto bias = random_numbers<Real>((by_row ? m : n) * bias_step);
   const Ints c_strides = is_fortran ? Ints{size, m * size} : Ints{n * size, size};
+  const Ints b_strides = b_by_rows ? Ints{size, n * size} : Ints{k * size, size};
   Contraction contraction{{{{0, 2}, {m, k}, {k * size, size}},
-                           {{1, 2}, {n, k}, {k * size, size}},
+                           {{1, 2}, {n, k}, b_strides},
                            {{0, 1}, {m, n}, c_strides}},
                           {{{type}, {type}, {type}}, type}};
   Types& types = contraction.types;
@@ -46,9 +49,14 @@ void expect_last_pass(DType type, Int m, Int n, Int k) {
   for (Int i = 0; i < m * n; ++i) {
     const Int row = is_fortran ? i % m : i / n, column = is_fortran ? i / m : i % n;
     sums[i] = has_bias ? bias[(by_row ? row : column) * bias_step] : 0;
-    for (Int j = 0; j < k; ++j) sums[i] += a[row * k + j] * b[column * k + j];
+    for (Int j = 0; j < k; ++j) sums[i] += a[row * k + j] * b[b_by_rows ? j * n + column : column * k + j];
   }
-  for (const Plan& plan : candidate_plans(contraction.problem(), isa())) {
+  std::vector<Plan> plans = candidate_plans(contraction.problem(), isa());
+  if (b_by_rows) {
+    plans = {lane_choices(contraction.problem(), isa())[0]};
+    CHECK(size_for_patches(plans[0]));
+  }
+  for (const Plan& plan : plans) {
     context = plan.name() + "\n" + plan.key();
     std::vector<Real> c(m * n, NAN), kept(m * n, NAN);
     const auto bytes = [](std::vector<Real>& numbers) {
@@ -77,5 +85,12 @@ TEST(many_boxes_and_partial_sums) {
   for (int round = 0; round < 2; ++round) {
     expect_last_pass<float>(DType::float32, 70, 90, 300);
     expect_last_pass<double>(DType::float64, 3, 5, 40000);
+  }
+}
+
+TEST(sums_of_patches) {
+  for (int round = 0; round < 30; ++round) {
+    expect_last_pass<float>(DType::float32, random_in(1, 9), random_in(33, 120), random_in(32, 50), true);
+    expect_last_pass<double>(DType::float64, random_in(1, 9), random_in(17, 60), random_in(32, 50), true);
   }
 }

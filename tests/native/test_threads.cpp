@@ -5,7 +5,8 @@
 #include <thread>
 
 #include "base/float_mode.h"
-#include "reference.h"
+#include "drafts.h"
+#include "run/product.h"
 #include "threads/pool.h"
 
 using namespace tilemul;
@@ -157,6 +158,19 @@ TEST(dense_bits_do_not_depend_on_the_thread_count) {
       CHECK_OK(tilemul_plan_offsets(1, m, n, k, &in_a, &in_b, &in_c, &plan));
       execute_once(plan, a.data(), b.data(), c);
     });
+  }
+}
+
+TEST(threads_share_what_they_pack) {
+  const Array a(TILEMUL_FLOAT32, {150, 90}), b(TILEMUL_FLOAT32, {90, 200}), c(TILEMUL_FLOAT32, {150, 200});
+  const Numbers product = contract("ik,kj,ij", a, b, c);
+  for (Int chunks : {1, 2}) {
+    const Recipe recipe{0, {48, 12, 30}, {true, true}, {0, 0}, chunks};
+    const Plan plan = drafted_plan(problem_of("ik,kj,ij", a, b, c), isa(), recipe).value();
+    const Product alone(plan, 1), shared(plan, 5);
+    CHECK(shared.task_count() >= 5 && shared.bytes_packed() <= alone.bytes_packed());
+    // With fewer threads than it was planned for, each packs for itself.
+    for (int round = 0; round < 12; ++round) expect_operation(shared, a, b, c, product, 4 + round % 3);
   }
 }
 

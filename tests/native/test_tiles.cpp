@@ -1,7 +1,7 @@
 // Every kernel in the instruction set's tables, each on a problem made for it.
+#include "drafts.h"
 #include "plan/boxes.h"
-#include "plan/planner.h"
-#include "reference.h"
+#include "plan/choices.h"
 #include "run/product.h"
 
 using namespace tilemul;
@@ -63,15 +63,8 @@ void expect_tile(DType stored, tilemul_dtype dtype, Kernel kernel, int rows, int
   }
 
   context = plan.describe_kernel() + "\n" + plan.key();
-  const Product product(plan, 1);
-  expect_scaled(arrays[C], contract(labels, arrays[A], arrays[B], arrays[C]),
-                [&](Number alpha, Number beta) {
-                  const auto scalar = [](Number x) {
-                    return Scalar{double(Int(x.real)), double(Int(x.imag)), Int(x.real)};
-                  };
-                  char* const inputs[] = {arrays[A].data(), arrays[B].data()};
-                  product.run({inputs, arrays[C].data(), scalar(alpha), scalar(beta)});
-                });
+  expect_operation(Product(plan, 1), arrays[A], arrays[B], arrays[C],
+                   contract(labels, arrays[A], arrays[B], arrays[C]));
 }
 
 }  // namespace
@@ -79,7 +72,7 @@ void expect_tile(DType stored, tilemul_dtype dtype, Kernel kernel, int rows, int
 TEST(every_tile) {
   for (const auto& [stored, dtype] : kStoredTypes) {
     for (Kernel kernel : {Kernel::outer, Kernel::lanewise, Kernel::dot}) {
-      const Family& family = family_for(isa(), accumulator_of(stored), stored, stored);
+      const Family& family = family_for(isa(), accumulator_of(stored));
       const TileTable& table = kernels_for(family, {stored})->tiles[int(kernel)];
       const bool has_one_lane = isa().vector_bytes == size_of(stored);
       for (int rows = 1; rows <= kMaxTileRows; ++rows) {
@@ -89,5 +82,49 @@ TEST(every_tile) {
         }
       }
     }
+  }
+}
+
+TEST(every_tiny_tile) {
+  for (tilemul_dtype dtype = TILEMUL_FLOAT32; dtype <= TILEMUL_COMPLEX128; ++dtype) {
+    int tried = 0;
+    for (Int shape = 0; shape < 4 * kMaxTinySide * kMaxTinySide; ++shape) {
+      const Int k = shape % kMaxTinySide + 1, n = shape / kMaxTinySide % kMaxTinySide + 1;
+      const Int count = random_in(2, 40), m = random_in(1, 9);
+      const auto stack = [&](Int rows, Int columns) {
+        const Sizes extents{count, rows, columns};
+        return Array(dtype, extents, shape < 128 ? row_major(extents) : random_strides(extents));
+      };
+      Array a = stack(m, k), b = stack(k, n), c = stack(m, n);
+      a.conjugate = one_in(2), b.conjugate = one_in(2);
+      const Numbers product = contract("pik,pkj,pij", a, b, c);
+      for (const Plan& plan : candidate_plans(problem_of("pik,pkj,pij", a, b, c), isa())) {
+        if (!plan.tiny_kernel(plan.box().lanes, plan.tile_columns)) continue;
+        context = plan.name() + "\n" + plan.key(), ++tried;
+        expect_operation(Product(plan, 1), a, b, c, product);
+      }
+    }
+    CHECK(tried >= 20);
+  }
+}
+
+TEST(every_patch) {
+  for (tilemul_dtype dtype : {TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_FLOAT16, TILEMUL_BFLOAT16}) {
+    int tried = 0;
+    for (int round = 0; round < 60; ++round) {
+      const Int m = one_of<Int>({1, 2, 4, 5, 13}), k = random_in(32, 70), n = random_in(33, 150);
+      const Array a(dtype, {m, k}), b(dtype, {k, n}, {n + random_in(0, 3), 1}), c(dtype, {m, n});
+      const Problem problem = problem_of("ik,kj,ij", a, b, c);
+      Plan sized = lane_choices(problem, isa())[0];
+      if (!size_for_patches(sized)) continue;
+      Recipe recipe = recipe_of(sized);
+      recipe.boxes[0] = random_in(n / 3, n), recipe.chunks = random_in(1, 3);
+      recipe.tile = {1, int(random_in(1, 3))};
+      const std::optional<Plan> plan = drafted_plan(problem, isa(), recipe);
+      if (!plan) continue;
+      context = plan->name() + "\n" + plan->key(), tried += plan->takes_patches();
+      expect_operation(Product(*plan, 2), a, b, c, contract("ik,kj,ij", a, b, c), 2);
+    }
+    CHECK(tried >= 20);
   }
 }

@@ -14,7 +14,6 @@ _MOST_PRODUCTS = 4096  # told apart; the totals count all
 _SHOWN_PRODUCTS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
 _REASONS = {
     Verdict.small: "too small to gain",
-    Verdict.gram: "a matrix times its own transpose, of which NumPy computes half",
     Verdict.view: "an einsum of one operand that sums nothing",
     Verdict.foreign: "an operand is a scalar, a list, a subclass or another kind of array",
     Verdict.type: "no kernel for these types",

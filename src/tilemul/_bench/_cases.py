@@ -91,6 +91,30 @@ class Matmul:
         ]
 
 
+class Gram(Matmul):
+    """`b.T @ b`, of which NumPy too computes only half, with the BLAS's syrk."""
+
+    @property
+    def name(self) -> str:
+        return f"b.T @ b {_shape_text(self.b)} {self.dtype}"
+
+    @property
+    def flops(self) -> float:
+        return super().flops / 2
+
+    def operands(self) -> list[NDArray[Any]]:
+        (b,) = random_arrays([self.b], self.dtype)
+        return [b.T, b]
+
+
+class Quantised(Matmul):
+    """Activations of uint8 times weights of int8, into int32."""
+
+    def operands(self) -> list[NDArray[Any]]:
+        a, b = super().operands()
+        return [a.view(np.uint8), b - np.int8(50)]
+
+
 @dataclass(frozen=True)
 class Einsum:
     """A contraction, whose result must have `order`."""

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 import tilemul as tm
 from tilemul import _native
-from tilemul._bench import _suites
-from tilemul._bench._cases import HALF_TYPES, Call, Case, Einsum, Matmul, Sparse, as_dtype
+from tilemul._bench import _specialists, _suites
+from tilemul._bench._cases import HALF_TYPES, Call, Case, Einsum, Matmul, Quantised, Sparse, as_dtype
 
 SUITES = _suites.SUITES
 DEFAULT_SUITE = "quick"
@@ -44,20 +44,25 @@ def contestants(case: Case) -> list[str]:
             "tilemul-dense": True,
         }
     else:
-        einsum = case if isinstance(case, Einsum) else None
+        einsum, quantised = case if isinstance(case, Einsum) else None, isinstance(case, Quantised)
         ways = {
-            "numpy-upcast": half,
-            "numpy": not half,
+            "numpy-upcast": half or quantised,
+            "numpy": not half and not quantised,
             "numpy-loop": bool(einsum and not half and einsum.loop_length <= _LONGEST_PLAIN_LOOP),
-            "torch": True,
+            "torch": not quantised,
             "torch-upcast": half,
             "pytblis": bool(einsum and len(einsum.shapes) == 2 and not half and not integer),
+            **(_specialists.applicable(case) if isinstance(case, Matmul) else {}),
         }
     return [
         name
         for name, applies in {**ways, "tilemul": True}.items()
-        if applies and importlib.util.find_spec(name.partition("-")[0])
+        if applies and _is_installed(name.partition("-")[0])
     ]
+
+
+def _is_installed(library: str) -> bool:
+    return all(map(importlib.util.find_spec, ["onnx", library] if "onnx" in library else [library]))
 
 
 def _tensor(array: NDArray[Any]) -> Any:
@@ -84,6 +89,14 @@ def _dense_function(case: Matmul | Einsum, library: str, variant: str) -> Any:
 
 
 def _dense_call(case: Matmul | Einsum, library: str, variant: str) -> Call:
+    if library in ("onnxruntime", "numba"):
+        specialist = _specialists.numba_call if library == "numba" else _specialists.onnxruntime_call
+        return specialist(*case.operands())
+    if isinstance(case, Quantised):
+        a, b = case.operands()
+        if library == "tilemul":
+            return lambda: tm.matmul(a, b, dtype=np.int32)
+        return lambda: np.matmul(a, b, dtype=np.float64).astype(np.int32)
     function = _dense_function(case, library, variant)
     xs = [_tensor(x) if library == "torch" else x for x in case.operands()]
     if variant == "upcast" and library == "torch":
@@ -159,12 +172,14 @@ def to_numpy(result: Any) -> NDArray[Any]:
 
 
 def peak_flops(dtype: str) -> float:
-    """The multiply-add rate. Integers are held to that of the float nearest in width."""
+    """The multiply-add rate. Integers are held to that of the float nearest in width, times the
+    steps that a dot-product instruction takes at once."""
     width = as_dtype(dtype).itemsize // (2 if "complex" in dtype else 1)
+    steps = max(4 // width, 1) if "int" in dtype else 1
     probe = "float64" if width == 8 else "float32"
     # Noise only ever lowers a sample, so the best so far stands.
     _peaks[probe] = max(_peaks.get(probe, 0), _native.peak_flops(probe))
-    return _peaks[probe]
+    return steps * _peaks[probe]
 
 
 def bandwidth(nbytes: int) -> float:

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Literal
 
-from tilemul._bench._cases import Case, Einsum, Matmul, Sparse
+from tilemul._bench._cases import Case, Einsum, Gram, Matmul, Quantised, Sparse
 
 # Shapes from Baidu Research's DeepBench, turned row-major: M, K, N and the transposed operand.
 _DEEPBENCH = """
@@ -92,6 +92,33 @@ def _half() -> list[Case]:
     ]
 
 
+def _rows() -> list[Case]:
+    layers = [(1, 1536, 1536), (4, 1024, 4096), (12, 768, 2304), (24, 2048, 1024), (48, 512, 2048)]
+    return [Matmul("rows", (m, k), (k, n)) for m, k, n in [*layers, (96, 1024, 1024)]]
+
+
+def _stacks() -> list[Case]:
+    sides = [(2, 2), (3, 1), (3, 3), (4, 4), (5, 5), (6, 6)]
+    return [
+        Matmul("stacks", (count := 1_500_000 // k**2, k, k), (count, k, n), dtype)
+        for dtype in ("float32", "float64")
+        for k, n in sides
+    ]
+
+
+def _gram() -> list[Case]:
+    return [
+        Gram("gram", (n, k), (k, n), dtype)
+        for dtype in ("float32", "float64")
+        for k, n in [(30_000, 150), (1500, 1500), (400, 2500)]
+    ]
+
+
+def _int8() -> list[Case]:
+    layers = [(1, 4096, 4096), (8, 1024, 4096), (32, 2048, 2048), (384, 768, 3072)]
+    return [Quantised("int8", (m, k), (k, n), "int8", "b") for m, k, n in layers]
+
+
 def _tccg() -> list[Case]:
     cases: list[Case] = []
     for line in _TCCG.strip().splitlines():
@@ -153,6 +180,7 @@ def _quick() -> list[Case]:
 
 
 _DENSE = "large", "small", "deepbench", "thin", "batched", "half", "integer", "complex"
+_SPECIALISTS = "rows", "stacks", "gram", "int8", "huge"
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     "quick": _quick,
@@ -165,6 +193,12 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "half": _half,
     "integer": lambda: _squares("integer", [384], ["int8", "int32", "int64"]),
     "complex": lambda: _squares("complex", [96, 768], ["complex64", "complex128"]),
+    "specialists": _joined(*_SPECIALISTS),
+    "rows": _rows,
+    "stacks": _stacks,
+    "gram": _gram,
+    "int8": _int8,
+    "huge": lambda: _squares("huge", [2304, 3584], ["float32", "float64"]),
     "einsum": _joined("tccg", "everyday"),
     "tccg": _tccg,
     "everyday": _everyday,
@@ -172,5 +206,5 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "training": _training,
     "barabasi-albert": _barabasi_albert,
     "density": _density,
-    "all": _joined("dense", "einsum", "sparse"),
+    "all": _joined("dense", "specialists", "einsum", "sparse"),
 }

@@ -15,7 +15,7 @@ from unittest import mock
 
 from tilemul._bench._cases import Call, Case, load_device
 
-_THREAD_VARIABLES = ("TILEMUL", "OMP", "OPENBLAS", "MKL", "BLIS", "TBLIS")
+_THREAD_VARIABLES = ("TILEMUL", "OMP", "OPENBLAS", "MKL", "BLIS", "TBLIS", "NUMBA")
 _SHORTEST_SAMPLE = 1e-3  # seconds; shorter calls are timed in batches
 
 

@@ -11,7 +11,10 @@ import platform
 import tilemul as tm
 from tilemul._tuning import _store
 
-_PACKAGES = "numpy opt_einsum ml_dtypes scipy threadpoolctl torch triton dask pytblis matplotlib"
+_PACKAGES = (
+    "numpy opt_einsum ml_dtypes scipy threadpoolctl torch triton dask pytblis onnxruntime numba "
+    "matplotlib"
+)
 
 
 def installed_versions() -> dict[str, str]:

@@ -1,0 +1,53 @@
+// Products that can be had for less: an array times itself, and real times complex.
+#include "drafts.h"
+#include "run/special_cases.h"
+
+using namespace tilemul;
+
+namespace {
+
+// Every candidate, on the same memory twice and then on another array of the same strides.
+void expect_gram(tilemul_dtype dtype, Int count, Int side, Int depth) {
+  const Array a(dtype, {count, depth, side}), c(dtype, {count, side, side});
+  Array same = a, other(dtype, a.extents, a.strides);
+  same.conjugate = other.conjugate = is_complex(dtype) && one_in(2);
+  const std::string labels = "pki,pkj,pij";
+  const Numbers gram = contract(labels, a, same, c), product = contract(labels, a, other, c);
+  const Problem problem = problem_of(labels, a, same, c);
+  for (Plan plan : candidate_plans(problem, isa())) {
+    if (one_in(2) && plan.choice >= 0) {  // many boxes, some of them wholly above the diagonal
+      Recipe recipe = recipe_of(plan);
+      for (Int& box : recipe.boxes) box = random_in(ceil_div(box, 4), box);
+      recipe.tile = {0, 0}, recipe.chunks = random_in(1, 3);
+      plan = drafted_plan(problem, isa(), recipe).value_or(plan);
+    }
+    context = plan.name() + "\n" + plan.key();
+    const int threads = one_of({1, 2, 4});
+    const SharedOperation operation = make_product(problem, plan, threads);
+    for (int round = 0; round < 2; ++round) expect_operation(*operation, a, same, c, gram, threads);
+    expect_operation(*operation, a, other, c, product, threads);
+  }
+}
+
+}  // namespace
+
+TEST(an_array_times_itself) {
+  for (tilemul_dtype dtype = TILEMUL_FLOAT32; dtype <= TILEMUL_INT64; ++dtype) {
+    expect_gram(dtype, 1, random_in(50, 80), 4 * random_in(25, 30));
+    expect_gram(dtype, 3, random_in(24, 40), random_in(100, 120));
+  }
+}
+
+TEST(real_times_complex) {
+  for (int round = 0; round < 40; ++round) {
+    const tilemul_dtype complex = one_of({TILEMUL_COMPLEX64, TILEMUL_COMPLEX128});
+    const tilemul_dtype real = one_of({TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_INT8});
+    const Int count = one_of({1, 1, 3}), m = random_in(1, 40), k = random_in(1, 60), n = random_in(1, 40);
+    Array a(round % 2 ? real : complex, {count, m, k}), b(round % 2 ? complex : real, {count, k, n});
+    a.conjugate = one_in(2), b.conjugate = one_in(2);
+    const Array c(complex, {count, m, n});
+    expect_contraction("pik,pkj,pij", a, b, c);
+    if (a.conjugate || b.conjugate) continue;
+    CHECK(!is_complex(searched_plan(problem_of("pik,pkj,pij", a, b, c), isa()).types.result));
+  }
+}
