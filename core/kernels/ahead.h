@@ -7,24 +7,31 @@
 namespace tilemul {
 namespace {
 
+// Each fetch is `Most` instructions, which fall on fewer lines if fewer are wanted.
+template <int Most>
 class Ahead {
  public:
   TILEMUL_INLINE explicit Ahead(const Sweep& s)
-      : cursor_(s.ahead), now_(**s.ahead), second_(s.fetches_pairs ? 64 : 0) {}
+      : cursor_(s.ahead),
+        now_(**s.ahead),
+        spacing_((s.lines_per_fetch < Most ? s.lines_per_fetch : Most) * 64 / Most) {}
   TILEMUL_INLINE ~Ahead() { (*cursor_)->line = now_.line; }
 
   TILEMUL_INLINE void fetch() {
     if (!now_.line) return;
-    __builtin_prefetch(reinterpret_cast<const char*>(now_.line), 0, 2);
-    __builtin_prefetch(reinterpret_cast<const char*>(now_.line + second_), 0, 2);
-    now_.line += 64 + second_;
+    TILEMUL_UNROLL for (int i = 0; i < Most; i += 2) {
+      __builtin_prefetch(reinterpret_cast<const char*>(now_.line), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const char*>(now_.line + spacing_), 0, 2);
+      now_.line += 2 * spacing_;
+      asm("" : "+r"(now_.line));  // one address, and not a register for each
+    }
     if (__builtin_expect(now_.line >= now_.end, 0)) now_ = *++*cursor_;
   }
 
  private:
   Run** cursor_;
   Run now_;
-  Int second_;
+  Int spacing_;
 };
 
 }  // namespace

@@ -46,6 +46,9 @@ struct Run {
   std::uintptr_t line, end;
 };
 constexpr int kStepsPerFetch = 4;
+// The most that a tile fetches at once. Vectors of a whole line read B in place so fast that they
+// need more.
+constexpr int kLinesPerFetch = 2, kLinesPerLongFetch = 8;
 
 // One kernel call: tiles of one shape, for every site, row tile and column tile. Each tile stays in
 // registers over all segments, of `depth` steps each.
@@ -61,7 +64,7 @@ struct Sweep {
   Int depth, a_step, b_step;
   Int partial_lanes;   // of a narrow tile's only vector, or of the dot kernel's last
   bool b_is_whole;     // no vector of B steps back
-  bool fetches_pairs;  // two lines at a time
+  Int lines_per_fetch;
   Run** ahead;         // the kernel moves it on
   Epilogue epilogue;
 };
@@ -83,7 +86,7 @@ struct TileTable {
 };
 
 // Outer kernels that hold all of B in registers, by [depth - 1][lanes - 1], where it fits. They
-// take one segment and one column, and each row as a tile.
+// take one segment and one column, each row as a tile, and evenly spaced rows and sites.
 constexpr int kMaxTinySide = 8;
 struct TinyTable {
   TileKernel by_shape[kMaxTinySide][kMaxTinySide];

@@ -80,7 +80,7 @@ struct OuterTile {
 
   // Steps that are constants cost no instructions, which counts when a core's other hardware thread
   // is busy too: a tenth of the time of a large product.
-  template <bool FixedA, bool FixedB>
+  template <bool FixedA, bool FixedB, class Ahead>
   static TILEMUL_INLINE void tile(const Sweep& s, const char* const (&a)[Rows], const char* b,
                                   char* c, const Row* rows, const Column& column, Ahead& ahead) {
     V sums[Chains][Rows][kVectors][kParts];
@@ -130,7 +130,7 @@ struct OuterTile {
 
   template <bool FixedA, bool FixedB>
   static __attribute__((noinline)) void tiles(const Sweep& s) {
-    Ahead ahead(s);
+    Ahead<kVectorBytes == 64 && !FixedB ? kLinesPerLongFetch : kLinesPerFetch> ahead(s);
     for (const Site* site = s.sites; site != s.sites + s.site_count; ++site) {
       const char* const b = s.b + site->b;
       char* const c = s.c + site->c;

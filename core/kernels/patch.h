@@ -3,6 +3,7 @@
 // is read once, in place, along a few of its rows at a time. It adds in the order of OuterTile.
 #pragma once
 
+#include "kernels/ahead.h"
 #include "kernels/arithmetic.h"
 #include "kernels/storage.h"
 
@@ -49,6 +50,7 @@ struct PatchTile {
     const Int rows = s.row_tiles, b_step = s.b_step;
     const Row to_next = rows > 1 ? s.rows[1] : Row{0, kVectorBytes};
     const Column* const end = s.columns + s.column_tiles;
+    Ahead<(kPatchDepth * Width * kVectorBytes + 127) / 128 * 2> ahead(s);
     for (const Column* column = s.columns; column != end; ++column) {
       V patch[kPatchDepth][Width];
       const char* in_b = b + column->b;
@@ -59,6 +61,7 @@ struct PatchTile {
         if (j == Width - 1) in_b += b_step;
         asm("" : "+r"(in_b));  // one pointer, and not one for each step
       }
+      ahead.fetch();
       pass_rows<OnlyAdds>(a, to_next.a, patch, c + column->c, to_next.c, rows, s.epilogue);
     }
   }

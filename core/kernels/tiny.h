@@ -55,28 +55,45 @@ struct TinyTile {
     }
   }
 
-  static void sweep(const Sweep& s) {
+  // The hardware's own prefetcher stops at each page.
+  template <int Bytes>
+  static TILEMUL_INLINE void fetch_ahead(const char* from) {
+    constexpr int kAhead = 2048;
+    TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(from + kAhead + i);
+  }
+
+  template <bool IsScaled>
+  static TILEMUL_INLINE void sites(const Sweep& s) {
     const Int a_step = s.a_step, b_step = s.b_step, last_in_b = s.columns->last_in_b;
-    const bool is_scaled = s.epilogue.scales || s.epilogue.reads_c;
-    const Row *const first_row = s.rows, *const rows_end = s.rows + s.row_tiles;
-    const Site* const sites_end = s.sites + s.site_count;
-    for (const Site* site = s.sites; site != sites_end; ++site) {
-      const char *const a = s.a + site->a, *const in_b = s.b + site->b;
-      char* const c = s.c + site->c;
+    const Site to_site = s.site_count > 1 ? s.sites[1] : Site{};
+    const Row to_row = s.row_tiles > 1 ? s.rows[1] : Row{};
+    const Int rows = s.row_tiles;
+    const char *site_a = s.a, *site_b = s.b;
+    char* site_c = s.c;
+    for (Int left = s.site_count; left > 0; --left) {
       V b[Depth][kVectors];
       TILEMUL_UNROLL for (int i = 0; i < Depth * kVectors; ++i) {
         const int k = i / kVectors, j = i % kVectors;
-        b[k][j] = read(in_b + k * b_step + (j > 0 && j == kVectors - 1 ? last_in_b : place(j)));
+        b[k][j] = read(site_b + k * b_step + (j > 0 && j == kVectors - 1 ? last_in_b : place(j)));
       }
-      const Row* row = first_row;
+      fetch_ahead<Depth * kBytes>(site_b);
+      const char* a = site_a;
+      char* c = site_c;
+      Int rows_left = rows;
       do {
         V values[kVectors];
-        multiply_row(a + row->a, a_step, b, s.epilogue, values);
-        char* const to = c + row->c;
-        if (__builtin_expect(is_scaled, 0)) scale(s.epilogue, to, values);
-        TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) write(to + place(j), values[j]);
-      } while (++row != rows_end);
+        fetch_ahead<1>(a), fetch_ahead<1>(c);
+        multiply_row(a, a_step, b, s.epilogue, values);
+        if (IsScaled) scale(s.epilogue, c, values);
+        TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) write(c + place(j), values[j]);
+        a += to_row.a, c += to_row.c;
+      } while (--rows_left);
+      site_a += to_site.a, site_b += to_site.b, site_c += to_site.c;
     }
+  }
+
+  static void sweep(const Sweep& s) {
+    s.epilogue.scales || s.epilogue.reads_c ? sites<true>(s) : sites<false>(s);
   }
 };
 

@@ -209,9 +209,8 @@ void size_boxes(Plan& plan, Int depth) {
 }
 
 bool size_for_patches(Plan& plan) {
-  constexpr Int kMostRows = 96;  // more repay packing
   const int step = plan.step_axis(), depth = plan.patch_depth();
-  if (depth == 0 || step < 0 || plan.lane_axes == 0 || plan.extent_of(Role::m) > kMostRows ||
+  if (depth == 0 || step < 0 || plan.lane_axes == 0 || plan.extent_of(Role::m) > kMostPatchRows ||
       plan.axes[step].extent < 4 * depth) {
     return false;
   }

@@ -32,7 +32,7 @@ bool Plan::takes_patches() const {
     if (axes[i].tag || (axes[i].role == Role::k && axes[i].box > 1 && i != step)) return false;
     row_axes += axes[i].role == Role::m;
   }
-  return row_axes <= 1 && !tables && !is_chained();
+  return row_axes <= 1 && extent_of(Role::m) <= kMostPatchRows && !tables && !is_chained();
 }
 
 // Along one axis, of a dense product.
@@ -50,7 +50,11 @@ TileKernel Plan::tiny_kernel(Int lanes, int tile_width) const {
     return nullptr;
   }
   const BoxShape shape = box();
-  if (shape.columns > 1 || shape.depth != extent_of(Role::k)) return nullptr;
+  if (shape.columns > 1 || shape.depth != extent_of(Role::k) || tables) return nullptr;
+  for (const Axis& axis : axes) {
+    const Int of_role = axis.role == Role::m ? shape.rows : axis.role == Role::batch ? shape.sites : axis.box;
+    if (axis.box > 1 && axis.box < of_role) return nullptr;  // two axes are not evenly spaced
+  }
   return family->tiny->by_shape[shape.depth - 1][lanes - 1];
 }
 

@@ -18,6 +18,8 @@ constexpr Int kPackCacheBytes = 4 << 20;
 constexpr Int kStripBytes = 2 << 20;
 constexpr Int kPartialBytes = 4 << 20;
 
+constexpr Int kMostPatchRows = 96;  // more repay packing
+
 using AxisList = ShortList<std::uint8_t>;
 
 // A box as the kernel sees it.

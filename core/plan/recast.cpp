@@ -15,7 +15,7 @@ bool holds(const Family& family, int operand, const Types& types) {
   const DType packed = family.packed[operand];
   if (format.type == DType::boolean || !kernels_for(family, format)) return false;
   // These instructions round more coarsely than float32 does, which only bfloat16 hides.
-  if (!is_integer(packed)) return types.result == packed;
+  if (!is_integer(packed)) return types.result == packed && types.format[C].type == packed;
   if (family.needs_seven_bits && !is_signed(packed)) return format.has_seven_bits;
   const bool sign_wraps_away = size_of(types.result) <= size_of(format.type);
   return format.type == packed || size_of(format.type) < size_of(packed) || sign_wraps_away ||

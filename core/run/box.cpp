@@ -181,8 +181,10 @@ void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
   const bool takes_patches = depth_ == table.patch_depth && plan.takes_patches();
+  Int patches = 0;
   for (const Band& columns : column_bands) {
     if (takes_patches && table.patches[columns.size]) {
+      patches += columns.tiles;
       passes_.push_back({table.patches[columns.size], 0, rows_.size(), columns.first, columns.tiles, 0, 1, 1});
     }
   }
@@ -195,7 +197,7 @@ void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
       fetches_ += rows.tiles * columns.tiles;
     }
   }
-  fetches_ *= sites_.size() * (depth_ / kStepsPerFetch);
+  fetches_ = sites_.size() * (patches ? patches : fetches_ * (depth_ / kStepsPerFetch));
 }
 
 // Each vector is a line; or each lane is, if the last vector is narrow, or the bias neither follows
@@ -265,7 +267,7 @@ inline Sweep Box::sweep_of(const char* a, const char* b, char* c, const Site* si
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
   sweep.sites = sites, sweep.site_count = sites_.size();
-  sweep.ahead = ahead.cursor(), sweep.fetches_pairs = ahead.lines() > fetches_ * segment_count;
+  sweep.ahead = ahead.cursor(), sweep.lines_per_fetch = ahead.lines_per_fetch(fetches_ * segment_count);
   return sweep;
 }
 
@@ -286,7 +288,7 @@ void Box::multiply_triangle(Int below_diagonal, const char* a, const char* b, ch
                             const Epilogue& epilogue, Prefetcher& ahead) const {
   Sweep sweep =
       sweep_of(a, b, c, sites_.begin(), segments_.begin(), segments_.size(), epilogue, ahead);
-  sweep.row_tiles = 1, sweep.fetches_pairs = true;
+  sweep.row_tiles = 1, sweep.lines_per_fetch = std::max<Int>(sweep.lines_per_fetch, 2);
   for (const Pass& pass : passes_) {
     sweep.columns = &columns_[pass.first_column], sweep.column_tiles = 0;
     sweep.partial_lanes = pass.partial_lanes;

@@ -31,7 +31,11 @@ class Prefetcher {
     for (Int start : runs.starts) add(base + start, runs.bytes);
   }
 
-  Int lines() const { return lines_; }
+  // To be done after so many fetches, none of which reaches far beyond its run.
+  Int lines_per_fetch(Int fetches) const {
+    if (lines_ <= fetches || fetches == 0) return 1;
+    return std::min(ceil_div(lines_, fetches), std::max<Int>(lines_ / count_ / 2, 2));
+  }
   Run** cursor() { return &cursor_; }
 
  private:

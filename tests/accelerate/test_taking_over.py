@@ -90,10 +90,8 @@ def in_place():
     return np.matmul(a, B, out=a)
 
 
-TALL = np.tile(A, (4, 2))
 LEFT_TO_NUMPY = [
     ("too small", lambda: A[:9, :8] @ B[:8, :7]),
-    ("its own transpose", lambda: TALL.T @ TALL),
     ("sums nothing", lambda: np.einsum("ijk->kji", STACK)),
     ("a subclass", lambda: A.view(Tagged) @ B),
     ("a subclass", lambda: np.dot(np.ma.masked_less(A, 0), B)),

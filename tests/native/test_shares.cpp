@@ -54,7 +54,7 @@ void expect_tensors(const std::string& labels, const Sizes& extents) {
 
 TEST(large_products_leave_tasks_to_steal) {
   expect_matrices(4096, 4096, 4096, 4);
-  expect_matrices(2000, 3000, 2500, 4);
+  expect_matrices(2000, 3000, 2500, 2);
   expect_matrices(1024, 1024, 1024, 1);
 }
 

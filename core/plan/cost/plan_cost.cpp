@@ -173,7 +173,9 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
   const Int rows = std::min<Int>(box.rows, plan.tile_rows),
             parts = is_complex(plan.types.result) ? 2 : 1;
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
-  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || plan.takes_patches() || inner_steps(plan) < kStepsPerFetch ||
+  // Patches prefetch only a B that is too large to stay in the caches between products.
+  if (plan.takes_patches()) return footprints[B].bytes > 8 * real(plan.target->l2_bytes);
+  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || inner_steps(plan) < kStepsPerFetch ||
       rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
     return 0;
   }
@@ -186,7 +188,8 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
     if (!stays && box_in.bytes > real(plan.target->l2_bytes) / 2)
       lines += real(box_in.runs * (box_in.run_bytes / 64 + 1));
   }
-  const double share = 2 * real(steps) / kStepsPerFetch / lines;
+  const bool fetches_long = plan.target->vector_bytes == kLine && !plan.packed[B];
+  const double share = (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
   return share < 0.4 ? 0 : std::min(share, 1.0);
 }
 
@@ -288,8 +291,8 @@ double total_cycles(const Plan& plan) {
     } else if (operand != C && !cached) {
       other += cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
-    const double by_hardware = plan.packed[operand] ? cost.hidden_if_packed : takes_patches ? cost.hidden_in_patches : cost.hidden_in_place;
-    hidden += fetch * (ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
+    const double by_hardware = plan.packed[operand] ? cost.hidden_if_packed : cost.hidden_in_place;
+    hidden += fetch * (takes_patches ? cost.hidden_in_patches : ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
   }
   // C is read and written again for each box of K.
   const double again = takes_patches ? 0 : full_boxes * (1 - 1 / depth_boxes) * c_box;
