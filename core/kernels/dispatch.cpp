@@ -120,6 +120,14 @@ std::vector<GroupFamily> group_families(const Isa& target) {
   return found;
 }
 
+double slots_of(const Family& family) {
+#if defined(__x86_64__)
+  // Intel's takes as long as four multiply-adds, which makes widening to float32 twice as fast.
+  if (family.needs == kAvx512Bf16 && __builtin_cpu_is("intel")) return 4;
+#endif
+  return family.slots;
+}
+
 const StoredKernels* kernels_for(const Family& family, Format format) {
   for (int i = 0; i < family.stored_count && !format.byte_swapped && !format.rounded_to; ++i) {
     const DType type = family.stored[i].type;

@@ -198,6 +198,9 @@ struct GroupFamily {
 // Those that this CPU runs, the fastest first: the target's own, and then a narrower set's.
 std::vector<GroupFamily> group_families(const Isa& target);
 
+// Its `slots` on this processor.
+double slots_of(const Family& family);
+
 // Null if only `convert` knows the format. Integers as wide as the packed type share its kernels.
 const StoredKernels* kernels_for(const Family& family, Format format);
 

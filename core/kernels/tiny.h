@@ -16,9 +16,11 @@ struct TinyTile {
   static constexpr bool kFits =
       kVectors <= kMaxTileColumns && (Depth + kParts) * kVectors + 1 <= kRegisters;
 
-  // By granules: a masked vector would reach into the next line, and cost as much as reading it.
+  // By granules: a masked vector reaches into the next line, which costs as much as reading it, and
+  // a masked store holds up the loads that follow. Only joining four granules costs more.
   static TILEMUL_INLINE V read(const char* from) {
     if constexpr (kBytes >= kVectorBytes) return load<V>(from);
+    if constexpr (kGranules == 4 && kBytes > 16) return (V)load_partial(from, kBytes);
     Granule parts[kGranules];
     TILEMUL_UNROLL for (int g = 0; g < kGranules; ++g) {
       parts[g] = 16 * g < kBytes ? load_granule(from + 16 * g, kBytes - 16 * g) : parts[0];

@@ -73,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
     for command, count, seed in (sampling, 600, 0), (judging, 300, 1000):
         command.add_argument("--count", type=int, default=count, help="of problems")
         command.add_argument("--seed", type=int, default=seed)
-        command.add_argument("--rounds", type=int, default=5)
+        command.add_argument("--rounds", type=int, default=10)
     fitting.add_argument("--inertia", type=float, default=3, help="of the present coefficients")
     fitting.add_argument("--table", type=Path, default=_TABLES / f"{_native.isa}.inc")
     judging.add_argument("--worst", type=int, default=5, help="how many problems to show")

@@ -28,7 +28,8 @@ class Samples:
             pair = problem.pair()
             rows += [(number, _native.draft(pair, tuple(recipe)), time) for recipe, time in plans]
         self.drafts = [draft for _, draft, _ in rows if draft]
-        self.problem = np.array([number for number, draft, _ in rows if draft])
+        numbers = [number for number, draft, _ in rows if draft]
+        _, self.problem = np.unique(numbers, return_inverse=True)
         self.log_time = np.log([time for _, draft, time in rows if draft])
         self.starts = np.flatnonzero(np.diff(self.problem, prepend=-1))
         self.log_loss = self.log_time - np.minimum.reduceat(self.log_time, self.starts)[self.problem]

@@ -1,4 +1,4 @@
-"""Random products of the kinds that users have, too large for the planner's rule."""
+"""Random products of the kinds that users have."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Draw = tuple[str, dict[str, int]]  # subscripts, and the size of each label
 
 _DTYPES = {"float32": 0.48, "float64": 0.36, "complex64": 0.03, "complex128": 0.05}
 _DTYPES |= {"float16": 0.03, "int8": 0.03, "int32": 0.02}
-_LEAST_BYTES, _MOST_BYTES, _MOST_TERM_BYTES = 3e5, 7e7, 8e9
+_LEAST_BYTES, _MOST_BYTES, _MOST_TERM_BYTES = 1e5, 9e7, 8e9
 
 
 class Problem(NamedTuple):
@@ -44,8 +44,9 @@ def _size(rng: Rng, least: float, most: float) -> int:
     return round(size / unit) * unit
 
 
-def _matrices(rng: Rng, **ranges: tuple[float, float]) -> Draw:
+def _matrices(rng: Rng, layout: str = "", **ranges: tuple[float, float]) -> Draw:
     a, b = rng.choice(["ik", "ki"], p=[0.75, 0.25]), rng.choice(["kj", "jk"], p=[0.6, 0.4])
+    a, b = layout.split(",") if layout else (a, b)
     batch = "p" if "p" in ranges else ""
     sizes = {label: _size(rng, *span) for label, span in ranges.items()}
     return f"{batch}{a},{batch}{b}->{batch}ij", sizes
@@ -85,6 +86,8 @@ _KINDS: list[Callable[[Rng], Draw]] = [
     lambda rng: _matrices(rng, i=(1e3, 5e5), k=(2, 512), j=(1, 128)),
     lambda rng: _matrices(rng, i=(1, 256), k=(2e3, 3e5), j=(2, 256)),
     lambda rng: _matrices(rng, p=(4, 5000), i=(8, 256), k=(8, 256), j=(8, 256)),
+    lambda rng: _matrices(rng, i=(1, 64), k=(64, 1024), j=(64, 1024)),
+    lambda rng: _matrices(rng, i=(1, 48), k=(512, 4096), j=(512, 4096), layout="ik,jk"),
     _tiny_stack,
     _tensors,
     _tensors,

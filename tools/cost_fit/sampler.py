@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
+from statistics import geometric_mean
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +14,8 @@ import numpy as np
 from tilemul import _native
 from tools.cost_fit.problems import Problem, Rng
 
-_HOPELESS = 1.6  # times the best; such a plan is timed no further
+_SECONDS_A_TURN = 1.5e-3
+_HOPELESS = 2  # times the best; such a plan is timed no further
 
 
 def variations(pair: _native.Pair, drafts: list[_native.Draft], rng: Rng) -> list[_native.Draft]:
@@ -26,8 +30,19 @@ def variations(pair: _native.Pair, drafts: list[_native.Draft], rng: Rng) -> lis
     return found
 
 
+def _turn(run: Callable[[], object]) -> float:
+    """A short product is repeated: at first it finds the caches as another plan left them."""
+    deadline, best = perf_counter() + _SECONDS_A_TURN, math.inf
+    while (start := perf_counter()) < deadline or best == math.inf:
+        run()
+        best = min(best, perf_counter() - start)
+    return best
+
+
 def seconds_of(problem: Problem, drafts: list[_native.Draft], rounds: int) -> list[float]:
-    """The first plan is timed in every round."""
+    """The mean of each plan's faster turns, which repeats better than their least or their median.
+
+    The first plan is timed in every round."""
     pair, run = problem.pair(), _native.CallCache(1 << 24).arrays
     a, b, out = problem.arrays(np.ones)
     options: list[Any] = [(lambda *_, call=draft.call(pair): call,) for draft in drafts]
@@ -35,20 +50,17 @@ def seconds_of(problem: Problem, drafts: list[_native.Draft], rounds: int) -> li
     for number in range(rounds):
         best = min(min(each, default=math.inf) for each in times)
         for i, each in enumerate(times):
-            if i > 0 and number >= 2 and min(each) > _HOPELESS * best:
-                continue
-            # A short product is run twice: the first brings its own data back into the caches.
-            for _ in range(1 if min(each, default=1) > 2e-3 else 2):
-                start = perf_counter()
-                run(out, 1, 0, options[i], a, b)
-            each.append(perf_counter() - start)
-    return [float(np.quantile(each, 0.25)) for each in times]
+            if i == 0 or number < 3 or min(each) < _HOPELESS * best:
+                each.append(_turn(partial(run, out, 1, 0, options[i], a, b)))
+    return [geometric_mean(sorted(each)[: -(-len(each) // 2)]) for each in times]
 
 
 def sample(problem: Problem, rounds: int, rng: Rng) -> list[tuple[Any, float]]:
     """Recipes, each with its time: the planner's first candidates, and neighbours of the fastest."""
     pair = problem.pair()
     drafts = [draft for draft in _native.candidate_drafts(pair) if draft.recipe[0] >= 0][:14]
+    if not drafts:
+        return []
     fastest = [drafts[i] for i in np.argsort(seconds_of(problem, drafts, 2))[:4]]
     drafts = list({draft.name: draft for draft in drafts + variations(pair, fastest, rng)}.values())
     return list(zip([x.recipe for x in drafts], seconds_of(problem, drafts, rounds), strict=True))

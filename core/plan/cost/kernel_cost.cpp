@@ -28,7 +28,7 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
       loads += rows, finish = cost.dot_tile + cost.dot_sum * products, loop = cost.dot_step;
       break;
   }
-  const double throughput = std::max(products * plan.family->slots, loads) / kIssuedPerCycle +
+  const double throughput = std::max(products * slots_of(*plan.family), loads) / kIssuedPerCycle +
                             cost.load_in_step * loads + loop;
   // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
   const bool overlaps = steps * segments <= 8 || (rows == 1 && width <= 2 && plan.is_chained());

@@ -173,8 +173,11 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
   const Int rows = std::min<Int>(box.rows, plan.tile_rows),
             parts = is_complex(plan.types.result) ? 2 : 1;
   const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
-  // Patches prefetch only a B that is too large to stay in the caches between products.
-  if (plan.takes_patches()) return footprints[B].bytes > 8 * real(plan.target->l2_bytes);
+  // Only a B that will not stay in the caches, with rows enough to hide a patch's burst of fetches.
+  if (plan.takes_patches()) {
+    return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && box.rows >= 4 &&
+           plan.target->vector_bytes < kLine;
+  }
   if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || inner_steps(plan) < kStepsPerFetch ||
       rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
     return 0;
