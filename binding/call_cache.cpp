@@ -134,8 +134,8 @@ class Lookup {
       const int threads = threads_worth(by_rule->cycles / 2, available_threads());
       return tilemul::run(Product(*by_rule, threads, factors), result, passed_);
     }
-    const auto product = make_product(problem,
-        by_rule ? *by_rule : searched_plan(problem, isa()), available_threads(), factors);
+    const auto product = make_product(problem, by_rule ? *by_rule : searched_plan(problem, isa()),
+                                      available_threads(), factors);
     const nb::object call = nb::cast(Call{product, result});
     keep(exact_, {nb::borrow(options_), call, nb::inst_ptr<Call>(call)},
          sizeof(Call) + product->table_bytes);

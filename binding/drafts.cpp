@@ -51,9 +51,11 @@ void bind_drafts(nb::module_& module) {
                      return RecipeTuple(choice, boxes, packs, tile, chunks);
                    })
       .def("call", [](const Plan& plan, const Pair& pair) {
-        return Call{std::make_shared<Product>(plan, available_threads(), pair.factors), pair.result};
+        return Call{std::make_shared<Product>(plan, available_threads(), pair.factors),
+                    pair.result};
       });
-  module.def("candidate_drafts", [](const Pair& pair) { return candidate_plans(pair.problem, isa()); });
+  module.def("candidate_drafts",
+             [](const Pair& pair) { return candidate_plans(pair.problem, isa()); });
   module.def("draft", [](const Pair& pair, const RecipeTuple& recipe) {
     const auto& [choice, boxes, packs, tile, chunks] = recipe;
     return drafted_plan(pair.problem, isa(), {choice, boxes, packs, tile, chunks});

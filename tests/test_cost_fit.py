@@ -24,7 +24,9 @@ def test_every_table_names_every_feature():
     for table in (ROOT / "core/plan/cost/tables").iterdir():
         text = table.read_text()
         if "#include" not in text:
-            assert sorted(re.findall(r"costs\.(\w+) =", text)) == sorted(_native.cost_coefficients())
+            assert sorted(re.findall(r"costs\.(\w+) =", text)) == sorted(
+                _native.cost_coefficients()
+            )
 
 
 def test_the_fitter_learns_another_machine(monkeypatch):

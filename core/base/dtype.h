@@ -61,7 +61,7 @@ struct Format {
   DType type = DType::float32;
   bool byte_swapped = false;
   std::optional<DType> rounded_to = std::nullopt;  // a half type, as they are read
-  bool has_seven_bits = false;  // bytes that are known to lie from 0 to 127
+  bool has_seven_bits = false;                     // bytes that are known to lie from 0 to 127
 };
 
 // An operand of a product of this type. Conversion to the accumulator alone would keep digits that

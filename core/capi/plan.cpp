@@ -32,7 +32,8 @@ void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, t
   operation->run(arguments);
 }
 
-tilemul_plan tilemul::plan_of(const Contraction& contraction, const Problem& problem, const Plan& plan) {
+tilemul_plan tilemul::plan_of(const Contraction& contraction, const Problem& problem,
+                              const Plan& plan) {
   const auto& [a, b, c] = contraction.arrays;
   return {make_product(problem, plan, available_threads()),
           contraction.types.result,
@@ -96,7 +97,8 @@ tilemul_status tilemul_plan_candidate(const tilemul_plan* plan, int32_t index,
     if (index < 0 || index >= count) {
       refuse("there is no candidate ", index, ": they are numbered from 0 to ", count - 1);
     }
-    if (copy.problem) copy.operation = make_product(*copy.problem, plans[index], available_threads());
+    if (copy.problem)
+      copy.operation = make_product(*copy.problem, plans[index], available_threads());
     return copy;
   });
 }

@@ -56,7 +56,8 @@ struct Interleaver {
   static TILEMUL_INLINE U32 whole(const char* from, Int apart) {
     U32 words{};
     TILEMUL_UNROLL for (int i = 0; i < Group; ++i, from += apart) {
-      words |= (sizeof(Element) == 1 ? extend_bytes(from) : extend(load<Halves>(from))) << i * kBits;
+      words |= (sizeof(Element) == 1 ? extend_bytes(from) : extend(load<Halves>(from)))
+               << i * kBits;
     }
     return fill_halves<kExtendsSign>(words);
   }

@@ -62,10 +62,10 @@ struct Sweep {
   const Segment* segments;
   Int site_count, row_tiles, column_tiles, segment_count;
   Int depth, a_step, b_step;
-  Int partial_lanes;   // of a narrow tile's only vector, or of the dot kernel's last
-  bool b_is_whole;     // no vector of B steps back
+  Int partial_lanes;  // of a narrow tile's only vector, or of the dot kernel's last
+  bool b_is_whole;    // no vector of B steps back
   Int lines_per_fetch;
-  Run** ahead;         // the kernel moves it on
+  Run** ahead;  // the kernel moves it on
   Epilogue epilogue;
 };
 using TileKernel = void (*)(const Sweep&);
@@ -104,7 +104,7 @@ struct Move {
   const Int* lanes;        // each lane's offset in the operand, the last repeated to fill a vector
   const Place* places;
   Int whole_count, scattered_count, place_count;
-  Int run;  // this many places in a row are contiguous in the operand
+  Int run;           // this many places in a row are contiguous in the operand
   Int group_stride;  // between the steps of K that are to share an element
 };
 using MoveKernel = void (*)(const Move&, char* operand, char* packed);
@@ -151,12 +151,12 @@ constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNe
 
 // The kernels that share one multiply-add, and so one packed form of their operands.
 struct Family {
-  const char* instruction;  // if it is a dot-product instruction
-  Features needs;           // beyond those of its instruction set
+  const char* instruction;       // if it is a dot-product instruction
+  Features needs;                // beyond those of its instruction set
   DType accumulator, packed[2];  // of A and B
-  int k_group = 1;  // a packed element holds this many steps of K, and is as wide as a sum
+  int k_group = 1;        // a packed element holds this many steps of K, and is as wide as a sum
   bool needs_seven_bits;  // in its unsigned operand, or else it would saturate
-  int parts;     // registers for each sum
+  int parts;              // registers for each sum
   double slots;  // what a multiply-add takes of the vector units, beside a floating-point one
   // Its own packed type comes first. Types that it does not list are converted as they are packed.
   const StoredKernels* stored;
@@ -178,9 +178,9 @@ struct Isa {
   // Typical, not detected: blocking fixes the order of a sum, which may depend on the instruction
   // set but not on the machine.
   Int l2_bytes;
-  const Families* plain[4];  // one family for each accumulator
-  const Families* groups;    // those of dot-product instructions, the fastest first
-  double (*spin)(DType type, Int rounds);        // multiply-adds in registers; returns their flops
+  const Families* plain[4];                // one family for each accumulator
+  const Families* groups;                  // those of dot-product instructions, the fastest first
+  double (*spin)(DType type, Int rounds);  // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };
 

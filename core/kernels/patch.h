@@ -45,7 +45,8 @@ struct PatchTile {
   }
 
   template <bool OnlyAdds>
-  static __attribute__((noinline)) void patches(const Sweep& s, const char* a, const char* b, char* c) {
+  static __attribute__((noinline)) void patches(const Sweep& s, const char* a, const char* b,
+                                                char* c) {
     constexpr Int kStored = StoredB::kLanes * StoredB::kBytes;
     const Int rows = s.row_tiles, b_step = s.b_step;
     const Row to_next = rows > 1 ? s.rows[1] : Row{0, kVectorBytes};

@@ -55,7 +55,8 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
       packed_type_(plan.types.accumulator()),
       result_(plan.types.result),
       element_(plan.stored_bytes(operand)),
-      group_stride_(plan.is_interleaved(operand) ? std::optional(plan.group.stride[operand]) : std::nullopt),
+      group_stride_(plan.is_interleaved(operand) ? std::optional(plan.group.stride[operand])
+                                                 : std::nullopt),
       width_(plan.vector_lanes()),
       is_dense_(view.panel_bytes == 0) {
   // Calls visit with the function from an index along an axis to its offset in the operand.
@@ -136,13 +137,21 @@ void Packer::measure_run() {
 }
 
 Move Packer::move() const {
-  return {whole_.begin(), scattered_.begin(), lanes_.begin(), places_.begin(),
-          whole_.size(),  scattered_.size(),  places_.size(), run_, group_stride_.value_or(0)};
+  return {whole_.begin(),
+          scattered_.begin(),
+          lanes_.begin(),
+          places_.begin(),
+          whole_.size(),
+          scattered_.size(),
+          places_.size(),
+          run_,
+          group_stride_.value_or(0)};
 }
 
 void Packer::pack(const char* operand, char* packed) const {
   if (!kernels_) return pack_converting(operand, packed);
-  (group_stride_ ? kernels_->interleave : kernels_->pack)(move(), const_cast<char*>(operand), packed);
+  (group_stride_ ? kernels_->interleave : kernels_->pack)(move(), const_cast<char*>(operand),
+                                                          packed);
 }
 
 void Packer::unpack(char* operand, char* packed, const Scalar& beta) const {

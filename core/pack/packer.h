@@ -26,7 +26,7 @@ class Packer {
   const StoredKernels* kernels_;  // null for formats that only `convert` knows
   Format format_;
   DType packed_type_, result_;
-  Int element_;                       // its bytes in the operand
+  Int element_;                      // its bytes in the operand
   std::optional<Int> group_stride_;  // if the steps of a group lie apart
   Int lane_count_ = 1, width_, run_ = 1;
   bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed

@@ -116,10 +116,9 @@ void add_choices(const Plan& given, const Plan& swapped, std::vector<Plan>& plan
 
   Chooser chooser(plans);
   // With a single lane, only the tiny kernel is any good.
-  const bool is_tiny = given.family->tiny && given.has_tiny_sums() && given.extent_of(Role::k) > 1 &&
-                       (is_stack ? m <= kMaxTinySide : m > 1);
-  if (n > 1 || is_tiny)
-    chooser.add_kernel(given, false, Kernel::outer, Role::n);
+  const bool is_tiny = given.family->tiny && given.has_tiny_sums() &&
+                       given.extent_of(Role::k) > 1 && (is_stack ? m <= kMaxTinySide : m > 1);
+  if (n > 1 || is_tiny) chooser.add_kernel(given, false, Kernel::outer, Role::n);
   if (m > 1) chooser.add_kernel(swapped, true, Kernel::outer, Role::n);
   if (is_stack && given.group.size == 1)
     chooser.add_kernel(tall, n > m, Kernel::lanewise, Role::batch);

@@ -31,7 +31,8 @@ View view_of(const Plan& plan, int operand) {
   const Int vector_bytes = plan.target->vector_bytes;
   const Int vectors = ceil_div(bytes, vector_bytes);
   // What a tile passes over lies in one panel.
-  const bool in_panels = operand == B ? plan.kernel == Kernel::outer : operand == C && plan.takes_patches();
+  const bool in_panels =
+      operand == B ? plan.kernel == Kernel::outer : operand == C && plan.takes_patches();
   if (in_panels) {
     bytes = plan.tile_columns * vector_bytes;
     stack_role(operand == B ? Role::k : Role::m);

@@ -10,7 +10,8 @@ struct View {
   Int element_bytes = 0;
   AxisList lanes;       // if packed
   Int bytes = 0;        // of a packed box
-  Int panel_bytes = 0;  // if it is a row of panels, each a tile wide: the outer kernel's B, or the sums of patches
+  Int panel_bytes = 0;  // if it is a row of panels, each a tile wide: the outer kernel's B, or the
+                        // sums of patches
 };
 
 // Boxes at the edges keep the strides of a full one.

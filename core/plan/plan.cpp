@@ -26,7 +26,8 @@ int Plan::patch_depth() const {
 // Its boxes are one patch deep, in a dense product with a longer sum and one axis of rows.
 bool Plan::takes_patches() const {
   const int step = packed[B] || lane_axes != 1 || !stored[C] ? -1 : step_axis();
-  if (step < 0 || axes[step].box != patch_depth() || axes[step].box == axes[step].extent) return false;
+  if (step < 0 || axes[step].box != patch_depth() || axes[step].box == axes[step].extent)
+    return false;
   int row_axes = 0;
   for (int i = 0; i < axes.size(); ++i) {
     if (axes[i].tag || (axes[i].role == Role::k && axes[i].box > 1 && i != step)) return false;
@@ -52,7 +53,9 @@ TileKernel Plan::tiny_kernel(Int lanes, int tile_width) const {
   const BoxShape shape = box();
   if (shape.columns > 1 || shape.depth != extent_of(Role::k) || tables) return nullptr;
   for (const Axis& axis : axes) {
-    const Int of_role = axis.role == Role::m ? shape.rows : axis.role == Role::batch ? shape.sites : axis.box;
+    const Int of_role = axis.role == Role::m       ? shape.rows
+                        : axis.role == Role::batch ? shape.sites
+                                                   : axis.box;
     if (axis.box > 1 && axis.box < of_role) return nullptr;  // two axes are not evenly spaced
   }
   return family->tiny->by_shape[shape.depth - 1][lanes - 1];
@@ -151,7 +154,8 @@ bool Plan::must_pack(int operand) const {
     const bool suits = box().rows <= 4 && axes[step_axis()].stride[A] == element_bytes();
     if (operand == C || !suits) return true;
   }
-  const bool widens = operand == streamed() && (kernel == Kernel::dot || (kernel == Kernel::outer && group.size == 1));
+  const bool widens = operand == streamed() &&
+                      (kernel == Kernel::dot || (kernel == Kernel::outer && group.size == 1));
   if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
 }
@@ -246,9 +250,10 @@ std::string Plan::describe_kernel() const {
   using std::to_string;
   const Int width = tile_columns * (kernel == Kernel::dot ? 1 : vector_lanes());
   std::string text = std::string("kernel: ") + kernel_name(kernel) + " (" + target->name + ", " +
-                     name_of(types.accumulator()) + (family->instruction ? std::string(", ") + family->instruction : "") + "), lanes along " +
-                     role_name(*this, lane_role()) + ", tile " + to_string(tile_rows) + " x " +
-                     to_string(width) + "\nbox:";
+                     name_of(types.accumulator()) +
+                     (family->instruction ? std::string(", ") + family->instruction : "") +
+                     "), lanes along " + role_name(*this, lane_role()) + ", tile " +
+                     to_string(tile_rows) + " x " + to_string(width) + "\nbox:";
   for (const Axis& axis : axes) {
     text += std::string(" ") + role_name(*this, axis.role) + " " + to_string(axis.box) + "/" +
             to_string(axis.extent);

@@ -44,13 +44,13 @@ struct Plan : Problem {
   const StoredKernels* stored[3] = {};  // by operand; null where only `convert` knows the format
   Kernel kernel = Kernel::outer;
   bool swapped_operands = false;  // the plan's A is the caller's B
-  int choice = -1;  // its number among the lane choices, if it is one
+  int choice = -1;                // its number among the lane choices, if it is one
   int lane_axes = 0;              // the first axes are the lanes, fastest first
   bool packed[3] = {false, false, false};
   int tile_rows = 1, tile_columns = 1;
   bool is_triangle = false;  // only C[m, n] with m >= n is sure to be computed
-  Int k_chunks = 1;   // partial sums, for threads to share
-  double cycles = 0;  // the cost model's estimate, for one thread
+  Int k_chunks = 1;          // partial sums, for threads to share
+  double cycles = 0;         // the cost model's estimate, for one thread
 
   Plan() {}
   // With the outer kernel, and boxes as the axes have them.

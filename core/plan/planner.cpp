@@ -183,7 +183,11 @@ std::optional<Plan> drafted_plan(const Problem& problem, const Isa& target, cons
 }
 
 Recipe recipe_of(const Plan& plan) {
-  Recipe recipe{plan.choice, {}, {plan.packed[A], plan.packed[B]}, {plan.tile_rows, plan.tile_columns}, plan.k_chunks};
+  Recipe recipe{plan.choice,
+                {},
+                {plan.packed[A], plan.packed[B]},
+                {plan.tile_rows, plan.tile_columns},
+                plan.k_chunks};
   for (const Axis& axis : plan.axes) recipe.boxes.push_back(axis.box);
   return recipe;
 }
@@ -191,7 +195,8 @@ Recipe recipe_of(const Plan& plan) {
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target) {
   const InFloatMode standard;
   std::vector<Plan> rivals;
-  explore(Ranking(cheapest_form(problem), target), true, true, [&](const Plan& plan) { rivals.push_back(plan); });
+  explore(Ranking(cheapest_form(problem), target), true, true,
+          [&](const Plan& plan) { rivals.push_back(plan); });
   std::vector<const Plan*> order;
   for (const Plan& plan : rivals) order.push_back(&plan);
   std::stable_sort(order.begin(), order.end(),

@@ -18,7 +18,8 @@ double Problem::terms() const {
 }
 
 double Problem::flops() const {
-  return no_terms ? 0 : terms() * static_cast<double>(group.size) * (is_complex(types.result) ? 8 : 2);
+  return no_terms ? 0
+                  : terms() * static_cast<double>(group.size) * (is_complex(types.result) ? 8 : 2);
 }
 
 Problem Problem::swapped() const {

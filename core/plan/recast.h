@@ -14,7 +14,8 @@ struct Grouped {
   Problem problem;
   GroupFamily kernels;
 };
-// For the fastest dot-product instruction that holds the operands, and whose group divides a K axis.
+// For the fastest dot-product instruction that holds the operands, and whose group divides a K
+// axis.
 std::optional<Grouped> as_groups(const Problem& problem, const Isa& target);
 
 }  // namespace tilemul

@@ -135,7 +135,8 @@ Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vec
       for (Int t = 0; t < band.tiles; ++t) {
         const Int first = (band.first + t * vectors) * width;
         const Int last = band.size > 1 ? std::min((vectors - 1) * width, lanes - width - first) : 0;
-        const Int in_panel = (panel + t) * panel_bytes, last_in_panel = (vectors - 1) * vector_bytes;
+        const Int in_panel = (panel + t) * panel_bytes,
+                  last_in_panel = (vectors - 1) * vector_bytes;
         columns_.push_back({first * element,
                             column.b + (b.panel_bytes ? in_panel : first * b.element_bytes),
                             column.c + (c.panel_bytes ? in_panel : first * element),
@@ -185,7 +186,8 @@ void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
   for (const Band& columns : column_bands) {
     if (takes_patches && table.patches[columns.size]) {
       patches += columns.tiles;
-      passes_.push_back({table.patches[columns.size], 0, rows_.size(), columns.first, columns.tiles, 0, 1, 1});
+      passes_.push_back(
+          {table.patches[columns.size], 0, rows_.size(), columns.first, columns.tiles, 0, 1, 1});
     }
   }
   for (const Band& rows : row_bands) {
@@ -209,12 +211,14 @@ void Box::list_lanes_of_panels(const Plan& plan, Int lanes, const Vectors& in_pa
   line_length_ = are_whole && (!bias_moves_ || in_bias == size_of(*plan.types.bias)) ? width : 1;
   for (const Place& vector : in_panels) {
     for (Int lane = 0; lane < width && vector.operand + lane < lanes; lane += line_length_)
-      lines_.push_back({vector.packed + lane * plan.element_bytes(), (vector.operand + lane) * in_bias});
+      lines_.push_back(
+          {vector.packed + lane * plan.element_bytes(), (vector.operand + lane) * in_bias});
   }
 }
 
 // A line is as long as the sums are adjacent, and the bias is either adjacent too or stays put.
-void Box::list_lines(const Plan& plan, const View& c, const Extents& extents, const Vectors& in_panels) {
+void Box::list_lines(const Plan& plan, const View& c, const Extents& extents,
+                     const Vectors& in_panels) {
   AxisList axes;
   for (int i = c.panel_bytes ? 1 : 0; i < plan.axes.size(); ++i) {
     if (has(C, plan.axes[i].role) && extents[i] > 1) axes.push_back(i);
@@ -257,8 +261,8 @@ void Box::multiply(const Plan& plan, const Int* corner, const char* a, const cha
 }
 
 inline Sweep Box::sweep_of(const char* a, const char* b, char* c, const Site* sites,
-                     const Segment* segments, Int segment_count, const Epilogue& epilogue,
-                     Prefetcher& ahead) const {
+                           const Segment* segments, Int segment_count, const Epilogue& epilogue,
+                           Prefetcher& ahead) const {
   Sweep sweep;
   sweep.a = a, sweep.b = b, sweep.c = c;
   sweep.segments = segments, sweep.segment_count = segment_count;
@@ -267,7 +271,8 @@ inline Sweep Box::sweep_of(const char* a, const char* b, char* c, const Site* si
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
   sweep.sites = sites, sweep.site_count = sites_.size();
-  sweep.ahead = ahead.cursor(), sweep.lines_per_fetch = ahead.lines_per_fetch(fetches_ * segment_count);
+  sweep.ahead = ahead.cursor(),
+  sweep.lines_per_fetch = ahead.lines_per_fetch(fetches_ * segment_count);
   return sweep;
 }
 

@@ -65,7 +65,8 @@ class Box {
   void deal_short_rows(const Bands& bands);
   void list_passes(const Plan& plan, const Bands& column_bands, Int lanes);
   void list_lanes_of_panels(const Plan& plan, Int lanes, const Vectors& in_panels);
-  void list_lines(const Plan& plan, const View& c, const Extents& extents, const Vectors& in_panels);
+  void list_lines(const Plan& plan, const View& c, const Extents& extents,
+                  const Vectors& in_panels);
   Sweep sweep_of(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
                  Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
   void run_passes(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
@@ -83,7 +84,7 @@ class Box {
   Int line_length_ = 1;
   bool bias_moves_ = false;
   Int depth_ = 1, a_step_ = 0, b_step_ = 0;
-  Int fetches_ = 0;  // the chances to prefetch, for each segment
+  Int fetches_ = 0;                             // the chances to prefetch, for each segment
   Int triangle_columns_ = 0, column_step_ = 0;  // how many, and how far apart in the sums
   bool b_is_whole_ = false;
 };

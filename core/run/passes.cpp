@@ -58,7 +58,8 @@ template <int Bytes>
 void mirror_block(const Block block, const char* from, char* to) {
   char buffer[kBlockSide][kBlockSide][Bytes];
   const bool by_rows = std::abs(block.column_stride) < std::abs(block.row_stride);
-  const Int lines = by_rows ? block.rows : block.columns, length = by_rows ? block.columns : block.rows;
+  const Int lines = by_rows ? block.rows : block.columns,
+            length = by_rows ? block.columns : block.rows;
   const Int apart = by_rows ? block.row_stride : block.column_stride;
   const Int step = by_rows ? block.column_stride : block.row_stride;
   for (Int i = 0; i < lines; ++i) {

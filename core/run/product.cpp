@@ -74,7 +74,8 @@ void Product::lay_out_scratch() {
     const bool keeps_all = visits > 1 && grid.distinct[operand] <= slots;
     caches_[operand] = PackCache(bytes, keeps_all ? grid.distinct[operand] : 1, thread_bytes_);
 
-    const Int sharers = std::min<Int>(threads_, grid.result.count() * grid.sum.count() / grid.boxes[operand]);
+    const Int sharers =
+        std::min<Int>(threads_, grid.result.count() * grid.sum.count() / grid.boxes[operand]);
     if (sharers < kLeastSharers || grid.boxes[operand] > threads_ * slots) continue;
     shared_[operand] = SharedPacks(bytes, grid.boxes[operand], shared_bytes_);
     unused_bytes += caches_[operand].slots() * bytes;
@@ -90,9 +91,10 @@ void Product::lay_out_scratch() {
       thread_bytes_ + partial_bytes_ + std::max<Int>(shared_bytes_ / threads_ - unused_bytes, 0);
 }
 
-// A task of a strip fetches B anew, and unless B is shared packs it anew, which its rows must repay.
+// A task of a strip fetches B anew, and unless B is shared packs it anew, which its rows must
+// repay.
 Int Product::least_task_items() const {
-  constexpr Int kRowsToRepayFetching = 96, kRowsToRepayPacking = 512;
+  constexpr Int kRowsToRepayFetching = 48, kRowsToRepayPacking = 512;
   if (!tour_.has_strips()) return 1;
   Int boxes = ceil_div(shared_[B] ? kRowsToRepayFetching : kRowsToRepayPacking, plan_.box().rows);
   if (!shared_[B] && threads_ >= kLeastSharers) boxes = std::max(boxes, tour_.strip_boxes() / 2);
@@ -121,7 +123,8 @@ void Product::run(const Arguments& arguments) const {
     static constexpr Position kStart;
     const OutputBox whole{full_box_, kStart, nullptr};
     Prefetcher nothing;
-    full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true), nothing);
+    full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true),
+                       nothing);
     return run.output.close(whole);
   }
   const bool shares = shared_bytes_ > 0 && arguments.threads >= threads_;

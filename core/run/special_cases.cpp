@@ -52,10 +52,10 @@ class MaybeSymmetric : public SpecialCase {
     constexpr Int kLeastSide = 24, kLeastVectorsOfDepth = 6;
     constexpr double kLeastCycles = 10000;
     const Format &a = plan.types.format[A], &b = plan.types.format[B];
-    if (plan.cycles < kLeastCycles || plan.kernel == Kernel::lanewise || plan.takes_patches() || plan.tables ||
-        plan.no_output || plan.types.has_last_pass() || plan.types.format[C].byte_swapped ||
-        a.type != b.type || a.byte_swapped != b.byte_swapped || a.rounded_to != b.rounded_to ||
-        plan.group.stride[A] != plan.group.stride[B]) {
+    if (plan.cycles < kLeastCycles || plan.kernel == Kernel::lanewise || plan.takes_patches() ||
+        plan.tables || plan.no_output || plan.types.has_last_pass() ||
+        plan.types.format[C].byte_swapped || a.type != b.type || a.byte_swapped != b.byte_swapped ||
+        a.rounded_to != b.rounded_to || plan.group.stride[A] != plan.group.stride[B]) {
       return false;
     }
     const Axis* sides[2] = {};
@@ -72,7 +72,8 @@ class MaybeSymmetric : public SpecialCase {
   }
 
   void run(const Arguments& arguments) const override {
-    const bool conjugates = is_complex(plan_.types.result) && plan_.types.conj[A] != plan_.types.conj[B];
+    const bool conjugates =
+        is_complex(plan_.types.result) && plan_.types.conj[A] != plan_.types.conj[B];
     if (arguments.inputs[0] != arguments.inputs[1] || !is_zero(arguments.beta) ||
         (conjugates && arguments.alpha.imag != 0)) {
       return usual_->run(arguments);
@@ -99,8 +100,8 @@ class MaybeSevenBits : public SpecialCase {
     constexpr Int kLeastUses = 16;  // of each byte that is looked at
     constexpr double kLeastTerms = 1 << 16;
     const Format* const formats = problem.types.format;
-    if (size_of(formats[A].type) > 1 || size_of(formats[B].type) > 1 ||
-        formats[A].has_seven_bits || formats[B].has_seven_bits || problem.terms() < kLeastTerms) {
+    if (size_of(formats[A].type) > 1 || size_of(formats[B].type) > 1 || formats[A].has_seven_bits ||
+        formats[B].has_seven_bits || problem.terms() < kLeastTerms) {
       return -1;
     }
     const auto group_size = [&](const Problem& given) {
@@ -120,7 +121,9 @@ class MaybeSevenBits : public SpecialCase {
   void run(const Arguments& arguments) const override {
     if (!has_seven_bits(problem_, operand_, arguments.inputs[operand_]))
       return usual_->run(arguments);
-    other([&] { return make_product(problem_, best_plan(problem_, isa()), threads_); }).run(arguments);
+    other([&] {
+      return make_product(problem_, best_plan(problem_, isa()), threads_);
+    }).run(arguments);
   }
 
  private:
@@ -141,7 +144,8 @@ class RealTimesComplex : public SpecialCase {
         (conjugates && !is_zero(arguments.beta))) {
       return other([&] {
                return std::make_shared<Product>(plan_as_it_is(problem_, isa()), threads_);
-             }).run(arguments);
+             })
+          .run(arguments);
     }
     usual_->run(arguments);
     if (conjugates) conjugate_result(problem_, arguments.out, arguments.threads);
@@ -158,7 +162,8 @@ SharedOperation make_product(const Problem& problem, const Plan& plan, int threa
   if (plan.types.result != problem.types.result)
     return std::make_shared<RealTimesComplex>(product, problem, threads);
   if (factors == 1) return product;
-  if (MaybeSymmetric::suits(plan)) product = std::make_shared<MaybeSymmetric>(product, plan, threads);
+  if (MaybeSymmetric::suits(plan))
+    product = std::make_shared<MaybeSymmetric>(product, plan, threads);
   if (const int operand = MaybeSevenBits::operand_to_check(problem, isa()); operand >= 0)
     product = std::make_shared<MaybeSevenBits>(product, problem, operand, threads);
   return product;

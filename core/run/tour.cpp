@@ -52,7 +52,8 @@ void Tour::cut_triangle(const Plan& plan) {
   // The columns of its middle row that a box computes.
   const auto work_of = [&](Int index) {
     const Position position = grid_.result.at(index);
-    return omits(position) ? 0 : std::clamp<Int>(position.below_diagonal + box.rows / 2, 1, columns);
+    return omits(position) ? 0
+                           : std::clamp<Int>(position.below_diagonal + box.rows / 2, 1, columns);
   };
   Int total = 0, kept = 0;
   for (Int index = 0; index < boxes; ++index) total += work_of(index), kept += work_of(index) > 0;

@@ -207,7 +207,9 @@ def test_an_infinity_or_nan_in_an_operand_brings_no_warning_of_ours():
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", "fd")
-@pytest.mark.parametrize("shape", [(5000, 9), (3000, 37), (700, 101), (100, 333), (50_000, 3), (400, 300)])
+@pytest.mark.parametrize(
+    "shape", [(5000, 9), (3000, 37), (700, 101), (100, 333), (50_000, 3), (400, 300)]
+)
 def test_a_matrix_times_its_transpose_stays_symmetric(rng, dtype, shape):
     a = rng.standard_normal(shape).astype(dtype)
     with tm.accelerate() as handle:

@@ -181,7 +181,10 @@ def matmul(draw):
 
 def gram(draw):
     """An array times itself, at a size where half is computed; then times another like it."""
-    stack, side = [draw.randint(1, 3)] * draw.chance(0.3), draw.randint(24, 60 + draw.budget // 20_000)
+    stack, side = (
+        [draw.randint(1, 3)] * draw.chance(0.3),
+        draw.randint(24, 60 + draw.budget // 20_000),
+    )
     shape = [*stack, draw.randint(96, 400), side]
     case = Typed(draw, [shape, shape], draw.dtypes(1) * 2, out_widens=True)
     a, other = case.operands

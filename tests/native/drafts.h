@@ -5,8 +5,9 @@
 #include "reference.h"
 #include "run/operation.h"
 
-tilemul::Problem problem_of(const std::string& labels, const Array& a, const Array& b, const Array& c);
+tilemul::Problem problem_of(const std::string& labels, const Array& a, const Array& b,
+                            const Array& c);
 
 // As `expect_scaled`.
-void expect_operation(const tilemul::Operation& operation, const Array& a, const Array& b, const Array& c,
-                      const Numbers& product, int threads = 1);
+void expect_operation(const tilemul::Operation& operation, const Array& a, const Array& b,
+                      const Array& c, const Numbers& product, int threads = 1);

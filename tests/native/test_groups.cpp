@@ -22,7 +22,8 @@ constexpr Range kInt8{TILEMUL_INT8, -128, 127}, kUint8{TILEMUL_UINT8, 0, 255},
 // Most of its values are the ends of the range.
 Array matrix(Range range, Int rows, Int columns) {
   const Sizes extents{rows, columns};
-  Array array(range.dtype, extents, one_of({row_major(extents), Sizes{1, rows}, random_strides(extents)}));
+  Array array(range.dtype, extents,
+              one_of({row_major(extents), Sizes{1, rows}, random_strides(extents)}));
   for (Number& value : array.values)
     value.real = one_of({range.least, range.most, random_in(range.least, range.most)});
   array.write_values();
@@ -35,7 +36,8 @@ std::set<const Family*> expect_tiles(Range of_a, Range of_b, tilemul_dtype resul
   for (int shape = 0; shape < 2 * kMaxTileRows * kMaxTileColumns; ++shape) {
     const int rows = shape % kMaxTileRows + 1, width = shape / kMaxTileRows % kMaxTileColumns + 1;
     const Int lanes = isa().vector_bytes / 4;
-    const Int m = rows * random_in(1, 2), n = width * lanes - one_of<Int>({0, random_in(0, lanes - 1)});
+    const Int m = rows * random_in(1, 2),
+              n = width * lanes - one_of<Int>({0, random_in(0, lanes - 1)});
     const Int k = 4 * one_of({random_in(1, 6), random_in(1, 3 * lanes)});
     const Array a = matrix(of_a, m, k), b = matrix(of_b, k, n), c(result, {m, n});
     const Numbers product = contract("ik,kj,ij", a, b, c);
@@ -62,9 +64,11 @@ std::set<const Family*> expect_tiles(Range of_a, Range of_b, tilemul_dtype resul
 TEST(every_tile_of_every_instruction) {
   std::set<const Family*> tried = expect_tiles(kBfloat16, kBfloat16, TILEMUL_BFLOAT16);
   for (Range a : {kInt8, kUint8, kSevenBits, kInt16}) {
-    for (Range b : {kInt8, kUint8, kSevenBits, kInt16}) tried.merge(expect_tiles(a, b, TILEMUL_INT32));
+    for (Range b : {kInt8, kUint8, kSevenBits, kInt16})
+      tried.merge(expect_tiles(a, b, TILEMUL_INT32));
   }
-  for (Range both : {kInt8, kUint8, kInt16, kUint16}) tried.merge(expect_tiles(both, both, both.dtype));
+  for (Range both : {kInt8, kUint8, kInt16, kUint16})
+    tried.merge(expect_tiles(both, both, both.dtype));
   for (const GroupFamily& kernels : group_families(isa())) {
     context = kernels.family->instruction;
     std::puts(context.c_str());
@@ -78,9 +82,11 @@ TEST(every_tile_of_every_instruction) {
 
 TEST(a_plan_looks_at_the_bytes_of_each_call) {
   const Int m = 40, k = 64, n = 48;
-  for (const auto& [narrow, wide] : {std::pair(kSevenBits, kUint8), std::pair(kSignedSevenBits, kInt8)}) {
+  for (const auto& [narrow, wide] :
+       {std::pair(kSevenBits, kUint8), std::pair(kSignedSevenBits, kInt8)}) {
     for (bool is_first : {true, false}) {
-      Array a = matrix(is_first ? narrow : kInt8, m, k), b = matrix(is_first ? kInt8 : narrow, k, n);
+      Array a = matrix(is_first ? narrow : kInt8, m, k),
+            b = matrix(is_first ? kInt8 : narrow, k, n);
       const Array c(TILEMUL_INT32, {m, n});
       Array& changed = is_first ? a : b;
       tilemul_plan* const plan = plan_contraction("ik,kj,ij", a, b, c);

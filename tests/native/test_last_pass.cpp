@@ -49,7 +49,8 @@ void expect_last_pass(DType type, Int m, Int n, Int k, bool b_by_rows = false) {
   for (Int i = 0; i < m * n; ++i) {
     const Int row = is_fortran ? i % m : i / n, column = is_fortran ? i / m : i % n;
     sums[i] = has_bias ? bias[(by_row ? row : column) * bias_step] : 0;
-    for (Int j = 0; j < k; ++j) sums[i] += a[row * k + j] * b[b_by_rows ? j * n + column : column * k + j];
+    for (Int j = 0; j < k; ++j)
+      sums[i] += a[row * k + j] * b[b_by_rows ? j * n + column : column * k + j];
   }
   std::vector<Plan> plans = candidate_plans(contraction.problem(), isa());
   if (b_by_rows) {
@@ -90,7 +91,9 @@ TEST(many_boxes_and_partial_sums) {
 
 TEST(sums_of_patches) {
   for (int round = 0; round < 30; ++round) {
-    expect_last_pass<float>(DType::float32, random_in(1, 9), random_in(33, 120), random_in(32, 50), true);
-    expect_last_pass<double>(DType::float64, random_in(1, 9), random_in(17, 60), random_in(32, 50), true);
+    expect_last_pass<float>(DType::float32, random_in(1, 9), random_in(33, 120), random_in(32, 50),
+                            true);
+    expect_last_pass<double>(DType::float64, random_in(1, 9), random_in(17, 60), random_in(32, 50),
+                             true);
   }
 }

@@ -20,7 +20,8 @@ Plan plan_of(const std::string& labels, const std::map<char, Int>& sizes, DType 
   for (int operand : {A, B, C}) {
     LabelledArray& array = contraction.arrays[operand];
     Sizes extents;
-    for (char label : terms[operand]) array.labels.push_back(label), extents.push_back(sizes.at(label));
+    for (char label : terms[operand])
+      array.labels.push_back(label), extents.push_back(sizes.at(label));
     for (Int extent : extents) array.shape.push_back(extent);
     for (Int stride : row_major(extents)) array.strides.push_back(stride * size_of(type));
   }
@@ -32,7 +33,8 @@ void expect_shares(const std::string& labels, const std::map<char, Int>& sizes, 
     const Plan plan = plan_of(labels, sizes, type);
     const Product alone(plan, 1), shared(plan, kThreads);
     context = labels + "\n" + plan.name() + "\n" + shared.describe() + "\npacks " +
-              std::to_string(shared.bytes_packed()) + " for " + std::to_string(alone.bytes_packed());
+              std::to_string(shared.bytes_packed()) + " for " +
+              std::to_string(alone.bytes_packed());
     CHECK(shared.task_count() >= tasks_each * kThreads);
     CHECK(shared.bytes_packed() <= 3 * alone.bytes_packed());
   }

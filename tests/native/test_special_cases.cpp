@@ -42,8 +42,10 @@ TEST(real_times_complex) {
   for (int round = 0; round < 40; ++round) {
     const tilemul_dtype complex = one_of({TILEMUL_COMPLEX64, TILEMUL_COMPLEX128});
     const tilemul_dtype real = one_of({TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_INT8});
-    const Int count = one_of({1, 1, 3}), m = random_in(1, 40), k = random_in(1, 60), n = random_in(1, 40);
-    Array a(round % 2 ? real : complex, {count, m, k}), b(round % 2 ? complex : real, {count, k, n});
+    const Int count = one_of({1, 1, 3}), m = random_in(1, 40), k = random_in(1, 60),
+              n = random_in(1, 40);
+    Array a(round % 2 ? real : complex, {count, m, k}),
+        b(round % 2 ? complex : real, {count, k, n});
     a.conjugate = one_in(2), b.conjugate = one_in(2);
     const Array c(complex, {count, m, n});
     expect_contraction("pik,pkj,pij", a, b, c);

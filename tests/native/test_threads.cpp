@@ -162,7 +162,8 @@ TEST(dense_bits_do_not_depend_on_the_thread_count) {
 }
 
 TEST(threads_share_what_they_pack) {
-  const Array a(TILEMUL_FLOAT32, {150, 90}), b(TILEMUL_FLOAT32, {90, 200}), c(TILEMUL_FLOAT32, {150, 200});
+  const Array a(TILEMUL_FLOAT32, {150, 90}), b(TILEMUL_FLOAT32, {90, 200}),
+      c(TILEMUL_FLOAT32, {150, 200});
   const Numbers product = contract("ik,kj,ij", a, b, c);
   for (Int chunks : {1, 2}) {
     const Recipe recipe{0, {48, 12, 30}, {true, true}, {0, 0}, chunks};
@@ -170,7 +171,8 @@ TEST(threads_share_what_they_pack) {
     const Product alone(plan, 1), shared(plan, 5);
     CHECK(shared.task_count() >= 5 && shared.bytes_packed() <= alone.bytes_packed());
     // With fewer threads than it was planned for, each packs for itself.
-    for (int round = 0; round < 12; ++round) expect_operation(shared, a, b, c, product, 4 + round % 3);
+    for (int round = 0; round < 12; ++round)
+      expect_operation(shared, a, b, c, product, 4 + round % 3);
   }
 }
 

@@ -109,7 +109,8 @@ TEST(every_tiny_tile) {
 }
 
 TEST(every_patch) {
-  for (tilemul_dtype dtype : {TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_FLOAT16, TILEMUL_BFLOAT16}) {
+  for (tilemul_dtype dtype :
+       {TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_FLOAT16, TILEMUL_BFLOAT16}) {
     int tried = 0;
     for (int round = 0; round < 60; ++round) {
       const Int m = one_of<Int>({1, 2, 4, 5, 13}), k = random_in(32, 70), n = random_in(33, 150);

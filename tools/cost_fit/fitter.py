@@ -32,7 +32,9 @@ class Samples:
         _, self.problem = np.unique(numbers, return_inverse=True)
         self.log_time = np.log([time for _, draft, time in rows if draft])
         self.starts = np.flatnonzero(np.diff(self.problem, prepend=-1))
-        self.log_loss = self.log_time - np.minimum.reduceat(self.log_time, self.starts)[self.problem]
+        self.log_loss = (
+            self.log_time - np.minimum.reduceat(self.log_time, self.starts)[self.problem]
+        )
 
     def log_estimates(self, table: Table) -> Floats:
         return np.log(_native.estimates(self.drafts, table))

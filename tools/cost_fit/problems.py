@@ -40,7 +40,9 @@ class Problem(NamedTuple):
 def _size(rng: Rng, least: float, most: float) -> int:
     """Any size; or, as often, one with a large power of two in it."""
     size = math.exp(rng.uniform(math.log(least), math.log(most)))
-    unit = max(2 ** (int(math.log2(size)) - int(rng.integers(0, 2))), 1) if rng.random() < 0.5 else 1
+    unit = (
+        max(2 ** (int(math.log2(size)) - int(rng.integers(0, 2))), 1) if rng.random() < 0.5 else 1
+    )
     return round(size / unit) * unit
 
 
@@ -65,7 +67,9 @@ def _contraction(rng: Rng, members: list[str], labels: int, most: float) -> Draw
         for array in members[i] if i < 3 else rng.choice(members):
             terms[array].append(label)
     a, b, c = ("".join(rng.permutation(term)) for term in terms.values())
-    return f"{a},{b}->{c}", {label: _size(rng, max(most / 6, 2), most) for label in sorted({*a, *b})}
+    return f"{a},{b}->{c}", {
+        label: _size(rng, max(most / 6, 2), most) for label in sorted({*a, *b})
+    }
 
 
 def _tensors(rng: Rng) -> Draw:

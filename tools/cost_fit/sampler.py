@@ -45,7 +45,8 @@ def seconds_of(problem: Problem, drafts: list[_native.Draft], rounds: int) -> li
     The first plan is timed in every round."""
     pair, run = problem.pair(), _native.CallCache(1 << 24).arrays
     a, b, out = problem.arrays(np.ones)
-    options: list[Any] = [(lambda *_, call=draft.call(pair): call,) for draft in drafts]
+    calls = [draft.call(pair) for draft in drafts]
+    options: list[Any] = [(lambda *_, call=call: call,) for call in calls]
     times: list[list[float]] = [[] for _ in drafts]
     for number in range(rounds):
         best = min(min(each, default=math.inf) for each in times)
@@ -56,7 +57,7 @@ def seconds_of(problem: Problem, drafts: list[_native.Draft], rounds: int) -> li
 
 
 def sample(problem: Problem, rounds: int, rng: Rng) -> list[tuple[Any, float]]:
-    """Recipes, each with its time: the planner's first candidates, and neighbours of the fastest."""
+    """Recipes with their times: the planner's first candidates, and neighbours of the fastest."""
     pair = problem.pair()
     drafts = [draft for draft in _native.candidate_drafts(pair) if draft.recipe[0] >= 0][:14]
     if not drafts:

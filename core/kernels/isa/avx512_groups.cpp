@@ -7,8 +7,8 @@ namespace {
 
 #ifdef TILEMUL_EMULATE_AVX512
 // Out of line: SIMDe's loops would take minutes to compile into every tile.
-#define TILEMUL_STEP(Sum, instruction, intrinsic, Register, Operand)       \
-  static __attribute__((noinline)) Sum step(U32 a, U32 b, Sum sum) {       \
+#define TILEMUL_STEP(Sum, instruction, intrinsic, Register, Operand)     \
+  static __attribute__((noinline)) Sum step(U32 a, U32 b, Sum sum) {     \
     return (Sum)simde##intrinsic((Register)sum, (Operand)a, (Operand)b); \
   }
 #else

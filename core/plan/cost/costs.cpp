@@ -33,7 +33,10 @@ constexpr Costs kGenericCosts = [] {
 
 const Costs& costs_of(const Isa& target) {
   const std::string_view name = target.name;
-  return name == "avx2" ? kAvx2Costs : name == "avx512" ? kAvx512Costs : name == "neon" ? kNeonCosts : kGenericCosts;
+  return name == "avx2"     ? kAvx2Costs
+         : name == "avx512" ? kAvx512Costs
+         : name == "neon"   ? kNeonCosts
+                            : kGenericCosts;
 }
 
 }  // namespace tilemul

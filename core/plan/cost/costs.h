@@ -1,4 +1,5 @@
-// The coefficients of the cost model: a table for each instruction set, which tools/cost_fit writes.
+// The coefficients of the cost model: a table for each instruction set, which tools/cost_fit
+// writes.
 #pragma once
 
 #include "kernels/kernels.h"

@@ -49,7 +49,8 @@ double patch_cycles(const Plan& plan, const BoxShape& box, Int vectors, int tile
   const double patches = real(ceil_div(vectors, tile_columns)), width = real(vectors) / patches;
   const double products = real(box.depth) * width;
   const double row = products / kIssuedPerCycle + cost.patch_row + cost.patch_sum * width;
-  return real(box.sites * box.columns) * patches * (cost.patch_load * products + real(box.rows) * row);
+  return real(box.sites * box.columns) * patches *
+         (cost.patch_load * products + real(box.rows) * row);
 }
 
 }  // namespace
@@ -79,8 +80,10 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
   const Int tiles = ceil_div(across, tile_columns), width = across / tiles, wider = across % tiles;
   double cycles = real(tiles - wider) * tile_cycles(plan, rows, real(width), length, segments);
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
-  if (!is_dot && ragged && width == 1 && !wider) cycles += cost.narrow_row * rows + cost.narrow_step * real(box.depth);
-  return real(box.sites) * row_tiles * (real(is_dot ? 1 : box.columns) * cycles + cost.row_of_tiles * rows);
+  if (!is_dot && ragged && width == 1 && !wider)
+    cycles += cost.narrow_row * rows + cost.narrow_step * real(box.depth);
+  return real(box.sites) * row_tiles *
+         (real(is_dot ? 1 : box.columns) * cycles + cost.row_of_tiles * rows);
 }
 
 double choose_tile(Plan& plan, const BoxShape& box, Int steps) {

@@ -104,7 +104,8 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
 
   if (plan.takes_patches()) {
     const double all = sites * bytes[C];
-    return all * (cost.patch_sums_past_l1 * misses(all, kL1Bytes) + cost.patch_sums_past_l2 * misses(all, l2));
+    return all * (cost.patch_sums_past_l1 * misses(all, kL1Bytes) +
+                  cost.patch_sums_past_l2 * misses(all, l2));
   }
 
   // By how much an operand that is read in place seems to outgrow its bytes.
@@ -123,13 +124,16 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   const double a_panel = bytes[A] / row_tiles * std::max(in_l1[A], spread),
                b_panel = depth * tile_width * element;
   const double b_reads = bytes[B] * (row_tiles - 1);
-  const double resident = bytes[B] * in_l2[B] + cost.rivals_of_b * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
-  double cycles = b_reads * (cost.b_reread_past_l1 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
-                             cost.b_reread_past_l2 * misses(resident, 3 * l2));
+  const double resident =
+      bytes[B] * in_l2[B] + cost.rivals_of_b * (bytes[A] * in_l2[A] + bytes[C] * in_l2[C]);
+  double cycles =
+      b_reads * (cost.b_reread_past_l1 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
+                 cost.b_reread_past_l2 * misses(resident, 3 * l2));
   cycles += bytes[C] * (cost.c_past_l1 * misses(bytes[C] * in_l1[C], kL1Bytes) +
                         cost.c_past_l2 * misses(bytes[C] * in_l2[C], l2));
   cycles += bytes[A] * (spread - 1) *
-            (cost.unused_a + cost.unused_a_past_l1 * misses(a_panel + b_panel, kL1Bytes) * (across / tile_width - 1));
+            (cost.unused_a + cost.unused_a_past_l1 * misses(a_panel + b_panel, kL1Bytes) *
+                                 (across / tile_width - 1));
   if (is_dot) return sites * cycles * cost.dot_stalls;
 
   // A step that lands on a new line, with nothing to have fetched it.
@@ -144,7 +148,8 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
       const double miss = stride > 512 ? cost.b_far_step_miss : cost.b_near_step_miss;
       cycles += steps * (cost.b_step_in_place + miss * missing + cost.b_step_conflict * conflict);
     } else if (stride >= kLine) {
-      cycles += steps * (cost.a_step_in_place + cost.a_step_miss * missing + cost.a_step_conflict * conflict);
+      cycles += steps * (cost.a_step_in_place + cost.a_step_miss * missing +
+                         cost.a_step_conflict * conflict);
     }
   }
   if (const Axis* const row = first_row_axis(plan)) {
@@ -153,7 +158,8 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
       const Int lines = std::min<Int>(row->box, plan.tile_rows) + 2;
       return plan.packed[operand] ? 0 : set_conflict(row->stride[operand], lines);
     };
-    cycles += steps * cost.a_rows_conflict * conflict(A) + bytes[C] * cost.c_rows_conflict * conflict(C);
+    cycles +=
+        steps * cost.a_rows_conflict * conflict(A) + bytes[C] * cost.c_rows_conflict * conflict(C);
   }
   return sites * cycles;
 }
@@ -163,7 +169,9 @@ double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) 
   const Costs& cost = *plan.costs;
   // Each run starts cold, and drags in the rest of its first and last lines.
   const double from_l3 = cost.from_l3 * (1 + cost.l3_run_start / run + cost.l3_scatter * scatter);
-  const double from_memory = cost.from_memory * (1 + cost.memory_run_start / run + cost.memory_short_run * kPage / (run + kPage) + cost.memory_scatter * scatter);
+  const double from_memory = cost.from_memory * (1 + cost.memory_run_start / run +
+                                                 cost.memory_short_run * kPage / (run + kPage) +
+                                                 cost.memory_scatter * scatter);
   return from_l3 * misses(bytes, kUsableL2 * real(plan.target->l2_bytes)) +
          from_memory *
              std::max(bytes > 4 * kL1Bytes ? kColdShare : 0, misses(bytes, kUsableL3Bytes));
@@ -178,7 +186,8 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
     return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && box.rows >= 4 &&
            plan.target->vector_bytes < kLine;
   }
-  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) || inner_steps(plan) < kStepsPerFetch ||
+  if (plan.kernel != Kernel::outer || plan.tiny_kernel(box.lanes, plan.tile_columns) ||
+      inner_steps(plan) < kStepsPerFetch ||
       rows * plan.tile_columns * parts < plan.target->vector_bytes / 4) {
     return 0;
   }
@@ -192,7 +201,8 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
       lines += real(box_in.runs * (box_in.run_bytes / 64 + 1));
   }
   const bool fetches_long = plan.target->vector_bytes == kLine && !plan.packed[B];
-  const double share = (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
+  const double share =
+      (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
   return share < 0.4 ? 0 : std::min(share, 1.0);
 }
 
@@ -265,9 +275,11 @@ double total_cycles(const Plan& plan) {
     if (all_bytes <= kL1Bytes / 2) continue;
     if (plan.packed[operand]) {
       other += reads * fill * packed_box *
-               (cost.packed_past_l1 * misses(packed_box, kL1Bytes) + cost.packed_past_l2 * misses(packed_box, l2) +
-                cost.packed_from_crowded_sets * misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
-                               8 * kL1Bytes));
+               (cost.packed_past_l1 * misses(packed_box, kL1Bytes) +
+                cost.packed_past_l2 * misses(packed_box, l2) +
+                cost.packed_from_crowded_sets *
+                    misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
+                           8 * kL1Bytes));
     }
 
     // A few runs that the next box continues are as good as long ones.
@@ -277,10 +289,10 @@ double total_cycles(const Plan& plan) {
     const double crowded = crowded_bytes(plan, operand, footprint, l2);
     const double ahead = covered * (1 - misses(crowded, kL2ForPrefetches * l2));
     // The hardware follows only so many streams.
-    const double at_once =
-        plan.packed[operand]
-            ? cost.packed_scatter * misses(real(footprint.runs), kPackerStreams)
-            : (1 - ahead * cost.prefetched_scatter) * misses(real(streams(plan, operand, box, footprint)), kStreams);
+    const double at_once = plan.packed[operand]
+                               ? cost.packed_scatter * misses(real(footprint.runs), kPackerStreams)
+                               : (1 - ahead * cost.prefetched_scatter) *
+                                     misses(real(streams(plan, operand, box, footprint)), kStreams);
     const double stored_box = footprint.bytes / distinct;
     double fetch = footprint.bytes * fetch_cycles(plan, all_bytes, run, at_once) *
                    (operand == C ? 1 + cost.written_extra : 1);
@@ -290,18 +302,23 @@ double total_cycles(const Plan& plan) {
                      : stored_box * cost.refetched * fetch_cycles(plan, revisited, run, at_once));
     memory += fetch;
     if (operand == C && !plan.packed[C]) {
-      other += cost.c_run_revisited * real(footprint.runs) * (boxes - distinct) * misses(strip * c_box, l2);
+      other += cost.c_run_revisited * real(footprint.runs) * (boxes - distinct) *
+               misses(strip * c_box, l2);
     } else if (operand != C && !cached) {
-      other += cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
+      other +=
+          cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
     const double by_hardware = plan.packed[operand] ? cost.hidden_if_packed : cost.hidden_in_place;
-    hidden += fetch * (takes_patches ? cost.hidden_in_patches : ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
+    hidden +=
+        fetch * (takes_patches ? cost.hidden_in_patches
+                               : ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
   }
   // C is read and written again for each box of K.
   const double again = takes_patches ? 0 : full_boxes * (1 - 1 / depth_boxes) * c_box;
   other += again * (cost.c_again + cost.c_again_past_l2 * misses(strip * c_box, l2));
 
-  if (plan.k_chunks > 1) other += real(plan.k_chunks) * (cost.partial_sum_byte * footprints[C].bytes + cost.partial_sum);
+  if (plan.k_chunks > 1)
+    other += real(plan.k_chunks) * (cost.partial_sum_byte * footprints[C].bytes + cost.partial_sum);
   return kernel + other + memory - hidden * kernel / (kernel + hidden + 1);
 }
 

@@ -14,7 +14,16 @@ from numpy.typing import NDArray
 import tilemul as tm
 from tilemul import _native
 from tilemul._bench import _specialists, _suites
-from tilemul._bench._cases import HALF_TYPES, Call, Case, Einsum, Matmul, Quantised, Sparse, as_dtype
+from tilemul._bench._cases import (
+    HALF_TYPES,
+    Call,
+    Case,
+    Einsum,
+    Matmul,
+    Quantised,
+    Sparse,
+    as_dtype,
+)
 
 SUITES = _suites.SUITES
 DEFAULT_SUITE = "quick"
@@ -90,7 +99,9 @@ def _dense_function(case: Matmul | Einsum, library: str, variant: str) -> Any:
 
 def _dense_call(case: Matmul | Einsum, library: str, variant: str) -> Call:
     if library in ("onnxruntime", "numba"):
-        specialist = _specialists.numba_call if library == "numba" else _specialists.onnxruntime_call
+        specialist = (
+            _specialists.numba_call if library == "numba" else _specialists.onnxruntime_call
+        )
         return specialist(*case.operands())
     if isinstance(case, Quantised):
         a, b = case.operands()
