@@ -8,7 +8,7 @@
 namespace tilemul {
 namespace {
 
-constexpr double kCyclesPerThread = 12000;  // less is not worth a handover
+constexpr double kCyclesPerThread = 10000;  // less is not worth a handover
 constexpr Int kMaxChunks = 64;
 constexpr int kMaxRaggedAxes = 4;  // each doubles the number of box shapes
 
@@ -30,7 +30,10 @@ Int granule(const Plan& plan, int index) {
 // Cuts an axis into `count` parts, as even as its granule allows.
 void cut(Plan& plan, int index, Int count) {
   Axis& axis = plan.axes[index];
-  const Int even = ceil_div(axis.extent, count), unit = granule(plan, index);
+  const Int even = ceil_div(axis.extent, count);
+  Int unit = granule(plan, index);
+  // Among many tiles, a narrower one costs less than uneven shares for the threads.
+  if (index == 0 && plan.lane_axes > 0 && count <= 8 && even >= 6 * unit) unit = plan.vector_lanes();
   axis.box = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
   // Kernels come in every height, so rows need not leave a sliver.
   const Int rest = axis.extent - axis.box;

@@ -42,7 +42,7 @@ class Samples:
     def regrets(self, table: Table) -> Floats:
         """For each problem, the time of the plan with the least estimate over the least time."""
         parts = np.split(self.log_estimates(table), self.starts[1:])
-        return np.exp(self.log_loss[self.starts + [np.argmin(part) for part in parts]])
+        return np.exp(self.log_loss[self.starts + np.array([np.argmin(x) for x in parts])])
 
 
 def fit(samples: Samples, start: Table, inertia: float) -> Table:

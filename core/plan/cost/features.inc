@@ -6,6 +6,7 @@ TILEMUL_COST(unrolled_step)  // the loop of a large outer tile
 TILEMUL_COST(outer_step)  // of a small one
 TILEMUL_COST(lanewise_step)
 TILEMUL_COST(dot_step)
+TILEMUL_COST(single_dot_step)  // of a tile with one sum
 TILEMUL_COST(chain_latency)  // the least for a step that waits for the one before
 TILEMUL_COST(hidden_latency)  // and for one whose neighbours overlap it
 TILEMUL_COST(segment)
@@ -15,6 +16,7 @@ TILEMUL_COST(lanewise_tile)
 TILEMUL_COST(lanewise_sum)
 TILEMUL_COST(dot_tile)
 TILEMUL_COST(dot_sum)
+TILEMUL_COST(single_dot_tile)
 TILEMUL_COST(row_of_tiles)  // for each of its rows
 TILEMUL_COST(narrow_row)  // storing less than a vector
 TILEMUL_COST(narrow_step)  // loading less than a vector
@@ -42,6 +44,9 @@ TILEMUL_COST(converted_stray_element)  // that is not beside the one before
 TILEMUL_COST(packed_past_l1)  // for each byte of a packed box that outgrows the cache
 TILEMUL_COST(packed_past_l2)
 TILEMUL_COST(packed_from_crowded_sets)
+TILEMUL_COST(unpacked_to_crowded_sets)
+TILEMUL_COST(packed_across)  // a byte from beyond L2 that is transposed
+TILEMUL_COST(unpacked_across)
 TILEMUL_COST(packed_again)  // the share of what threads have in common that each packs for itself
 TILEMUL_COST(kept_past_l2)  // a byte of a packed box that is used again
 

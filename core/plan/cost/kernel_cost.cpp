@@ -25,7 +25,8 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
       loop = cost.lanewise_step;
       break;
     case Kernel::dot:
-      loads += rows, finish = cost.dot_tile + cost.dot_sum * products, loop = cost.dot_step;
+      loads += rows, loop = products > parts ? cost.dot_step : cost.single_dot_step;
+      finish = products > parts ? cost.dot_tile + cost.dot_sum * products : cost.single_dot_tile;
       break;
   }
   const double throughput = std::max(products * slots_of(*plan.family), loads) / kIssuedPerCycle +
@@ -91,6 +92,8 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   const Int across =
       plan.kernel == Kernel::dot ? box.columns : ceil_div(box.lanes, plan.vector_lanes());
   const bool takes_patches = plan.takes_patches();
+  // With nothing to sum, the widest tile goes through memory most nearly in order.
+  const bool only_streams = plan.kernel == Kernel::lanewise && box.depth == 1;
   double best = 0, best_rank = 0;
   for (int width = 1; width <= std::min<Int>(kMaxTileColumns, across); ++width) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
@@ -99,7 +102,7 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
 
     const double cycles = kernel_cycles(plan, box, steps, rows, width);
     const double rank = takes_patches ? cycles : cycles * (1 + kShortTilePenalty / rows);
-    if (width == 1 || rank < best_rank)
+    if (width == 1 || rank < best_rank || only_streams)
       best = cycles, best_rank = rank, plan.tile_rows = rows, plan.tile_columns = width;
   }
   return best;

@@ -164,6 +164,20 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   return sites * cycles;
 }
 
+// What the packer waits for the caches, for each byte.
+double packing_stalls(const Plan& plan, int operand, const Footprint& box) {
+  const Costs& cost = *plan.costs;
+  const double l2 = real(plan.target->l2_bytes), bytes = real(box.elements * plan.element_bytes());
+  const AxisList lanes = plan.packed_lanes(operand);
+  const bool transposes =
+      !lanes.empty() && plan.axes[lanes[0]].stride[operand] != plan.stored_bytes(operand);
+  const double crowded = operand == C ? cost.unpacked_to_crowded_sets : cost.packed_from_crowded_sets;
+  const double across = operand == C ? cost.unpacked_across : cost.packed_across;
+  return cost.packed_past_l1 * misses(bytes, kL1Bytes) + cost.packed_past_l2 * misses(bytes, l2) +
+         crowded * misses(crowded_bytes(plan, operand, box, kL1Bytes) - bytes, 8 * kL1Bytes) +
+         (transposes ? across * misses(box.bytes, l2) : 0);
+}
+
 // Bringing one byte to the core, of a box whose operand competes with `bytes` for the caches.
 double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) {
   const Costs& cost = *plan.costs;
@@ -273,14 +287,8 @@ double total_cycles(const Plan& plan) {
     const double reads = cached ? std::min(visits, distinct * (1 + cost.packed_again)) : visits;
     other += reads * fill * move_cycles(plan, operand);
     if (all_bytes <= kL1Bytes / 2) continue;
-    if (plan.packed[operand]) {
-      other += reads * fill * packed_box *
-               (cost.packed_past_l1 * misses(packed_box, kL1Bytes) +
-                cost.packed_past_l2 * misses(packed_box, l2) +
-                cost.packed_from_crowded_sets *
-                    misses(crowded_bytes(plan, operand, footprint, kL1Bytes) - packed_box,
-                           8 * kL1Bytes));
-    }
+    if (plan.packed[operand])
+      other += reads * fill * packed_box * packing_stalls(plan, operand, footprint);
 
     // A few runs that the next box continues are as good as long ones.
     const bool continues =
