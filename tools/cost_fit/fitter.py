@@ -15,7 +15,7 @@ from tools.cost_fit.problems import Problem
 Table = dict[str, float]
 Floats = NDArray[np.float64]
 
-_NOISE = 0.05  # of the logarithm of a time; larger errors count for less than their squares
+_NOISE = 0.05  # of the logarithm of a time
 _ACROSS_PROBLEMS = 0.15  # the weight of an error that all of a problem's plans have in common
 # Shares of a time, which must not outgrow it, by the start of their names.
 _SHARES = ("prefetched_scatter", "hidden_i")
@@ -45,8 +45,14 @@ class Samples:
         return np.exp(self.log_loss[self.starts + np.array([np.argmin(x) for x in parts])])
 
 
+def _softened(errors: Floats) -> Floats:
+    """Residuals whose squares grow only as fast as the errors, once these outgrow the noise."""
+    softened: Floats = errors * np.sqrt(2 / (1 + np.hypot(1, errors / _NOISE)))
+    return softened
+
+
 def fit(samples: Samples, start: Table, inertia: float) -> Table:
-    """`inertia` holds a coefficient near its start, where the samples say little about it."""
+    """`inertia` holds a coefficient near its start, so that the table still suits other CPUs."""
     origin = np.log(list(start.values()))
     # Only the order of the good plans matters, and that the others do not seem good.
     weights = np.exp(-1.5 * samples.log_loss)
@@ -62,10 +68,8 @@ def fit(samples: Samples, start: Table, inertia: float) -> Table:
         own *= np.where(own < 0, np.sqrt(weights), weights)
         # The clock's rate is unknown, so the mean error is free.
         across = _ACROSS_PROBLEMS * np.sqrt(totals) * (common - common.mean())
-        return np.concatenate([own, across, inertia * _NOISE * (point - origin)])
+        return np.concatenate([_softened(own), _softened(across), inertia * _NOISE * (point - origin)])
 
     upper = np.maximum([0 if name.startswith(_SHARES) else np.inf for name in start], origin + 1e-6)
-    found = least_squares(
-        residuals, origin, bounds=(-np.inf, upper), loss="soft_l1", f_scale=_NOISE, max_nfev=20
-    )
+    found = least_squares(residuals, origin, bounds=(-np.inf, upper), max_nfev=20)
     return table_at(found.x)

@@ -64,6 +64,8 @@ TILEMUL_COST(b_near_step_miss)  // a step to a line that nothing has fetched
 TILEMUL_COST(b_far_step_miss)
 TILEMUL_COST(a_step_in_place)
 TILEMUL_COST(a_step_miss)
+TILEMUL_COST(a_line_by_steps)  // from beyond L2, where each step goes to another line
+TILEMUL_COST(b_line_by_steps)
 
 // Set conflicts: lines a power of two apart evict each other from L1, and come in one by one.
 TILEMUL_COST(b_step_conflict)  // a step of B in place
@@ -92,6 +94,9 @@ TILEMUL_COST(run_revisited)
 TILEMUL_COST(hidden_if_prefetched)
 TILEMUL_COST(hidden_if_packed)
 TILEMUL_COST(hidden_in_place)
+TILEMUL_COST(hidden_in_dots)
+TILEMUL_COST(hidden_in_lanes)
+TILEMUL_COST(hidden_in_tiny)
 TILEMUL_COST(hidden_in_patches)
 
 // Boxes.

@@ -144,6 +144,11 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
     const Int stride = std::abs(plan.axes[step].stride[operand]);
     const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
     const double conflict = set_conflict(stride, box.depth);
+    if (stride > kLine) {
+      const Footprint& in_place = footprints[operand];
+      const double lines = real(in_place.runs * (in_place.run_bytes / kLine + 1)) / sites;
+      cycles += lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) * misses(in_place.bytes, l2);
+    }
     if (operand == B) {
       const double miss = stride > 512 ? cost.b_far_step_miss : cost.b_near_step_miss;
       cycles += steps * (cost.b_step_in_place + miss * missing + cost.b_step_conflict * conflict);
@@ -218,6 +223,14 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
   const double share =
       (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
   return share < 0.4 ? 0 : std::min(share, 1.0);
+}
+
+double hidden_unless_prefetched(const Plan& plan, int operand, const BoxShape& box) {
+  const Costs& cost = *plan.costs;
+  if (plan.packed[operand]) return cost.hidden_if_packed;
+  if (plan.kernel == Kernel::dot) return cost.hidden_in_dots;
+  if (plan.kernel == Kernel::lanewise) return cost.hidden_in_lanes;
+  return plan.tiny_kernel(box.lanes, plan.tile_columns) ? cost.hidden_in_tiny : cost.hidden_in_place;
 }
 
 bool needs_strips(const Plan& plan, double b_bytes, double c_bytes) {
@@ -316,10 +329,9 @@ double total_cycles(const Plan& plan) {
       other +=
           cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
-    const double by_hardware = plan.packed[operand] ? cost.hidden_if_packed : cost.hidden_in_place;
-    hidden +=
-        fetch * (takes_patches ? cost.hidden_in_patches
-                               : ahead * cost.hidden_if_prefetched + (1 - ahead) * by_hardware);
+    hidden += fetch * (takes_patches ? cost.hidden_in_patches
+                                     : ahead * cost.hidden_if_prefetched +
+                                           (1 - ahead) * hidden_unless_prefetched(plan, operand, box));
   }
   // C is read and written again for each box of K.
   const double again = takes_patches ? 0 : full_boxes * (1 - 1 / depth_boxes) * c_box;
