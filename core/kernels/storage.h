@@ -39,7 +39,9 @@ typedef std::uint32_t FourWords __attribute__((vector_size(16)));
 
 TILEMUL_INLINE Granule load_halves_as_words(const char* from, int count) {
   std::uint64_t bits = 0;
-  std::memcpy(&bits, from, count * 2);
+  // Six bytes would go by way of the stack, and wait there.
+  std::memcpy(&bits, from, count == 3 ? 4 : count * 2);
+  if (count == 3) bits |= std::uint64_t{load<std::uint16_t>(from + 4)} << 32;
   return (Granule) __builtin_convertvector((FourHalves)bits, FourWords);
 }
 

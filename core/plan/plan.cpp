@@ -154,9 +154,12 @@ bool Plan::must_pack(int operand) const {
     const bool suits = box().rows <= 4 && axes[step_axis()].stride[A] == element_bytes();
     if (operand == C || !suits) return true;
   }
-  const bool widens = operand == streamed() &&
-                      (kernel == Kernel::dot || (kernel == Kernel::outer && group.size == 1));
-  if (!is_plain(operand) && !(widens && is_widened(operand))) return true;
+  // Less than a vector of halves is slow to read.
+  const auto widens = [&] {
+    return kernel == Kernel::dot ||
+           (kernel == Kernel::outer && group.size == 1 && box().lanes >= vector_lanes());
+  };
+  if (!is_plain(operand) && !(operand == streamed() && is_widened(operand) && widens())) return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
 }
 

@@ -60,6 +60,13 @@ def _tiny_stack(rng: Rng) -> Draw:
     return f"pik,p{rng.choice(['kj', 'kj', 'jk'])}->pij", sizes
 
 
+def _row_by_row(rng: Rng) -> Draw:
+    forms = ["pi,pi->p", "pi,pi->p", "pi,p->pi", "pi,p->ip", "pij,pj->pi", "pi,pj->pij", "pi,ij->pj"]
+    sizes = {"p": _size(rng, 1e3, 4e5), "i": _size(rng, 2, 200), "j": _size(rng, 2, 48)}
+    subscripts = str(rng.choice(forms))
+    return subscripts, {label: size for label, size in sizes.items() if label in subscripts}
+
+
 def _contraction(rng: Rng, members: list[str], labels: int, most: float) -> Draw:
     """Each label joins the arrays that one of `members` names."""
     terms: dict[str, list[str]] = {"a": [], "b": [], "c": []}
@@ -93,6 +100,8 @@ _KINDS: list[Callable[[Rng], Draw]] = [
     lambda rng: _matrices(rng, i=(1, 64), k=(64, 1024), j=(64, 1024)),
     lambda rng: _matrices(rng, i=(1, 48), k=(512, 4096), j=(512, 4096), layout="ik,jk"),
     _tiny_stack,
+    _row_by_row,
+    _row_by_row,
     _tensors,
     _tensors,
     _anything,

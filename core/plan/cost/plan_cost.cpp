@@ -228,7 +228,8 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
 double hidden_unless_prefetched(const Plan& plan, int operand, const BoxShape& box) {
   const Costs& cost = *plan.costs;
   if (plan.packed[operand]) return cost.hidden_if_packed;
-  if (plan.kernel == Kernel::dot) return cost.hidden_in_dots;
+  if (plan.kernel == Kernel::dot)
+    return box.rows * box.columns > 1 ? cost.hidden_in_dots : cost.hidden_in_single_dots;
   if (plan.kernel == Kernel::lanewise) return cost.hidden_in_lanes;
   return plan.tiny_kernel(box.lanes, plan.tile_columns) ? cost.hidden_in_tiny : cost.hidden_in_place;
 }

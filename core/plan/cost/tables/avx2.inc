@@ -91,3 +91,4 @@ costs.hidden_in_lanes = 0.35;
 costs.hidden_in_tiny = 0.6;
 costs.a_line_by_steps = 0.1;
 costs.b_line_by_steps = 0.1;
+costs.hidden_in_single_dots = 0.6;
