@@ -33,7 +33,8 @@ void cut(Plan& plan, int index, Int count) {
   const Int even = ceil_div(axis.extent, count);
   Int unit = granule(plan, index);
   // Among many tiles, a narrower one costs less than uneven shares for the threads.
-  if (index == 0 && plan.lane_axes > 0 && count <= 8 && even >= 6 * unit) unit = plan.vector_lanes();
+  if (index == 0 && plan.lane_axes > 0 && count <= 8 && even >= 6 * unit)
+    unit = plan.vector_lanes();
   axis.box = std::min(axis.extent, even > unit / 2 ? round_up(even, unit) : even);
   // Kernels come in every height, so rows need not leave a sliver.
   const Int rest = axis.extent - axis.box;
@@ -218,7 +219,8 @@ bool size_for_patches(Plan& plan) {
     return false;
   }
   // Tiles do better with a B that the threads' L2 keeps.
-  const double b_bytes = double(plan.axes[0].extent) * double(plan.extent_of(Role::k)) * plan.stored_bytes(B);
+  const double b_bytes =
+      double(plan.axes[0].extent) * double(plan.extent_of(Role::k)) * plan.stored_bytes(B);
   if (b_bytes < 1.5 * double(plan.target->l2_bytes)) return false;
   for (Axis& axis : plan.axes) axis.box = axis.role == Role::m ? axis.extent : 1;
   plan.axes[step].box = depth;

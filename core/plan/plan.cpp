@@ -159,7 +159,8 @@ bool Plan::must_pack(int operand) const {
     return kernel == Kernel::dot ||
            (kernel == Kernel::outer && group.size == 1 && box().lanes >= vector_lanes());
   };
-  if (!is_plain(operand) && !(operand == streamed() && is_widened(operand) && widens())) return true;
+  if (!is_plain(operand) && !(operand == streamed() && is_widened(operand) && widens()))
+    return true;
   return has(operand, lane_role()) && !lanes_are_contiguous(operand);
 }
 

@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
         command.add_argument("--count", type=int, default=count, help="of problems")
         command.add_argument("--seed", type=int, default=seed)
         command.add_argument("--rounds", type=int, default=10)
-    fitting.add_argument("--inertia", type=float, default=3, help="of the present coefficients")
+    fitting.add_argument("--inertia", type=float, default=8, help="of the present coefficients")
     fitting.add_argument("--table", type=Path, default=_TABLES / f"{_native.isa}.inc")
     judging.add_argument("--worst", type=int, default=5, help="how many problems to show")
     options = parser.parse_args(arguments)

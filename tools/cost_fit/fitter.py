@@ -42,7 +42,9 @@ class Samples:
     def regrets(self, table: Table) -> Floats:
         """For each problem, the time of the plan with the least estimate over the least time."""
         parts = np.split(self.log_estimates(table), self.starts[1:])
-        return np.exp(self.log_loss[self.starts + np.array([np.argmin(x) for x in parts])])
+        chosen = self.starts + np.array([np.argmin(x) for x in parts])
+        regrets: Floats = np.exp(self.log_loss[chosen])
+        return regrets
 
 
 def _softened(errors: Floats) -> Floats:
@@ -68,7 +70,9 @@ def fit(samples: Samples, start: Table, inertia: float) -> Table:
         own *= np.where(own < 0, np.sqrt(weights), weights)
         # The clock's rate is unknown, so the mean error is free.
         across = _ACROSS_PROBLEMS * np.sqrt(totals) * (common - common.mean())
-        return np.concatenate([_softened(own), _softened(across), inertia * _NOISE * (point - origin)])
+        return np.concatenate(
+            [_softened(own), _softened(across), inertia * _NOISE * (point - origin)]
+        )
 
     upper = np.maximum([0 if name.startswith(_SHARES) else np.inf for name in start], origin + 1e-6)
     found = least_squares(residuals, origin, bounds=(-np.inf, upper), max_nfev=20)

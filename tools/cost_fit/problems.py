@@ -61,7 +61,15 @@ def _tiny_stack(rng: Rng) -> Draw:
 
 
 def _row_by_row(rng: Rng) -> Draw:
-    forms = ["pi,pi->p", "pi,pi->p", "pi,p->pi", "pi,p->ip", "pij,pj->pi", "pi,pj->pij", "pi,ij->pj"]
+    forms = [
+        "pi,pi->p",
+        "pi,pi->p",
+        "pi,p->pi",
+        "pi,p->ip",
+        "pij,pj->pi",
+        "pi,pj->pij",
+        "pi,ij->pj",
+    ]
     sizes = {"p": _size(rng, 1e3, 4e5), "i": _size(rng, 2, 200), "j": _size(rng, 2, 48)}
     subscripts = str(rng.choice(forms))
     return subscripts, {label: size for label, size in sizes.items() if label in subscripts}

@@ -147,7 +147,8 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
     if (stride > kLine) {
       const Footprint& in_place = footprints[operand];
       const double lines = real(in_place.runs * (in_place.run_bytes / kLine + 1)) / sites;
-      cycles += lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) * misses(in_place.bytes, l2);
+      cycles += lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) *
+                misses(in_place.bytes, l2);
     }
     if (operand == B) {
       const double miss = stride > 512 ? cost.b_far_step_miss : cost.b_near_step_miss;
@@ -176,7 +177,8 @@ double packing_stalls(const Plan& plan, int operand, const Footprint& box) {
   const AxisList lanes = plan.packed_lanes(operand);
   const bool transposes =
       !lanes.empty() && plan.axes[lanes[0]].stride[operand] != plan.stored_bytes(operand);
-  const double crowded = operand == C ? cost.unpacked_to_crowded_sets : cost.packed_from_crowded_sets;
+  const double crowded =
+      operand == C ? cost.unpacked_to_crowded_sets : cost.packed_from_crowded_sets;
   const double across = operand == C ? cost.unpacked_across : cost.packed_across;
   return cost.packed_past_l1 * misses(bytes, kL1Bytes) + cost.packed_past_l2 * misses(bytes, l2) +
          crowded * misses(crowded_bytes(plan, operand, box, kL1Bytes) - bytes, 8 * kL1Bytes) +
@@ -231,7 +233,8 @@ double hidden_unless_prefetched(const Plan& plan, int operand, const BoxShape& b
   if (plan.kernel == Kernel::dot)
     return box.rows * box.columns > 1 ? cost.hidden_in_dots : cost.hidden_in_single_dots;
   if (plan.kernel == Kernel::lanewise) return cost.hidden_in_lanes;
-  return plan.tiny_kernel(box.lanes, plan.tile_columns) ? cost.hidden_in_tiny : cost.hidden_in_place;
+  return plan.tiny_kernel(box.lanes, plan.tile_columns) ? cost.hidden_in_tiny
+                                                        : cost.hidden_in_place;
 }
 
 bool needs_strips(const Plan& plan, double b_bytes, double c_bytes) {
@@ -330,9 +333,10 @@ double total_cycles(const Plan& plan) {
       other +=
           cost.run_revisited * real(footprint.runs) * (visits - distinct) * misses(revisited, l2);
     }
-    hidden += fetch * (takes_patches ? cost.hidden_in_patches
-                                     : ahead * cost.hidden_if_prefetched +
-                                           (1 - ahead) * hidden_unless_prefetched(plan, operand, box));
+    hidden +=
+        fetch * (takes_patches ? cost.hidden_in_patches
+                               : ahead * cost.hidden_if_prefetched +
+                                     (1 - ahead) * hidden_unless_prefetched(plan, operand, box));
   }
   // C is read and written again for each box of K.
   const double again = takes_patches ? 0 : full_boxes * (1 - 1 / depth_boxes) * c_box;

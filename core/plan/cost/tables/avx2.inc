@@ -1,3 +1,5 @@
+// Fitted on AMD EPYC (Zen 3). The costs of patches, tiny stacks and set conflicts are estimates.
+// tools/cost_fit replaces this file.
 costs.load_in_step = 0.23;
 costs.unrolled_step = 0.1;
 costs.outer_step = 0.67;
