@@ -218,10 +218,6 @@ bool size_for_patches(Plan& plan) {
       plan.axes[step].extent < 4 * depth) {
     return false;
   }
-  // Tiles do better with a B that the threads' L2 keeps.
-  const double b_bytes =
-      double(plan.axes[0].extent) * double(plan.extent_of(Role::k)) * plan.stored_bytes(B);
-  if (b_bytes < 1.5 * double(plan.target->l2_bytes)) return false;
   for (Axis& axis : plan.axes) axis.box = axis.role == Role::m ? axis.extent : 1;
   plan.axes[step].box = depth;
   // The sums stay in L2, and are as wide as that allows: B is then read in long runs.

@@ -38,6 +38,12 @@ struct Ranking {
   }
 };
 
+// A smaller B stays in the threads' caches, where tiles do better than patches.
+bool b_outgrows_l2(const Plan& plan) {
+  const Int elements = plan.extent_of(Role::n) * plan.extent_of(Role::k);
+  return 2 * elements * plan.stored_bytes(B) >= 3 * plan.target->l2_bytes;
+}
+
 // Sizes and scores lane choices, at the depth that pays for most products and then at others.
 // Unless it `is_thorough`, it skips those that are hopeless, and stops when planning outgrows the
 // product.
@@ -64,7 +70,7 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
   for (int i = 0; i < scores.size() && tries_depths; ++i) {
     const Plan& choice = ranking.choices[ranking.order[i]];
-    if (Plan sized = choice; best > 20000 && size_for_patches(sized)) score_sized(sized);
+    if (Plan sized = choice; b_outgrows_l2(choice) && size_for_patches(sized)) score_sized(sized);
     if (scores[i] > best * (is_thorough ? 4 : 1.6) || choice.kernel == Kernel::dot) continue;
     for (Int depth : {8, 32, 96}) {
       if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000)
