@@ -66,6 +66,8 @@ TILEMUL_COST(a_step_in_place)
 TILEMUL_COST(a_step_miss)
 TILEMUL_COST(a_line_by_steps)  // from beyond L2, where each step goes to another line
 TILEMUL_COST(b_line_by_steps)
+TILEMUL_COST(line_of_many_pages)  // likewise, where the steps visit more pages than the TLB holds
+TILEMUL_COST(packed_line_of_many_pages)
 
 // Set conflicts: lines a power of two apart evict each other from L1, and come in one by one.
 TILEMUL_COST(b_step_conflict)  // a step of B in place

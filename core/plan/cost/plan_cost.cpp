@@ -11,6 +11,7 @@ constexpr double kUsableL2 = 0.92, kL2ForPrefetches = 0.22;
 constexpr Int kWays = 8, kLine = 64;
 constexpr double kPage = 4096;
 constexpr double kStreams = 21, kPackerStreams = 1024;  // that the hardware follows
+constexpr double kTlbPages = 96;
 // Programs do other things between products, so some of what would fit a cache is not in it.
 constexpr double kColdShare = 0.15;
 
@@ -140,16 +141,24 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
   const double steps = real(box.depth) * row_tiles * across / tile_width;
   for (int operand : {A, B}) {
     const int step = plan.step_axis();
-    if (plan.packed[operand] || step < 0) continue;
+    if (step < 0) continue;
     const Int stride = std::abs(plan.axes[step].stride[operand]);
+    const Footprint& stored = footprints[operand];
+    const double far_lines =
+        stride > kLine
+            ? real(stored.runs * (stored.run_bytes / kLine + 1)) / sites * misses(stored.bytes, l2)
+            : 0;
+    const double pages = real(plan.axes[step].box) * std::min(real(stride) / kPage, 1.0);
+    const double past_tlb = far_lines * misses(pages, kTlbPages);
+    if (plan.packed[operand]) {
+      // Only A's packer goes along the steps.
+      cycles += operand == A ? cost.packed_line_of_many_pages * past_tlb : 0;
+      continue;
+    }
+    cycles += far_lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) +
+              past_tlb * cost.line_of_many_pages;
     const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
     const double conflict = set_conflict(stride, box.depth);
-    if (stride > kLine) {
-      const Footprint& in_place = footprints[operand];
-      const double lines = real(in_place.runs * (in_place.run_bytes / kLine + 1)) / sites;
-      cycles += lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) *
-                misses(in_place.bytes, l2);
-    }
     if (operand == B) {
       const double miss = stride > 512 ? cost.b_far_step_miss : cost.b_near_step_miss;
       cycles += steps * (cost.b_step_in_place + miss * missing + cost.b_step_conflict * conflict);

@@ -94,3 +94,5 @@ costs.hidden_in_tiny = 0.6;
 costs.a_line_by_steps = 0.1;
 costs.b_line_by_steps = 0.1;
 costs.hidden_in_single_dots = 0.6;
+costs.line_of_many_pages = 0.1;
+costs.packed_line_of_many_pages = 0.1;
