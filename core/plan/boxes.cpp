@@ -292,6 +292,8 @@ void split_sum(Plan& plan) {
     if (split.axes[i].role == Role::k && (slowest < 0 || split.axes[i].box > 1)) slowest = i;
   }
   if (slowest < 0 || box_bytes > kMaxPackedBox) return;
+  // Chunks may differ by a box, if they have this many. A cut of a short axis would cost more.
+  const Int boxes_for_slack = plan.axes[slowest].box < 16 ? 4 : 16;
   for (; chunks > 1; chunks /= 2) {
     const Int extent = plan.axes[slowest].extent, count = ceil_div(extent, plan.axes[slowest].box);
     for (Int more = 0; more < chunks; ++more) {
@@ -299,11 +301,12 @@ void split_sum(Plan& plan) {
       if (more > 0) cut(split, slowest, count + more);
       const Int depth_boxes = split.boxes_of(Role::k);
       if (split.axes[slowest].box > plan.axes[slowest].box) continue;
-      if (depth_boxes % chunks != 0 && depth_boxes < 16 * chunks) continue;
+      if (depth_boxes % chunks != 0 && depth_boxes < boxes_for_slack * chunks) continue;
       split.k_chunks = chunks;
       limit_ragged_axes(split);
-      // Cutting K must not ruin a plan whose result could be shared instead.
-      if (can_share_result && total_cycles(split) > 1.06 * plan.cycles) break;
+      // Cutting K must not ruin a plan whose result could be shared, or that fewer chunks serve.
+      const double dearest = can_share_result ? 1.06 : chunks > 8 ? 1.25 : 1e9;
+      if (total_cycles(split) > dearest * plan.cycles) break;
       plan = split;
       return;
     }

@@ -144,12 +144,11 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
     if (step < 0) continue;
     const Int stride = std::abs(plan.axes[step].stride[operand]);
     const Footprint& stored = footprints[operand];
-    const double far_lines =
-        stride > kLine
-            ? real(stored.runs * (stored.run_bytes / kLine + 1)) / sites * misses(stored.bytes, l2)
-            : 0;
+    const double lines =
+        stride > kLine ? real(stored.runs * (stored.run_bytes / kLine + 1)) / sites : 0;
+    const double far_lines = lines * misses(stored.bytes, l2);
     const double pages = real(plan.axes[step].box) * std::min(real(stride) / kPage, 1.0);
-    const double past_tlb = far_lines * misses(pages, kTlbPages);
+    const double past_tlb = lines * misses(stored.bytes, 3 * l2) * misses(pages, kTlbPages);
     if (plan.packed[operand]) {
       // Only A's packer goes along the steps.
       cycles += operand == A ? cost.packed_line_of_many_pages * past_tlb : 0;

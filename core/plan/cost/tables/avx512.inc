@@ -94,5 +94,5 @@ costs.c_again = 0.0234;
 costs.c_again_past_l2 = 0.0348;
 costs.partial_sum = 138;
 costs.partial_sum_byte = 0.0413;
-costs.line_of_many_pages = 3;
-costs.packed_line_of_many_pages = 5;
+costs.line_of_many_pages = 3.5;
+costs.packed_line_of_many_pages = 8;
