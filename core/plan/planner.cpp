@@ -41,7 +41,7 @@ struct Ranking {
 // A smaller B stays in the threads' caches, where tiles do better than patches.
 bool b_outgrows_l2(const Plan& plan) {
   const Int elements = plan.extent_of(Role::n) * plan.extent_of(Role::k);
-  return 2 * elements * plan.stored_bytes(B) >= 3 * plan.target->l2_bytes;
+  return 2 * elements * plan.stored_bytes(B) >= 5 * plan.target->l2_bytes;
 }
 
 // Sizes and scores lane choices, at the depth that pays for most products and then at others.
@@ -79,13 +79,20 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
 }
 
+// Boxes that shrink may come to fit a special kernel, on a problem that it does not suit.
+bool is_misfit(const Plan& plan) {
+  if (plan.takes_patches()) return !b_outgrows_l2(plan);
+  const bool cuts_lanes = plan.lane_axes > 0 && plan.axes[0].box < plan.axes[0].extent;
+  return cuts_lanes && plan.tiny_kernel(plan.box().lanes, plan.tile_columns);
+}
+
 // Doubles or halves the box along one axis at a time, for as long as that pays and the budget of
 // trials lasts.
 Plan refined(Plan best, Int trials) {
   const auto attempt = [&](int axis, Int box, int other_axis, Int other_box) {
     Plan trial = best;
     if (other_axis >= 0 && !resize_axis(trial, other_axis, other_box)) return false;
-    if (!resize_axis(trial, axis, box)) return false;
+    if (!resize_axis(trial, axis, box) || is_misfit(trial)) return false;
     const double bar = best.cycles * 0.99;
     bool is_better = false;
     score_packings(trial, [&](const Plan& plan) {
