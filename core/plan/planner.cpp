@@ -72,7 +72,7 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
     const Plan& choice = ranking.choices[ranking.order[i]];
     if (Plan sized = choice; b_outgrows_l2(choice) && size_for_patches(sized)) score_sized(sized);
     if (scores[i] > best * (is_thorough ? 4 : 1.6) || choice.kernel == Kernel::dot) continue;
-    for (Int depth : {8, 32, 96}) {
+    for (Int depth : {96, 32, 8}) {
       if (2 * depth <= choice.extent_of(Role::k) && !is_spent() && best > 20000)
         score(choice, depth);
     }

@@ -229,7 +229,9 @@ double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint 
     if (!stays && box_in.bytes > real(plan.target->l2_bytes) / 2)
       lines += real(box_in.runs * (box_in.run_bytes / 64 + 1));
   }
-  const bool fetches_long = plan.target->vector_bytes == kLine && !plan.packed[B];
+  // So many fetches slow a kernel down whose B the threads' caches keep.
+  const bool fetches_long = plan.target->vector_bytes == kLine && !plan.packed[B] &&
+                            footprints[B].bytes > 1.5 * real(plan.target->l2_bytes);
   const double share =
       (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
   return share < 0.4 ? 0 : std::min(share, 1.0);
