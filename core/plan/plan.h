@@ -67,7 +67,13 @@ struct Plan : Problem {
     return stored[operand] && !is_plain(operand) && !is_interleaved(operand);
   }
   Int element_bytes() const { return size_of(types.accumulator()); }
-  Int vector_lanes() const { return target->vector_bytes / element_bytes(); }
+  // By shifts: divisions would be a tenth of the time of planning a small product.
+  int lane_bits() const {
+    return __builtin_ctzll(target->vector_bytes) - __builtin_ctzll(element_bytes());
+  }
+  Int vector_lanes() const { return Int{1} << lane_bits(); }
+  Int vectors_for(Int lanes) const { return (lanes + vector_lanes() - 1) >> lane_bits(); }
+  Int partial_lanes(Int lanes) const { return lanes & (vector_lanes() - 1); }
   Role lane_role() const {
     return kernel == Kernel::outer ? Role::n : kernel == Kernel::dot ? Role::k : Role::batch;
   }

@@ -57,8 +57,7 @@ void tile_one_box(Plan& plan) {
   for (Axis& axis : plan.axes) axis.box = axis.extent;
   const BoxShape box = plan.box();
   const auto rows = static_cast<unsigned>(box.rows),
-             lanes = static_cast<unsigned>(plan.vector_lanes());
-  const unsigned vectors = (static_cast<unsigned>(box.lanes) + lanes - 1) / lanes;
+             vectors = static_cast<unsigned>(plan.vectors_for(box.lanes));
   const TileTable& table = plan.tiles();
   unsigned least = UINT_MAX;
   for (unsigned width = 1; width <= std::min<unsigned>(kMaxTileColumns, vectors); ++width) {

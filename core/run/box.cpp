@@ -54,12 +54,12 @@ Box::Box(const Plan& plan, const Views& views, const Extents& extents)
   });
   list_segments(plan, views, extents, lanes);
 
-  b_is_whole_ = views.of[B].panel_bytes > 0 || lanes % plan.vector_lanes() == 0;
+  b_is_whole_ = views.of[B].panel_bytes > 0 || plan.partial_lanes(lanes) == 0;
   Vectors in_panels;
   Bands column_bands;
   if (plan.kernel == Kernel::dot) {
     column_bands = even_bands(columns_.size(), plan.tile_columns);
-    for (Band& band : column_bands) band.partial_lanes = lanes % plan.vector_lanes();
+    for (Band& band : column_bands) band.partial_lanes = plan.partial_lanes(lanes);
   } else {
     column_bands = list_panels(plan, views, lanes, in_panels);
   }
@@ -87,7 +87,7 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
   const auto &a = views.of[A].stride, &b = views.of[B].stride;
   bool in_loop[kMaxAxes] = {};
   if (plan.kernel == Kernel::dot) {
-    depth_ = lanes / plan.vector_lanes();
+    depth_ = lanes >> plan.lane_bits();
   } else if (int step = plan.step_axis(); step >= 0) {
     int first = step;
     for (int i = step - 1; i >= plan.lane_axes; --i) {

@@ -13,7 +13,8 @@ Grid::Grid(const Plan& plan, const AxisList& order) {
       const Axis& axis = plan.axes[i];
       if (!is_cut(i) || (axis.role == Role::batch) != is_batch) continue;
       Odometer::Wheel& wheel = wheels[i];
-      wheel = {ceil_div(axis.extent, axis.box), axis.box, {}, {}, 0, axis.has_table() ? i : -1, {}};
+      wheel = {ceil_div(axis.extent, axis.box), axis.box, {}, {}, 0,
+               axis.has_table() ? i : -1,       {},       0};
       wheel.below_diagonal = axis.role == Role::m ? axis.box : axis.role == Role::n ? -axis.box : 0;
       for (int operand : {A, B, C, kBias}) {
         if (operand != kBias && (wheel.table[operand] = plan.table_of(axis, operand))) continue;

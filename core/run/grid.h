@@ -35,7 +35,7 @@ class Odometer {
     Int last_shape;
     int axis;  // if it has a table, else -1
     const Int* table[3];
-    Int below_diagonal = 0;
+    Int below_diagonal;
   };
   void add(const Wheel& wheel) { wheels_.push_back(wheel), count_ *= wheel.count; }
   Int count() const { return count_; }

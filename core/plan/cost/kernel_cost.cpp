@@ -65,12 +65,12 @@ Int inner_steps(const Plan& plan) {
 
 double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_rows,
                      int tile_columns) {
-  const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
+  const Int vectors = plan.vectors_for(box.lanes);
   if (plan.tiny_kernel(box.lanes, tile_columns)) return tiny_cycles(plan, box, vectors);
   if (vectors > 1 && plan.tiles().patches[tile_columns] && plan.takes_patches())
     return patch_cycles(plan, box, vectors, tile_columns);
   const Costs& cost = *plan.costs;
-  const bool ragged = box.lanes % plan.vector_lanes() != 0;
+  const bool ragged = plan.partial_lanes(box.lanes) != 0;
   const bool is_dot = plan.kernel == Kernel::dot;
   const Int across = is_dot ? box.columns : vectors;
   const double row_tiles = real(ceil_div(box.rows, tile_rows));
@@ -89,8 +89,7 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
 
 double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   const TileTable& table = plan.tiles();
-  const Int across =
-      plan.kernel == Kernel::dot ? box.columns : ceil_div(box.lanes, plan.vector_lanes());
+  const Int across = plan.kernel == Kernel::dot ? box.columns : plan.vectors_for(box.lanes);
   const bool takes_patches = plan.takes_patches();
   // With nothing to sum, the widest tile goes through memory most nearly in order.
   const bool only_streams = plan.kernel == Kernel::lanewise && box.depth == 1;
@@ -139,7 +138,7 @@ double move_cycles(const Plan& plan, int operand) {
   if (contiguous >= width) {
     whole = contiguous == count || contiguous % width == 0 ? 1 : 1 - real(width) / real(contiguous);
   }
-  const double vectors = real(ceil_div(count, width));
+  const double vectors = real(plan.vectors_for(count));
   const double vector = whole * cost.whole_vector * steps + (1 - whole) * scattered;
   return cost.move + real(places) * (cost.whole_place * whole + vectors * vector) +
          vectors * (1 - whole) * real(width) * cost.lane_offset;

@@ -209,7 +209,7 @@ double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) 
 double prefetch_coverage(const Plan& plan, const BoxShape& box, const Footprint (&footprints)[3]) {
   const Int rows = std::min<Int>(box.rows, plan.tile_rows),
             parts = is_complex(plan.types.result) ? 2 : 1;
-  const Int vectors = ceil_div(box.lanes, plan.vector_lanes());
+  const Int vectors = plan.vectors_for(box.lanes);
   // Only a B that will not stay in the caches, with rows enough to hide a patch's burst of fetches.
   if (plan.takes_patches()) {
     return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && box.rows >= 4 &&
