@@ -88,6 +88,10 @@ struct TileTable {
 // Outer kernels that hold all of B in registers, by [depth - 1][lanes - 1], where it fits. They
 // take one segment and one column, each row as a tile, and evenly spaced rows and sites.
 constexpr int kMaxTinySide = 8;
+// The smallest squares, times squares or vectors, are too short even for a loop over their rows.
+constexpr bool unrolls_square(Int side, Int lanes) {
+  return side > 1 && side <= 4 && (lanes == 1 || lanes == side);
+}
 struct TinyTable {
   TileKernel by_shape[kMaxTinySide][kMaxTinySide];
 };

@@ -64,7 +64,7 @@ struct TinyTile {
     TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(from + kAhead + i);
   }
 
-  template <bool IsScaled>
+  template <bool IsScaled, bool IsSquare>
   static TILEMUL_INLINE void sites(const Sweep& s) {
     const Int a_step = s.a_step, b_step = s.b_step, last_in_b = s.columns->last_in_b;
     const Site to_site = s.site_count > 1 ? s.sites[1] : Site{};
@@ -81,21 +81,33 @@ struct TinyTile {
       fetch_ahead<Depth * kBytes>(site_b);
       const char* a = site_a;
       char* c = site_c;
-      Int rows_left = rows;
-      do {
+      const auto next_row = [&]() __attribute__((always_inline)) {
         V values[kVectors];
-        fetch_ahead<1>(a), fetch_ahead<1>(c);
         multiply_row(a, a_step, b, s.epilogue, values);
         if (IsScaled) scale(s.epilogue, c, values);
         TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) write(c + place(j), values[j]);
         a += to_row.a, c += to_row.c;
-      } while (--rows_left);
+      };
+      if constexpr (IsSquare) {
+        fetch_ahead<Depth * Depth * Math::kBytes>(a), fetch_ahead<Depth * kBytes>(c);
+        TILEMUL_UNROLL for (int row = 0; row < Depth; ++row) next_row();
+      } else {
+        Int rows_left = rows;
+        do {
+          fetch_ahead<1>(a), fetch_ahead<1>(c);
+          next_row();
+        } while (--rows_left);
+      }
       site_a += to_site.a, site_b += to_site.b, site_c += to_site.c;
     }
   }
 
   static void sweep(const Sweep& s) {
-    s.epilogue.scales || s.epilogue.reads_c ? sites<true>(s) : sites<false>(s);
+    if (s.epilogue.scales || s.epilogue.reads_c) return sites<true, false>(s);
+    if constexpr (unrolls_square(Depth, Lanes)) {
+      if (s.row_tiles == Depth) return sites<false, true>(s);
+    }
+    sites<false, false>(s);
   }
 };
 

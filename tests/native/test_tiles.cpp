@@ -90,7 +90,7 @@ TEST(every_tiny_tile) {
     int tried = 0;
     for (Int shape = 0; shape < 4 * kMaxTinySide * kMaxTinySide; ++shape) {
       const Int k = shape % kMaxTinySide + 1, n = shape / kMaxTinySide % kMaxTinySide + 1;
-      const Int count = random_in(2, 40), m = random_in(1, 9);
+      const Int count = random_in(2, 40), m = shape / 64 % 2 ? k : random_in(1, 9);
       const auto stack = [&](Int rows, Int columns) {
         const Sizes extents{count, rows, columns};
         return Array(dtype, extents, shape < 128 ? row_major(extents) : random_strides(extents));

@@ -41,8 +41,9 @@ double tiny_cycles(const Plan& plan, const BoxShape& box, Int vectors) {
   const Costs& cost = *plan.costs;
   const double b = real(box.depth * vectors), of_a = real(box.depth * plan.family->parts);
   const double row = std::max(of_a * cost.tiny_load, of_a * real(vectors) / kIssuedPerCycle);
-  return real(box.sites) *
-         (cost.tiny_site + b * cost.tiny_load + real(box.rows) * (cost.tiny_row + row));
+  const double loop =
+      box.rows == box.depth && unrolls_square(box.depth, box.lanes) ? 0 : cost.tiny_row;
+  return real(box.sites) * (cost.tiny_site + b * cost.tiny_load + real(box.rows) * (loop + row));
 }
 
 double patch_cycles(const Plan& plan, const BoxShape& box, Int vectors, int tile_columns) {

@@ -16,6 +16,8 @@ _LIBRARIES = {
     "torch": ("PyTorch", "#e8a268"),
     "pytblis": ("TBLIS", "#8fbf9f"),
     "scipy": ("SciPy", "#b9a0d0"),
+    "onnxruntime": ("ONNX Runtime", "#c96a6a"),
+    "numba": ("numba", "#6fc0d4"),
 }
 _GROUPS = {
     "large": "large matrices",
@@ -26,6 +28,11 @@ _GROUPS = {
     "half": "half precision",
     "integer": "integers",
     "complex": "complex numbers",
+    "rows": "few rows",
+    "stacks": "tiny stacks",
+    "gram": "Gram matrices",
+    "int8": "int8 layers",
+    "huge": "huge matrices",
     "tccg": "TCCG contractions",
     "everyday": "everyday einsum",
     "training": "block-sparse training",

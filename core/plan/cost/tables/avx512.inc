@@ -1,5 +1,5 @@
-// Written by tools/cost_fit, from samples on AMD EPYC (Zen 5), and then on Intel Xeon (Emerald
-// Rapids).
+// Fitted on AMD EPYC (Zen 5), then on Intel Xeon (Emerald Rapids). The costs of many pages and of a
+// patch's loads are set from the residuals. tools/cost_fit replaces this file.
 costs.load_in_step = 0.215;
 costs.unrolled_step = 0.178;
 costs.outer_step = 0.464;
@@ -22,7 +22,7 @@ costs.narrow_step = 0.489;
 costs.tiny_site = 2.46;
 costs.tiny_row = 1.92;
 costs.tiny_load = 0.631;
-costs.patch_load = 1.41;
+costs.patch_load = 1.1;
 costs.patch_row = 3.19;
 costs.patch_sum = 0.972;
 costs.patch_sums_past_l1 = 0.00421;
