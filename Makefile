@@ -53,6 +53,6 @@ $(VENV)/has-tools: requirements-dev.txt | $(VENV)/has-pip
 	@touch $@
 
 $(VENV)/has-tilemul: $(SOURCES) | $(VENV)/has-pip
-	@echo "Building tilemul; the first time takes about three minutes on two cores."
+	@echo "Building tilemul; the first time takes about four minutes on two cores."
 	$(PIP) .
 	@touch $@
