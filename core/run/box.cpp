@@ -271,7 +271,7 @@ inline Sweep Box::sweep_of(const char* a, const char* b, char* c, const Site* si
   sweep.epilogue = epilogue;
   sweep.epilogue.scales &= segment_count > 0;  // an empty sum is zero, even times infinity
   sweep.sites = sites, sweep.site_count = sites_.size();
-  sweep.ahead = ahead.cursor(),
+  sweep.ahead = ahead.cursor();
   sweep.lines_per_fetch = ahead.lines_per_fetch(fetches_ * segment_count);
   return sweep;
 }

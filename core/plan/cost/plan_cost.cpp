@@ -139,21 +139,21 @@ double stalls(const Plan& plan, const BoxShape& box, const Footprint (&footprint
 
   // A step that lands on a new line, with nothing to have fetched it.
   const double steps = real(box.depth) * row_tiles * across / tile_width;
+  const int step = plan.step_axis();
   for (int operand : {A, B}) {
-    const int step = plan.step_axis();
-    if (step < 0) continue;
+    // Only A's packer goes along the steps.
+    if (step < 0 || (operand == B && plan.packed[B])) continue;
     const Int stride = std::abs(plan.axes[step].stride[operand]);
     const Footprint& stored = footprints[operand];
     const double lines =
         stride > kLine ? real(stored.runs * (stored.run_bytes / kLine + 1)) / sites : 0;
-    const double far_lines = lines * misses(stored.bytes, l2);
     const double pages = real(plan.axes[step].box) * std::min(real(stride) / kPage, 1.0);
     const double past_tlb = lines * misses(stored.bytes, 3 * l2) * misses(pages, kTlbPages);
     if (plan.packed[operand]) {
-      // Only A's packer goes along the steps.
-      cycles += operand == A ? cost.packed_line_of_many_pages * past_tlb : 0;
+      cycles += cost.packed_line_of_many_pages * past_tlb;
       continue;
     }
+    const double far_lines = lines * misses(stored.bytes, l2);
     cycles += far_lines * (operand == A ? cost.a_line_by_steps : cost.b_line_by_steps) +
               past_tlb * cost.line_of_many_pages;
     const double missing = misses(operand == A ? a_panel : bytes[B] * in_l1[B], kL1Bytes);
