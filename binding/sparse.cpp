@@ -4,7 +4,9 @@
 
 #include "call.h"
 #include "sparse/apply.h"
+#include "patterns.h"
 #include "sparse/norms.h"
+#include "sparse/pairs.h"
 #include "sparse/sampled.h"
 
 namespace tilemul {
@@ -12,26 +14,10 @@ namespace {
 
 using namespace nb::literals;
 
-// The index itself is shared with plans, which may die without the GIL.
-struct Index {
-  std::shared_ptr<const BlockIndex> index;
-};
-
-const Int* indices_of(nb::handle object, Int count) {
-  PyArrayObject* array = as_array(object);
-  const Format format = format_of(PyArray_DESCR(array));
-  if (format.type != DType::int64 || !PyArray_ISCARRAY_RO(array) || PyArray_SIZE(array) != count) {
-    throw nb::value_error("block indices must be contiguous int64 arrays of one length");
-  }
-  return static_cast<const Int*>(PyArray_DATA(array));
-}
-
-void make_index(Index* self, nb::handle rows, nb::handle columns, std::pair<Int, Int> block,
-                std::pair<Int, Int> shape) {
-  const Int count = PyArray_SIZE(as_array(rows));
-  new (self) Index{
-      std::make_shared<BlockIndex>(Side{shape.first, block.first}, Side{shape.second, block.second},
-                                   indices_of(rows, count), indices_of(columns, count), count)};
+void make_index(Index* self, const nb::tuple& pattern, Sizes block, Sizes shape) {
+  new (self) Index{std::make_shared<BlockIndex>(Side{shape.first, block.first},
+                                                Side{shape.second, block.second},
+                                                read_pattern(pattern))};
 }
 
 Ints values_shape(const BlockIndex& index) {
@@ -81,7 +67,7 @@ Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle value
     problem.types.bias = format_of(bias.attr("dtype")).type;
     problem.bias_stride = ints_of(bias.attr("strides"))[0];
   }
-  return {std::make_shared<SparseApply>(self.index, problem), result_like(out, dtype)};
+  return {make_sparse_apply(self.index, problem), result_like(out, dtype)};
 }
 
 Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, nb::handle dtype,
@@ -102,6 +88,21 @@ Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, 
   return {std::make_shared<SampledProduct>(self.index, problem), result_like(out, dtype)};
 }
 
+Call plan_pairs(const Index& self, const nb::tuple& factors, const nb::tuple& operands,
+                nb::handle out, nb::handle dtype) {
+  PairsProblem problem;
+  Types& types = problem.types;
+  types.result = format_of(dtype).type;
+  types.format[C] = read_values(*self.index, out, problem.value_strides[C]);
+  for (int operand : {A, B}) {
+    const Oriented& factor = problem.factors[operand] = oriented(factors[operand]);
+    types.format[operand] = as_operand_of(
+        types.result, read_values(*factor.index, operands[operand], problem.value_strides[operand]));
+    types.conj[operand] = nb::cast<bool>(factors[operand][2]) && is_complex(types.format[operand].type);
+  }
+  return {std::make_shared<PairProduct>(self.index, problem), result_like(out, dtype)};
+}
+
 Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {
   const Ints shape = ints_of(x.attr("shape")), strides = ints_of(x.attr("strides"));
   if (shape.size() != 3) throw nb::value_error("block norms take an array of three axes");
@@ -114,7 +115,8 @@ Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {
 
 void bind_sparse(nb::module_& module) {
   nb::class_<Index>(module, "BlockIndex")
-      .def("__init__", make_index, "rows"_a, "cols"_a, "block"_a, "shape"_a)
+      .def("__init__", make_index, "pattern"_a, "block"_a, "shape"_a)
+      .def("plan_pairs", plan_pairs, "factors"_a, "operands"_a, "out"_a, "dtype"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
            "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none())
       .def_prop_ro("shape",
@@ -123,8 +125,8 @@ void bind_sparse(nb::module_& module) {
                    })
       .def_prop_ro("values_shape",
                    [](const Index& self) { return tuple_of(values_shape(*self.index)); })
-      .def_prop_ro("nbytes", [](const Index& self) { return self.index->bytes(); })
       .def("plan_sampled", plan_sampled, "operands"_a, "out"_a, "dtype"_a, "gate"_a.none());
+  bind_patterns(module);
   module.def("plan_norms", plan_norms, "x"_a, "block"_a, "l2"_a, "out"_a);
 }
 

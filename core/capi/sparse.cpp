@@ -12,9 +12,10 @@ std::shared_ptr<const BlockIndex> read_layout(const tilemul_layout& layout) {
     required(layout.row_of_block, "row_of_block");
     required(layout.column_of_block, "column_of_block");
   }
-  return std::make_shared<BlockIndex>(Side{layout.rows, layout.block_rows},
-                                      Side{layout.columns, layout.block_columns},
-                                      layout.row_of_block, layout.column_of_block, layout.count);
+  const Side rows{layout.rows, layout.block_rows}, columns{layout.columns, layout.block_columns};
+  return std::make_shared<BlockIndex>(
+      rows, columns,
+      pattern_of(rows, columns, layout.row_of_block, layout.column_of_block, layout.count));
 }
 
 std::string text_of(const Ints& shape) {
@@ -60,7 +61,7 @@ tilemul_status tilemul_plan_sparse(const tilemul_layout* layout, tilemul_op op,
     shape[axis] = index->side(problem.transposed).size;
     const LabelledArray out = read_shaped(*c, C, shape);
     problem.x_shape = x.shape, problem.x_strides = x.strides, problem.out_strides = out.strides;
-    return tilemul_plan{std::make_shared<SparseApply>(index, problem),
+    return tilemul_plan{make_sparse_apply(index, problem),
                         problem.types.result,
                         {layout->count == 0, is_empty(x), is_empty(out)}};
   });

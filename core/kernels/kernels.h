@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/narrow_ints.h"
 
 namespace tilemul {
 
@@ -148,6 +149,36 @@ struct StoredKernels {
   void (*norms_along)(const NormSweep&);
 };
 
+// One call of a kernel for small blocks: some rows of every block in a run of block rows, times
+// some vectors. A gather sums `by_column` into `by_row`, and applies the epilogue. A scatter is the
+// transposed product: it adds alpha times its terms to `by_column`, within a strip of columns.
+struct BlockSweep {
+  NarrowView starts, columns;
+  Int first_row, end_row;
+  const char* values;  // the first block of `first_row`
+  Int block_bytes, row_step, column_step;
+  Int block_columns;
+  Int ragged_column, ragged_width;  // the block column that is cut short, or -1
+  Int first_column, end_column;     // a scatter's strip
+  char* by_row;                     // at `first_row`
+  char* by_column;
+  Int block_row_stride, row_stride, column_stride;
+  Epilogue epilogue;
+};
+using BlockKernel = void (*)(const BlockSweep&);
+
+constexpr int kMaxSmallSide = 16, kMaxSlabRows = 4, kSlabWidths = 7;
+
+// Null where there is none. The last index tells a gather (0) from a scatter.
+struct SmallBlockKernels {
+  // For one contiguous vector, by [rows - 1][columns - 1] of a block that is contiguous too.
+  BlockKernel whole[kMaxSmallSide][kMaxSmallSide][2];
+  // For a slab of [rows - 1] of any block, times 2^[i] adjacent vectors.
+  BlockKernel slabs[kMaxSlabRows][kSlabWidths][2];
+  // The same for blocks of one element.
+  BlockKernel singles[kSlabWidths][2];
+};
+
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
@@ -184,6 +215,7 @@ struct Isa {
   Int l2_bytes;
   const Families* plain[4];                // one family for each accumulator
   const Families* groups;                  // those of dot-product instructions, the fastest first
+  const SmallBlockKernels* small_blocks;   // by accumulator
   double (*spin)(DType type, Int rounds);  // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };

@@ -1,6 +1,7 @@
 #include "sparse/apply.h"
 
 #include "run/work.h"
+#include "sparse/small_apply.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -193,6 +194,14 @@ std::string SparseApply::describe() const {
   const Int items = plan_.no_output ? 0 : grid_.result.count() * (Int(stretches_.size()) - 1);
   return plan_.describe_kernel() + "\nwork items: " + std::to_string(items) + " (of at most " +
          std::to_string(longest) + " of the " + std::to_string(index_->count()) + " stored blocks)";
+}
+
+SharedOperation make_sparse_apply(std::shared_ptr<const BlockIndex> index,
+                                  const SparseProblem& problem) {
+  if (const std::optional<SmallPlan> plan = plan_small(*index, problem, isa())) {
+    return std::make_shared<SmallApply>(std::move(index), *plan);
+  }
+  return std::make_shared<SparseApply>(std::move(index), problem);
 }
 
 }  // namespace tilemul

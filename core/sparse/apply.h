@@ -69,4 +69,8 @@ class SparseApply : public Operation {
   Int partials_ = 0, buffer_ = 0, thread_bytes_ = 0, partial_bytes_ = 0;
 };
 
+// This, or for small blocks and few vectors a SmallApply: whichever is expected to be faster.
+SharedOperation make_sparse_apply(std::shared_ptr<const BlockIndex> index,
+                                  const SparseProblem& problem);
+
 }  // namespace tilemul

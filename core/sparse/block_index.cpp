@@ -5,38 +5,108 @@
 #include <string>
 
 namespace tilemul {
+namespace {
 
-BlockIndex::BlockIndex(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
-                       Int count)
-    : sides_{rows, columns} {
-  constexpr Int kMaxSize = Int{1} << 36, kMaxBlocks = Int{1} << 28;
-  for (const Side& side : sides_) {
-    if (side.size < 0 || side.size > kMaxSize || side.block < 1 || side.block > kMaxBlocks ||
-        side.blocks() > kMaxBlocks) {
-      throw std::invalid_argument("a side of size " + std::to_string(side.size) + " in blocks of " +
-                                  std::to_string(side.block) + " is out of range");
-    }
-  }
+[[noreturn]] void refuse_block(Int block, const char* fault) {
+  throw std::invalid_argument("block " + std::to_string(block) + fault);
+}
+constexpr const char *kOutside = " lies outside the matrix",
+                     *kUnsorted = " is not in row-major order";
+
+}  // namespace
+
+void Side::check() const {
+  if (is_in_range()) return;
+  throw std::invalid_argument("a side of size " + std::to_string(size) + " in blocks of " +
+                              std::to_string(block) + " is out of range");
+}
+
+Pattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
+                   Int count) {
+  rows.check(), columns.check();
   if (count < 0) throw std::invalid_argument("the number of blocks is negative");
+  const Int height = rows.blocks(), width = columns.blocks();
+  Pattern pattern;
   for (Int i = 0; i < count; ++i) {
-    const std::pair place(block_rows[i], block_columns[i]);
-    if (place.first < 0 || place.first >= rows.blocks() || place.second < 0 ||
-        place.second >= columns.blocks()) {
-      throw std::invalid_argument("block " + std::to_string(i) + " lies outside the matrix");
-    }
-    if (i > 0 && place <= std::pair(block_rows[i - 1], block_columns[i - 1])) {
-      throw std::invalid_argument("block " + std::to_string(i) + " is not in row-major order");
+    const Int row = block_rows[i], column = block_columns[i];
+    if (row < 0 || row >= height || column < 0 || column >= width) refuse_block(i, kOutside);
+    if (i > 0 && row < block_rows[i - 1]) refuse_block(i, kUnsorted);
+    if (i == 0 || row > block_rows[i - 1]) pattern.rows.push_back(row), pattern.lengths.push_back(0);
+    ++pattern.lengths.back();
+    pattern.columns.push_back(column);
+  }
+  return pattern;
+}
+
+BlockIndex::BlockIndex(Side rows, Side columns, const Pattern& pattern) : sides_{rows, columns} {
+  rows.check(), columns.check();
+  const Int count = pattern.columns.size(), height = rows.blocks(), width = columns.blocks();
+  if (pattern.rows.size() != pattern.lengths.size() ||
+      std::accumulate(pattern.lengths.begin(), pattern.lengths.end(), Int{0}) != count) {
+    throw std::invalid_argument("the lengths of the rows do not add up to the blocks");
+  }
+  NarrowInts starts(height + 1, count), stored(count, std::max<Int>(width - 1, 0));
+  Int entry = 0, next_row = 0;
+  for (std::size_t i = 0; i < pattern.rows.size(); ++i) {
+    const Int row = pattern.rows[i];
+    if (row >= height || row < next_row) refuse_block(entry, row >= height ? kOutside : kUnsorted);
+    while (next_row <= row) starts.set_in_order(next_row++, entry);
+    for (Int end = entry + pattern.lengths[i], previous = -1; entry < end; ++entry) {
+      const Int column = pattern.columns[entry];
+      if (column >= width) refuse_block(entry, kOutside);
+      if (column <= previous) refuse_block(entry, kUnsorted);
+      stored.set_in_order(entry, previous = column);
     }
   }
-  for (int transposed : {0, 1}) {
-    const Int* major = transposed ? block_columns : block_rows;
-    const Int* minor = transposed ? block_rows : block_columns;
-    auto& [starts, entries] = rows_[transposed];
-    starts.assign(sides_[transposed].blocks() + 1, 0);
-    entries.resize(count);
-    for (Int i = 0; i < count; ++i) ++starts[major[i]];
-    std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (Int i = count - 1; i >= 0; --i) entries[--starts[major[i]]] = {minor[i], i};
+  while (next_row <= height) starts.set_in_order(next_row++, count);
+  rows_[0] = {std::move(starts), std::move(stored), {}};
+}
+
+const BlockIndex::Rows& BlockIndex::rows(bool transposed) const {
+  if (transposed) std::call_once(lists_transposed_, [this] { list_transposed(); });
+  return rows_[transposed];
+}
+
+void BlockIndex::list_transposed() const {
+  const Rows& stored = rows_[0];
+  const Int height = sides_[0].blocks(), width = sides_[1].blocks();
+  std::vector<Int> next(width + 2);
+  for (Int entry = 0; entry < count(); ++entry) ++next[stored.columns[entry] + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  Rows flipped{{width + 1, count()}, {count(), height}, {count(), count()}};
+  for (Int column = 0; column <= width; ++column) flipped.starts.set_in_order(column, next[column]);
+  for (Int row = 0, entry = 0; row < height; ++row) {
+    for (const Int end = stored.starts[row + 1]; entry < end; ++entry) {
+      const Int place = next[stored.columns[entry]]++;
+      flipped.columns.set(place, row), flipped.blocks.set(place, entry);
+    }
+  }
+  rows_[1] = std::move(flipped);
+}
+
+void clear_overhang(const BlockIndex& index, char* values, const Int (&strides)[3],
+                    Int element_bytes) {
+  const Side rows = index.side(0), columns = index.side(1);
+  const auto clear = [&](Int block, Int first_row, Int first_column) {
+    for (Int row = first_row; row < rows.block; ++row) {
+      char* const line = values + block * strides[0] + row * strides[1];
+      for (Int column = first_column; column < columns.block; ++column) {
+        std::memset(line + column * strides[2], 0, element_bytes);
+      }
+    }
+  };
+  const BlockIndex::Rows& stored = index.rows(false);
+  const Int height = rows.blocks(), last_column = columns.blocks() - 1;
+  if (const Int inside = rows.size % rows.block) {
+    for (Int block = stored.starts[height - 1]; block < index.count(); ++block) {
+      clear(block, inside, 0);
+    }
+  }
+  if (const Int inside = columns.size % columns.block) {
+    for (Int row = 0; row < height; ++row) {
+      const Int last = stored.starts[row + 1] - 1;
+      if (last >= stored.starts[row] && stored.columns[last] == last_column) clear(last, 0, inside);
+    }
   }
 }
 

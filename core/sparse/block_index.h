@@ -1,41 +1,69 @@
 // Which blocks a matrix stores, by row and by column.
 #pragma once
 
+#include <mutex>
 #include <vector>
 
+#include "base/narrow_ints.h"
 #include "base/short_list.h"
 
 namespace tilemul {
 
 // One side of a block matrix.
 struct Side {
+  static constexpr Int kMaxSize = Int{1} << 36, kMaxBlocks = Int{1} << 28;
+
   Int size = 0, block = 1;
 
   Int blocks() const { return ceil_div(size, block); }
   Int size_of_block(Int index) const { return std::min(block, size - index * block); }
+  bool is_in_range() const {
+    return size >= 0 && size <= kMaxSize && block >= 1 && block <= kMaxBlocks &&
+           blocks() <= kMaxBlocks;
+  }
+  void check() const;  // throws std::invalid_argument unless it is in range
 };
+
+// Stored blocks in row-major order: the block rows that have any, how many, and all their columns.
+struct Pattern {
+  std::vector<std::uint32_t> rows, lengths, columns;
+};
+
+// Throws std::invalid_argument unless the blocks are in range and their rows in order.
+Pattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
+                   Int count);
 
 class BlockIndex {
  public:
-  struct Entry {
-    Int column, block;  // `block` is its position among the values
-  };
   struct Rows {
-    std::vector<Int> starts;  // of each block row in `entries`, and the end
-    std::vector<Entry> entries;
+    NarrowInts starts;   // of each block row's entries, and the end
+    NarrowInts columns;  // of each entry
+    NarrowInts blocks;   // each entry's position among the values; empty if that is its own
+
+    Int block(Int entry) const { return blocks.size() ? blocks[entry] : entry; }
+    Int row_of(Int entry) const { return starts.first_at_least(entry + 1) - 1; }
   };
 
   // Blocks must be in range and in strictly row-major order, or std::invalid_argument is thrown.
-  BlockIndex(Side rows, Side columns, const Int* block_rows, const Int* block_columns, Int count);
+  BlockIndex(Side rows, Side columns, const Pattern& pattern);
 
-  const Rows& rows(bool transposed) const { return rows_[transposed]; }
+  // The transposed rows are listed when they are first asked for.
+  const Rows& rows(bool transposed) const;
   Side side(int axis) const { return sides_[axis]; }
-  Int count() const { return static_cast<Int>(rows_[0].entries.size()); }
-  Int bytes() const { return 32 * count() + 8 * (sides_[0].blocks() + sides_[1].blocks()); }
+  Int count() const { return rows_[0].columns.size(); }
+  Int bytes() const { return rows_[0].starts.bytes() + rows_[0].columns.bytes(); }
 
  private:
+  void list_transposed() const;
+
   Side sides_[2];
-  Rows rows_[2];
+  mutable Rows rows_[2];
+  mutable std::once_flag lists_transposed_;
 };
+
+// Zeroes what the last block row and column hold beyond the matrix. `strides` lead to the next
+// block, row and column.
+void clear_overhang(const BlockIndex& index, char* values, const Int (&strides)[3],
+                    Int element_bytes);
 
 }  // namespace tilemul

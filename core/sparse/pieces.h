@@ -6,8 +6,8 @@
 
 namespace tilemul {
 
-// Tags of the two axes that run within a block.
-constexpr std::uint8_t kRowTag = 1, kColumnTag = 2;
+// Tags of the axes that run within a block.
+constexpr std::uint8_t kRowTag = 1, kColumnTag = 2, kDepthTag = 3;
 
 inline int tagged_axis(const Plan& plan, std::uint8_t tag) {
   const auto is_it = [&](const Axis& axis) { return axis.tag == tag; };

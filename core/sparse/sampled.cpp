@@ -113,34 +113,16 @@ void SampledProduct::run(const Arguments& arguments) const {
       run_strip(arguments, first, std::min(end, first + strip_pieces_), worker);
     }
   });
-  if (clears_overhang_) clear_overhang(arguments.out);
-}
-
-void SampledProduct::clear_overhang(char* values) const {
-  const auto& [to_block, to_row, to_column] = value_strides_;
-  const int element = size_of(stages_[0].plan.types.format[C].type);
-  for (bool of_columns : {false, true}) {
-    const Side side = index_->side(of_columns);
-    const Int inside = side.size % side.block;
-    if (inside == 0) continue;
-    const auto& [starts, entries] = index_->rows(of_columns);
-    for (Int e = starts[side.blocks() - 1]; e < starts[side.blocks()]; ++e) {
-      for (Int row = of_columns ? 0 : inside; row < rows_.block; ++row) {
-        for (Int column = of_columns ? inside : 0; column < columns_.block; ++column) {
-          std::memset(values + entries[e].block * to_block + row * to_row + column * to_column, 0,
-                      element);
-        }
-      }
-    }
-  }
+  if (!clears_overhang_) return;
+  clear_overhang(*index_, arguments.out, value_strides_,
+                 size_of(stages_[0].plan.types.format[C].type));
 }
 
 void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end,
                                Worker& worker) const {
-  const auto& [starts, entries] = index_->rows(false);
+  const BlockIndex::Rows& stored = index_->rows(false);
   const Int per_block = rows_.per_block * columns_.per_block;
-  const Int first_row =
-      std::upper_bound(starts.begin(), starts.end(), first / per_block) - starts.begin() - 1;
+  const Int first_row = stored.row_of(first / per_block);
   const Int a_pieces = rows_.blocks() * rows_.per_block,
             b_pieces = columns_.blocks() * columns_.per_block;
   char* const scratch = worker.scratch;
@@ -157,8 +139,8 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end,
       for (Int piece = first; piece < end; ++piece) {
         if (worker.should_stop()) return;
         const Int block = piece / per_block, down = piece % per_block / columns_.per_block;
-        const Int across = piece % columns_.per_block, column = entries[block].column;
-        while (starts[row + 1] <= block) ++row;
+        const Int across = piece % columns_.per_block, column = stored.columns[block];
+        while (stored.starts[row + 1] <= block) ++row;
         const int row_kind = rows_.kind(row, down), column_kind = columns_.kind(column, across);
         if (row_kind < 0 || column_kind < 0) continue;
         const Box& box =

@@ -46,7 +46,6 @@ class SampledProduct : public Operation {
 
   Plan plan_term(const SampledProblem& problem, const SampledTerm& term) const;
   void run_strip(const Arguments& arguments, Int first, Int end, Worker& worker) const;
-  void clear_overhang(char* values) const;
 
   std::shared_ptr<const BlockIndex> index_;
   Pieces rows_, columns_;

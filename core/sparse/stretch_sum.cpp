@@ -13,7 +13,7 @@ class SparseApply::StretchSum {
         stretch_(stretch),
         worker_(worker),
         progress_(*reinterpret_cast<Progress*>(worker.scratch)),
-        entries_(op.stored_.entries.data()),
+        stored_(op.stored_),
         w_(op.plan_.w()),
         x_(op.plan_.x()),
         row_kind_(op.rows_.kind(stretch.row, stretch.piece)),
@@ -33,7 +33,7 @@ class SparseApply::StretchSum {
   }
 
   void run() {
-    const bool opens_row = stretch_.first == op_.stored_.starts[stretch_.row];
+    const bool opens_row = stretch_.first == stored_.starts[stretch_.row];
     epilogue_ = &run_.output.open(target_, opens_row);
     const Int first = op_.lists_blocks_ ? add_whole_blocks() : stretch_.first;
     for (Int piece = 0; piece < op_.columns_.per_block && first < stretch_.end; ++piece)
@@ -49,7 +49,7 @@ class SparseApply::StretchSum {
     const bool packs_x = op_.plan_.packed[x_];
     const Int last_column = op_.columns_.blocks() - 1;
     const bool ends_ragged = stretch_.end > stretch_.first &&
-                             entries_[stretch_.end - 1].column == last_column &&
+                             stored_.columns[stretch_.end - 1] == last_column &&
                              op_.columns_.kind(last_column, 0) != 0;
     const Int end = stretch_.end - ends_ragged, w_bytes = op_.block_stride_;
     char* const dense = run_.x + position_.offset[x_];
@@ -57,13 +57,10 @@ class SparseApply::StretchSum {
     const Int x_origin = (packs_x ? cache.slot(x_home_, 0) : dense) - bases_[x_];
     for (Int first = stretch_.first; first < end; first += per_call_) {
       if (first > stretch_.first && worker_.should_stop()) return stretch_.end;
-      const BlockIndex::Entry* const entries = entries_ + first;
       const Int count = std::min(per_call_, end - first);
-      for (Int i = 0; i < count; ++i) {
-        segments_[i] = segment(entries[i].block * w_bytes, x_origin + entries[i].column * x_bytes);
-      }
+      list_segments(first, count, w_bytes, x_origin, x_bytes);
       for (Int i = 0; i < count && packs_x && progress_.x_pieces < cache.slots(); ++i) {
-        const Int column = entries[i].column;
+        const Int column = stored_.columns[first + i];
         if (cache.holds(x_home_, column)) continue;
         cache.get(x_home_, column, box_->source(x_), dense + column * x_step_);
         ++progress_.x_pieces;
@@ -71,6 +68,15 @@ class SparseApply::StretchSum {
       multiply(count, first + count);
     }
     return end;
+  }
+
+  // Not inlined, so that `restrict` holds, and the index's fields stay in registers.
+  __attribute__((noinline)) void list_segments(Int first, Int count, Int w_bytes, Int x_origin,
+                                               Int x_bytes) __restrict {
+    for (Int i = 0; i < count; ++i) {
+      segments_[i] = segment(stored_.block(first + i) * w_bytes,
+                             x_origin + stored_.columns[first + i] * x_bytes);
+    }
   }
 
   // The same piece of each block, which may be gated, ragged, or in need of packing.
@@ -85,7 +91,7 @@ class SparseApply::StretchSum {
     int kind = -1;
     Int count = 0;
     for (Int e = first; e < stretch_.end; ++e) {
-      const auto [column, block] = entries_[e];
+      const Int column = stored_.columns[e], block = stored_.block(e);
       const int wanted = kinds[column == last_column];
       const double gate = op_.gates_.at(run_.gates, block);
       if (wanted < 0 || gate == 0) continue;
@@ -113,7 +119,7 @@ class SparseApply::StretchSum {
   void multiply(Int count, Int next_entry) {
     const Int end = op_.prefetch_bytes_ ? std::min(next_entry + count, op_.index_->count()) : 0;
     for (Int e = next_entry; e < end; ++e) {
-      const Int block = entries_[e].block;
+      const Int block = stored_.block(e);
       if (op_.gates_.at(run_.gates, block) == 0) continue;
       ahead_.add(run_.values + block * op_.block_stride_, op_.prefetch_bytes_);
     }
@@ -128,7 +134,7 @@ class SparseApply::StretchSum {
   const Stretch& stretch_;
   Worker& worker_;
   Progress& progress_;
-  const BlockIndex::Entry* const entries_;
+  const BlockIndex::Rows& stored_;
   const int w_, x_, row_kind_;
   const Box* box_;
   const Position in_output_;

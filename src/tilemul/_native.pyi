@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,8 +129,7 @@ def estimates(drafts: list[Draft], coefficients: dict[str, float]) -> list[float
 class BlockIndex:
     def __init__(
         self,
-        rows: NDArray[np.int64],
-        cols: NDArray[np.int64],
+        pattern: tuple[NDArray[np.uint32], ...],
         block: tuple[int, int],
         shape: tuple[int, int],
     ) -> None: ...
@@ -138,8 +137,13 @@ class BlockIndex:
     def shape(self) -> tuple[int, int]: ...
     @property
     def values_shape(self) -> tuple[int, int, int]: ...
-    @property
-    def nbytes(self) -> int: ...
+    def plan_pairs(
+        self,
+        factors: tuple[_Factor, _Factor],
+        operands: tuple[Strided, Strided],
+        out: Strided,
+        dtype: np.dtype[Any],
+    ) -> Call: ...
     def plan_apply(
         self,
         transposed: bool,
@@ -160,6 +164,15 @@ class BlockIndex:
         gate: Strided | None,
     ) -> Call: ...
 
+_Factor: TypeAlias = tuple[BlockIndex, bool, bool]
+_Pattern: TypeAlias = tuple[NDArray[np.uint32], NDArray[np.uint32], NDArray[np.uint32]]
+_Entries: TypeAlias = tuple[tuple[int, int], NDArray[np.int64], NDArray[np.int64], NDArray[Any]]
+
+def product_pattern(a: _Factor, b: _Factor) -> _Pattern: ...
+def fastest_block(entries: _Entries, dtype: np.dtype[Any], vectors: int) -> tuple[int, int]: ...
+def cut_into_blocks(
+    entries: _Entries, block: tuple[int, int]
+) -> tuple[_Pattern, NDArray[np.int64], bool]: ...
 def program(
     inputs: int,
     temporary_bytes: Sequence[int],

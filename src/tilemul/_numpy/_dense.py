@@ -18,7 +18,8 @@ from tilemul._rules import _forms, _types
 from tilemul._rules._geometry import Strided
 from tilemul._rules._operands import plain_array
 from tilemul._rules._options import result_order
-from tilemul._sparse._matrix import BlockSparse, as_application
+from tilemul._sparse import _matrix
+from tilemul._sparse._matrix import BlockSparse
 
 # `describe`, what labels the axes, its argument, and dtype, casting and order.
 Options = tuple[Any, _forms.Labeller, Any, Any, Any, Any]
@@ -85,7 +86,7 @@ def matmul(
     a: ArrayLike | BlockSparse,
     b: ArrayLike | BlockSparse,
     /,
-    out: Out = None,
+    out: Out | BlockSparse = None,
     *,
     alpha: complex = 1,
     beta: complex = 0,
@@ -95,13 +96,13 @@ def matmul(
 ) -> Any:
     """`numpy.matmul`, as `out = alpha * (a @ b) + beta * out`.
 
-    With `beta=0`, `out` is never read. Either operand may be a `BlockSparse`.
+    With `beta=0`, `out` is never read. Either operand may be a `BlockSparse`. If both are, so is
+    the result, and only the blocks of any `out` are computed.
     """
     if type(a) is not ndarray or type(b) is not ndarray or type(out) is tuple:
         out = only_out(out)
         if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
-            layout, given, values, x = as_application(a, b, (dtype, casting, order))
-            return layout._calls.arrays(out, alpha, beta, given, values, x)
+            return _matrix.matmul(a, b, out, alpha, beta, (dtype, casting, order))
     return _enter(out, alpha, beta, (describe, _label_matmul, None, dtype, casting, order), a, b)
 
 
@@ -109,8 +110,12 @@ _DOT = describe, _forms.dot, None, None, "unsafe", "C"
 
 
 @with_shortcut(_DOT)
-def dot(a: ArrayLike, b: ArrayLike, out: NDArray[Any] | None = None) -> Any:
-    """`numpy.dot`; `out` may have any strides."""
+def dot(
+    a: ArrayLike | BlockSparse, b: ArrayLike | BlockSparse, out: NDArray[Any] | BlockSparse | None = None
+) -> Any:
+    """`numpy.dot`; `out` may have any strides, and either operand may be a `BlockSparse`."""
+    if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
+        return _matrix.dot(a, b, out)
     return _enter(out, 1, 0, _DOT, a, b)
 
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tilemul._einsum import _path, _steps
 from tilemul._einsum._slicing import Slices, within_limit
-from tilemul._numpy import _without_kernels
+from tilemul._numpy import _sparse_einsum, _without_kernels
 from tilemul._numpy._shortcut import with_shortcut
 from tilemul._planning._calls import CACHE, Runner
 from tilemul._planning._candidates import PlannedEinsum
@@ -20,6 +20,7 @@ from tilemul._rules import _subscripts, _types
 from tilemul._rules._geometry import Geometry, Strided
 from tilemul._rules._operands import refuse_sparse
 from tilemul._rules._options import check_beta, conj_flags, result_order
+from tilemul._sparse._matrix import BlockSparse
 
 _UNOPTIMIZED = _path.strategy(False)
 _LETTERS = {str(i): letter for i, letter in enumerate(_subscripts.LETTERS)}
@@ -128,7 +129,7 @@ def options_of(
 @with_shortcut((_describe, str, None, "safe", "K", None, None), dtype=2, casting=3, order=4)
 def einsum(
     *operands: Any,
-    out: NDArray[Any] | None = None,
+    out: NDArray[Any] | BlockSparse | None = None,
     alpha: complex = 1,
     beta: complex = 0,
     dtype: DTypeLike | None = None,
@@ -142,12 +143,16 @@ def einsum(
 
     Labels are ASCII letters, any non-ASCII characters or, in the interleaved form, any
     non-negative integers. `order="K"` is C order, or Fortran order if every operand has it.
+    Of two operands, either may be a `BlockSparse`, if one of its axes is summed.
 
     optimize: True, False, a strategy of opt_einsum, a path, or an optimizer object.
     conj: a bool for each operand; those with True are conjugated as they are read.
     memory_limit: the most elements that an intermediate may have. By default they are kept to
         2**24 as far as that costs little; `math.inf` lifts the cap.
     """
+    if len(operands) <= 5 and any(isinstance(x, BlockSparse) for x in operands):
+        given, arrays = options_of(operands, dtype, casting, order, optimize, conj, memory_limit)
+        return _sparse_einsum.contract(einsum, given, arrays, out, alpha, beta)
     is_usual = type(optimize) is bool and conj is None and memory_limit is None
     if is_usual and operands and type(operands[0]) is str:
         strategy = None if optimize else _UNOPTIMIZED

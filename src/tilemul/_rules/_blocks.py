@@ -49,6 +49,19 @@ def as_shape(shape: PairLike) -> Pair:
     return _as_pair(shape, "shape", 0, MAX_SIDE)
 
 
+def as_columns(columns: Any) -> int | None:
+    """A checked hint of how many vectors a matrix will multiply at once."""
+    if columns is None:
+        return None
+    try:
+        count = operator.index(columns)
+    except TypeError:
+        raise TypeError(f"columns must be an integer, not {columns!r}") from None
+    if count < 1:
+        raise ValueError(f"columns must be at least 1, not {count}")
+    return min(count, MAX_SIDE)
+
+
 def block_grid(shape: Pair, block: Pair) -> Pair:
     """How many block rows and block columns cover the shape."""
     grid = -(-shape[0] // block[0]), -(-shape[1] // block[1])

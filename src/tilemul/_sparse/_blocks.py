@@ -32,14 +32,14 @@ def new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def gather(tiles: NDArray[Any], layout: Layout) -> NDArray[Any]:
     values = new_values(layout, tiles.dtype)
-    values[...] = tiles[layout.rows, layout.cols]
+    values[...] = tiles[layout._coordinates()]
     return values
 
 
 def to_dense(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
     grid, block = layout._grid, layout.block
     padded = np.zeros((grid[0] * block[0], grid[1] * block[1]), values.dtype)
-    as_grid(padded, block)[layout.rows, layout.cols] = values
+    as_grid(padded, block)[layout._coordinates()] = values
     return np.ascontiguousarray(padded[: layout.shape[0], : layout.shape[1]])
 
 
@@ -48,8 +48,10 @@ def clear_overhang(layout: Layout, values: NDArray[Any]) -> None:
     height, width = layout.shape
     last_row, kept_rows = divmod(height, layout.block[0])
     last_col, kept_cols = divmod(width, layout.block[1])
-    values[layout.rows == last_row, kept_rows:, :] = 0
-    values[layout.cols == last_col, :, kept_cols:] = 0
+    if kept_rows or kept_cols:
+        rows, cols = layout._coordinates()
+        values[rows == last_row, kept_rows:, :] = 0
+        values[cols == last_col, :, kept_cols:] = 0
 
 
 def common_places(source: Layout, target: Layout) -> tuple[Indices, Indices]:
@@ -70,3 +72,34 @@ def move(source: Layout, values: NDArray[Any], target: Layout) -> NDArray[Any]:
     moved = new_values(target, values.dtype)
     moved[new_places] = values[old_places]
     return moved
+
+
+def diagonal(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
+    (height, width), length = layout.block, min(layout.shape)
+    rows, cols = layout._coordinates()
+    tops, lefts = rows * height, cols * width
+    blocks = np.flatnonzero((tops < lefts + width) & (lefts < tops + height))
+    tops, lefts = tops[blocks, None], lefts[blocks, None]
+    places = np.maximum(tops, lefts) + np.arange(min(height, width, length))
+    inside = (places < tops + height) & (places < lefts + width) & (places < length)
+    found = np.zeros(length, values.dtype)
+    found[places[inside]] = values[
+        blocks[np.nonzero(inside)[0]], (places - tops)[inside], (places - lefts)[inside]
+    ]
+    return found
+
+
+def union(first: Layout, second: Layout) -> Layout:
+    """Of layouts with one shape and block."""
+    # Unlike `numpy.union1d`, a stable sort merges two sorted runs in linear time.
+    positions = np.sort(np.concatenate([first._positions(), second._positions()]), kind="stable")
+    distinct = positions[np.diff(positions, prepend=-1) != 0]
+    return Layout._from_positions(distinct, first.block, first.shape)
+
+
+def filled_share(layout: Layout, values: NDArray[Any]) -> float:
+    """Of the stored elements within the shape, those that are not zero."""
+    rows, cols = layout._coordinates()
+    heights = np.minimum(layout.shape[0] - rows * layout.block[0], layout.block[0])
+    widths = np.minimum(layout.shape[1] - cols * layout.block[1], layout.block[1])
+    return int(np.count_nonzero(values)) / max(int((heights * widths).sum()), 1)

@@ -21,10 +21,14 @@ from tilemul._rules._operands import plain_array
 from tilemul._sparse import _plotting
 
 Indices = NDArray[np.int64]
+# The block rows that store any block, how many each, and the block columns of all, row-major.
+Pattern = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
+# The same as bytes, each number as narrow as the grid allows.
+Packed = tuple[bytes, bytes, bytes]
 
 
-def as_indices(indices: ArrayLike, name: str, count: int) -> Indices:
-    """A checked vector of integers in range(count)."""
+def checked_indices(indices: ArrayLike, name: str, count: int) -> NDArray[Any]:
+    """A vector of integers in range(count)."""
     array = plain_array(indices)
     if array.ndim != 1:
         raise ValueError(f"{name} must be one-dimensional, not of shape {array.shape}")
@@ -34,7 +38,32 @@ def as_indices(indices: ArrayLike, name: str, count: int) -> Indices:
         for index in (int(array.min()), int(array.max())):
             if not 0 <= index < count:
                 raise ValueError(f"index {index} in {name} is out of range for size {count}")
-    return array.astype(np.int64, copy=False)
+    return array
+
+
+def as_indices(indices: ArrayLike, name: str, count: int) -> Indices:
+    return checked_indices(indices, name, count).astype(np.int64, copy=False)
+
+
+def _narrow_types(grid: Pair) -> list[np.dtype[Any]]:
+    return [np.min_scalar_type(max(most, 0)) for most in (grid[0] - 1, grid[1], grid[1] - 1)]
+
+
+def _unpacked(packed: Packed, grid: Pair) -> Pattern:
+    rows, lengths, cols = map(np.frombuffer, packed, _narrow_types(grid))
+    return rows, lengths, cols
+
+
+def coordinates_of(packed: Packed, grid: Pair) -> tuple[Indices, Indices]:
+    """The block row and column of each stored block, as new arrays."""
+    rows, lengths, cols = _unpacked(packed, grid)
+    return np.repeat(rows.astype(np.int64), lengths.astype(np.intp)), cols.astype(np.int64)
+
+
+def _pattern_of(positions: NDArray[Any], width: int) -> Pattern:
+    rows, cols = np.divmod(positions.astype(np.int64, copy=False), width)
+    starts = np.flatnonzero(np.diff(rows, prepend=-1))
+    return rows[starts], np.diff(starts, append=len(rows)), cols
 
 
 class Layout:
@@ -63,7 +92,7 @@ class Layout:
             raise ValueError(
                 f"shape {shape} with block {block} needs a mask of shape {grid}, not {mask.shape}"
             )
-        self._fill(np.flatnonzero(mask), block, shape)
+        self._fill(_pattern_of(np.flatnonzero(mask), grid[1]), block, shape)
 
     @classmethod
     def from_blocks(
@@ -97,32 +126,47 @@ class Layout:
     @classmethod
     def _from_positions(cls, positions: NDArray[Any], block: Pair, shape: Pair) -> Layout:
         """From strictly increasing row-major block numbers, which are taken on trust."""
+        return cls._from_pattern(_pattern_of(positions, block_grid(shape, block)[1]), block, shape)
+
+    @classmethod
+    def _from_pattern(cls, pattern: Pattern, block: Pair, shape: Pair) -> Layout:
         layout = cls.__new__(cls)
-        layout._fill(positions, block, shape)
+        layout._fill(pattern, block, shape)
         return layout
 
-    def _fill(self, positions: NDArray[Any], block: Pair, shape: Pair) -> None:
+    def _fill(self, pattern: Pattern, block: Pair, shape: Pair) -> None:
         self._block, self._shape, self._grid = block, shape, block_grid(shape, block)
-        self._values_shape = (len(positions), *block)
-        rows, cols = np.divmod(positions.astype(np.int64, copy=False), self._grid[1])
-        # Kept as bytes: unlike a read-only array, a view of them can never be made writable.
-        self._rows, self._cols = rows.tobytes(), cols.tobytes()
+        self._values_shape = (len(pattern[2]), *block)
+        rows, lengths, cols = (
+            part.astype(dtype, copy=False).tobytes()
+            for part, dtype in zip(pattern, _narrow_types(self._grid), strict=True)
+        )
+        self._packed: Packed = rows, lengths, cols
+
+    def _coordinates(self) -> tuple[Indices, Indices]:
+        """`rows` and `cols`, but not kept: they can take more memory than the values."""
+        return coordinates_of(self._packed, self._grid)
+
+    @cached_property
+    def _wide(self) -> tuple[bytes, ...]:
+        """As bytes: unlike a read-only array, a view of them can never be made writable."""
+        return tuple(side.tobytes() for side in self._coordinates())
 
     @property
     def rows(self) -> Indices:
         """The block row of each stored block (read-only)."""
-        return np.frombuffer(self._rows, np.int64)
+        return np.frombuffer(self._wide[0], np.int64)
 
     @property
     def cols(self) -> Indices:
         """The block column of each stored block (read-only)."""
-        return np.frombuffer(self._cols, np.int64)
+        return np.frombuffer(self._wide[1], np.int64)
 
     @property
     def mask(self) -> NDArray[np.bool_]:
         """One bool per block, built anew on each use."""
         mask = np.zeros(self._grid, bool)
-        mask[self.rows, self.cols] = True
+        mask[self._coordinates()] = True
         return mask
 
     @property
@@ -154,26 +198,29 @@ class Layout:
 
     def _positions(self) -> Indices:
         """The row-major number of each stored block, increasing."""
-        return self.rows * self._grid[1] + self.cols
+        rows, cols = self._coordinates()
+        return rows * self._grid[1] + cols
 
     @cached_property
     def _index(self) -> _native.BlockIndex:
-        return _native.BlockIndex(self.rows, self.cols, self._block, self._shape)
+        pattern = tuple(part.astype(np.uint32) for part in _unpacked(self._packed, self._grid))
+        return _native.BlockIndex(pattern, self._block, self._shape)
 
     @cached_property
     def _calls(self) -> _native.CallCache:
         """Its own, so that its plans die with it and no other layout's crowd them out."""
-        return _native.CallCache((2 << 20) + 8 * self._index.nbytes)
+        return _native.CallCache((2 << 20) + 256 * self.nblocks + 64 * sum(self._grid))
 
     @cached_property
     def _transpose(self) -> tuple[Layout, Indices]:
         """The transposed layout, and which of our blocks each of its blocks is."""
-        positions = self.cols * self._grid[0] + self.rows
+        rows, cols = self._coordinates()
+        positions = cols * self._grid[0] + rows
         order = np.argsort(positions)
         return self._from_positions(positions[order], self._block[::-1], self._shape[::-1]), order
 
-    def _identity(self) -> tuple[Pair, Pair, bytes, bytes]:
-        return self._shape, self._block, self._rows, self._cols
+    def _identity(self) -> tuple[Pair, Pair, Packed]:
+        return self._shape, self._block, self._packed
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
@@ -184,7 +231,9 @@ class Layout:
         return hash(self._identity())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"rows": self.rows, "cols": self.cols, "block": self._block, "shape": self._shape}
+        rows, lengths, cols = _unpacked(self._packed, self._grid)
+        rows = np.repeat(rows, lengths.astype(np.intp))
+        return {"rows": rows, "cols": cols, "block": self._block, "shape": self._shape}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Layout.from_blocks(**state)))

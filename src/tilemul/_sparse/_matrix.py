@@ -6,12 +6,13 @@ import operator
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tilemul._rules import _types
-from tilemul._rules._blocks import Pair, PairLike, as_block, count_at_density
+from tilemul._rules._blocks import Pair, PairLike, as_block, as_columns, count_at_density
 from tilemul._rules._operands import plain_array
-from tilemul._sparse import _blocks, _norms, _products
+from tilemul._rules._options import checked_order
+from tilemul._sparse import _arithmetic, _blocks, _norms, _pairs, _products
 from tilemul._sparse._layout import Layout, check_layout
 
 
@@ -67,21 +68,31 @@ class BlockSparse:
         return cls(layout, _blocks.gather(grid, layout))
 
     @classmethod
-    def from_scipy(cls, s: Any, block: PairLike | None = None) -> BlockSparse:
+    def from_scipy(
+        cls, s: Any, block: PairLike | None = None, *, columns: int | None = None
+    ) -> BlockSparse:
         """Copy a SciPy sparse matrix of any format.
 
-        The default block is that of a BSR input, or else the largest square that is mostly full.
+        The default block is the one that should multiply `columns` vectors at once the fastest.
+        Without that hint a BSR input keeps its block, and others are cut for one vector.
         """
         from tilemul._sparse import _scipy
 
-        return cls(*_scipy.from_scipy(s, block))
+        return cls(*_scipy.from_scipy(s, block, as_columns(columns)))
 
     @classmethod
-    def load(cls, path: Any) -> BlockSparse:
-        """Read a file written by `save` or by `scipy.sparse.save_npz`."""
+    def from_torch(cls, t: Any) -> BlockSparse:
+        """Copy a PyTorch tensor of layout `sparse_bsr`."""
+        from tilemul._sparse import _torch
+
+        return cls(*_torch.from_torch(t))
+
+    @classmethod
+    def load(cls, path: Any, *, columns: int | None = None) -> BlockSparse:
+        """Read a file written by `save`, or one of `scipy.sparse.save_npz` as `from_scipy` does."""
         from tilemul._sparse import _storage
 
-        return _storage.load(path, cls)
+        return _storage.load(path, as_columns(columns), cls)
 
     @property
     def layout(self) -> Layout:
@@ -134,6 +145,13 @@ class BlockSparse:
         _blocks.clear_overhang(self.layout, values)
         return values
 
+    def _values_to_read(self) -> NDArray[Any]:
+        """The same, but no copy where none is needed."""
+        (height, width), block = self._stored._shape, self._stored._block
+        if self._transposed or self._conjugated or height % block[0] or width % block[1]:
+            return self._resolved_values()
+        return _checked_values(self._stored, self.values)
+
     def apply(self, x: ArrayLike, axis: int = -1, gate: ArrayLike | None = None) -> NDArray[Any]:
         """Multiply along one axis of `x`: for a (C, K) matrix, size C there becomes size K.
 
@@ -150,7 +168,9 @@ class BlockSparse:
         transposed = self._transposed != flipped
         return _products.describe, self._stored._index, transposed, self._conjugated, axis, rest
 
-    def __matmul__(self, x: ArrayLike) -> Any:
+    def __matmul__(self, x: ArrayLike | BlockSparse) -> Any:
+        if isinstance(x, BlockSparse):
+            return _pairs.multiply(self, x)
         layout, given, values, x = as_application(self, x, _products.DEFAULTS)
         return layout._calls.arrays(None, 1, 0, given, values, x)
 
@@ -165,6 +185,47 @@ class BlockSparse:
     def rmatvec(self, x: ArrayLike) -> Any:
         """`w.H @ x`, under the name that SciPy's solvers look for."""
         return self.H @ x
+
+    def dot(self, x: ArrayLike | BlockSparse) -> Any:
+        """`tilemul.dot(w, x)`."""
+        return dot(self, x, None)
+
+    def as_linear_operator(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` on these values, for many columns at once."""
+        from tilemul._sparse import _scipy
+
+        return _scipy.linear_operator(self)
+
+    def __mul__(self, factor: complex) -> BlockSparse:
+        return _arithmetic.scaled(np.multiply, self, factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: complex) -> BlockSparse:
+        return _arithmetic.scaled(np.true_divide, self, divisor)
+
+    def __neg__(self) -> BlockSparse:
+        return type(self)(self.layout, -self._values_to_read())
+
+    def __add__(self, other: BlockSparse) -> BlockSparse:
+        if not isinstance(other, BlockSparse):
+            return NotImplemented
+        return _arithmetic.combined(np.add, self, other)
+
+    def __sub__(self, other: BlockSparse) -> BlockSparse:
+        if not isinstance(other, BlockSparse):
+            return NotImplemented
+        return _arithmetic.combined(np.subtract, self, other)
+
+    def astype(self, dtype: DTypeLike) -> BlockSparse:
+        """A copy with values of another type."""
+        _check_dtype(np.dtype(dtype))
+        return type(self)(self.layout, self._values_to_read().astype(dtype, order="C"))
+
+    def diagonal(self) -> NDArray[Any]:
+        """The main diagonal, as a new array."""
+        found = _blocks.diagonal(self._stored, _checked_values(self._stored, self.values))
+        return found.conj() if self._conjugated and found.dtype.kind == "c" else found
 
     def prune(self, density: float) -> BlockSparse:
         """A copy with only the blocks of largest Frobenius norm, up to `density`."""
@@ -189,6 +250,12 @@ class BlockSparse:
         from tilemul._sparse import _scipy
 
         return _scipy.to_scipy(self.layout, self._resolved_values())
+
+    def to_torch(self) -> Any:
+        """A copy as a PyTorch tensor of layout `sparse_bsr`."""
+        from tilemul._sparse import _torch
+
+        return _torch.to_torch(self.layout, self._resolved_values())
 
     def save(self, path: Any) -> None:
         """Write an .npz file at exactly this path, whole or not at all; or to a binary file."""
@@ -223,7 +290,9 @@ class BlockSparse:
         return self.layout._repr_png_()
 
     def __repr__(self) -> str:
-        return f"BlockSparse({self.layout._summary()}, dtype={self.dtype})"
+        stored = BlockSparse(self._stored, self.values)
+        fill = _blocks.filled_share(self._stored, stored._values_to_read())
+        return f"BlockSparse({self.layout._summary()}, fill={100 * fill:.3g}%, dtype={self.dtype})"
 
 
 def as_application(a: Any, b: Any, rest: Any) -> tuple[Layout, _products.Options, Any, Any]:
@@ -231,5 +300,35 @@ def as_application(a: Any, b: Any, rest: Any) -> tuple[Layout, _products.Options
     if not isinstance(a, BlockSparse):
         return b._stored, b._options(True, -1, rest), b._shared[0], a
     if isinstance(b, BlockSparse):
-        raise TypeError("one operand of a product must be dense; to_dense() makes it so")
+        raise TypeError("in a graph, one operand of a product must be dense; to_dense() makes it so")
     return a._stored, a._options(False, None, rest), a._shared[0], b
+
+
+def matmul(a: Any, b: Any, out: Any, alpha: complex, beta: complex, rest: Any) -> Any:
+    """Where one operand or both are block-sparse. `rest` is dtype, casting and order."""
+    if isinstance(a, BlockSparse) and isinstance(b, BlockSparse):
+        if not isinstance(out, BlockSparse | None):
+            raise TypeError(
+                "the product of two block-sparse matrices is one too, "
+                f"so out must be a BlockSparse, not {type(out).__name__}"
+            )
+        checked_order(rest[2])
+        return _pairs.multiply(a, b, out, alpha, beta, *rest[:2])
+    layout, given, values, x = as_application(a, b, rest)
+    return layout._calls.arrays(out, alpha, beta, given, values, x)
+
+
+def dot(a: Any, b: Any, out: Any) -> Any:
+    """The same for `numpy.dot`, whose result has all of a's other axes before those of b."""
+    a, b = (x if isinstance(x, BlockSparse) else plain_array(x) for x in (a, b))
+    if not a.shape or not b.shape:
+        if out is not None:
+            raise TypeError("dot: a block-sparse matrix times a number takes no out")
+        return a * b
+    dtype = _types.result_type((a.dtype, b.dtype), None, None, "unsafe")
+    if getattr(out, "dtype", dtype) != dtype:
+        raise ValueError(f"dot: out has type {out.dtype}, but the result has type {dtype}")
+    if len(b.shape) <= 2:
+        return matmul(a, b, out, 1, 0, _products.DEFAULTS)
+    given = a._options(False, 0, _products.DEFAULTS)
+    return a._stored._calls.arrays(out, 1, 0, given, a.values, np.moveaxis(b, -2, 0))

@@ -21,7 +21,8 @@ def _picture(layout: Layout) -> NDArray[np.uint8]:
     """RGB pixels, one per block, or shaded by density where several blocks share one."""
     grid = [max(1, side) for side in layout._grid]
     height, width = (min(side, _PIXELS) for side in grid)
-    pixels = layout.rows * height // grid[0] * width + layout.cols * width // grid[1]
+    rows, cols = layout._coordinates()
+    pixels = rows * height // grid[0] * width + cols * width // grid[1]
     counts = np.bincount(pixels, minlength=height * width).reshape(height, width, 1)
     shade = np.where(counts, _FAINTEST + (1 - _FAINTEST) * counts / max(1, counts.max()), 0)
     return np.asarray(np.rint(_PAPER + shade * (_INK - _PAPER)), np.uint8)

@@ -18,6 +18,8 @@ from tilemul._rules._options import axes_in, result_order
 # `describe`, the index, whether it is transposed and conjugated, x's axis (None: the one that
 # matmul sums over), and dtype, casting and order.
 Options = tuple[Any, _native.BlockIndex, bool, bool, int | None, tuple[Any, Any, Any]]
+# An index, and whether its matrix is transposed and conjugated.
+Factor = tuple[_native.BlockIndex, bool, bool]
 DEFAULTS = None, "same_kind", "K"
 
 
@@ -72,4 +74,13 @@ def describe_sampled(given: Any, out: Strided | None, *operands: Strided) -> _na
     dtype = _result_type(matrices, out, dtype, "same_kind", gate is not None)
     values = dense(index.values_shape, dtype, range(3)) if out is None else out
     call: _native.Call = index.plan_sampled(matrices, values, dtype, gate)
+    return call
+
+
+def describe_pairs(given: Any, out: Strided | None, a: Strided, b: Strided) -> _native.Call:
+    """Sparse times sparse, at the blocks of the result's index."""
+    _, index, factors, dtype, casting = given
+    dtype = _result_type((a, b), out, dtype, casting, False)
+    values = dense(index.values_shape, dtype, range(3)) if out is None else out
+    call: _native.Call = index.plan_pairs(factors, (a, b), values, dtype)
     return call

@@ -53,13 +53,13 @@ def _is_path(file: Any) -> bool:
 
 
 def save(file: Any, layout: Layout, values: NDArray[Any]) -> None:
-    name = values.dtype.name
+    name, (rows, cols) = values.dtype.name, layout._coordinates()
     arrays: dict[str, Any] = {
         _VERSION_KEY: np.int64(FORMAT_VERSION),
         "shape": np.array(layout.shape, np.int64),
         "block": np.array(layout.block, np.int64),
-        "rows": layout.rows,
-        "cols": layout.cols,
+        "rows": rows,
+        "cols": cols,
         "dtype": np.array(name),
         "values": values.view(np.uint16) if name == "bfloat16" else values,  # .npy has no bfloat16
     }
@@ -119,7 +119,7 @@ def _read_own(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
         )
     rows, cols = archive["rows"], archive["cols"]
     layout = Layout.from_blocks(rows, cols, archive.pair("block"), shape=archive.pair("shape"))
-    if not (np.array_equal(rows, layout.rows) and np.array_equal(cols, layout.cols)):
+    if not all(map(np.array_equal, (rows, cols), layout._coordinates())):
         raise ValueError("its blocks are not in row-major order")
     name, values = archive.scalar("dtype"), archive["values"]
     if values.dtype.name != ("uint16" if name == "bfloat16" else name):
@@ -130,7 +130,7 @@ def _read_own(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
     return layout, values
 
 
-def _read_scipy(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
+def _read_scipy(archive: _Archive, columns: int | None) -> tuple[Layout, NDArray[Any]]:
     kind = archive.scalar("format")
     kind = kind.decode("ascii") if isinstance(kind, bytes) else kind
     parts: tuple[Any, ...]
@@ -146,10 +146,10 @@ def _read_scipy(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
         raise ValueError("its indices are not integers")
     build = getattr(_scipy.scipy_sparse(), f"{kind}_array")
     matrix = build((archive["data"], *parts), shape=tuple(archive.pair("shape")))
-    return _scipy.from_scipy(matrix, None)
+    return _scipy.from_scipy(matrix, None, columns)
 
 
-def load(file: Any, build: Callable[[Layout, NDArray[Any]], _Matrix]) -> _Matrix:
+def load(file: Any, columns: int | None, build: Callable[[Layout, NDArray[Any]], _Matrix]) -> _Matrix:
     """`build(layout, values)` on a file's contents; its refusals count as damage too."""
     with open(file, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
         try:
@@ -157,7 +157,7 @@ def load(file: Any, build: Callable[[Layout, NDArray[Any]], _Matrix]) -> _Matrix
             if _VERSION_KEY in archive:
                 return build(*_read_own(archive))
             if "format" in archive:
-                return build(*_read_scipy(archive))
+                return build(*_read_scipy(archive, columns))
             raise ValueError("neither BlockSparse.save nor scipy.sparse.save_npz wrote it")
         except zipfile.BadZipFile as error:
             raise ValueError(

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilemul._sparse._layout import Layout
+from tilemul._sparse._layout import Layout, Packed, coordinates_of
 
 # Unlike `data_ptr`, it does not count as a write.
 address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
@@ -30,9 +30,10 @@ class Pattern:
     def __init__(
         self, places: bytes, block: tuple[int, ...], shape: tuple[int, ...], device: torch.device
     ) -> None:
+        self.places = places
         rows, cols = np.frombuffer(places, np.int64).reshape(2, -1)
         self.layout = Layout.from_blocks(rows, cols, block, shape=shape)
-        if not (np.array_equal(rows, self.layout.rows) and np.array_equal(cols, self.layout.cols)):
+        if not np.array_equal((rows, cols), self.layout._coordinates()):
             raise ValueError("the index does not list its blocks in row-major order")
         self.device = device
         self.tables: Any = None  # the GPU back end's
@@ -90,8 +91,7 @@ def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pat
     with _disable_current_modes():
         places = index.to("cpu", copy=True).numpy().tobytes()
         witness = _witness_of(index) if index.is_cpu else None
-    layout = known.pattern.layout if known and known.view == view else None
-    is_unchanged = layout is not None and places == layout._rows + layout._cols
+    is_unchanged = known is not None and known.view == view and places == known.pattern.places
     pattern = (
         known.pattern if known and is_unchanged else _recent(places, block, shape, index.device)
     )
@@ -116,7 +116,7 @@ def has_data(tensor: Tensor) -> bool:
 
 def new_index(layout: Layout, device: torch.device | str | None) -> Tensor:
     with torch.inference_mode(False):  # or it could not be saved for a later backward pass
-        return torch.tensor(np.stack([layout.rows, layout.cols]), device=device)
+        return torch.tensor(np.stack(layout._coordinates()), device=device)
 
 
 def _shared_index(layout: Layout, device: torch.device) -> Tensor:
@@ -134,9 +134,9 @@ def _shared_index(layout: Layout, device: torch.device) -> Tensor:
     return by_device[device]
 
 
-def _constant_index(rows: bytes, cols: bytes, device: torch.device) -> tuple[Tensor]:
+def _constant_index(packed: Packed, grid: tuple[int, int], device: torch.device) -> tuple[Tensor]:
     """In a tuple, since the compiler would give all bare tensors from here one name."""
-    places = np.frombuffer(rows + cols, np.int64).reshape(2, -1)
+    places = np.stack(coordinates_of(packed, grid))
     with torch.inference_mode(False):
         return (torch.tensor(places, device=device),)
 
@@ -148,7 +148,7 @@ _constant_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def index_of(layout: Layout, device: torch.device) -> Tensor:
     """The index of a layout, shared by all calls that use it. A compiled graph holds its own."""
     if torch.compiler.is_dynamo_compiling():
-        return _constant_index(layout._rows, layout._cols, device)[0]
+        return _constant_index(layout._packed, layout._grid, device)[0]
     return _shared_index(layout, device)
 
 

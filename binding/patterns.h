@@ -1,0 +1,24 @@
+// The stored blocks of a matrix, between Python and the core.
+#pragma once
+
+#include "call.h"
+#include "sparse/patterns.h"
+
+namespace tilemul {
+
+using Sizes = std::pair<Int, Int>;
+
+// The index itself is shared with plans, which may die without the GIL.
+struct Index {
+  std::shared_ptr<const BlockIndex> index;
+};
+
+// From a tuple that starts with an index, and whether it is transposed.
+Oriented oriented(nb::handle factor);
+
+// From its three arrays of uint32.
+Pattern read_pattern(const nb::tuple& arrays);
+
+void bind_patterns(nb::module_& module);
+
+}  // namespace tilemul

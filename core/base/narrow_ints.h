@@ -1,0 +1,66 @@
+// A list of whole numbers, each in as few bytes as the largest needs.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "base/dtype.h"
+
+namespace tilemul {
+
+// Number i is the word at data + i * width, masked. Eight bytes can be read at any of them.
+struct NarrowView {
+  const char* data;
+  Int width;
+  std::uint64_t mask;
+};
+
+class NarrowInts {
+ public:
+  NarrowInts() : NarrowInts(0, 0) {}
+  // All zero, with room for any number up to `largest`.
+  NarrowInts(Int count, Int largest)
+      : count_(count),
+        width_(width_for(largest)),
+        mask_(~std::uint64_t{0} >> (64 - 8 * width_)),
+        bytes_(count * width_ + 8) {}
+
+  static Int width_for(Int largest) { return (71 - __builtin_clzll(largest | 1)) / 8; }
+
+  Int size() const { return count_; }
+  Int bytes() const { return count_ * width_; }
+  NarrowView view() const { return {bytes_.data(), width_, mask_}; }
+
+  Int operator[](Int i) const { return static_cast<Int>(word(i) & mask_); }
+  void set(Int i, Int number) { set_word(i, (word(i) & ~mask_) | number); }
+  // Faster, but clears the numbers that follow.
+  void set_in_order(Int i, Int number) { set_word(i, number); }
+
+  // In a rising list, the first position whose number is at least this.
+  Int first_at_least(Int number) const {
+    Int first = 0;
+    for (Int end = count_; first < end;) {
+      const Int middle = (first + end) / 2;
+      (*this)[middle] < number ? first = middle + 1 : end = middle;
+    }
+    return first;
+  }
+
+ private:
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+  std::uint64_t word(Int i) const {
+    std::uint64_t bits;
+    std::memcpy(&bits, bytes_.data() + i * width_, sizeof bits);
+    return bits;
+  }
+  void set_word(Int i, std::uint64_t bits) {
+    std::memcpy(bytes_.data() + i * width_, &bits, sizeof bits);
+  }
+
+  Int count_, width_;
+  std::uint64_t mask_;
+  std::vector<char> bytes_;
+};
+
+}  // namespace tilemul

@@ -1,0 +1,302 @@
+// Sparse times a few vectors, for blocks so small that listing them as segments would take longer
+// than multiplying them. These kernels walk the index themselves, and read the values in order.
+#pragma once
+
+#include "kernels/numbers.h"
+
+namespace tilemul {
+namespace {
+
+// Through the blocks of a sweep. A copy of its own, which no store to the result can alias.
+struct BlockWalk {
+  const NarrowView starts, columns;
+  const Int block_bytes;
+  const char* const values;  // where block 0 would lie
+  const char* column;
+  const char* block;
+  Int left;  // of the blocks in this row
+
+  TILEMUL_INLINE BlockWalk(const BlockSweep& s, Int bytes)
+      : starts(s.starts),
+        columns(s.columns),
+        block_bytes(bytes),
+        values(s.values - start(s.first_row) * bytes) {}
+
+  TILEMUL_INLINE Int start(Int row) const {
+    return load<std::uint64_t>(starts.data + row * starts.width) & starts.mask;
+  }
+  TILEMUL_INLINE Int column_at(Int ahead) const {
+    return load<std::uint32_t>(column + ahead * columns.width) & std::uint32_t(columns.mask);
+  }
+  TILEMUL_INLINE void skip(Int count) {
+    column += count * columns.width, block += count * block_bytes, left -= count;
+  }
+  TILEMUL_INLINE void enter(Int row) {
+    const Int first = start(row);
+    column = columns.data + first * columns.width, block = values + first * block_bytes;
+    left = start(row + 1) - first;
+  }
+  // Only the blocks from one column to another.
+  TILEMUL_INLINE void enter(Int row, Int first_column, Int end_column) {
+    enter(row);
+    if (left == 0) return;
+    if (column_at(left - 1) >= end_column) left = count_before(end_column);
+    if (column_at(0) < first_column) skip(count_before(first_column));
+  }
+  // Whether the row ends in this column; if so, that block is left out.
+  TILEMUL_INLINE bool sets_aside(Int ragged_column) {
+    if (ragged_column < 0 || left == 0 || column_at(left - 1) != ragged_column) return false;
+    return --left, true;
+  }
+
+  // The hardware's own prefetcher stops at each page.
+  template <int Bytes>
+  TILEMUL_INLINE void fetch_ahead() const {
+    constexpr int kAhead = 1536;
+    TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(block + kAhead + i);
+  }
+
+ private:
+  TILEMUL_INLINE Int count_before(Int bound) const {
+    Int first = 0;
+    for (Int count = left; count > 1; count -= count / 2) {
+      first = column_at(first + count / 2 - 1) < bound ? first + count / 2 : first;
+    }
+    return first + (left > 0 && column_at(first) < bound);
+  }
+};
+
+template <class T>
+TILEMUL_INLINE T real_part(const Scalar& x) {
+  return std::is_integral_v<T> ? static_cast<T>(x.whole) : static_cast<T>(x.real);
+}
+
+// One real vector. The lanes run along a block's rows, or down a block of one column.
+template <class T, int Rows, int Columns>
+struct WholeBlocks {
+  static constexpr int kSize = sizeof(T), kBytes = Rows * Columns * kSize;
+  static constexpr bool kIsColumn = Columns == 1;
+  static constexpr int kLines = kIsColumn ? 1 : Rows, kLength = kIsColumn ? Rows : Columns;
+  // Blocks to a round of the loop, and sums that take turns, to hide the latency of an addition.
+  static constexpr int kRound = kBytes <= 16 ? 4 : kLines <= 2 ? 2 : 1;
+  static constexpr int kChains = kLines <= 2 ? 2 : 1;
+  using Line = Numbers<T, kLength>;
+  using Sum = std::conditional_t<kIsColumn, Line, typename Line::Folded>;
+
+  template <class Step>
+  static TILEMUL_INLINE void each_block(BlockWalk& walk, Step step) {
+    for (; walk.left >= kRound; walk.skip(kRound)) {
+      walk.fetch_ahead<kRound * kBytes>();
+      TILEMUL_UNROLL for (int i = 0; i < kRound; ++i) {
+        step(walk.block + i * kBytes, walk.column_at(i) * Columns * kSize, i % kChains);
+      }
+    }
+    for (; kRound > 1 && walk.left > 0; walk.skip(1)) {
+      step(walk.block, walk.column_at(0) * Columns * kSize, 0);
+    }
+  }
+
+  static void gather(const BlockSweep& s) {
+    BlockWalk walk(s, kBytes);
+    const char* const x = s.by_column;
+    char* y = s.by_row;
+    const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
+    const bool has_epilogue = s.epilogue.scales || s.epilogue.reads_c;
+    for (Int row = s.first_row, end = s.end_row; row < end; ++row, y += Rows * kSize) {
+      walk.enter(row);
+      const bool has_terms = walk.left > 0, is_ragged = walk.sets_aside(ragged_column);
+      Sum sums[kChains][kLines];
+      TILEMUL_UNROLL for (int i = 0; i < kChains * kLines; ++i) {
+        sums[i / kLines][i % kLines] = Sum::zero();
+      }
+      each_block(walk, [&](const char* block, Int at, int chain) __attribute__((always_inline)) {
+        if constexpr (kIsColumn) {
+          sums[chain][0].add_scaled(Line::read(block), load<T>(x + at));
+        } else {
+          const Line piece = Line::read(x + at);
+          TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+            Line::read(block + i * Columns * kSize).add_terms_to(sums[chain][i], piece);
+          }
+        }
+      });
+      const auto write = [&](char* to) __attribute__((always_inline)) {
+        TILEMUL_UNROLL for (int i = 0; i < kLines; ++i) {
+          if constexpr (kChains > 1) sums[0][i].add(sums[1][i]);
+          if constexpr (kIsColumn) sums[0][i].write(to);
+          if constexpr (!kIsColumn) store(to + i * kSize, sums[0][i].total());
+        }
+      };
+      T totals[Rows];
+      write(has_epilogue || is_ragged ? reinterpret_cast<char*>(totals) : y);
+      if (has_epilogue || is_ragged) finish(s, totals, is_ragged ? walk.block : nullptr, has_terms, y);
+    }
+  }
+
+  static TILEMUL_INLINE void finish(const BlockSweep& s, const T* totals, const char* ragged,
+                                    bool has_terms, char* y) {
+    for (int i = 0; i < Rows; ++i) {
+      T total = totals[i];
+      for (Int k = 0; ragged && k < s.ragged_width; ++k) {
+        total += load<T>(ragged + (i * Columns + k) * kSize) *
+                 load<T>(s.by_column + (s.ragged_column * Columns + k) * kSize);
+      }
+      // An empty sum is zero, even times infinity.
+      if (s.epilogue.scales && has_terms) total *= real_part<T>(s.epilogue.alpha);
+      if (s.epilogue.reads_c) total += load<T>(y + i * kSize) * real_part<T>(s.epilogue.beta);
+      store(y + i * kSize, total);
+    }
+  }
+
+  static void scatter(const BlockSweep& s) {
+    BlockWalk walk(s, kBytes);
+    const char* x = s.by_row;
+    char* const y = s.by_column;
+    const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
+    const Int first_column = s.first_column, end_column = s.end_column;
+    const T alpha = real_part<T>(s.epilogue.alpha);
+    for (Int row = s.first_row, end = s.end_row; row < end; ++row, x += Rows * kSize) {
+      walk.enter(row, first_column, end_column);
+      const bool is_ragged = walk.sets_aside(ragged_column);
+      if constexpr (kIsColumn) {
+        Line piece = Line::read(x);
+        piece.scale(alpha);
+        each_block(walk, [&](const char* block, Int at, int) __attribute__((always_inline)) {
+          if constexpr (Rows == 1) {
+            store(y + at, load<T>(y + at) + load<T>(block) * piece.total());
+          } else {
+            auto terms = Line::Folded::zero();
+            Line::read(block).add_terms_to(terms, piece);
+            store(y + at, load<T>(y + at) + terms.total());
+          }
+        });
+      } else {
+        T factors[Rows];
+        TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) factors[i] = load<T>(x + i * kSize) * alpha;
+        each_block(walk, [&](const char* block, Int at, int) __attribute__((always_inline)) {
+          Line sum = Line::read(y + at);
+          TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+            sum.add_scaled(Line::read(block + i * Columns * kSize), factors[i]);
+          }
+          sum.write(y + at);
+        });
+        for (Int k = 0; is_ragged && k < s.ragged_width; ++k) {
+          char* const to = y + (ragged_column * Columns + k) * kSize;
+          T sum = load<T>(to);
+          TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+            sum += load<T>(walk.block + (i * Columns + k) * kSize) * factors[i];
+          }
+          store(to, sum);
+        }
+      }
+    }
+  }
+};
+
+// The lanes run across `Width` adjacent vectors, and each element of a block is broadcast. A complex
+// number has two `Parts`.
+template <class T, int Parts, int Rows, int Width, bool IsSingle>
+struct Slabs {
+  using Line = Numbers<T, Width * Parts>;
+  static constexpr int kSumRegisters = Rows * Parts * Line::kRegisterCount;
+  static constexpr bool kFits = Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
+  static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
+
+  static TILEMUL_INLINE Line times(const Line& x, const Scalar& factor) {
+    Line product = x;
+    product.scale(real_part<T>(factor));
+    // A real factor must not turn an infinity into NaN.
+    if constexpr (Parts == 2) {
+      if (factor.imag != 0) product.add_scaled(x.times_i(), static_cast<T>(factor.imag));
+    }
+    return product;
+  }
+
+  static void gather(const BlockSweep& s) {
+    BlockWalk walk(s, s.block_bytes);
+    const char* const x = s.by_column;
+    char* y = s.by_row;
+    const Int row_step = s.row_step, column_step = s.column_step, x_step = s.column_stride;
+    const Int depth = IsSingle ? 1 : s.block_columns, x_block = depth * x_step;
+    for (Int row = s.first_row; row < s.end_row; ++row, y += s.block_row_stride) {
+      walk.enter(row);
+      const bool has_terms = walk.left > 0;
+      Line sums[kChains][Rows][Parts];
+      TILEMUL_UNROLL for (int i = 0; i < kChains * Rows * Parts; ++i) {
+        sums[i / Parts / Rows][i / Parts % Rows][i % Parts] = Line::zero();
+      }
+      const auto step = [&](const char* w, const char* at, int chain) __attribute__((always_inline)) {
+        const Line piece = Line::read(at);
+        TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
+          sums[chain][i / Parts][i % Parts].add_scaled(
+              piece, load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
+        }
+      };
+      for (; kChains > 1 && walk.left >= 2; walk.skip(2)) {
+        walk.fetch_ahead<1>();
+        step(walk.block, x + walk.column_at(0) * x_block, 0);
+        step(walk.block + walk.block_bytes, x + walk.column_at(1) * x_block, kChains - 1);
+      }
+      for (; walk.left > 0; walk.skip(1)) {
+        const Int column = walk.column_at(0);
+        const char *w = walk.block, *at = x + column * x_block;
+        Int steps = IsSingle || column != s.ragged_column ? depth : s.ragged_width;
+        walk.fetch_ahead<1>();
+        do {
+          step(w, at, 0);
+          w += column_step, at += x_step;
+        } while (--steps);
+      }
+      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+        TILEMUL_UNROLL for (int p = 0; p < Parts * (kChains - 1); ++p) {
+          sums[0][i][p].add(sums[kChains - 1][i][p]);
+        }
+        Line sum = sums[0][i][0];
+        if constexpr (Parts == 2) sum.add_scaled(sums[0][i][1].times_i(), s.epilogue.conj_a ? -1 : 1);
+        char* const to = y + i * s.row_stride;
+        if (s.epilogue.scales && has_terms) sum = times(sum, s.epilogue.alpha);
+        if (s.epilogue.reads_c) sum.add(times(Line::read(to), s.epilogue.beta));
+        sum.write(to);
+      }
+    }
+  }
+
+  static void scatter(const BlockSweep& s) {
+    BlockWalk walk(s, s.block_bytes);
+    const char* x = s.by_row;
+    char* const y = s.by_column;
+    const Int row_step = s.row_step, column_step = s.column_step, y_step = s.column_stride;
+    const Int depth = IsSingle ? 1 : s.block_columns, y_block = depth * y_step;
+    const Int ragged_column = s.ragged_column;
+    for (Int row = s.first_row; row < s.end_row; ++row, x += s.block_row_stride) {
+      walk.enter(row, s.first_column, s.end_column);
+      Line pieces[Rows][Parts];
+      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+        pieces[i][0] = Line::read(x + i * s.row_stride);
+        if (s.epilogue.scales) pieces[i][0] = times(pieces[i][0], s.epilogue.alpha);
+        if constexpr (Parts == 2) {
+          pieces[i][1] = pieces[i][0].times_i();
+          pieces[i][1].scale(s.epilogue.conj_a ? -1 : 1);
+        }
+      }
+      for (; walk.left > 0; walk.skip(1)) {
+        const Int column = walk.column_at(0);
+        const char* w = walk.block;
+        char* to = y + column * y_block;
+        Int steps = IsSingle || column != ragged_column ? depth : s.ragged_width;
+        walk.fetch_ahead<1>();
+        do {
+          Line sum = Line::read(to);
+          TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
+            sum.add_scaled(pieces[i / Parts][i % Parts],
+                           load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
+          }
+          sum.write(to);
+          w += column_step, to += y_step;
+        } while (--steps);
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tilemul

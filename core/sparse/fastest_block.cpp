@@ -1,0 +1,99 @@
+// Tries blocks on samples of a matrix's entries, and estimates the time of a product with each.
+#include "base/float_mode.h"
+#include "sparse/column_set.h"
+#include "sparse/patterns.h"
+#include "sparse/speed.h"
+
+namespace tilemul {
+namespace {
+
+struct Candidate {
+  Side rows, columns;
+  double cycles;
+};
+
+std::vector<Candidate> list_candidates(const Int (&shape)[2]) {
+  constexpr Int kEverySideUpTo = 32, kLargestSide = 128;
+  std::vector<Candidate> list;
+  const auto add = [&](Int rows, Int columns) {
+    const Candidate block{{shape[0], rows}, {shape[1], columns}, 0};
+    const bool fits = rows <= std::max<Int>(shape[0], 1) && columns <= std::max<Int>(shape[1], 1);
+    if (fits && block.rows.is_in_range() && block.columns.is_in_range()) list.push_back(block);
+  };
+  for (Int side = 1; side <= kLargestSide; ++side) {
+    const bool is_natural = shape[0] % side == 0 && shape[1] % side == 0;
+    if (side <= kEverySideUpTo || is_natural || side % 32 == 0) add(side, side);
+  }
+  for (Int side : {2, 3, 4, 8, 16}) add(side, 1), add(1, side);
+  return list;
+}
+
+// Blocks for each entry, around evenly spaced entries, until about `budget` have been looked at.
+template <class Column>
+double sample_blocks(const Entries<Column>& entries, const Candidate& block, Int budget,
+                     ColumnSet& set) {
+  constexpr Int kMostPerSample = 256;
+  constexpr double kGoldenRatio = 0.6180339887498949;  // never in step with a mesh's period
+  const Int height = block.rows.block, width = block.columns.block;
+  const Divider block_of(width);
+  const Int* const starts = entries.starts;
+  double ratios = 0, samples = 0, place = 0.5;
+  for (Int seen = 0; seen < budget; ++samples, place += kGoldenRatio, place -= place >= 1) {
+    const Int entry = static_cast<Int>(place * static_cast<double>(entries.count() - 1));
+    const Int own = std::upper_bound(starts, starts + entries.row_count, entry) - starts - 1;
+    const Int top = entries.rows[own] / height * height;
+    Int first = own, end = own;
+    while (first > 0 && entries.rows[first - 1] >= top) --first;
+    while (end < entries.row_count && entries.rows[end] < top + height) ++end;
+
+    // Of a long block row, only some block columns.
+    const bool is_long = starts[end] - starts[first] > kMostPerSample;
+    const Int far = std::min(entry + kMostPerSample / height, starts[own + 1] - 1);
+    const Int left = block_of(entries.columns[entry]) * width;
+    const Int right = (block_of(entries.columns[far]) + 1) * width;
+    Int count = 0;
+    for (Int i = first; i < end; ++i) {
+      const Column *from = entries.columns + starts[i], *to = entries.columns + starts[i + 1];
+      if (is_long) from = std::lower_bound(from, to, left), to = std::lower_bound(from, to, right);
+      set.insert(0, to - from, [&](Int e) { return block_of(from[e]); });
+      count += to - from;
+    }
+    ratios += count ? static_cast<double>(set.take_count()) / static_cast<double>(count) : 1;
+    seen += count + 8 * (end - first + 2);
+  }
+  return ratios / samples;
+}
+
+}  // namespace
+
+template <class Column>
+std::pair<Int, Int> fastest_block(const Entries<Column>& entries, DType accumulator, Int vectors) {
+  constexpr std::size_t kFinalists = 4;
+  // Padding takes memory, and a product's estimate is rough: a larger copy must promise this much
+  // more for each time the size.
+  constexpr double kPerPadding = 0.04, kMostPadding = 10;
+  const InFloatMode standard;
+  std::vector<Candidate> candidates = list_candidates(entries.shape);
+  if (candidates.empty()) return {1, 1};
+  const Int count = entries.count();
+  ColumnSet set(std::min(entries.shape[1], Side::kMaxBlocks));
+  for (Int budget : {std::min<Int>(count / 64, 1 << 14), std::min<Int>(count / 16, 1 << 17)}) {
+    for (Candidate& block : candidates) {
+      const double area = static_cast<double>(block.rows.block * block.columns.block);
+      const double each =
+          area > 1 && count > 0 ? sample_blocks(entries, block, budget + 1, set) : 1;
+      const SparseWork work{isa(), accumulator, block.rows, block.columns, each * double(count), vectors};
+      const double padding = each * area;
+      block.cycles = work.fastest_cycles() * (1 + kPerPadding * padding + (padding > kMostPadding) * padding);
+    }
+    std::stable_sort(candidates.begin(), candidates.end(),
+                     [](const Candidate& a, const Candidate& b) { return a.cycles < b.cycles; });
+    candidates.resize(std::min(candidates.size(), kFinalists));
+  }
+  return {candidates[0].rows.block, candidates[0].columns.block};
+}
+
+template std::pair<Int, Int> fastest_block(const Entries<std::int32_t>&, DType, Int);
+template std::pair<Int, Int> fastest_block(const Entries<Int>&, DType, Int);
+
+}  // namespace tilemul

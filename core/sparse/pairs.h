@@ -1,0 +1,57 @@
+// Sparse times sparse, at the blocks of a third matrix. Inputs: the values of both factors. What the
+// result's blocks hold beyond the matrix is cleared.
+#pragma once
+
+#include "pack/pack_cache.h"
+#include "run/output.h"
+#include "sparse/patterns.h"
+#include "sparse/pieces.h"
+#include "threads/pool.h"
+
+namespace tilemul {
+
+struct PairsProblem {
+  Oriented factors[2];
+  Int value_strides[3][3] = {};  // by operand; block, row, column, as stored
+  Types types;
+};
+
+class PairProduct : public Operation {
+ public:
+  PairProduct(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem);
+
+  void run(const Arguments& arguments) const override;
+  std::string describe() const override;
+
+ private:
+  // Two blocks whose product adds to one of the result, which has a list of them.
+  struct Pair {
+    Int blocks[2], next;
+  };
+  class RowSum;
+
+  Plan plan_block() const;
+  void count_pairs();
+  void lay_out_scratch(const Views& views);
+  Int pieces_of(int operand) const {  // in one of its blocks
+    return (operand == B ? depth_ : rows_).per_block * (operand == A ? depth_ : columns_).per_block;
+  }
+  const Box& box_of(int row_kind, int column_kind, int depth_kind) const {
+    return boxes_[(row_kind * columns_.extents.size() + column_kind) * depth_.extents.size() +
+                  depth_kind];
+  }
+
+  std::shared_ptr<const BlockIndex> index_;
+  PairsProblem problem_;
+  Pieces rows_, columns_, depth_;
+  Int last_inner_;
+  Plan plan_;
+  std::vector<Box> boxes_;
+  PackCache caches_[2];
+  bool keeps_[2] = {};  // whether all of a factor's packed pieces fit its cache
+  Int pairs_ = 0, most_pairs_ = 0, most_blocks_ = 0;  // in all, and in one block row
+  Int pairs_per_call_ = 1, prefetch_bytes_ = 0;
+  Int buffer_ = 0, pair_list_ = 0, heads_ = 0, slots_ = 0;  // in the scratch
+};
+
+}  // namespace tilemul

@@ -1,0 +1,227 @@
+#include "sparse/small_apply.h"
+
+#include "base/convert.h"
+#include "pack/offsets.h"
+#include "run/work.h"
+#include "sparse/strided.h"
+#include "threads/scratch.h"
+
+namespace tilemul {
+namespace {
+
+constexpr Int kChunkBytes = 24 << 10;
+constexpr Int kRowBytes = 64;  // of values, that take as long as a row's own costs
+constexpr Int kMostStrips = 256;
+
+}  // namespace
+
+// Some of the vectors, where the caller has them and where the kernels do.
+struct SmallApply::Panel {
+  const char *values, *bias;
+  StridedMatrix given_out, x, out;
+  Int vectors;
+  const std::vector<Slab>* slabs;
+  Epilogue epilogue;
+};
+
+SmallApply::SmallApply(std::shared_ptr<const BlockIndex> index, const SmallPlan& plan)
+    : index_(std::move(index)),
+      stored_(index_->rows(false)),
+      rows_(index_->side(0)),
+      columns_(index_->side(1)),
+      plan_(plan) {
+  input_count = 2 + (plan_.add_bias != nullptr);
+  cycles = plan_.cycles;
+  flops = (is_complex(plan_.accumulator) ? 8 : 2) * static_cast<double>(plan_.vectors) *
+          static_cast<double>(index_->count() * rows_.block * columns_.block);
+  list_chunks();
+  if (plan_.transposed) list_strips();
+  const auto panel_bytes = [&](const DenseSide& side) {
+    return side.is_copied * round_up(side.rows * plan_.panel * size_of(plan_.accumulator), 64);
+  };
+  x_bytes_ = panel_bytes(plan_.x), out_bytes_ = panel_bytes(plan_.out);
+  scratch_bytes = converted_bytes_ + x_bytes_ + out_bytes_;
+  table_bytes = sizeof(SmallApply) + bytes_of(chunks_) + bytes_of(strips_);
+  for (const auto& lists : plan_.slabs) table_bytes += bytes_of(lists[0]) + bytes_of(lists[1]);
+}
+
+void SmallApply::list_chunks() {
+  const Int block_bytes = rows_.block * columns_.block * size_of(plan_.accumulator);
+  const Int ragged_row = rows_.size % rows_.block ? rows_.blocks() - 1 : -1;
+  Int load = kChunkBytes;
+  for (Int row = 0, height = rows_.blocks(); row < height; ++row) {
+    const Int first = stored_.starts[row], end = stored_.starts[row + 1];
+    if (load >= kChunkBytes || row == ragged_row) chunks_.push_back({row, INT64_MAX, 0}), load = 0;
+    load += (end - first) * block_bytes + kRowBytes;
+    if (plan_.converts_values) converted_bytes_ = std::max(converted_bytes_, load);
+    if (first == end || !plan_.transposed) continue;
+    Chunk& chunk = chunks_.back();
+    chunk.first_column = std::min(chunk.first_column, stored_.columns[first]);
+    chunk.end_column = std::max(chunk.end_column, stored_.columns[end - 1] + 1);
+  }
+  chunks_.push_back({rows_.blocks(), 0, 0});
+}
+
+// With about as many blocks each, by a sample.
+void SmallApply::list_strips() {
+  constexpr Int kSamples = 16 * kMostStrips, kPrime = 2654435761;
+  std::vector<Int> sample(std::min(kSamples, index_->count()));
+  for (std::size_t i = 0; i < sample.size(); ++i) {
+    const Int stretch = index_->count() / Int(sample.size());
+    sample[i] = stored_.columns[part_start(index_->count(), sample.size(), i) + i * kPrime % stretch];
+  }
+  std::sort(sample.begin(), sample.end());
+  strips_.push_back(0);
+  for (Int i = 1; i < kMostStrips; ++i) strips_.push_back(sample[sample.size() * i / kMostStrips]);
+  strips_.push_back(columns_.blocks());
+
+  // Each task looks at every row that reaches into its strips, so only a banded matrix gets more.
+  double spanned = 0;
+  for (const Chunk& chunk : chunks_) {
+    spanned += static_cast<double>(std::max<Int>(chunk.end_column - chunk.first_column, 0));
+  }
+  const double bands = static_cast<double>(columns_.blocks()) * static_cast<double>(chunks_.size()) / spanned;
+  strip_tasks_per_thread_ = static_cast<Int>(std::clamp(bands / 8 / available_threads(), 1.0, 8.0));
+}
+
+void SmallApply::run(const Arguments& arguments) const {
+  const Scratch copies(x_bytes_ + out_bytes_);
+  const Int element = size_of(plan_.accumulator);
+  const Scalar &alpha = arguments.alpha, &beta = arguments.beta;
+  for (Int first = 0; first < plan_.vectors; first += plan_.panel) {
+    const Int count = std::min(plan_.panel, plan_.vectors - first);
+    const auto given = [&](const DenseSide& side, char* data) {
+      return StridedMatrix{data + first * side.vector_stride, side.type, side.row_stride,
+                           side.vector_stride};
+    };
+    const auto copied = [&](const DenseSide& side, char* data) {
+      return plan_.vectoring == Vectoring::across
+                 ? StridedMatrix{data, plan_.accumulator, count * element, element}
+                 : StridedMatrix{data, plan_.accumulator, element, side.rows * element};
+    };
+    const StridedMatrix x = given(plan_.x, arguments.inputs[1]), out = given(plan_.out, arguments.out);
+    const Panel panel{arguments.inputs[0],
+                      plan_.add_bias ? arguments.inputs[2] : nullptr,
+                      out,
+                      plan_.x.is_copied ? copied(plan_.x, copies.data()) : x,
+                      plan_.out.is_copied ? copied(plan_.out, copies.data() + x_bytes_) : out,
+                      count,
+                      plan_.slabs[first + count == plan_.vectors],
+                      {alpha, beta, !is_one(alpha), !is_zero(beta), plan_.conj, false}};
+    if (plan_.x.is_copied) {
+      const Work copying{plan_.x.rows, static_cast<double>(plan_.x.rows * count), 2};
+      copying.share(arguments.threads, 0, [&](Int row, Int end, Worker&) {
+        copy_converted(x.from_row(row), panel.x.from_row(row), end - row, count);
+      });
+    }
+    const double share = cycles * static_cast<double>(count) / static_cast<double>(plan_.vectors);
+    const Work products = plan_.transposed ? Work{kMostStrips, share, strip_tasks_per_thread_}
+                                           : Work{Int(chunks_.size()) - 1, share, 16};
+    products.share(arguments.threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
+      plan_.transposed ? scatter(panel, item, end, worker) : gather(panel, item, end, worker);
+    });
+  }
+}
+
+void SmallApply::gather(const Panel& panel, Int chunk, Int end_chunk, Worker& worker) const {
+  for (; chunk < end_chunk && !worker.should_stop(); ++chunk) {
+    const Int first = chunks_[chunk].first_row * rows_.block;
+    const Int end = std::min(chunks_[chunk + 1].first_row * rows_.block, rows_.size);
+    open(panel, first, end);
+    run_chunk(panel, chunk, 0, columns_.blocks(), worker);
+    close(panel, first, end);
+  }
+}
+
+void SmallApply::scatter(const Panel& panel, Int first_strip, Int end_strip, Worker& worker) const {
+  // Where it can, a cut moves on to the start of a line, which two threads would fight over.
+  const auto cut_at = [&](Int strip) {
+    const Int wanted = strips_[strip];
+    for (Int column = wanted; strip > 0 && column < wanted + 16; ++column) {
+      if (column >= columns_.blocks()) return columns_.blocks();
+      const char* const start = panel.out.from_row(column * columns_.block).data;
+      if (reinterpret_cast<std::uintptr_t>(start) % 64 == 0) return column;
+    }
+    return wanted;
+  };
+  const Int first_column = cut_at(first_strip), end_column = cut_at(end_strip);
+  if (first_column >= end_column) return;
+  const Int first = first_column * columns_.block;
+  const Int end = std::min(end_column * columns_.block, columns_.size);
+  open(panel, first, end);
+  scale(panel.out.from_row(first), end - first, panel.vectors, panel.epilogue.beta);
+  for (Int chunk = 0; chunk + 1 < Int(chunks_.size()); ++chunk) {
+    const Chunk& rows = chunks_[chunk];
+    if (rows.end_column <= first_column || rows.first_column >= end_column) continue;
+    if (worker.should_stop()) return;
+    run_chunk(panel, chunk, first_column, end_column, worker);
+  }
+  close(panel, first, end);
+}
+
+void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int end_column,
+                           Worker& worker) const {
+  const StridedMatrix& by_row = plan_.transposed ? panel.x : panel.out;
+  const StridedMatrix& by_column = plan_.transposed ? panel.out : panel.x;
+  BlockSweep sweep;
+  sweep.starts = stored_.starts.view(), sweep.columns = stored_.columns.view();
+  sweep.first_row = chunks_[chunk].first_row, sweep.end_row = chunks_[chunk + 1].first_row;
+  sweep.block_bytes = plan_.value_strides[0];
+  sweep.row_step = plan_.value_strides[1], sweep.column_step = plan_.value_strides[2];
+  sweep.block_columns = columns_.block, sweep.ragged_width = columns_.size % columns_.block;
+  sweep.ragged_column = sweep.ragged_width ? columns_.size / columns_.block : -1;
+  sweep.first_column = first_column, sweep.end_column = end_column;
+  sweep.block_row_stride = rows_.block * by_row.row_stride;
+  sweep.row_stride = by_row.row_stride, sweep.column_stride = by_column.row_stride;
+  sweep.epilogue = panel.epilogue;
+
+  const Int first_block = stored_.starts[sweep.first_row];
+  const char* values = worker.scratch;
+  if (plan_.converts_values) {
+    const Int area = rows_.block * columns_.block;
+    convert(plan_.value_type, panel.values + first_block * area * size_of(plan_.value_type),
+            plan_.accumulator, worker.scratch, (stored_.starts[sweep.end_row] - first_block) * area);
+  } else {
+    values = panel.values + first_block * sweep.block_bytes;
+  }
+  const bool is_ragged = sweep.end_row * rows_.block > rows_.size;
+  for (const Slab& slab : panel.slabs[is_ragged]) {
+    sweep.values = values + slab.first_row * sweep.row_step;
+    sweep.by_row = by_row.from_row(sweep.first_row * rows_.block + slab.first_row).data +
+                   slab.first_vector * by_row.column_stride;
+    sweep.by_column = by_column.data + slab.first_vector * by_column.column_stride;
+    slab.kernels[plan_.transposed](sweep);
+  }
+}
+
+// Before and after the sums of these rows of the result.
+void SmallApply::open(const Panel& panel, Int first, Int end) const {
+  if (!plan_.out.is_copied || !panel.epilogue.reads_c) return;
+  copy_converted(panel.given_out.from_row(first), panel.out.from_row(first), end - first,
+                 panel.vectors);
+}
+
+void SmallApply::close(const Panel& panel, Int first, Int end) const {
+  const StridedMatrix sums = panel.out.from_row(first);
+  if (plan_.add_bias) {
+    const bool by_vectors = plan_.vectoring == Vectoring::contiguous;
+    const Int lines = by_vectors ? panel.vectors : end - first;
+    for (Int i = 0; i < lines; ++i) {
+      const Line line = by_vectors ? Line{i * sums.column_stride, 0}
+                                   : Line{i * sums.row_stride, i * plan_.bias_stride};
+      plan_.add_bias({sums.data, panel.bias + first * plan_.bias_stride, &line, 1,
+                      by_vectors ? end - first : panel.vectors, by_vectors, Activation::none});
+    }
+  }
+  if (plan_.out.is_copied) copy_converted(sums, panel.given_out.from_row(first), end - first, panel.vectors);
+}
+
+std::string SmallApply::describe() const {
+  const Slab& slab = plan_.slabs[0][0].front();
+  const Int items = plan_.transposed ? kMostStrips : Int(chunks_.size()) - 1;
+  return std::string("kernel: ") + plan_.target->name + " small blocks, " +
+         (plan_.transposed ? "scatter, " : "gather, ") + std::to_string(slab.rows) + " rows by " +
+         std::to_string(slab.vectors) + " vectors\nwork items: " + std::to_string(items);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,46 @@
+// Sparse times dense, for small blocks. Inputs: the values, x, and then any bias.
+//
+// Either way round, the values are read in the order they are stored. Threads share W x by rows, and
+// the transposed product by strips of columns, so each sum has one owner and one order.
+#pragma once
+
+#include "run/operation.h"
+#include "sparse/small_plan.h"
+#include "threads/pool.h"
+
+namespace tilemul {
+
+class SmallApply : public Operation {
+ public:
+  SmallApply(std::shared_ptr<const BlockIndex> index, const SmallPlan& plan);
+
+  void run(const Arguments& arguments) const override;
+  std::string describe() const override;
+
+ private:
+  // Block rows whose values stay in the cache while every slab passes over them.
+  struct Chunk {
+    Int first_row, first_column, end_column;
+  };
+  struct Panel;
+
+  void list_chunks();
+  void list_strips();
+  void run_chunk(const Panel& panel, Int chunk, Int first_column, Int end_column,
+                 Worker& worker) const;
+  void gather(const Panel& panel, Int first_chunk, Int end_chunk, Worker& worker) const;
+  void scatter(const Panel& panel, Int first_strip, Int end_strip, Worker& worker) const;
+  void open(const Panel& panel, Int first, Int end) const;
+  void close(const Panel& panel, Int first, Int end) const;
+
+  std::shared_ptr<const BlockIndex> index_;
+  const BlockIndex::Rows& stored_;
+  Side rows_, columns_;  // as stored
+  SmallPlan plan_;
+  std::vector<Chunk> chunks_;  // and one more, where the rows end
+  std::vector<Int> strips_;    // the first block column of each, and the end
+  Int strip_tasks_per_thread_ = 1;
+  Int converted_bytes_ = 0, x_bytes_ = 0, out_bytes_ = 0;
+};
+
+}  // namespace tilemul

@@ -1,0 +1,38 @@
+// Plans sparse times dense for the kernels of small blocks.
+#pragma once
+
+#include "sparse/apply_plan.h"
+#include "sparse/speed.h"
+
+namespace tilemul {
+
+constexpr Int kPanelBytes = 8 << 20;     // of the copies of x and the result together
+constexpr Int kLongestChunk = 4 << 20;   // of values that are converted
+
+// x or the result, as a matrix with a column for each vector.
+struct DenseSide {
+  DType type;
+  Int rows, row_stride, vector_stride;
+  bool is_copied;  // a panel at a time, to the accumulator's type and the kernels' layout
+};
+
+struct SmallPlan {
+  const Isa* target;
+  DType accumulator, value_type;
+  bool transposed, conj, converts_values;
+  Int value_strides[3];  // as the kernels see them
+  DenseSide x, out;
+  Int vectors, panel;  // in all, and to one pass over the matrix
+  Vectoring vectoring;
+  void (*add_bias)(const LastSweep&);  // or null
+  Int bias_stride;
+  // By whether the panel is the last, and whether the block row is cut short.
+  std::vector<Slab> slabs[2][2];
+  double cycles;
+};
+
+// Nothing, if those kernels cannot take the problem, or boxes would be faster.
+std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem& problem,
+                                    const Isa& target);
+
+}  // namespace tilemul

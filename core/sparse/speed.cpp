@@ -1,0 +1,116 @@
+#include "sparse/speed.h"
+
+namespace tilemul {
+namespace {
+
+// In cycles, measured on Zen 3.
+constexpr double kPerLoad = 0.5, kPerStore = 1, kPerMultiplyAdd = 0.5;
+constexpr double kLatency = 4;            // of a multiply-add
+constexpr double kPerStreamedByte = 0.1;  // of values and indices, from the last cache or memory
+constexpr double kSmallPerRow = 12, kSmallPerTotal = 2, kWholePerBlock = 0.4, kSlabPerBlock = 2;
+constexpr double kBoxPerRow = 110, kBoxPerBlock = 3, kBoxPerTileAndBlock = 2.5;
+constexpr Int kBoxTileRows = 6, kBoxTileVectors = 2;
+
+double real(Int x) { return static_cast<double>(x); }
+
+// That hold so many adjacent bytes, with no mask.
+double registers_for(Int bytes, const Isa& target) {
+  return real(bytes / target.vector_bytes + __builtin_popcountll(bytes % target.vector_bytes));
+}
+
+double streaming_cycles(const SparseWork& work) {
+  const Int index_bytes = NarrowInts::width_for(work.columns.blocks());
+  return work.blocks * kPerStreamedByte *
+         real(work.rows.block * work.columns.block * size_of(work.accumulator) + index_bytes);
+}
+
+// Of two things that overlap, though never entirely.
+double overlapped(double a, double b) { return std::max(a, b) + 0.25 * std::min(a, b); }
+
+double cycles_per_block(const SparseWork& work, const Slab& slab) {
+  const Int element = size_of(work.accumulator), width = work.columns.block;
+  if (slab.is_whole) {
+    const double registers = registers_for((width == 1 ? slab.rows : width) * element, work.target);
+    const double lines = width == 1 ? 1 : real(slab.rows), pieces = width == 1 ? 1 : registers;
+    return kWholePerBlock + (lines * registers + pieces) * kPerLoad +
+           work.transposed * pieces * kPerStore;
+  }
+  const double registers = registers_for(slab.vectors * element, work.target);
+  const double factors = real(slab.rows * (is_complex(work.accumulator) ? 2 : 1));
+  const bool is_single = work.rows.block * width == 1;
+  const double step = std::max({factors * registers * kPerMultiplyAdd,
+                                (factors + registers) * kPerLoad +
+                                    work.transposed * registers * kPerStore,
+                                is_single || work.transposed ? 0 : kLatency * 0.75});
+  return (is_single ? kWholePerBlock : kSlabPerBlock) + real(width) * step;
+}
+
+}  // namespace
+
+std::vector<Slab> SparseWork::slabs(Vectoring vectoring, Int block_rows, Int vector_count) const {
+  const SmallBlockKernels& table = target.small_blocks[static_cast<int>(accumulator)];
+  const BlockKernel* const whole = table.whole[rows.block - 1][columns.block - 1];
+  const bool takes_whole = vectoring == Vectoring::contiguous && has_contiguous_blocks &&
+                           block_rows == rows.block && whole[0];
+  const bool is_single = rows.block * columns.block == 1 && table.singles[0][0];
+  Int highest = kMaxSlabRows;
+  while (!table.slabs[highest - 1][0][0]) --highest;
+  const Int stacked = takes_whole ? 1 : ceil_div(block_rows, highest);
+
+  std::vector<Slab> list;
+  for (Int i = 0; i < stacked; ++i) {
+    const Int first_row = block_rows * i / stacked;
+    const Int height = block_rows * (i + 1) / stacked - first_row;
+    for (Int vector = 0; vector < vector_count; vector += list.back().vectors) {
+      if (takes_whole) {
+        list.push_back({whole, 0, height, vector, 1, true});
+        continue;
+      }
+      const auto& by_width = is_single ? table.singles : table.slabs[height - 1];
+      int power = vectoring == Vectoring::across ? kSlabWidths - 1 : 0;
+      while (!by_width[power][0] || vector + (1 << power) > vector_count) --power;
+      list.push_back({by_width[power], first_row, height, vector, Int{1} << power, false});
+    }
+  }
+  return list;
+}
+
+double SparseWork::small_cycles(Vectoring vectoring) const {
+  const Int sampled = std::clamp<Int>(vectors, 1, 64);
+  double cycles = 0;
+  for (const Slab& slab : slabs(vectoring, rows.block, sampled)) {
+    cycles += blocks * cycles_per_block(*this, slab) +
+              real(rows.blocks()) * (kSmallPerRow + kSmallPerTotal * real(slab.rows));
+  }
+  return overlapped(cycles * real(vectors) / real(sampled), streaming_cycles(*this));
+}
+
+double SparseWork::box_cycles() const {
+  const Side made = transposed ? columns : rows, summed = transposed ? rows : columns;
+  const Int lanes = target.vector_bytes / size_of(accumulator);
+  const double parts = is_complex(accumulator) ? 2 : 1;
+  const auto with_tiles = [&](Int height, Int width, Int depth) {
+    const Int across = ceil_div(width, lanes);
+    const double tiles = real(ceil_div(height, kBoxTileRows) * ceil_div(across, kBoxTileVectors));
+    const double sums = parts * real(height * across);
+    return tiles * kBoxPerTileAndBlock +
+           real(depth) * std::max(sums * kPerMultiplyAdd * 1.15, tiles * kLatency * 0.75);
+  };
+  // The lanes run across the vectors, or along a stored row.
+  const double along_rows = transposed
+                                ? with_tiles(vectors, made.block, summed.block)
+                                : with_tiles(made.block, vectors * lanes, ceil_div(summed.block, lanes));
+  const double each = std::min(with_tiles(made.block, vectors, summed.block), along_rows);
+  const double boxes = real(ceil_div(vectors, 8 * lanes));
+  const double per_row = boxes * kBoxPerRow + kSmallPerTotal * real(made.block * ceil_div(vectors, lanes));
+  return overlapped(blocks * (boxes * kBoxPerBlock + each) + real(made.blocks()) * per_row,
+                    streaming_cycles(*this));
+}
+
+double SparseWork::fastest_cycles() const {
+  if (!has_small_blocks()) return box_cycles();
+  return std::min(box_cycles(),
+                  small_cycles(vectors == 1 ? Vectoring::contiguous : Vectoring::across));
+}
+
+}  // namespace tilemul

@@ -1,0 +1,42 @@
+// Quick estimates of sparse times dense, from the sizes alone. They choose between the two drivers,
+// and among the blocks that a matrix could be cut into.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "sparse/block_index.h"
+
+namespace tilemul {
+
+// A kernel for small blocks, and its part of each block and of the vectors.
+struct Slab {
+  const BlockKernel* kernels;  // the gather and the scatter
+  Int first_row, rows, first_vector, vectors;
+  bool is_whole;
+};
+
+// How the vectors lie for those kernels.
+enum class Vectoring {
+  across,      // adjacent to each other
+  contiguous,  // each on its own
+  strided,
+};
+
+struct SparseWork {
+  const Isa& target;
+  DType accumulator;
+  Side rows, columns;  // as stored
+  double blocks;
+  Int vectors;
+  bool transposed = false, has_contiguous_blocks = true;
+
+  bool has_small_blocks() const { return std::max(rows.block, columns.block) <= kMaxSmallSide; }
+  // What covers this many rows of a small block, and this many vectors.
+  std::vector<Slab> slabs(Vectoring vectoring, Int block_rows, Int vector_count) const;
+
+  // On one thread.
+  double small_cycles(Vectoring vectoring) const;
+  double box_cycles() const;
+  double fastest_cycles() const;  // for operands in C order
+};
+
+}  // namespace tilemul

@@ -1,0 +1,48 @@
+"""Multiples, sums and differences of block-sparse matrices."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilemul._rules import _types
+from tilemul._sparse import _blocks
+from tilemul._sparse._pairs import block_of, how_to_convert
+
+if TYPE_CHECKING:
+    from tilemul._sparse._matrix import BlockSparse
+
+
+def scaled(operation: np.ufunc, w: BlockSparse, number: Any) -> BlockSparse:
+    is_scalar = isinstance(number, np.generic | np.ndarray) and number.ndim == 0
+    if not is_scalar and not isinstance(number, int | float | complex):
+        raise TypeError(
+            f"a BlockSparse can be scaled only by a number, not by {type(number).__name__}; "
+            "`@` is the matrix product"
+        )
+    values = operation(w._values_to_read(), number)
+    if _types.is_bfloat16(w.dtype) and type(number) in (int, float):  # NumPy keeps other types
+        values = values.astype(w.dtype, copy=False)
+    return type(w)(w.layout, values)
+
+
+def combined(operation: np.ufunc, a: BlockSparse, b: BlockSparse) -> BlockSparse:
+    """On the blocks that either has."""
+    if a.shape != b.shape:
+        raise ValueError(f"cannot {operation.__name__} the shapes {a.shape} and {b.shape}")
+    if block_of(a) != block_of(b):
+        raise ValueError(
+            f"cannot {operation.__name__} matrices with blocks of {block_of(a)} and {block_of(b)}: "
+            f"b needs the first, and {how_to_convert('b', block_of(a))}"
+        )
+    dtype = _types.result_type((a.dtype, b.dtype), None, None, "unsafe")
+    left, right = (w._values_to_read().astype(dtype, copy=False) for w in (a, b))
+    if a.layout == b.layout:
+        return type(a)(a.layout, operation(left, right))
+    layout = _blocks.union(a.layout, b.layout)
+    values, positions = _blocks.new_values(layout, dtype), layout._positions()
+    values[np.searchsorted(positions, a.layout._positions())] = left
+    places = np.searchsorted(positions, b.layout._positions())
+    values[places] = operation(values[places], right)
+    return type(a)(layout, values)

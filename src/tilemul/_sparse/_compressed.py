@@ -1,0 +1,107 @@
+"""Matrices as compressed rows, the form that SciPy and PyTorch share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemul import _native
+from tilemul._rules import _types
+from tilemul._rules._blocks import Pair, as_block, block_grid
+from tilemul._sparse import _blocks
+from tilemul._sparse._layout import Indices, Layout, as_indices, checked_indices
+from tilemul._system._warnings import warn
+
+_MOST_PADDING = 20  # stored elements for each entry, without a warning
+
+
+class Entries(NamedTuple):
+    """Row `rows[i]` has `cols[starts[i]:starts[i + 1]]`, which may be unsorted, and repeat."""
+
+    shape: Pair
+    rows: Indices  # rising
+    starts: Indices
+    cols: NDArray[Any]
+
+
+def checked_entries(shape: Pair, indptr: Any, indices: Any, stored: int, name: str) -> Entries:
+    """Neither library checks indices before it uses them. `name` is that of the minor axis."""
+    starts = as_indices(indptr, "indptr", min(len(indices), stored) + 1)
+    if len(starts) != shape[0] + 1 or starts[0] != 0 or (starts[1:] < starts[:-1]).any():
+        raise ValueError(f"indptr must rise from 0 and have {shape[0] + 1} entries")
+    cols = checked_indices(indices[: starts[-1]], name, shape[1])
+    cols = np.require(cols, np.int32 if cols.dtype == np.int32 else np.int64, "CA")
+    return Entries(shape, np.arange(shape[0], dtype=np.int64), np.require(starts, None, "CA"), cols)
+
+
+def fastest_block(entries: Entries, dtype: np.dtype[Any], columns: int) -> Pair:
+    # Whole numbers mostly meet floating-point vectors.
+    is_inexact = _types.has_kernel(dtype) and dtype.kind not in "iu"
+    return _native.fastest_block(entries, dtype if is_inexact else np.dtype(float), columns)
+
+
+def _fill(target: NDArray[Any], places: Indices, values: NDArray[Any], may_repeat: bool) -> None:
+    """A repeated entry means the sum, or for truth values the logical one."""
+    if values.dtype.kind == "b":
+        target[places[values] if values.ndim == 1 else _true_places(places, values)] = 1
+    elif may_repeat:
+        np.add.at(target, places, values)
+    else:
+        target[places] = values
+
+
+def _true_places(places: Indices, blocks: NDArray[Any]) -> tuple[Indices, ...]:
+    block, *within = np.nonzero(blocks)
+    return places[block], *within
+
+
+def _new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
+    # In float32, products of truth values count exactly, and keep a floating-point factor's type.
+    return _blocks.new_values(layout, np.dtype(np.float32) if dtype.kind == "b" else dtype)
+
+
+def from_elements(entries: Entries, data: NDArray[Any], block: Pair) -> tuple[Layout, NDArray[Any]]:
+    block_grid(entries.shape, block)
+    pattern, places, may_repeat = _native.cut_into_blocks(entries, block)
+    layout = Layout._from_pattern(pattern, block, entries.shape)
+    padding = layout.nblocks * block[0] * block[1] / max(len(places), 1)
+    if padding > _MOST_PADDING:
+        warn(
+            f"blocks of {block} take {padding:.0f} times the memory of the matrix's entries, and "
+            "products slow down as much; without `block`, the fastest one is chosen"
+        )
+    values = _new_values(layout, data.dtype)
+    _fill(values.reshape(-1), places, data[: len(places)], may_repeat)
+    return layout, values
+
+
+def from_blocks(entries: Entries, data: NDArray[Any], shape: Pair) -> tuple[Layout, NDArray[Any]]:
+    """Each entry is a block, which is kept."""
+    block = as_block(data.shape[1:])
+    block_grid(shape, block)
+    pattern, places, may_repeat = _native.cut_into_blocks(entries, (1, 1))
+    layout = Layout._from_pattern(pattern, block, shape)
+    values = _new_values(layout, data.dtype)
+    _fill(values, places, data[: len(places)], may_repeat)
+    return layout, values
+
+
+def to_blocks(layout: Layout, values: NDArray[Any]) -> tuple[Indices, Indices, NDArray[Any]]:
+    """Starts, columns and blocks. With no ragged edges, these are the largest that fit both."""
+    height, width = np.gcd(layout.block, layout.shape).tolist()
+    grid = layout.shape[0] // height, layout.shape[1] // width
+    rows, cols = layout._coordinates()
+    if (height, width) != layout.block:
+        down, across = layout.block[0] // height, layout.block[1] // width
+        parts = values.reshape(len(values), down, height, across, width).swapaxes(2, 3)
+        rows, cols = np.broadcast_arrays(
+            rows[:, None, None] * down + np.arange(down)[:, None],
+            cols[:, None, None] * across + np.arange(across),
+        )
+        inside = (rows < grid[0]) & (cols < grid[1])
+        order = np.argsort(rows[inside], kind="stable")
+        rows, cols, values = rows[inside][order], cols[inside][order], parts[inside][order]
+    starts = np.searchsorted(rows, np.arange(grid[0] + 1))
+    return starts, cols, np.ascontiguousarray(values, values.dtype.newbyteorder("="))

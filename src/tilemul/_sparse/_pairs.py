@@ -1,0 +1,74 @@
+"""Block-sparse times block-sparse."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tilemul import _native
+from tilemul._sparse._layout import Layout
+from tilemul._sparse._products import Factor, describe_pairs
+
+if TYPE_CHECKING:
+    from tilemul._rules._blocks import Pair
+    from tilemul._sparse._matrix import BlockSparse
+
+
+def block_of(w: BlockSparse) -> Pair:
+    """Without building the layout of a transposed view."""
+    block = w._stored._block
+    return block[::-1] if w._transposed else block
+
+
+def how_to_convert(name: str, block: Pair) -> str:
+    return f"BlockSparse.from_scipy({name}.to_scipy(), block={block}) converts it"
+
+
+def _as_factor(w: BlockSparse) -> Factor:
+    return w._stored._index, w._transposed, w._conjugated
+
+
+def _check_out(out: BlockSparse, shape: Pair, block: Pair) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the product has shape {shape}")
+    if block_of(out) != block:
+        raise ValueError(
+            f"out has blocks of {block_of(out)}, but the product has blocks of {block}: "
+            + how_to_convert("out", block)
+        )
+    if out._conjugated and out.dtype.kind == "c":
+        raise ValueError("out is a conjugated view, which cannot be written")
+
+
+def multiply(
+    a: BlockSparse,
+    b: BlockSparse,
+    out: BlockSparse | None = None,
+    alpha: complex = 1,
+    beta: complex = 0,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> BlockSparse:
+    if a.shape[1] != b.shape[0]:
+        raise ValueError(
+            f"the shapes {a.shape} and {b.shape} do not match: "
+            f"a has {a.shape[1]} columns but b has {b.shape[0]} rows"
+        )
+    (height, depth), (inner, width) = block_of(a), block_of(b)
+    if depth != inner:
+        raise ValueError(
+            f"the blocks {height, depth} and {inner, width} do not match: b needs blocks of "
+            f"{depth} rows, and {how_to_convert('b', (depth, width))}"
+        )
+    shape, block = (a.shape[0], b.shape[1]), (height, width)
+    if out is None:
+        pattern = _native.product_pattern(_as_factor(a), _as_factor(b))
+        layout = Layout._from_pattern(pattern, block, shape)
+    else:
+        _check_out(out, shape, block)
+        layout = out._stored
+        if out._transposed:
+            a, b = b.T, a.T
+    given = describe_pairs, layout._index, (_as_factor(a), _as_factor(b)), dtype, casting
+    target = None if out is None else out.values
+    values = layout._calls.arrays(target, alpha, beta, given, a.values, b.values)
+    return type(a)(layout, values) if out is None else out
