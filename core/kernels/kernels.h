@@ -157,9 +157,9 @@ struct BlockSweep {
   Int first_row, end_row;
   const char* values;  // the first block of `first_row`
   Int block_bytes, row_step, column_step;
-  Int block_columns;
+  Int block_rows, block_columns;
   Int ragged_column, ragged_width;  // the block column that is cut short, or -1
-  Int first_column, end_column;     // a scatter's strip
+  Int first_column, end_column;     // a scatter's strip; the end is -1 if it has all columns
   char* by_row;                     // at `first_row`
   char* by_column;
   Int block_row_stride, row_stride, column_stride;
@@ -168,11 +168,14 @@ struct BlockSweep {
 using BlockKernel = void (*)(const BlockSweep&);
 
 constexpr int kMaxSmallSide = 16, kMaxSlabRows = 4, kSlabWidths = 7;
+constexpr int kMaxWideVectors = 8, kMaxWideRows = 128;
 
 // Null where there is none. The last index tells a gather (0) from a scatter.
 struct SmallBlockKernels {
   // For one contiguous vector, by [rows - 1][columns - 1] of a block that is contiguous too.
   BlockKernel whole[kMaxSmallSide][kMaxSmallSide][2];
+  // The same for a block of any height, whose rows fill a vector and reach into [i + 1] of them.
+  BlockKernel wide[kMaxWideVectors][2];
   // For a slab of [rows - 1] of any block, times 2^[i] adjacent vectors.
   BlockKernel slabs[kMaxSlabRows][kSlabWidths][2];
   // The same for blocks of one element.

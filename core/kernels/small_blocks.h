@@ -7,20 +7,30 @@
 namespace tilemul {
 namespace {
 
+// The hardware's own prefetcher stops at each page.
+template <int Bytes>
+TILEMUL_INLINE void fetch_ahead(const char* values) {
+  constexpr int kAhead = 1536;
+  TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(values + kAhead + i);
+}
+
 // Through the blocks of a sweep. A copy of its own, which no store to the result can alias.
 struct BlockWalk {
   const NarrowView starts, columns;
   const Int block_bytes;
-  const char* const values;  // where block 0 would lie
+  Int row_end;  // the entry
   const char* column;
   const char* block;
-  Int left;  // of the blocks in this row
+  Int left = 0;    // of the blocks to multiply in this row
+  Int passed = 0;  // those that follow them in it
 
   TILEMUL_INLINE BlockWalk(const BlockSweep& s, Int bytes)
       : starts(s.starts),
         columns(s.columns),
         block_bytes(bytes),
-        values(s.values - start(s.first_row) * bytes) {}
+        row_end(start(s.first_row)),
+        column(columns.data + row_end * columns.width),
+        block(s.values) {}
 
   TILEMUL_INLINE Int start(Int row) const {
     return load<std::uint64_t>(starts.data + row * starts.width) & starts.mask;
@@ -30,30 +40,25 @@ struct BlockWalk {
   }
   TILEMUL_INLINE void skip(Int count) {
     column += count * columns.width, block += count * block_bytes, left -= count;
+    // Or GCC works out afresh where each loop ends, which takes longer than a short row.
+    asm("" : "+r"(column), "+r"(block), "+r"(left));
   }
+  // Rows come in order, and each is walked to its end.
   TILEMUL_INLINE void enter(Int row) {
-    const Int first = start(row);
-    column = columns.data + first * columns.width, block = values + first * block_bytes;
-    left = start(row + 1) - first;
+    if (__builtin_expect(passed, 0)) skip(passed), passed = 0;
+    left = -row_end, row_end = start(row + 1), left += row_end;
   }
-  // Only the blocks from one column to another.
+  // Only the blocks within the sweep's strip.
   TILEMUL_INLINE void enter(Int row, Int first_column, Int end_column) {
     enter(row);
-    if (left == 0) return;
-    if (column_at(left - 1) >= end_column) left = count_before(end_column);
+    if (end_column < 0 || left == 0) return;
+    if (column_at(left - 1) >= end_column) passed = left - count_before(end_column), left -= passed;
     if (column_at(0) < first_column) skip(count_before(first_column));
   }
   // Whether the row ends in this column; if so, that block is left out.
   TILEMUL_INLINE bool sets_aside(Int ragged_column) {
     if (ragged_column < 0 || left == 0 || column_at(left - 1) != ragged_column) return false;
-    return --left, true;
-  }
-
-  // The hardware's own prefetcher stops at each page.
-  template <int Bytes>
-  TILEMUL_INLINE void fetch_ahead() const {
-    constexpr int kAhead = 1536;
-    TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(block + kAhead + i);
+    return --left, ++passed, true;
   }
 
  private:
@@ -71,6 +76,14 @@ TILEMUL_INLINE T real_part(const Scalar& x) {
   return std::is_integral_v<T> ? static_cast<T>(x.whole) : static_cast<T>(x.real);
 }
 
+template <class T>
+TILEMUL_INLINE void store_total(const Epilogue& epilogue, T total, bool has_terms, char* to) {
+  // An empty sum is zero, even times infinity.
+  if (epilogue.scales && has_terms) total *= real_part<T>(epilogue.alpha);
+  if (epilogue.reads_c) total += load<T>(to) * real_part<T>(epilogue.beta);
+  store(to, total);
+}
+
 // One real vector. The lanes run along a block's rows, or down a block of one column.
 template <class T, int Rows, int Columns>
 struct WholeBlocks {
@@ -86,7 +99,7 @@ struct WholeBlocks {
   template <class Step>
   static TILEMUL_INLINE void each_block(BlockWalk& walk, Step step) {
     for (; walk.left >= kRound; walk.skip(kRound)) {
-      walk.fetch_ahead<kRound * kBytes>();
+      fetch_ahead<kRound * kBytes>(walk.block);
       TILEMUL_UNROLL for (int i = 0; i < kRound; ++i) {
         step(walk.block + i * kBytes, walk.column_at(i) * Columns * kSize, i % kChains);
       }
@@ -94,6 +107,20 @@ struct WholeBlocks {
     for (; kRound > 1 && walk.left > 0; walk.skip(1)) {
       step(walk.block, walk.column_at(0) * Columns * kSize, 0);
     }
+  }
+
+  // Single elements, while there are enough for a round: two share a load and a multiplication.
+  static TILEMUL_INLINE T sum_by_pairs(BlockWalk& walk, const char* x) {
+    using Two = typename VectorOf<T, 2>::Type;
+    Two sums[2] = {};
+    for (; walk.left >= kRound; walk.skip(kRound)) {
+      fetch_ahead<1>(walk.block);
+      TILEMUL_UNROLL for (int i = 0; i < kRound; i += 2) {
+        const Two pair{load<T>(x + walk.column_at(i) * kSize), load<T>(x + walk.column_at(i + 1) * kSize)};
+        sums[i / 2] += load<Two>(walk.block + i * kSize) * pair;
+      }
+    }
+    return total_of<T, 2>(sums[0] + sums[1]);
   }
 
   static void gather(const BlockSweep& s) {
@@ -109,6 +136,7 @@ struct WholeBlocks {
       TILEMUL_UNROLL for (int i = 0; i < kChains * kLines; ++i) {
         sums[i / kLines][i % kLines] = Sum::zero();
       }
+      if constexpr (kBytes == kSize) sums[1][0].vectors[0] = sum_by_pairs(walk, x);
       each_block(walk, [&](const char* block, Int at, int chain) __attribute__((always_inline)) {
         if constexpr (kIsColumn) {
           sums[chain][0].add_scaled(Line::read(block), load<T>(x + at));
@@ -140,10 +168,7 @@ struct WholeBlocks {
         total += load<T>(ragged + (i * Columns + k) * kSize) *
                  load<T>(s.by_column + (s.ragged_column * Columns + k) * kSize);
       }
-      // An empty sum is zero, even times infinity.
-      if (s.epilogue.scales && has_terms) total *= real_part<T>(s.epilogue.alpha);
-      if (s.epilogue.reads_c) total += load<T>(y + i * kSize) * real_part<T>(s.epilogue.beta);
-      store(y + i * kSize, total);
+      store_total(s.epilogue, total, has_terms, y + i * kSize);
     }
   }
 
@@ -192,6 +217,97 @@ struct WholeBlocks {
   }
 };
 
+// The same for larger blocks. The last of a row's vectors steps back over its neighbour.
+template <class T, int Vectors>
+struct WideBlocks {
+  static constexpr int kSize = sizeof(T), kLanes = kVectorBytes / kSize;
+  using V = typename VectorOf<T, kLanes>::Type;
+
+  static TILEMUL_INLINE Int place(int vector, Int row_bytes) {
+    return vector + 1 < Vectors ? vector * kVectorBytes : row_bytes - kVectorBytes;
+  }
+  static TILEMUL_INLINE Int ragged_bytes(const BlockSweep& s, Int at) {
+    return s.ragged_width * kSize - at < kVectorBytes ? s.ragged_width * kSize - at : kVectorBytes;
+  }
+
+  static void gather(const BlockSweep& s) {
+    BlockWalk walk(s, s.block_bytes);
+    const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
+    U32 is_new;  // the lanes of the last vector that its neighbour lacks
+    for (int i = 0; i < kWords; ++i) is_new[i] = 4 * i >= Vectors * kVectorBytes - row_bytes ? ~0u : 0;
+    const auto read = [&](const char* line, int j) __attribute__((always_inline)) {
+      const V vector = load<V>(line + place(j, row_bytes));
+      return j + 1 < Vectors ? vector : (V)((U32)vector & is_new);
+    };
+    char* y = s.by_row;
+    for (Int row = s.first_row; row < s.end_row; ++row, y += rows * kSize) {
+      walk.enter(row);
+      const bool has_terms = walk.left > 0, is_ragged = walk.sets_aside(s.ragged_column);
+      V sums[kMaxWideRows];
+      for (Int i = 0; i < rows; ++i) sums[i] = pinned(V{});
+      for (; walk.left > 0; walk.skip(1)) {
+        V piece[Vectors];
+        const char* const x = s.by_column + walk.column_at(0) * row_bytes;
+        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) piece[j] = read(x, j);
+        const char* line = walk.block;
+        for (V *sum = sums, *end = sums + rows; sum != end; ++sum, line += row_bytes) {
+          fetch_ahead<Vectors * kVectorBytes>(line);
+          V terms = *sum;
+          TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) terms = multiply_add(read(line, j), piece[j], terms);
+          *sum = terms;
+        }
+      }
+      for (Int at = 0; is_ragged && at < s.ragged_width * kSize; at += kVectorBytes) {
+        const Int bytes = ragged_bytes(s, at);
+        const V piece = (V)load_partial(s.by_column + s.ragged_column * row_bytes + at, bytes);
+        for (Int i = 0; i < rows; ++i) {
+          sums[i] = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), piece, sums[i]);
+        }
+      }
+      for (Int i = 0; i < rows; ++i) {
+        store_total(s.epilogue, total_of<T, kLanes>(sums[i]), has_terms, y + i * kSize);
+      }
+    }
+  }
+
+  static void scatter(const BlockSweep& s) {
+    BlockWalk walk(s, s.block_bytes);
+    const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
+    const T alpha = real_part<T>(s.epilogue.alpha);
+    const char* x = s.by_row;
+    for (Int row = s.first_row; row < s.end_row; ++row, x += rows * kSize) {
+      walk.enter(row, s.first_column, s.end_column);
+      const bool is_ragged = walk.sets_aside(s.ragged_column);
+      T factors[kMaxWideRows];
+      for (Int i = 0; i < rows; ++i) factors[i] = load<T>(x + i * kSize) * alpha;
+      for (; walk.left > 0; walk.skip(1)) {
+        char* const y = s.by_column + walk.column_at(0) * row_bytes;
+        // From zero, so that the next block's sums need not wait for these.
+        V sums[Vectors];
+        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] = V{};
+        const char* line = walk.block;
+        for (Int i = 0; i < rows; ++i, line += row_bytes) {
+          fetch_ahead<Vectors * kVectorBytes>(line);
+          TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) {
+            sums[j] = multiply_add(load<V>(line + place(j, row_bytes)), splat<V>(factors[i]), sums[j]);
+          }
+        }
+        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] += load<V>(y + place(j, row_bytes));
+        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) store(y + place(j, row_bytes), sums[j]);
+      }
+      for (Int at = 0; is_ragged && at < s.ragged_width * kSize; at += kVectorBytes) {
+        const Int bytes = ragged_bytes(s, at);
+        char* const y = s.by_column + s.ragged_column * row_bytes + at;
+        V sum = (V)load_partial(y, bytes);
+        for (Int i = 0; i < rows; ++i) {
+          sum = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), splat<V>(factors[i]), sum);
+        }
+        store_partial(y, (F32)sum, bytes);
+      }
+    }
+  }
+};
+
 // The lanes run across `Width` adjacent vectors, and each element of a block is broadcast. A complex
 // number has two `Parts`.
 template <class T, int Parts, int Rows, int Width, bool IsSingle>
@@ -216,6 +332,7 @@ struct Slabs {
     const char* const x = s.by_column;
     char* y = s.by_row;
     const Int row_step = s.row_step, column_step = s.column_step, x_step = s.column_stride;
+    const Int fetch_step = IsSingle ? 0 : s.block_rows * column_step;
     const Int depth = IsSingle ? 1 : s.block_columns, x_block = depth * x_step;
     for (Int row = s.first_row; row < s.end_row; ++row, y += s.block_row_stride) {
       walk.enter(row);
@@ -232,16 +349,17 @@ struct Slabs {
         }
       };
       for (; kChains > 1 && walk.left >= 2; walk.skip(2)) {
-        walk.fetch_ahead<1>();
+        fetch_ahead<1>(walk.block);
         step(walk.block, x + walk.column_at(0) * x_block, 0);
         step(walk.block + walk.block_bytes, x + walk.column_at(1) * x_block, kChains - 1);
       }
       for (; walk.left > 0; walk.skip(1)) {
         const Int column = walk.column_at(0);
         const char *w = walk.block, *at = x + column * x_block;
+        const char* fetched = w;
         Int steps = IsSingle || column != s.ragged_column ? depth : s.ragged_width;
-        walk.fetch_ahead<1>();
         do {
+          fetch_ahead<1>(fetched), fetched += fetch_step;
           step(w, at, 0);
           w += column_step, at += x_step;
         } while (--steps);
@@ -265,6 +383,7 @@ struct Slabs {
     const char* x = s.by_row;
     char* const y = s.by_column;
     const Int row_step = s.row_step, column_step = s.column_step, y_step = s.column_stride;
+    const Int fetch_step = IsSingle ? 0 : s.block_rows * column_step;
     const Int depth = IsSingle ? 1 : s.block_columns, y_block = depth * y_step;
     const Int ragged_column = s.ragged_column;
     for (Int row = s.first_row; row < s.end_row; ++row, x += s.block_row_stride) {
@@ -282,9 +401,10 @@ struct Slabs {
         const Int column = walk.column_at(0);
         const char* w = walk.block;
         char* to = y + column * y_block;
+        const char* fetched = w;
         Int steps = IsSingle || column != ragged_column ? depth : s.ragged_width;
-        walk.fetch_ahead<1>();
         do {
+          fetch_ahead<1>(fetched), fetched += fetch_step;
           Line sum = Line::read(to);
           TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
             sum.add_scaled(pieces[i / Parts][i % Parts],

@@ -71,7 +71,7 @@ std::pair<Int, Int> fastest_block(const Entries<Column>& entries, DType accumula
   constexpr std::size_t kFinalists = 4;
   // Padding takes memory, and a product's estimate is rough: a larger copy must promise this much
   // more for each time the size.
-  constexpr double kPerPadding = 0.04, kMostPadding = 10;
+  constexpr double kPerPadding = 0.12, kMostPadding = 10;
   const InFloatMode standard;
   std::vector<Candidate> candidates = list_candidates(entries.shape);
   if (candidates.empty()) return {1, 1};

@@ -3,7 +3,6 @@
 #include "base/convert.h"
 #include "pack/offsets.h"
 #include "run/work.h"
-#include "sparse/strided.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -11,7 +10,8 @@ namespace {
 
 constexpr Int kChunkBytes = 24 << 10;
 constexpr Int kRowBytes = 64;  // of values, that take as long as a row's own costs
-constexpr Int kMostStrips = 256;
+constexpr Int kMostStrips = 256, kMostParts = 64;
+constexpr Int kMostScratch = 14 << 20;
 
 }  // namespace
 
@@ -35,12 +35,14 @@ SmallApply::SmallApply(std::shared_ptr<const BlockIndex> index, const SmallPlan&
   flops = (is_complex(plan_.accumulator) ? 8 : 2) * static_cast<double>(plan_.vectors) *
           static_cast<double>(index_->count() * rows_.block * columns_.block);
   list_chunks();
-  if (plan_.transposed) list_strips();
   const auto panel_bytes = [&](const DenseSide& side) {
-    return side.is_copied * round_up(side.rows * plan_.panel * size_of(plan_.accumulator), 64);
+    return round_up(side.rows * plan_.panel * size_of(plan_.accumulator), 128);
   };
-  x_bytes_ = panel_bytes(plan_.x), out_bytes_ = panel_bytes(plan_.out);
+  x_bytes_ = plan_.x.is_copied * panel_bytes(plan_.x);
+  out_bytes_ = plan_.out.is_copied * panel_bytes(plan_.out);
   scratch_bytes = converted_bytes_ + x_bytes_ + out_bytes_;
+  if (plan_.transposed) partial_bytes_ = panel_bytes(plan_.out), share_scatter();
+  scratch_bytes += (parts_ - 1) * partial_bytes_;
   table_bytes = sizeof(SmallApply) + bytes_of(chunks_) + bytes_of(strips_);
   for (const auto& lists : plan_.slabs) table_bytes += bytes_of(lists[0]) + bytes_of(lists[1]);
 }
@@ -62,6 +64,30 @@ void SmallApply::list_chunks() {
   chunks_.push_back({rows_.blocks(), 0, 0});
 }
 
+void SmallApply::share_scatter() {
+  // In cycles: to clear a partial sum and add it, and to find where a strip cuts a row.
+  constexpr double kPerPartialByte = 0.12, kPerCut = 80;
+  double spanned = 0;
+  for (const Chunk& chunk : chunks_) {
+    spanned += static_cast<double>(std::max<Int>(chunk.end_column - chunk.first_column, 0));
+  }
+  // The share of the rows that a cut between two strips goes through.
+  const double cut = spanned / static_cast<double>(columns_.blocks()) / double(chunks_.size() - 1);
+  const double each_panel = cycles * double(plan_.panel) / double(plan_.vectors);
+  const auto repays = [&](Int parts) {
+    const double allowed = (parts == 2 ? 0.25 : 0.03) * each_panel;
+    return kPerPartialByte * double((parts - 1) * partial_bytes_) <= allowed &&
+           threads_worth(each_panel, kMostParts) >= parts && parts < Int(chunks_.size()) &&
+           scratch_bytes + (parts - 1) * partial_bytes_ <= kMostScratch;
+  };
+  const double cuts = each_panel / (kPerCut * cut * static_cast<double>(rows_.blocks()));
+  while (cut > 0.125 && cuts < 32 && repays(2 * parts_)) parts_ *= 2;
+  strips_ = {0, columns_.blocks()};
+  if (cuts >= 2) list_strips();
+  const double bands = std::min(cuts, 1 / cut);
+  tasks_per_thread_ = static_cast<Int>(std::clamp(bands / 8 / available_threads(), 1.0, 8.0));
+}
+
 // With about as many blocks each, by a sample.
 void SmallApply::list_strips() {
   constexpr Int kSamples = 16 * kMostStrips, kPrime = 2654435761;
@@ -71,22 +97,13 @@ void SmallApply::list_strips() {
     sample[i] = stored_.columns[part_start(index_->count(), sample.size(), i) + i * kPrime % stretch];
   }
   std::sort(sample.begin(), sample.end());
-  strips_.push_back(0);
+  strips_ = {0};
   for (Int i = 1; i < kMostStrips; ++i) strips_.push_back(sample[sample.size() * i / kMostStrips]);
   strips_.push_back(columns_.blocks());
-
-  // Each task looks at every row that reaches into its strips, so only a banded matrix gets more.
-  double spanned = 0;
-  for (const Chunk& chunk : chunks_) {
-    spanned += static_cast<double>(std::max<Int>(chunk.end_column - chunk.first_column, 0));
-  }
-  const double bands = static_cast<double>(columns_.blocks()) * static_cast<double>(chunks_.size()) / spanned;
-  strip_tasks_per_thread_ = static_cast<Int>(std::clamp(bands / 8 / available_threads(), 1.0, 8.0));
 }
 
 void SmallApply::run(const Arguments& arguments) const {
-  const Scratch copies(x_bytes_ + out_bytes_);
-  const Int element = size_of(plan_.accumulator);
+  const Scratch copies(scratch_bytes - converted_bytes_);
   const Scalar &alpha = arguments.alpha, &beta = arguments.beta;
   for (Int first = 0; first < plan_.vectors; first += plan_.panel) {
     const Int count = std::min(plan_.panel, plan_.vectors - first);
@@ -94,17 +111,12 @@ void SmallApply::run(const Arguments& arguments) const {
       return StridedMatrix{data + first * side.vector_stride, side.type, side.row_stride,
                            side.vector_stride};
     };
-    const auto copied = [&](const DenseSide& side, char* data) {
-      return plan_.vectoring == Vectoring::across
-                 ? StridedMatrix{data, plan_.accumulator, count * element, element}
-                 : StridedMatrix{data, plan_.accumulator, element, side.rows * element};
-    };
     const StridedMatrix x = given(plan_.x, arguments.inputs[1]), out = given(plan_.out, arguments.out);
     const Panel panel{arguments.inputs[0],
                       plan_.add_bias ? arguments.inputs[2] : nullptr,
                       out,
-                      plan_.x.is_copied ? copied(plan_.x, copies.data()) : x,
-                      plan_.out.is_copied ? copied(plan_.out, copies.data() + x_bytes_) : out,
+                      plan_.x.is_copied ? as_panel(plan_.x, copies.data(), count) : x,
+                      plan_.out.is_copied ? as_panel(plan_.out, copies.data() + x_bytes_, count) : out,
                       count,
                       plan_.slabs[first + count == plan_.vectors],
                       {alpha, beta, !is_one(alpha), !is_zero(beta), plan_.conj, false}};
@@ -115,12 +127,50 @@ void SmallApply::run(const Arguments& arguments) const {
       });
     }
     const double share = cycles * static_cast<double>(count) / static_cast<double>(plan_.vectors);
-    const Work products = plan_.transposed ? Work{kMostStrips, share, strip_tasks_per_thread_}
-                                           : Work{Int(chunks_.size()) - 1, share, 16};
-    products.share(arguments.threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
-      plan_.transposed ? scatter(panel, item, end, worker) : gather(panel, item, end, worker);
-    });
+    if (plan_.transposed) {
+      run_scatter(panel, copies.data() + x_bytes_ + out_bytes_, share, arguments.threads);
+      continue;
+    }
+    const Work products{Int(chunks_.size()) - 1, share, 16};
+    products.share(arguments.threads, converted_bytes_,
+                   [&](Int chunk, Int end, Worker& worker) { gather(panel, chunk, end, worker); });
   }
+}
+
+StridedMatrix SmallApply::as_panel(const DenseSide& side, char* data, Int vectors) const {
+  const Int element = size_of(plan_.accumulator);
+  return plan_.vectoring == Vectoring::across
+             ? StridedMatrix{data, plan_.accumulator, vectors * element, element}
+             : StridedMatrix{data, plan_.accumulator, element, side.rows * element};
+}
+
+void SmallApply::run_scatter(const Panel& panel, char* partial_sums, double share,
+                             int threads) const {
+  const auto sums_of = [&](Int part) {
+    if (part == 0) return panel.out;
+    return as_panel(plan_.out, partial_sums + (part - 1) * partial_bytes_, panel.vectors);
+  };
+  const Int strips = Int(strips_.size()) - 1;
+  const Int tasks = Work{parts_ * strips, share, tasks_per_thread_}.task_count(threads_worth(share, threads));
+  const Int across = std::min(ceil_div(tasks, parts_), strips);
+  Work{parts_ * across, share, kMostParts}.share(threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
+    for (; item < end; ++item) {
+      Panel own = panel;
+      own.out = sums_of(item / across);
+      scatter(own, item / across, part_start(strips, across, item % across),
+              part_start(strips, across, item % across + 1), worker);
+    }
+  });
+  if (parts_ == 1) return;
+  constexpr Int kRowsPerItem = 128;
+  const Work additions{ceil_div(plan_.out.rows, kRowsPerItem), double((parts_ - 1) * partial_bytes_) / 8, 2};
+  additions.share(threads, 0, [&](Int item, Int end_item, Worker&) {
+    const Int first = item * kRowsPerItem, end = std::min(end_item * kRowsPerItem, plan_.out.rows);
+    for (Int part = 1; part < parts_; ++part) {
+      add(sums_of(part).from_row(first), panel.out.from_row(first), end - first, panel.vectors);
+    }
+    close(panel, first, end);
+  });
 }
 
 void SmallApply::gather(const Panel& panel, Int chunk, Int end_chunk, Worker& worker) const {
@@ -133,7 +183,7 @@ void SmallApply::gather(const Panel& panel, Int chunk, Int end_chunk, Worker& wo
   }
 }
 
-void SmallApply::scatter(const Panel& panel, Int first_strip, Int end_strip, Worker& worker) const {
+void SmallApply::scatter(const Panel& panel, Int part, Int first_strip, Int end_strip, Worker& worker) const {
   // Where it can, a cut moves on to the start of a line, which two threads would fight over.
   const auto cut_at = [&](Int strip) {
     const Int wanted = strips_[strip];
@@ -148,15 +198,16 @@ void SmallApply::scatter(const Panel& panel, Int first_strip, Int end_strip, Wor
   if (first_column >= end_column) return;
   const Int first = first_column * columns_.block;
   const Int end = std::min(end_column * columns_.block, columns_.size);
-  open(panel, first, end);
-  scale(panel.out.from_row(first), end - first, panel.vectors, panel.epilogue.beta);
-  for (Int chunk = 0; chunk + 1 < Int(chunks_.size()); ++chunk) {
+  if (part == 0) open(panel, first, end);
+  scale(panel.out.from_row(first), end - first, panel.vectors, part ? kZero : panel.epilogue.beta);
+  const Int chunks = Int(chunks_.size()) - 1, end_chunk = part_start(chunks, parts_, part + 1);
+  for (Int chunk = part_start(chunks, parts_, part); chunk < end_chunk; ++chunk) {
     const Chunk& rows = chunks_[chunk];
     if (rows.end_column <= first_column || rows.first_column >= end_column) continue;
     if (worker.should_stop()) return;
     run_chunk(panel, chunk, first_column, end_column, worker);
   }
-  close(panel, first, end);
+  if (parts_ == 1) close(panel, first, end);
 }
 
 void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int end_column,
@@ -168,9 +219,11 @@ void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int 
   sweep.first_row = chunks_[chunk].first_row, sweep.end_row = chunks_[chunk + 1].first_row;
   sweep.block_bytes = plan_.value_strides[0];
   sweep.row_step = plan_.value_strides[1], sweep.column_step = plan_.value_strides[2];
-  sweep.block_columns = columns_.block, sweep.ragged_width = columns_.size % columns_.block;
+  sweep.block_rows = rows_.block, sweep.block_columns = columns_.block;
+  sweep.ragged_width = columns_.size % columns_.block;
   sweep.ragged_column = sweep.ragged_width ? columns_.size / columns_.block : -1;
   sweep.first_column = first_column, sweep.end_column = end_column;
+  if (first_column <= chunks_[chunk].first_column && chunks_[chunk].end_column <= end_column) sweep.end_column = -1;
   sweep.block_row_stride = rows_.block * by_row.row_stride;
   sweep.row_stride = by_row.row_stride, sweep.column_stride = by_column.row_stride;
   sweep.epilogue = panel.epilogue;
@@ -218,7 +271,7 @@ void SmallApply::close(const Panel& panel, Int first, Int end) const {
 
 std::string SmallApply::describe() const {
   const Slab& slab = plan_.slabs[0][0].front();
-  const Int items = plan_.transposed ? kMostStrips : Int(chunks_.size()) - 1;
+  const Int items = plan_.transposed ? parts_ * (Int(strips_.size()) - 1) : Int(chunks_.size()) - 1;
   return std::string("kernel: ") + plan_.target->name + " small blocks, " +
          (plan_.transposed ? "scatter, " : "gather, ") + std::to_string(slab.rows) + " rows by " +
          std::to_string(slab.vectors) + " vectors\nwork items: " + std::to_string(items);

@@ -1,11 +1,13 @@
 // Sparse times dense, for small blocks. Inputs: the values, x, and then any bias.
 //
-// Either way round, the values are read in the order they are stored. Threads share W x by rows, and
-// the transposed product by strips of columns, so each sum has one owner and one order.
+// Either way round, the values are read in the order they are stored. Threads share W x by rows.
+// They share the transposed product by strips of columns, which leave the order of each sum alone,
+// and by parts of the rows with partial sums, whose number depends on the problem alone.
 #pragma once
 
 #include "run/operation.h"
 #include "sparse/small_plan.h"
+#include "sparse/strided.h"
 #include "threads/pool.h"
 
 namespace tilemul {
@@ -25,11 +27,14 @@ class SmallApply : public Operation {
   struct Panel;
 
   void list_chunks();
+  void share_scatter();
   void list_strips();
+  void run_scatter(const Panel& panel, char* partial_sums, double share, int threads) const;
   void run_chunk(const Panel& panel, Int chunk, Int first_column, Int end_column,
                  Worker& worker) const;
   void gather(const Panel& panel, Int first_chunk, Int end_chunk, Worker& worker) const;
-  void scatter(const Panel& panel, Int first_strip, Int end_strip, Worker& worker) const;
+  void scatter(const Panel& panel, Int part, Int first_strip, Int end_strip, Worker& worker) const;
+  StridedMatrix as_panel(const DenseSide& side, char* data, Int vectors) const;
   void open(const Panel& panel, Int first, Int end) const;
   void close(const Panel& panel, Int first, Int end) const;
 
@@ -39,8 +44,8 @@ class SmallApply : public Operation {
   SmallPlan plan_;
   std::vector<Chunk> chunks_;  // and one more, where the rows end
   std::vector<Int> strips_;    // the first block column of each, and the end
-  Int strip_tasks_per_thread_ = 1;
-  Int converted_bytes_ = 0, x_bytes_ = 0, out_bytes_ = 0;
+  Int parts_ = 1, tasks_per_thread_ = 1;
+  Int converted_bytes_ = 0, x_bytes_ = 0, out_bytes_ = 0, partial_bytes_ = 0;
 };
 
 }  // namespace tilemul

@@ -8,6 +8,7 @@ namespace tilemul {
 namespace {
 
 constexpr Int kPanelRowBytes = 128;  // what the widest kernels of AVX2 take at once
+constexpr double kLongEnoughToCut = 2e5, kTypicalThreads = 8;
 // In cycles for each element.
 constexpr double kPerCopy = 1.5, kPerConversion = 0.7, kPerFloat16Conversion = 4;
 
@@ -82,7 +83,7 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   const Int summed = index.side(!problem.transposed).size, element = size_of(types.accumulator());
   SparseWork work{target, types.accumulator(), rows, columns, double(index.count()), 1};
   const auto is_odd = [](const Format& format) { return format.byte_swapped || format.rounded_to; };
-  if (!work.has_small_blocks() || index.count() == 0 || problem.gates.exist || types.conj[B] ||
+  if (!work.has_kernels(Vectoring::contiguous) || index.count() == 0 || problem.gates.exist || types.conj[B] ||
       std::any_of(types.format, types.format + 3, is_odd) || types.format[C].type != types.result ||
       axis < 0 || axis >= problem.x_shape.size() || problem.x_shape[axis] != summed) {
     return std::nullopt;
@@ -97,13 +98,13 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   if (!find_vectors(problem, plan)) return std::nullopt;
   work.vectors = plan.vectors, work.transposed = plan.transposed;
 
-  const Int area = rows.block * columns.block;
+  const Int longest = longest_row(index), area = rows.block * columns.block;
   work.has_contiguous_blocks = is_contiguous(index, problem.value_strides, size_of(plan.value_type));
   std::copy_n(problem.value_strides, 3, plan.value_strides);
   plan.converts_values = !is_plain(plan.value_type, plan.accumulator);
   double conversion = 0;
   if (plan.converts_values) {
-    if (!work.has_contiguous_blocks || longest_row(index) * area * element > kLongestChunk) {
+    if (!work.has_contiguous_blocks || longest * area * element > kLongestChunk) {
       return std::nullopt;
     }
     const Int strides[] = {area * element, columns.block * element, element};
@@ -123,11 +124,15 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   double least = work.box_cycles();
   // Boxes read half types as they are, and pack others block by block.
   if (plan.converts_values && !is_half(plan.value_type)) least += conversion + 30 * work.blocks;
+  // They also cut a long row for threads to share.
+  if (!plan.transposed && least > kLongEnoughToCut) {
+    least /= std::clamp(kTypicalThreads * static_cast<double>(longest) / work.blocks, 1.0, 4.0);
+  }
   if (const char* e = getenv("SMALL")) least = *e == '1' ? 1e300 : 0;  // EXPERIMENT
   for (Vectoring vectoring : {Vectoring::contiguous, Vectoring::across, Vectoring::strided}) {
     plan.vectoring = vectoring;
     const std::optional<double> copying = lay_out_panels(plan);
-    if (!copying || (plan.add_bias && vectoring == Vectoring::strided)) continue;
+    if (!copying || !work.has_kernels(vectoring) || (plan.add_bias && vectoring == Vectoring::strided)) continue;
     work.vectors = plan.panel;
     const double panels = static_cast<double>(plan.vectors) / static_cast<double>(plan.panel);
     plan.cycles = *copying + panels * (work.small_cycles(vectoring) + conversion);

@@ -6,8 +6,13 @@ namespace {
 // In cycles, measured on Zen 3.
 constexpr double kPerLoad = 0.5, kPerStore = 1, kPerMultiplyAdd = 0.5;
 constexpr double kLatency = 4;            // of a multiply-add
-constexpr double kPerStreamedByte = 0.1;  // of values and indices, from the last cache or memory
+// Of values and indices. Memory is slower than one thread finds it, as all threads share it.
+constexpr double kPerCachedByte = 0.06, kPerStreamedByte = 0.2, kCachedBytes = 8 << 20;
+constexpr double kBoxStreaming = 1.6;  // tiles do not read the values in order
 constexpr double kSmallPerRow = 12, kSmallPerTotal = 2, kWholePerBlock = 0.4, kSlabPerBlock = 2;
+constexpr double kWidePerLine = 2;  // in loads
+constexpr double kSlabSteps = 1.25, kComplexSlabSteps = 1.5;  // over their instructions alone
+constexpr Int kMostSlabElements = 36;  // tiles are as fast on larger blocks
 constexpr double kBoxPerRow = 110, kBoxPerBlock = 3, kBoxPerTileAndBlock = 2.5;
 constexpr Int kBoxTileRows = 6, kBoxTileVectors = 2;
 
@@ -20,8 +25,9 @@ double registers_for(Int bytes, const Isa& target) {
 
 double streaming_cycles(const SparseWork& work) {
   const Int index_bytes = NarrowInts::width_for(work.columns.blocks());
-  return work.blocks * kPerStreamedByte *
-         real(work.rows.block * work.columns.block * size_of(work.accumulator) + index_bytes);
+  const double bytes =
+      work.blocks * real(work.rows.block * work.columns.block * size_of(work.accumulator) + index_bytes);
+  return std::max(bytes * kPerCachedByte, (bytes - kCachedBytes) * kPerStreamedByte);
 }
 
 // Of two things that overlap, though never entirely.
@@ -30,7 +36,10 @@ double overlapped(double a, double b) { return std::max(a, b) + 0.25 * std::min(
 double cycles_per_block(const SparseWork& work, const Slab& slab) {
   const Int element = size_of(work.accumulator), width = work.columns.block;
   if (slab.is_whole) {
-    const double registers = registers_for((width == 1 ? slab.rows : width) * element, work.target);
+    const Int bytes = (width == 1 ? slab.rows : width) * element;
+    const bool is_wide = width > 1 && slab.rows > 1 && (width != slab.rows || width > 8);
+    const double registers = is_wide ? real(ceil_div(bytes, work.target.vector_bytes)) + kWidePerLine
+                                     : registers_for(bytes, work.target);
     const double lines = width == 1 ? 1 : real(slab.rows), pieces = width == 1 ? 1 : registers;
     return kWholePerBlock + (lines * registers + pieces) * kPerLoad +
            work.transposed * pieces * kPerStore;
@@ -42,16 +51,32 @@ double cycles_per_block(const SparseWork& work, const Slab& slab) {
                                 (factors + registers) * kPerLoad +
                                     work.transposed * registers * kPerStore,
                                 is_single || work.transposed ? 0 : kLatency * 0.75});
-  return (is_single ? kWholePerBlock : kSlabPerBlock) + real(width) * step;
+  return (is_single ? kWholePerBlock : kSlabPerBlock) + real(width) * step * (is_complex(work.accumulator) ? kComplexSlabSteps : kSlabSteps);
 }
 
 }  // namespace
 
+const BlockKernel* SparseWork::whole_kernels() const {
+  const SmallBlockKernels& table = target.small_blocks[static_cast<int>(accumulator)];
+  if (!has_contiguous_blocks) return nullptr;
+  if (std::max(rows.block, columns.block) <= kMaxSmallSide) {
+    const BlockKernel* const whole = table.whole[rows.block - 1][columns.block - 1];
+    if (whole[0]) return whole;
+  }
+  const Int lanes = target.vector_bytes / size_of(accumulator), wide = ceil_div(columns.block, lanes);
+  const bool fits = rows.block <= kMaxWideRows && columns.block >= lanes && wide <= kMaxWideVectors;
+  return fits && table.wide[wide - 1][0] ? table.wide[wide - 1] : nullptr;
+}
+
+bool SparseWork::has_kernels(Vectoring vectoring) const {
+  return rows.block * columns.block <= kMostSlabElements ||
+         (vectoring == Vectoring::contiguous && whole_kernels());
+}
+
 std::vector<Slab> SparseWork::slabs(Vectoring vectoring, Int block_rows, Int vector_count) const {
   const SmallBlockKernels& table = target.small_blocks[static_cast<int>(accumulator)];
-  const BlockKernel* const whole = table.whole[rows.block - 1][columns.block - 1];
-  const bool takes_whole = vectoring == Vectoring::contiguous && has_contiguous_blocks &&
-                           block_rows == rows.block && whole[0];
+  const BlockKernel* const whole = whole_kernels();
+  const bool takes_whole = vectoring == Vectoring::contiguous && block_rows == rows.block && whole;
   const bool is_single = rows.block * columns.block == 1 && table.singles[0][0];
   Int highest = kMaxSlabRows;
   while (!table.slabs[highest - 1][0][0]) --highest;
@@ -104,13 +129,12 @@ double SparseWork::box_cycles() const {
   const double boxes = real(ceil_div(vectors, 8 * lanes));
   const double per_row = boxes * kBoxPerRow + kSmallPerTotal * real(made.block * ceil_div(vectors, lanes));
   return overlapped(blocks * (boxes * kBoxPerBlock + each) + real(made.blocks()) * per_row,
-                    streaming_cycles(*this));
+                    kBoxStreaming * streaming_cycles(*this));
 }
 
 double SparseWork::fastest_cycles() const {
-  if (!has_small_blocks()) return box_cycles();
-  return std::min(box_cycles(),
-                  small_cycles(vectors == 1 ? Vectoring::contiguous : Vectoring::across));
+  const Vectoring vectoring = vectors == 1 ? Vectoring::contiguous : Vectoring::across;
+  return has_kernels(vectoring) ? std::min(box_cycles(), small_cycles(vectoring)) : box_cycles();
 }
 
 }  // namespace tilemul

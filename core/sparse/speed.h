@@ -29,7 +29,8 @@ struct SparseWork {
   Int vectors;
   bool transposed = false, has_contiguous_blocks = true;
 
-  bool has_small_blocks() const { return std::max(rows.block, columns.block) <= kMaxSmallSide; }
+  bool has_kernels(Vectoring vectoring) const;  // for small blocks
+  const BlockKernel* whole_kernels() const;     // for a contiguous vector; null if there are none
   // What covers this many rows of a small block, and this many vectors.
   std::vector<Slab> slabs(Vectoring vectoring, Int block_rows, Int vector_count) const;
 

@@ -17,7 +17,8 @@ struct StridedMatrix {
 
 void copy_converted(StridedMatrix from, StridedMatrix to, Int rows, Int columns);
 
-// Of an accumulator's type. A factor of zero clears it, whatever it held.
+// These two take an accumulator's type. A factor of zero clears, whatever was there.
+void add(StridedMatrix terms, StridedMatrix sums, Int rows, Int columns);
 void scale(StridedMatrix matrix, Int rows, Int columns, const Scalar& factor);
 
 }  // namespace tilemul

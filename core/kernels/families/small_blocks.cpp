@@ -21,7 +21,8 @@ constexpr void enter_slabs(BlockKernel (&table)[kSlabWidths][2],
 }
 
 template <class T, int... Side>
-constexpr void enter_squares(SmallBlockKernels& kernels) {
+constexpr void enter_up_to_eight(SmallBlockKernels& kernels) {
+  (enter<WideBlocks<T, Side>>(kernels.wide[Side - 1]), ...);
   (enter<WholeBlocks<T, Side, Side>>(kernels.whole[Side - 1][Side - 1]), ...);
 }
 
@@ -40,7 +41,7 @@ constexpr SmallBlockKernels kernels_of() {
   (enter_slabs<T, Parts, Rows, false>(kernels.slabs[Rows - 1], kPowers), ...);
   if constexpr (std::is_floating_point_v<T>) enter_slabs<T, Parts, 1, true>(kernels.singles, kPowers);
   if constexpr (std::is_floating_point_v<T> && Parts == 1) {
-    enter_squares<T, 1, 2, 3, 4, 5, 6, 7, 8>(kernels);
+    enter_up_to_eight<T, 1, 2, 3, 4, 5, 6, 7, 8>(kernels);
     enter_rows_and_columns<T, 2, 3, 4, 8, 16>(kernels);
   }
   return kernels;
