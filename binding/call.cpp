@@ -81,20 +81,7 @@ void execute(const Operation& operation, Arguments arguments) {
   }
   if (operation.cycles < kBriefCycles) return operation.run(arguments);
   arguments.threads = available_threads();
-  try {
-    const Interrupt interrupt(signal_raised);
-    std::exception_ptr error;
-    PyThreadState* const thread = PyEval_SaveThread();
-    try {
-      operation.run(arguments);
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
-    or_sleep_at_exit([&] { PyEval_RestoreThread(thread); });
-    if (error) std::rethrow_exception(error);
-  } catch (const Interrupted&) {
-    throw nb::python_error();
-  }
+  without_gil([&] { operation.run(arguments); });
 }
 
 using StepTuple = std::tuple<const Call*, std::vector<Int>, Int, nb::handle, nb::handle,
@@ -126,6 +113,23 @@ void run_program(const Call& program, const nb::list& arrays) {
 }
 
 }  // namespace
+
+void without_gil(const std::function<void()>& work) {
+  try {
+    const Interrupt interrupt(signal_raised);
+    std::exception_ptr error;
+    PyThreadState* const thread = PyEval_SaveThread();
+    try {
+      work();
+    } catch (const std::exception&) {
+      error = std::current_exception();
+    }
+    or_sleep_at_exit([&] { PyEval_RestoreThread(thread); });
+    if (error) std::rethrow_exception(error);
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
+}
 
 nb::object run(const Operation& operation, const Result& result, const Passed& passed) {
   Arguments arguments{};

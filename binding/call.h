@@ -1,6 +1,8 @@
 // An operation as Python sees it, and how to run it on arrays or tensors.
 #pragma once
 
+#include <functional>
+
 #include "front.h"
 #include "run/operation.h"
 
@@ -21,6 +23,9 @@ struct Passed {
   const Operand* out;  // or null
   nb::handle alpha, beta;
 };
+
+// A signal whose handler raises ends any tasks of the work, and becomes an exception.
+void without_gil(const std::function<void()>& work);
 
 nb::object run(const Operation& operation, const Result& result, const Passed& passed);
 

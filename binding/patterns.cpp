@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/pair.h>
 
+#include "threads/pool.h"
+
 namespace tilemul {
 namespace {
 
@@ -19,14 +21,16 @@ T* numbers_of(nb::handle array, DType type) {
   return static_cast<T*>(PyArray_DATA(as_array(array)));
 }
 
-nb::tuple arrays_of(const Pattern& pattern) {
-  const auto array_of = [](const std::vector<std::uint32_t>& numbers) {
-    npy_intp count = numbers.size();
-    nb::object array = checked(PyArray_SimpleNew(1, &count, NPY_UINT32));
-    std::copy(numbers.begin(), numbers.end(), numbers_of<std::uint32_t>(array, DType::uint32));
+nb::tuple arrays_of(const Pattern* parts, Int count) {
+  const auto joined = [&](std::vector<std::uint32_t> Pattern::* list) {
+    npy_intp length = 0;
+    for (Int i = 0; i < count; ++i) length += (parts[i].*list).size();
+    nb::object array = checked(PyArray_SimpleNew(1, &length, NPY_UINT32));
+    std::uint32_t* to = numbers_of<std::uint32_t>(array, DType::uint32);
+    for (Int i = 0; i < count; ++i) to = std::copy((parts[i].*list).begin(), (parts[i].*list).end(), to);
     return array;
   };
-  return nb::make_tuple(array_of(pattern.rows), array_of(pattern.lengths), array_of(pattern.columns));
+  return nb::make_tuple(joined(&Pattern::rows), joined(&Pattern::lengths), joined(&Pattern::columns));
 }
 
 // `given` is the shape, and the rows, starts and columns, which Python has checked.
@@ -52,7 +56,7 @@ nb::tuple cut_into_blocks(const nb::tuple& given, Sizes block) {
     const Pattern pattern = pattern_of_entries(entries, {entries.shape[0], block.first},
                                                {entries.shape[1], block.second},
                                                numbers_of<Int>(places, DType::int64), may_repeat);
-    return nb::make_tuple(arrays_of(pattern), places, may_repeat);
+    return nb::make_tuple(arrays_of(&pattern, 1), places, may_repeat);
   });
 }
 
@@ -63,9 +67,10 @@ Sizes choose_block(const nb::tuple& given, nb::handle dtype, Int vectors) {
 }
 
 nb::tuple product_pattern(nb::handle a, nb::handle b) {
-  return arrays_of(pattern_of_product(oriented(a), oriented(b), [] {
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }));
+  const Oriented left = oriented(a), right = oriented(b);
+  std::vector<Pattern> parts;
+  without_gil([&] { parts = pattern_of_product(left, right, available_threads()); });
+  return arrays_of(parts.data(), parts.size());
 }
 
 }  // namespace
@@ -74,12 +79,15 @@ Oriented oriented(nb::handle factor) {
   return {nb::cast<const Index&>(factor[0]).index, nb::cast<bool>(factor[1])};
 }
 
-Pattern read_pattern(const nb::tuple& arrays) {
-  const auto vector_of = [](nb::handle array) {
-    const std::uint32_t* const numbers = numbers_of<std::uint32_t>(array, DType::uint32);
-    return std::vector<std::uint32_t>(numbers, numbers + PyArray_SIZE(as_array(array)));
+NarrowPattern read_pattern(const nb::tuple& arrays) {
+  const auto list_of = [](nb::handle object) {
+    PyArrayObject* const array = as_array(object);
+    if (!PyArray_ISUNSIGNED(array) || PyArray_ITEMSIZE(array) > 4 || !PyArray_ISCARRAY_RO(array)) {
+      throw nb::value_error("a pattern is three contiguous arrays of narrow unsigned integers");
+    }
+    return NarrowInts(PyArray_BYTES(array), PyArray_SIZE(array), PyArray_ITEMSIZE(array));
   };
-  return {vector_of(arrays[0]), vector_of(arrays[1]), vector_of(arrays[2])};
+  return {list_of(arrays[0]), list_of(arrays[1]), list_of(arrays[2])};
 }
 
 void bind_patterns(nb::module_& module) {

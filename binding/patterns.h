@@ -16,8 +16,8 @@ struct Index {
 // From a tuple that starts with an index, and whether it is transposed.
 Oriented oriented(nb::handle factor);
 
-// From its three arrays of uint32.
-Pattern read_pattern(const nb::tuple& arrays);
+// From its three arrays of unsigned integers.
+NarrowPattern read_pattern(const nb::tuple& arrays);
 
 void bind_patterns(nb::module_& module);
 

@@ -100,7 +100,7 @@ Call plan_pairs(const Index& self, const nb::tuple& factors, const nb::tuple& op
         types.result, read_values(*factor.index, operands[operand], problem.value_strides[operand]));
     types.conj[operand] = nb::cast<bool>(factors[operand][2]) && is_complex(types.format[operand].type);
   }
-  return {std::make_shared<PairProduct>(self.index, problem), result_like(out, dtype)};
+  return {make_pair_product(self.index, problem), result_like(out, dtype)};
 }
 
 Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {

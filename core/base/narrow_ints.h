@@ -15,15 +15,27 @@ struct NarrowView {
   std::uint64_t mask;
 };
 
+// Static, as the kernels of each instruction set need a copy of their own.
+static inline Int number_at(const NarrowView& view, Int i) {
+  std::uint64_t word;
+  std::memcpy(&word, view.data + i * view.width, sizeof word);
+  return static_cast<Int>(word & view.mask);
+}
+
 class NarrowInts {
  public:
   NarrowInts() : NarrowInts(0, 0) {}
   // All zero, with room for any number up to `largest`.
   NarrowInts(Int count, Int largest)
+      : NarrowInts(nullptr, count, width_for(largest)) {}
+  // A copy of numbers that are `width` bytes each.
+  NarrowInts(const char* numbers, Int count, Int width)
       : count_(count),
-        width_(width_for(largest)),
-        mask_(~std::uint64_t{0} >> (64 - 8 * width_)),
-        bytes_(count * width_ + 8) {}
+        width_(width),
+        mask_(~std::uint64_t{0} >> (64 - 8 * width)),
+        bytes_(count * width + 8) {
+    if (numbers) std::memcpy(bytes_.data(), numbers, count * width);
+  }
 
   static Int width_for(Int largest) { return (71 - __builtin_clzll(largest | 1)) / 8; }
 
@@ -31,7 +43,7 @@ class NarrowInts {
   Int bytes() const { return count_ * width_; }
   NarrowView view() const { return {bytes_.data(), width_, mask_}; }
 
-  Int operator[](Int i) const { return static_cast<Int>(word(i) & mask_); }
+  Int operator[](Int i) const { return number_at(view(), i); }
   void set(Int i, Int number) { set_word(i, (word(i) & ~mask_) | number); }
   // Faster, but clears the numbers that follow.
   void set_in_order(Int i, Int number) { set_word(i, number); }

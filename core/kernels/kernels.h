@@ -167,6 +167,19 @@ struct BlockSweep {
 };
 using BlockKernel = void (*)(const BlockSweep&);
 
+// For each pair, c += alpha * a * b. The rows of b are contiguous, and so is all of c.
+struct PairSweep {
+  const char* a;
+  const char* b;
+  char* c;
+  const Site* pairs;
+  Int count, depth, a_row_step, a_step, b_step;
+  Int next_row;  // about how far on the next block row of c lies, to be fetched
+  Epilogue epilogue;
+};
+using PairKernel = void (*)(const PairSweep&);
+
+constexpr int kMaxPairSide = 8;
 constexpr int kMaxSmallSide = 16, kMaxSlabRows = 4, kSlabWidths = 7;
 constexpr int kMaxWideVectors = 8, kMaxWideRows = 128;
 
@@ -180,6 +193,7 @@ struct SmallBlockKernels {
   BlockKernel slabs[kMaxSlabRows][kSlabWidths][2];
   // The same for blocks of one element.
   BlockKernel singles[kSlabWidths][2];
+  PairKernel pairs[kMaxPairSide];  // by [side - 1] of the result's blocks
 };
 
 // What a processor can do, as bits.

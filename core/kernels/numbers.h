@@ -21,11 +21,16 @@ struct VectorOf<T, 1> {
 // Only whole vectors have a fused form in every instruction set.
 template <class V>
 TILEMUL_INLINE V plus_product(V sum, V a, V b) {
-  if constexpr (std::is_same_v<V, F32> || std::is_same_v<V, F64>) {
-    return multiply_add(a, b, sum);
-  } else {
-    return sum + a * b;
+  if constexpr (std::is_same_v<V, F32> || std::is_same_v<V, F64>) return multiply_add(a, b, sum);
+#ifdef __FMA__
+  if constexpr (sizeof(V) >= 16 && sizeof(V) < kVectorBytes) {
+    using T = std::decay_t<decltype(sum[0])>;
+    if constexpr (std::is_same_v<T, float>) asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    if constexpr (std::is_same_v<T, double>) asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    if constexpr (std::is_floating_point_v<T>) return sum;
   }
+#endif
+  return sum + a * b;
 }
 
 template <class T, int Count, class V>
@@ -80,10 +85,15 @@ struct Numbers {
     rest.scale(factor);
   }
   TILEMUL_INLINE void add_scaled(const Numbers& x, T factor) {
-    TILEMUL_UNROLL for (int i = 0; i < kVectors; ++i) {
-      vectors[i] = plus_product(vectors[i], x.vectors[i], splat<V>(factor));
-    }
-    rest.add_scaled(x.rest, factor);
+    // Unpinned, GCC broadcasts it again for each shorter vector.
+    if constexpr (Count % kLanes > 0 && sizeof(V) >= 16) return add_times(x, pinned(splat<V>(factor)));
+    add_times(x, splat<V>(factor));
+  }
+  template <class Wider>
+  TILEMUL_INLINE void add_times(const Numbers& x, Wider factors) {
+    const V own = load<V>(reinterpret_cast<const char*>(&factors));
+    TILEMUL_UNROLL for (int i = 0; i < kVectors; ++i) vectors[i] = plus_product(vectors[i], x.vectors[i], own);
+    rest.add_times(x.rest, own);
   }
   // The terms of a dot product, which `total` completes.
   TILEMUL_INLINE void add_terms_to(Folded& sum, const Numbers& x) const {
@@ -123,9 +133,35 @@ struct Numbers<T, 0> {
   TILEMUL_INLINE void write(char*) const {}
   TILEMUL_INLINE void add(const Numbers&) {}
   TILEMUL_INLINE void scale(T) {}
-  TILEMUL_INLINE void add_scaled(const Numbers&, T) {}
+  template <class Wider>
+  TILEMUL_INLINE void add_times(const Numbers&, Wider) {}
   TILEMUL_INLINE void add_terms_to(Numbers&, const Numbers&) const {}
 };
+
+template <class T>
+TILEMUL_INLINE T real_part(const Scalar& x) {
+  return std::is_integral_v<T> ? static_cast<T>(x.whole) : static_cast<T>(x.real);
+}
+
+// A complex number has two `Parts`.
+template <int Parts, class T, int Count>
+TILEMUL_INLINE Numbers<T, Count> times(const Numbers<T, Count>& x, const Scalar& factor) {
+  Numbers<T, Count> product = x;
+  product.scale(real_part<T>(factor));
+  // A real factor must not turn an infinity into NaN.
+  if constexpr (Parts == 2) {
+    if (factor.imag != 0) product.add_scaled(x.times_i(), static_cast<T>(factor.imag));
+  }
+  return product;
+}
+
+// From the sums of the broadcast factor's real parts, and of any imaginary ones.
+template <class Line, int Parts>
+TILEMUL_INLINE Line finished(const Line (&sums)[Parts], bool conjugates_factor) {
+  Line sum = sums[0];
+  if constexpr (Parts == 2) sum.add_scaled(sums[1].times_i(), conjugates_factor ? -1 : 1);
+  return sum;
+}
 
 }  // namespace
 }  // namespace tilemul

@@ -28,13 +28,10 @@ struct BlockWalk {
       : starts(s.starts),
         columns(s.columns),
         block_bytes(bytes),
-        row_end(start(s.first_row)),
+        row_end(number_at(starts, s.first_row)),
         column(columns.data + row_end * columns.width),
         block(s.values) {}
 
-  TILEMUL_INLINE Int start(Int row) const {
-    return load<std::uint64_t>(starts.data + row * starts.width) & starts.mask;
-  }
   TILEMUL_INLINE Int column_at(Int ahead) const {
     return load<std::uint32_t>(column + ahead * columns.width) & std::uint32_t(columns.mask);
   }
@@ -46,7 +43,7 @@ struct BlockWalk {
   // Rows come in order, and each is walked to its end.
   TILEMUL_INLINE void enter(Int row) {
     if (__builtin_expect(passed, 0)) skip(passed), passed = 0;
-    left = -row_end, row_end = start(row + 1), left += row_end;
+    left = -row_end, row_end = number_at(starts, row + 1), left += row_end;
   }
   // Only the blocks within the sweep's strip.
   TILEMUL_INLINE void enter(Int row, Int first_column, Int end_column) {
@@ -70,11 +67,6 @@ struct BlockWalk {
     return first + (left > 0 && column_at(first) < bound);
   }
 };
-
-template <class T>
-TILEMUL_INLINE T real_part(const Scalar& x) {
-  return std::is_integral_v<T> ? static_cast<T>(x.whole) : static_cast<T>(x.real);
-}
 
 template <class T>
 TILEMUL_INLINE void store_total(const Epilogue& epilogue, T total, bool has_terms, char* to) {
@@ -317,16 +309,6 @@ struct Slabs {
   static constexpr bool kFits = Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
   static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
 
-  static TILEMUL_INLINE Line times(const Line& x, const Scalar& factor) {
-    Line product = x;
-    product.scale(real_part<T>(factor));
-    // A real factor must not turn an infinity into NaN.
-    if constexpr (Parts == 2) {
-      if (factor.imag != 0) product.add_scaled(x.times_i(), static_cast<T>(factor.imag));
-    }
-    return product;
-  }
-
   static void gather(const BlockSweep& s) {
     BlockWalk walk(s, s.block_bytes);
     const char* const x = s.by_column;
@@ -368,11 +350,10 @@ struct Slabs {
         TILEMUL_UNROLL for (int p = 0; p < Parts * (kChains - 1); ++p) {
           sums[0][i][p].add(sums[kChains - 1][i][p]);
         }
-        Line sum = sums[0][i][0];
-        if constexpr (Parts == 2) sum.add_scaled(sums[0][i][1].times_i(), s.epilogue.conj_a ? -1 : 1);
+        Line sum = finished(sums[0][i], s.epilogue.conj_a);
         char* const to = y + i * s.row_stride;
-        if (s.epilogue.scales && has_terms) sum = times(sum, s.epilogue.alpha);
-        if (s.epilogue.reads_c) sum.add(times(Line::read(to), s.epilogue.beta));
+        if (s.epilogue.scales && has_terms) sum = times<Parts>(sum, s.epilogue.alpha);
+        if (s.epilogue.reads_c) sum.add(times<Parts>(Line::read(to), s.epilogue.beta));
         sum.write(to);
       }
     }
@@ -391,7 +372,7 @@ struct Slabs {
       Line pieces[Rows][Parts];
       TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
         pieces[i][0] = Line::read(x + i * s.row_stride);
-        if (s.epilogue.scales) pieces[i][0] = times(pieces[i][0], s.epilogue.alpha);
+        if (s.epilogue.scales) pieces[i][0] = times<Parts>(pieces[i][0], s.epilogue.alpha);
         if constexpr (Parts == 2) {
           pieces[i][1] = pieces[i][0].times_i();
           pieces[i][1].scale(s.epilogue.conj_a ? -1 : 1);

@@ -21,45 +21,56 @@ void Side::check() const {
                               std::to_string(block) + " is out of range");
 }
 
-Pattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
+NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
                    Int count) {
   rows.check(), columns.check();
   if (count < 0) throw std::invalid_argument("the number of blocks is negative");
   const Int height = rows.blocks(), width = columns.blocks();
-  Pattern pattern;
+  Int runs = 0;
   for (Int i = 0; i < count; ++i) {
     const Int row = block_rows[i], column = block_columns[i];
     if (row < 0 || row >= height || column < 0 || column >= width) refuse_block(i, kOutside);
     if (i > 0 && row < block_rows[i - 1]) refuse_block(i, kUnsorted);
-    if (i == 0 || row > block_rows[i - 1]) pattern.rows.push_back(row), pattern.lengths.push_back(0);
-    ++pattern.lengths.back();
-    pattern.columns.push_back(column);
+    runs += i == 0 || row > block_rows[i - 1];
+  }
+  NarrowPattern pattern{{runs, height}, {runs, count}, {count, width}};
+  for (Int i = 0, run = -1; i < count; ++i) {
+    if (i == 0 || block_rows[i] > block_rows[i - 1]) pattern.rows.set(++run, block_rows[i]);
+    pattern.lengths.set(run, pattern.lengths[run] + 1);
+    pattern.columns.set(i, block_columns[i]);
   }
   return pattern;
 }
 
-BlockIndex::BlockIndex(Side rows, Side columns, const Pattern& pattern) : sides_{rows, columns} {
+BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern) : sides_{rows, columns} {
   rows.check(), columns.check();
   const Int count = pattern.columns.size(), height = rows.blocks(), width = columns.blocks();
-  if (pattern.rows.size() != pattern.lengths.size() ||
-      std::accumulate(pattern.lengths.begin(), pattern.lengths.end(), Int{0}) != count) {
-    throw std::invalid_argument("the lengths of the rows do not add up to the blocks");
-  }
-  NarrowInts starts(height + 1, count), stored(count, std::max<Int>(width - 1, 0));
+  const NarrowView given = pattern.columns.view();
+  NarrowInts starts(height + 1, count);
   Int entry = 0, next_row = 0;
-  for (std::size_t i = 0; i < pattern.rows.size(); ++i) {
-    const Int row = pattern.rows[i];
+  for (Int run = 0; run < std::min(pattern.rows.size(), pattern.lengths.size()); ++run) {
+    const Int row = pattern.rows[run], end = std::min(entry + pattern.lengths[run], count);
     if (row >= height || row < next_row) refuse_block(entry, row >= height ? kOutside : kUnsorted);
     while (next_row <= row) starts.set_in_order(next_row++, entry);
-    for (Int end = entry + pattern.lengths[i], previous = -1; entry < end; ++entry) {
-      const Int column = pattern.columns[entry];
+    for (Int previous = -1; entry < end; ++entry) {
+      const Int column = number_at(given, entry);
       if (column >= width) refuse_block(entry, kOutside);
       if (column <= previous) refuse_block(entry, kUnsorted);
-      stored.set_in_order(entry, previous = column);
+      previous = column;
     }
   }
+  if (entry < count) refuse_block(entry, " is in no row");
   while (next_row <= height) starts.set_in_order(next_row++, count);
-  rows_[0] = {std::move(starts), std::move(stored), {}};
+
+  const Int last_column = std::max<Int>(width - 1, 0);
+  rows_[0].starts = std::move(starts);
+  if (given.width == NarrowInts::width_for(last_column)) {
+    rows_[0].columns = std::move(pattern.columns);
+    return;
+  }
+  NarrowInts narrowest(count, last_column);
+  for (Int i = 0; i < count; ++i) narrowest.set_in_order(i, number_at(given, i));
+  rows_[0].columns = std::move(narrowest);
 }
 
 const BlockIndex::Rows& BlockIndex::rows(bool transposed) const {

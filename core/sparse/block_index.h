@@ -25,13 +25,16 @@ struct Side {
 };
 
 // Stored blocks in row-major order: the block rows that have any, how many, and all their columns.
-struct Pattern {
-  std::vector<std::uint32_t> rows, lengths, columns;
+template <class List>
+struct PatternOf {
+  List rows, lengths, columns;
 };
+using Pattern = PatternOf<std::vector<std::uint32_t>>;
+using NarrowPattern = PatternOf<NarrowInts>;
 
 // Throws std::invalid_argument unless the blocks are in range and their rows in order.
-Pattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
-                   Int count);
+NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
+                         Int count);
 
 class BlockIndex {
  public:
@@ -45,7 +48,7 @@ class BlockIndex {
   };
 
   // Blocks must be in range and in strictly row-major order, or std::invalid_argument is thrown.
-  BlockIndex(Side rows, Side columns, const Pattern& pattern);
+  BlockIndex(Side rows, Side columns, NarrowPattern pattern);
 
   // The transposed rows are listed when they are first asked for.
   const Rows& rows(bool transposed) const;

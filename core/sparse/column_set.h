@@ -9,52 +9,70 @@
 
 namespace tilemul {
 
-class ColumnSet {
+// A bit for each number, and a list of the words that have any.
+class BitSet {
  public:
   // calloc leaves the pages of a wide matrix untouched.
-  explicit ColumnSet(Int width)
-      : words_(static_cast<std::uint64_t*>(std::calloc(width / 64 + 1, 8)), std::free),
-        used_(new std::uint32_t[width / 64 + 2]) {
+  explicit BitSet(Int limit)
+      : words_(static_cast<std::uint64_t*>(std::calloc(limit / 64 + 1, 8)), std::free),
+        used_(new std::uint32_t[limit / 64 + 2]) {
     if (!words_) throw std::bad_alloc();
   }
 
-  // Inserts column_of(i) for each i from `first` to `end`.
-  template <class ColumnOf>
-  void insert(Int first, Int end, ColumnOf column_of) {
+  // Inserts number_of(i) for each i from `first` to `end`.
+  template <class NumberOf>
+  void insert(Int first, Int end, NumberOf number_of) {
     std::uint64_t* const words = words_.get();
+    std::uint32_t* const used = used_.get();
     Int count = used_count_;
     for (Int i = first; i < end; ++i) {
-      const std::uint64_t column = column_of(i), before = words[column / 64];
-      words[column / 64] = before | std::uint64_t{1} << column % 64;
-      used_[count] = static_cast<std::uint32_t>(column / 64), count += before == 0;
+      const std::uint64_t number = number_of(i), before = words[number / 64];
+      words[number / 64] = before | std::uint64_t{1} << number % 64;
+      used[count] = static_cast<std::uint32_t>(number / 64), count += before == 0;
     }
     used_count_ = count;
   }
 
-  // Both of these empty the set.
-  Int take_count() {
-    Int count = 0;
-    for (; used_count_ > 0; --used_count_) {
-      count += __builtin_popcountll(std::exchange(words_[used_[used_count_ - 1]], 0));
+ private:
+  friend class ColumnSet;
+
+  // Empties the set into `to`, in the order of the used words, and returns where that ends.
+  std::uint32_t* move_to(std::uint32_t* to) {
+    for (Int i = 0, count = std::exchange(used_count_, 0); i < count; ++i) {
+      const std::uint32_t word = used_[i];
+      std::uint64_t bits = std::exchange(words_[word], 0);
+      do {
+        *to++ = word * 64 + __builtin_ctzll(bits);
+      } while (bits &= bits - 1);
     }
-    return count;
+    return to;
   }
+  void sort_words() { std::sort(used_.get(), used_.get() + used_count_); }
+
+  std::unique_ptr<std::uint64_t[], void (*)(void*)> words_;
+  std::unique_ptr<std::uint32_t[]> used_;
+  Int used_count_ = 0;
+};
+
+class ColumnSet : public BitSet {
+ public:
+  explicit ColumnSet(Int width) : BitSet(width), sorter_(width / 64 + 1), row_(new std::uint32_t[width + 1]) {}
+
+  // Both of these empty the set.
+  Int take_count() { return move_to(row_.get()) - row_.get(); }
   void move_to_row(Pattern& pattern, Int row) {
     if (used_count_ == 0) return;
-    const std::size_t before = pattern.columns.size();
-    std::sort(used_.get(), used_.get() + used_count_);
-    for (Int i = 0, count = std::exchange(used_count_, 0); i < count; ++i) {
-      for (std::uint64_t bits = std::exchange(words_[used_[i]], 0); bits; bits &= bits - 1) {
-        pattern.columns.push_back(used_[i] * 64 + __builtin_ctzll(bits));
-      }
-    }
-    pattern.rows.push_back(row), pattern.lengths.push_back(pattern.columns.size() - before);
+    // As bits, the words' numbers fall into order, but for a far shorter list.
+    sorter_.insert(0, used_count_, [&](Int i) { return used_[i]; });
+    sorter_.sort_words(), sorter_.move_to(used_.get());
+    const Int count = take_count();
+    pattern.columns.insert(pattern.columns.end(), row_.get(), row_.get() + count);
+    pattern.rows.push_back(row), pattern.lengths.push_back(count);
   }
 
  private:
-  std::unique_ptr<std::uint64_t[], void (*)(void*)> words_;
-  std::unique_ptr<std::uint32_t[]> used_;  // the words that are not zero
-  Int used_count_ = 0;
+  BitSet sorter_;
+  std::unique_ptr<std::uint32_t[]> row_;
 };
 
 // Divides an element's column by a block's width, with a multiplication.

@@ -1,18 +1,18 @@
 #include "sparse/pairs.h"
 
-#include <stdexcept>
 #include <utility>
 
 #include "base/float_mode.h"
 #include "plan/cost/plan_cost.h"
 #include "run/work.h"
+#include "sparse/small_pairs.h"
 
 namespace tilemul {
 namespace {
 
 constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
 constexpr Int kMaxPairsPerCall = 64;
-constexpr Int kDepthPerCall = 256;  // with more, the blocks of one call outgrow L1 and L2
+constexpr Int kBytesPerCall = 16 << 10;  // of B, which every row of tiles reads again from L1
 constexpr Int kNone = -1;
 
 }  // namespace
@@ -23,14 +23,13 @@ class PairProduct::RowSum {
   RowSum(const PairProduct& op, const Arguments& arguments, Worker& worker)
       : op_(op),
         stored_(op.index_->rows(false)),
-        left_(op.problem_.factors[A].rows()),
-        right_(op.problem_.factors[B].rows()),
+        walk_(*op.index_, op.problem_, worker.scratch + op.slots_),
         output_(op.plan_, arguments, op.input_count),
         values_(arguments.inputs),
+        result_(arguments.out),
         scratch_(worker.scratch),
         pairs_(reinterpret_cast<Pair*>(scratch_ + op.pair_list_)),
-        heads_(reinterpret_cast<Int*>(scratch_ + op.heads_)),
-        slots_(reinterpret_cast<std::uint32_t*>(scratch_ + op.slots_)) {
+        heads_(reinterpret_cast<Int*>(scratch_ + op.heads_)) {
     for (int operand : {A, B}) {
       if (worker.is_new || !op.keeps_[operand]) op.caches_[operand].clear(scratch_);
       bases_[operand] = op.plan_.packed[operand] ? scratch_ : values_[operand];
@@ -40,23 +39,14 @@ class PairProduct::RowSum {
   // For the result's blocks from `first` to `end`. Each list is in the order of the inner index.
   void list_pairs(Int row, Int first, Int end) {
     row_ = row, first_ = first, end_ = end;
-    const std::uint32_t count = static_cast<std::uint32_t>(end - first);
-    for (std::uint32_t i = 0; i < count; ++i) slots_[stored_.columns[first + i]] = i, heads_[i] = kNone;
-    const Int from = left_.starts[row], to = left_.starts[row + 1];
-    const bool ends_ragged = to > from && op_.depth_.size_of_block(left_.columns[to - 1]) < op_.depth_.block;
-    ragged_block_ = ends_ragged ? left_.block(to - 1) : kNone;
-    Int listed = 0;
-    for (Int entry = to - 1; entry >= from; --entry) {
-      const Int inner = left_.columns[entry], block = left_.block(entry);
-      for (Int e = right_.starts[inner], last = right_.starts[inner + 1]; e < last; ++e) {
-        // A slot is never cleared, so it counts only if it leads back to its column.
-        const Int column = right_.columns[e];
-        const std::uint32_t slot = slots_[column];
-        if (slot >= count || stored_.columns[first + slot] != column) continue;
-        pairs_[listed] = {{block, right_.block(e)}, heads_[slot]};
-        heads_[slot] = listed++;
-      }
-    }
+    std::fill_n(heads_, end - first, kNone);
+    Int listed = 0, inner = 0;
+    walk_.each_pair(
+        row, first, end, [&](Int inner_block) { inner = inner_block; },
+        [&](Int a, Int b, Int slot) {
+          pairs_[listed] = {{a, b}, inner, heads_[slot]};
+          heads_[slot] = listed++;
+        });
   }
 
   void sum(Int block, Int down, Int across) {
@@ -75,7 +65,7 @@ class PairProduct::RowSum {
       box->multiply(bases_[A], bases_[B], output_.sums(target), segments_, count, *epilogue, ahead_);
       epilogue = &output_.resume(), count = 0;
     };
-    if (op_.prefetch_bytes_ && block + 1 < end_) fetch_ahead(block + 1);
+    if (block + 1 < end_) fetch_ahead(block + 1);
 
     const Pieces& depth = op_.depth_;
     for (Int deep = 0; deep < depth.per_block; ++deep) {
@@ -86,7 +76,7 @@ class PairProduct::RowSum {
       const Int pieces[] = {down * depth.per_block + deep, across * depth.per_block + deep};
       for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next) {
         const Pair& pair = pairs_[i];
-        const int kind = depth.kind(pair.blocks[A] == ragged_block_ ? op_.last_inner_ : 0, deep);
+        const int kind = depth.kind(pair.inner, deep);
         if (kind < 0) continue;
         const Box* const wanted = &op_.box_of(row_kind, column_kind, kind);
         if (count > 0 && (wanted != box || count == op_.pairs_per_call_)) multiply();
@@ -110,26 +100,28 @@ class PairProduct::RowSum {
            scratch_;
   }
 
-  // A's block row stays in the cache, but B's blocks come from all over.
+  // A's block row stays in the cache, but B's blocks come from all over, and the result is new.
   void fetch_ahead(Int block) {
-    for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next) {
-      ahead_.add(values_[B] + pairs_[i].blocks[B] * op_.problem_.value_strides[B][0],
-                 op_.prefetch_bytes_);
-    }
+    const auto add = [&](int operand, const char* values, Int number) {
+      const Int bytes = op_.prefetch_bytes_[operand];
+      if (bytes) ahead_.add(values + number * op_.problem_.value_strides[operand][0], bytes);
+    };
+    add(C, result_, block);
+    for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next) add(B, values_[B], pairs_[i].blocks[B]);
   }
 
   const PairProduct& op_;
-  const BlockIndex::Rows &stored_, &left_, &right_;
+  const BlockIndex::Rows & stored_;
+  const PairWalk walk_;
   const Output output_;
   char* const* const values_;
+  const char* const result_;
   char* const scratch_;
   Pair* const pairs_;
   Int* const heads_;            // of each block's list
-  std::uint32_t* const slots_;  // by block column: which of the blocks lies there
   const char* bases_[2];        // what the segments count from
   Int packs_[2] = {};           // number the pieces that are packed for one use
   Int row_ = 0, first_ = 0, end_ = 0;
-  Int ragged_block_ = kNone;  // of A's block row, if the matrix cuts it short
   Position position_;
   Segment segments_[kMaxPairsPerCall];
   Prefetcher ahead_;
@@ -141,18 +133,10 @@ PairProduct::PairProduct(std::shared_ptr<const BlockIndex> index, const PairsPro
       rows_(problem.factors[A].side(0)),
       columns_(problem.factors[B].side(1)),
       depth_(problem.factors[A].side(1)),
-      last_inner_(depth_.blocks() - 1),
       plan_(plan_block()) {
-  check_inner_sides(problem.factors[A], problem.factors[B]);
-  for (int axis : {0, 1}) {
-    const Side made = axis ? columns_ : rows_, given = index_->side(axis);
-    if (made.size != given.size || made.block != given.block) {
-      throw std::invalid_argument("the result's sides are not those of the factors");
-    }
-  }
+  const PairCounts counts = count_pairs(*index_, problem);
   input_count = 2;
   if (depth_.extents.size() == 0) depth_.extents.push_back(1);  // an empty sum needs a box too
-  count_pairs();
   const Views views(plan_);
   for (Int rows : rows_.extents) {
     for (Int columns : columns_.extents) {
@@ -161,20 +145,23 @@ PairProduct::PairProduct(std::shared_ptr<const BlockIndex> index, const PairsPro
       }
     }
   }
-  table_bytes += sizeof(PairProduct) + problem.factors[A].index->bytes() + problem.factors[B].index->bytes();
-  lay_out_scratch(views);
+  table_bytes += sizeof(PairProduct) + problem.index_bytes();
+  lay_out_scratch(views, counts);
 
   const double per_pair = static_cast<double>(pieces_of(C) * depth_.per_block);
   const double kernel = kernel_cycles(plan_, plan_.box(), depth_.full, plan_.tile_rows, plan_.tile_columns);
-  flops = plan_.flops() * per_pair * static_cast<double>(pairs_);
-  cycles = (20 + kernel) * per_pair * static_cast<double>(pairs_) +
+  flops = plan_.flops() * per_pair * static_cast<double>(counts.all);
+  cycles = (20 + kernel) * per_pair * static_cast<double>(counts.all) +
            static_cast<double>(index_->count() * pieces_of(C)) * (40 + double(rows_.full * columns_.full) / 4);
-  const Footprint block = plan_.footprint(B);
-  const bool is_one_run = static_cast<double>(block.run_bytes) == block.bytes &&
-                          plan_.axes[kColumnAxis].stride[B] >= 0 && plan_.axes[kDepthAxis].stride[B] >= 0;
-  if (is_one_run && pieces_of(B) == 1 && rows_.full >= 8 &&
-      block.run_bytes * problem.factors[B].index->count() > plan_.target->l2_bytes) {
-    prefetch_bytes_ = block.run_bytes;
+  for (int operand : {B, C}) {
+    const Footprint block = plan_.footprint(operand);
+    const Int count = operand == C ? index_->count() : problem.factors[B].index->count();
+    const bool is_one_run = static_cast<double>(block.run_bytes) == block.bytes &&
+                            problem.stride(operand, 0) >= 0 && problem.stride(operand, 1) >= 0;
+    if (is_one_run && pieces_of(operand) == 1 && rows_.full >= 8 &&
+        block.run_bytes * count > plan_.target->l2_bytes) {
+      prefetch_bytes_[operand] = block.run_bytes;
+    }
   }
 }
 
@@ -184,10 +171,7 @@ Plan PairProduct::plan_block() const {
   block.types = problem_.types;
   Plan plan(block, isa());
   plan.lane_axes = 1;
-  const auto stride = [&](int operand, int axis) {
-    const bool transposed = operand != C && problem_.factors[operand].transposed;
-    return problem_.value_strides[operand][1 + (axis ^ transposed)];
-  };
+  const auto stride = [&](int operand, int axis) { return problem_.stride(operand, axis); };
   plan.axes = {{columns_.full, {0, stride(B, 1), stride(C, 1)}, columns_.full, Role::n, kColumnTag},
                {rows_.full, {stride(A, 0), 0, stride(C, 0)}, rows_.full, Role::m, kRowTag},
                {depth_.full, {stride(A, 1), stride(B, 0), 0}, depth_.full, Role::k, kDepthTag}};
@@ -196,23 +180,8 @@ Plan PairProduct::plan_block() const {
   return plan;
 }
 
-void PairProduct::count_pairs() {
-  const BlockIndex::Rows &left = problem_.factors[A].rows(), &right = problem_.factors[B].rows();
-  const NarrowInts& starts = index_->rows(false).starts;
-  for (Int row = 0, height = rows_.blocks(); row < height; ++row) {
-    const Int blocks = starts[row + 1] - starts[row];
-    Int pairs = 0;
-    for (Int entry = left.starts[row]; entry < left.starts[row + 1]; ++entry) {
-      const Int inner = left.columns[entry];
-      pairs += std::min(right.starts[inner + 1] - right.starts[inner], blocks);
-    }
-    pairs_ += pairs;
-    most_pairs_ = std::max(most_pairs_, pairs), most_blocks_ = std::max(most_blocks_, blocks);
-  }
-}
-
-void PairProduct::lay_out_scratch(const Views& views) {
-  pairs_per_call_ = std::clamp<Int>(kDepthPerCall / depth_.full, 1, kMaxPairsPerCall);
+void PairProduct::lay_out_scratch(const Views& views, const PairCounts& counts) {
+  pairs_per_call_ = std::clamp<Int>(kBytesPerCall / (depth_.full * columns_.full * plan_.element_bytes()), 1, kMaxPairsPerCall);
   for (int operand : {A, B}) {
     const Int bytes = views.of[operand].bytes;
     const Int pieces = std::max<Int>(problem_.factors[operand].index->count() * pieces_of(operand), 1);
@@ -221,9 +190,9 @@ void PairProduct::lay_out_scratch(const Views& views) {
   }
   const auto take = [&](Int bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
   buffer_ = take(views.of[C].bytes);
-  pair_list_ = take(most_pairs_ * sizeof(Pair));
-  heads_ = take(most_blocks_ * sizeof(Int));
-  slots_ = take(columns_.blocks() * sizeof(std::uint32_t));
+  pair_list_ = take(counts.most_in_a_row * sizeof(Pair));
+  heads_ = take(counts.most_blocks_in_a_row * sizeof(Int));
+  slots_ = take(PairWalk::scratch_bytes(*index_));
 }
 
 void PairProduct::run(const Arguments& arguments) const {
@@ -251,6 +220,11 @@ void PairProduct::run(const Arguments& arguments) const {
 
 std::string PairProduct::describe() const {
   return plan_.describe_kernel() + "\nwork items: " + std::to_string(index_->count() * pieces_of(C));
+}
+
+SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem) {
+  if (SmallPairProduct::kernel_for(problem)) return std::make_shared<SmallPairProduct>(std::move(index), problem);
+  return std::make_shared<PairProduct>(std::move(index), problem);
 }
 
 }  // namespace tilemul

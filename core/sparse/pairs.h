@@ -4,17 +4,11 @@
 
 #include "pack/pack_cache.h"
 #include "run/output.h"
-#include "sparse/patterns.h"
+#include "sparse/pair_walk.h"
 #include "sparse/pieces.h"
 #include "threads/pool.h"
 
 namespace tilemul {
-
-struct PairsProblem {
-  Oriented factors[2];
-  Int value_strides[3][3] = {};  // by operand; block, row, column, as stored
-  Types types;
-};
 
 class PairProduct : public Operation {
  public:
@@ -26,13 +20,12 @@ class PairProduct : public Operation {
  private:
   // Two blocks whose product adds to one of the result, which has a list of them.
   struct Pair {
-    Int blocks[2], next;
+    Int blocks[2], inner, next;
   };
   class RowSum;
 
   Plan plan_block() const;
-  void count_pairs();
-  void lay_out_scratch(const Views& views);
+  void lay_out_scratch(const Views& views, const PairCounts& counts);
   Int pieces_of(int operand) const {  // in one of its blocks
     return (operand == B ? depth_ : rows_).per_block * (operand == A ? depth_ : columns_).per_block;
   }
@@ -44,14 +37,15 @@ class PairProduct : public Operation {
   std::shared_ptr<const BlockIndex> index_;
   PairsProblem problem_;
   Pieces rows_, columns_, depth_;
-  Int last_inner_;
   Plan plan_;
   std::vector<Box> boxes_;
   PackCache caches_[2];
   bool keeps_[2] = {};  // whether all of a factor's packed pieces fit its cache
-  Int pairs_ = 0, most_pairs_ = 0, most_blocks_ = 0;  // in all, and in one block row
-  Int pairs_per_call_ = 1, prefetch_bytes_ = 0;
+  Int pairs_per_call_ = 1, prefetch_bytes_[3] = {};
   Int buffer_ = 0, pair_list_ = 0, heads_ = 0, slots_ = 0;  // in the scratch
 };
+
+// This, or a SmallPairProduct where that has a kernel.
+SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem);
 
 }  // namespace tilemul

@@ -1,10 +1,30 @@
 #include "sparse/patterns.h"
 
+#include <atomic>
 #include <stdexcept>
 
+#include "run/work.h"
 #include "sparse/column_set.h"
 
 namespace tilemul {
+namespace {
+
+Pattern rows_of_product(const Oriented& a, const Oriented& b, Int row, Int end_row, Worker& worker) {
+  const BlockIndex::Rows &left = a.rows(), &right = b.rows();
+  const auto column_of = [columns = right.columns.view()](Int i) { return number_at(columns, i); };
+  ColumnSet set(b.side(1).blocks());
+  Pattern pattern;
+  for (; row < end_row && !worker.should_stop(); ++row) {
+    for (Int entry = left.starts[row], end = left.starts[row + 1]; entry < end; ++entry) {
+      const Int inner = left.columns[entry];
+      set.insert(right.starts[inner], right.starts[inner + 1], column_of);
+    }
+    set.move_to_row(pattern, row);
+  }
+  return pattern;
+}
+
+}  // namespace
 
 void check_inner_sides(const Oriented& a, const Oriented& b) {
   if (a.side(1).size != b.side(0).size || a.side(1).block != b.side(0).block) {
@@ -12,24 +32,30 @@ void check_inner_sides(const Oriented& a, const Oriented& b) {
   }
 }
 
-Pattern pattern_of_product(const Oriented& a, const Oriented& b,
-                           const std::function<void()>& poll) {
-  constexpr Int kPairsPerPoll = 1 << 22;
+std::vector<Pattern> pattern_of_product(const Oriented& a, const Oriented& b, int threads) {
+  constexpr double kPerPair = 15, kPairsPerPart = 1 << 15;  // whose columns stay in the cache
   check_inner_sides(a, b);
-  const BlockIndex::Rows &left = a.rows(), &right = b.rows();
-  ColumnSet set(b.side(1).blocks());
-  Pattern pattern;
-  for (Int row = 0, height = a.side(0).blocks(), pairs = 0; row < height; ++row) {
-    for (Int entry = left.starts[row], end = left.starts[row + 1]; entry < end; ++entry) {
-      const Int inner = left.columns[entry];
-      const Int first = right.starts[inner], last = right.starts[inner + 1];
-      set.insert(first, last, [&](Int i) { return right.columns[i]; });
-      pairs += last - first;
+  const Int height = a.side(0).blocks();
+  const double pairs = static_cast<double>(a.index->count()) * static_cast<double>(b.index->count()) /
+                       static_cast<double>(std::max<Int>(b.side(0).blocks(), 1));
+  // Each part makes a set as wide as the result.
+  const double most = pairs / std::max(kPairsPerPart, static_cast<double>(b.side(1).blocks()) / 8);
+  std::vector<Pattern> parts(Int(std::min(std::max(most, double(threads)), double(height))));
+  a.rows(), b.rows();  // listing them may throw
+  std::atomic<bool> lacks_memory = false;
+  const Int count = parts.size();
+  Work{count, kPerPair * pairs}.share(threads, 0, [&](Int part, Int end, Worker& worker) {
+    try {
+      for (; part < end && !lacks_memory; ++part) {
+        parts[part] = rows_of_product(a, b, part_start(height, count, part),
+                                      part_start(height, count, part + 1), worker);
+      }
+    } catch (const std::bad_alloc&) {
+      lacks_memory = true;
     }
-    set.move_to_row(pattern, row);
-    if (pairs > kPairsPerPoll) poll(), pairs = 0;
-  }
-  return pattern;
+  });
+  if (lacks_memory) throw std::bad_alloc();
+  return parts;
 }
 
 template <class Column>

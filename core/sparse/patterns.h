@@ -1,7 +1,6 @@
 // Finds the stored blocks of a product, or of a matrix that comes element by element.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "sparse/block_index.h"
@@ -20,8 +19,8 @@ struct Oriented {
 // Throws std::invalid_argument unless a's columns are cut as b's rows are.
 void check_inner_sides(const Oriented& a, const Oriented& b);
 
-// The blocks that any pair of blocks adds to. `poll` is called now and then, and may throw.
-Pattern pattern_of_product(const Oriented& a, const Oriented& b, const std::function<void()>& poll);
+// The blocks that any pair of blocks adds to, in parts that follow each other.
+std::vector<Pattern> pattern_of_product(const Oriented& a, const Oriented& b, int threads);
 
 // Compressed rows, whose numbers rise. Within one, columns may be in any order, and repeat. All are
 // taken to lie within the shape.

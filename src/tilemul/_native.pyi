@@ -129,7 +129,7 @@ def estimates(drafts: list[Draft], coefficients: dict[str, float]) -> list[float
 class BlockIndex:
     def __init__(
         self,
-        pattern: tuple[NDArray[np.uint32], ...],
+        pattern: _Pattern,
         block: tuple[int, int],
         shape: tuple[int, int],
     ) -> None: ...
@@ -165,7 +165,7 @@ class BlockIndex:
     ) -> Call: ...
 
 _Factor: TypeAlias = tuple[BlockIndex, bool, bool]
-_Pattern: TypeAlias = tuple[NDArray[np.uint32], NDArray[np.uint32], NDArray[np.uint32]]
+_Pattern: TypeAlias = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
 _Entries: TypeAlias = tuple[tuple[int, int], NDArray[np.int64], NDArray[np.int64], NDArray[Any]]
 
 def product_pattern(a: _Factor, b: _Factor) -> _Pattern: ...

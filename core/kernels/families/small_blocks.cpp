@@ -1,6 +1,8 @@
 // Sparse products with small blocks, for every accumulator.
 #include "kernels/small_blocks.h"
 
+#include "kernels/small_pairs.h"
+
 namespace tilemul {
 namespace {
 
@@ -22,6 +24,7 @@ constexpr void enter_slabs(BlockKernel (&table)[kSlabWidths][2],
 
 template <class T, int... Side>
 constexpr void enter_up_to_eight(SmallBlockKernels& kernels) {
+  ((kernels.pairs[Side - 1] = SmallPairs<T, 1, Side>::sweep), ...);
   (enter<WideBlocks<T, Side>>(kernels.wide[Side - 1]), ...);
   (enter<WholeBlocks<T, Side, Side>>(kernels.whole[Side - 1][Side - 1]), ...);
 }
@@ -39,6 +42,7 @@ constexpr SmallBlockKernels kernels_of() {
   constexpr auto kPowers = std::make_integer_sequence<int, kSlabWidths>();
   SmallBlockKernels kernels{};
   (enter_slabs<T, Parts, Rows, false>(kernels.slabs[Rows - 1], kPowers), ...);
+  ((kernels.pairs[Rows - 1] = SmallPairs<T, Parts, Rows>::sweep), ...);
   if constexpr (std::is_floating_point_v<T>) enter_slabs<T, Parts, 1, true>(kernels.singles, kPowers);
   if constexpr (std::is_floating_point_v<T> && Parts == 1) {
     enter_up_to_eight<T, 1, 2, 3, 4, 5, 6, 7, 8>(kernels);

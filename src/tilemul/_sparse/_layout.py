@@ -203,8 +203,7 @@ class Layout:
 
     @cached_property
     def _index(self) -> _native.BlockIndex:
-        pattern = tuple(part.astype(np.uint32) for part in _unpacked(self._packed, self._grid))
-        return _native.BlockIndex(pattern, self._block, self._shape)
+        return _native.BlockIndex(_unpacked(self._packed, self._grid), self._block, self._shape)
 
     @cached_property
     def _calls(self) -> _native.CallCache:

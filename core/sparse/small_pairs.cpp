@@ -1,0 +1,92 @@
+#include "sparse/small_pairs.h"
+
+#include <utility>
+
+#include "run/work.h"
+#include "sparse/strided.h"
+
+namespace tilemul {
+
+PairKernel SmallPairProduct::kernel_for(const PairsProblem& problem) {
+  const Types& types = problem.types;
+  const DType sum = types.accumulator();
+  const Int side = problem.factors[A].side(0).block, element = size_of(sum);
+  const auto is_plain = [&](const Format& format) {
+    return accumulator_of(format.type) == sum && size_of(format.type) == element &&
+           !format.byte_swapped && !format.rounded_to;
+  };
+  const bool has_lines = side == 1 || (problem.stride(B, 1) == element && problem.stride(C, 1) == element &&
+                                       problem.stride(C, 0) == side * element);
+  if (side > kMaxPairSide || side != problem.factors[B].side(1).block || !has_lines || types.conj[B] ||
+      size_of(types.result) != element || !std::all_of(types.format, types.format + 3, is_plain)) {
+    return nullptr;
+  }
+  return isa().small_blocks[static_cast<int>(sum)].pairs[side - 1];
+}
+
+SmallPairProduct::SmallPairProduct(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem)
+    : index_(std::move(index)), problem_(problem), kernel_(kernel_for(problem)) {
+  constexpr double kPerPair = 8, kPerBlock = 6, kPerTerm = 0.25;  // in cycles
+  const double pairs = static_cast<double>(count_pairs(*index_, problem).all);
+  const Int side = index_->side(0).block;
+  const double terms = pairs * static_cast<double>(side * side * problem.factors[A].side(1).block);
+  input_count = 2;
+  flops = (is_complex(problem.types.result) ? 8 : 2) * terms;
+  cycles = kPerPair * pairs + kPerTerm * terms + kPerBlock * static_cast<double>(index_->count());
+  scratch_bytes = PairWalk::scratch_bytes(*index_);
+  table_bytes = sizeof(SmallPairProduct) + problem.index_bytes();
+}
+
+void SmallPairProduct::run(const Arguments& arguments) const {
+  const BlockIndex::Rows& stored = index_->rows(false);
+  PairSweep sweep{};
+  sweep.a = arguments.inputs[A], sweep.b = arguments.inputs[B], sweep.c = arguments.out;
+  sweep.a_row_step = problem_.stride(A, 0), sweep.a_step = problem_.stride(A, 1);
+  sweep.b_step = problem_.stride(B, 0);
+  sweep.epilogue = {arguments.alpha, kOne, !is_one(arguments.alpha), true, problem_.types.conj[A], false};
+  const Work products{index_->count(), cycles, 16};
+  products.share(arguments.threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
+    PairWalk walk(*index_, problem_, worker.scratch);
+    for (Int row = stored.row_of(first); first < end && !worker.should_stop(); ++row) {
+      const Int row_end = std::min(stored.starts[row + 1], end);
+      if (first < row_end) sum_row(sweep, arguments.beta, walk, row, first, row_end);
+      first = row_end;
+    }
+  });
+  clear_overhang(*index_, arguments.out, problem_.value_strides[C], size_of(problem_.types.result));
+}
+
+void SmallPairProduct::sum_row(PairSweep sweep, const Scalar& beta, PairWalk& walk, Int row,
+                               Int first, Int end) const {
+  const Int to_a = problem_.value_strides[A][0], to_b = problem_.value_strides[B][0];
+  const Int to_c = problem_.value_strides[C][0], side = index_->side(0).block;
+  const DType type = problem_.types.result;
+  scale({sweep.c + first * to_c, type, to_c, size_of(type)}, end - first, side * side, beta);
+
+  sweep.next_row = (end - first) * to_c;
+  constexpr Int kBatch = 256;
+  Site pairs[kBatch];
+  Int count = 0;
+  const auto multiply = [&] {
+    sweep.pairs = pairs, sweep.count = std::exchange(count, 0);
+    if (sweep.count > 0) kernel_(sweep);
+  };
+  const Side inner = problem_.factors[A].side(1);
+  walk.each_pair(
+      row, first, end,
+      [&](Int inner_block) {
+        const Int depth = inner.size_of_block(inner_block);
+        if (depth != sweep.depth) multiply(), sweep.depth = depth;
+      },
+      [&](Int a, Int b, Int slot) {
+        pairs[count++] = {a * to_a, b * to_b, (first + slot) * to_c};
+        if (count == kBatch) multiply();
+      });
+  multiply();
+}
+
+std::string SmallPairProduct::describe() const {
+  return std::string("kernel: ") + isa().name + " small pairs\nwork items: " + std::to_string(index_->count());
+}
+
+}  // namespace tilemul
