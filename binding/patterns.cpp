@@ -2,7 +2,7 @@
 
 #include <nanobind/stl/pair.h>
 
-#include "threads/pool.h"
+#include "sparse/entries.h"
 
 namespace tilemul {
 namespace {
@@ -21,13 +21,13 @@ T* numbers_of(nb::handle array, DType type) {
   return static_cast<T*>(PyArray_DATA(as_array(array)));
 }
 
-nb::tuple arrays_of(const Pattern* parts, Int count) {
+nb::tuple arrays_of(const std::vector<Pattern>& parts) {
   const auto joined = [&](std::vector<std::uint32_t> Pattern::* list) {
     npy_intp length = 0;
-    for (Int i = 0; i < count; ++i) length += (parts[i].*list).size();
+    for (const Pattern& part : parts) length += (part.*list).size();
     nb::object array = checked(PyArray_SimpleNew(1, &length, NPY_UINT32));
     std::uint32_t* to = numbers_of<std::uint32_t>(array, DType::uint32);
-    for (Int i = 0; i < count; ++i) to = std::copy((parts[i].*list).begin(), (parts[i].*list).end(), to);
+    for (const Pattern& part : parts) to = std::copy((part.*list).begin(), (part.*list).end(), to);
     return array;
   };
   return nb::make_tuple(joined(&Pattern::rows), joined(&Pattern::lengths), joined(&Pattern::columns));
@@ -48,21 +48,28 @@ auto with_entries(const nb::tuple& given, Use use) {
                                        : of_type(Int{}, DType::int64);
 }
 
-nb::tuple cut_into_blocks(const nb::tuple& given, Sizes block) {
-  return with_entries(given, [&](const auto& entries) {
-    npy_intp count = entries.count();
-    const nb::object places = checked(PyArray_SimpleNew(1, &count, NPY_INT64));
-    bool may_repeat;
-    const Pattern pattern = pattern_of_entries(entries, {entries.shape[0], block.first},
-                                               {entries.shape[1], block.second},
-                                               numbers_of<Int>(places, DType::int64), may_repeat);
-    return nb::make_tuple(arrays_of(&pattern, 1), places, may_repeat);
+nb::tuple find_blocks(const nb::tuple& given, Sizes block) {
+  std::vector<Pattern> parts;
+  with_entries(given, [&](const auto& entries) {
+    without_gil([&] { parts = entries.find_blocks(block.first, block.second, available_threads()); });
+  });
+  return arrays_of(parts);
+}
+
+// `data` has a row of real numbers for each entry.
+void fill_blocks(const nb::tuple& given, const Index& index, nb::handle data, nb::handle values) {
+  const DType type = format_of(PyArray_DESCR(as_array(data))).type;
+  const char* const from = numbers_of<char>(data, type);
+  char* const to = numbers_of<char>(values, type);
+  const Int numbers = PyArray_DIM(as_array(data), 1);
+  with_entries(given, [&](const auto& entries) {
+    without_gil([&] { entries.fill(*index.index, type, numbers, from, to, available_threads()); });
   });
 }
 
 Sizes choose_block(const nb::tuple& given, nb::handle dtype, Int vectors) {
   return with_entries(given, [&](const auto& entries) {
-    return fastest_block(entries, accumulator_of(format_of(dtype).type), vectors);
+    return entries.fastest_block(accumulator_of(format_of(dtype).type), vectors);
   });
 }
 
@@ -70,7 +77,7 @@ nb::tuple product_pattern(nb::handle a, nb::handle b) {
   const Oriented left = oriented(a), right = oriented(b);
   std::vector<Pattern> parts;
   without_gil([&] { parts = pattern_of_product(left, right, available_threads()); });
-  return arrays_of(parts.data(), parts.size());
+  return arrays_of(parts);
 }
 
 }  // namespace
@@ -91,7 +98,8 @@ NarrowPattern read_pattern(const nb::tuple& arrays) {
 }
 
 void bind_patterns(nb::module_& module) {
-  module.def("cut_into_blocks", cut_into_blocks, "entries"_a, "block"_a);
+  module.def("find_blocks", find_blocks, "entries"_a, "block"_a);
+  module.def("fill_blocks", fill_blocks, "entries"_a, "index"_a, "data"_a, "values"_a);
   module.def("fastest_block", choose_block, "entries"_a, "dtype"_a, "vectors"_a);
   module.def("product_pattern", product_pattern, "a"_a, "b"_a);
 }

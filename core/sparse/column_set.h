@@ -75,19 +75,4 @@ class ColumnSet : public BitSet {
   std::unique_ptr<std::uint32_t[]> row_;
 };
 
-// Divides an element's column by a block's width, with a multiplication.
-class Divider {
- public:
-  explicit Divider(Int divisor) : reciprocal_(divisor > 1 ? ~std::uint64_t{0} / divisor + 1 : 0) {}
-
-  // Exact, as a size times a block fits 64 bits.
-  Int operator()(Int number) const {
-    __extension__ using Wide = unsigned __int128;
-    return reciprocal_ ? Int(Wide{reciprocal_} * std::uint64_t(number) >> 64) : number;
-  }
-
- private:
-  std::uint64_t reciprocal_;
-};
-
 }  // namespace tilemul

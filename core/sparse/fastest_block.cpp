@@ -1,7 +1,7 @@
 // Tries blocks on samples of a matrix's entries, and estimates the time of a product with each.
 #include "base/float_mode.h"
 #include "sparse/column_set.h"
-#include "sparse/patterns.h"
+#include "sparse/entries.h"
 #include "sparse/speed.h"
 
 namespace tilemul {
@@ -67,33 +67,35 @@ double sample_blocks(const Entries<Column>& entries, const Candidate& block, Int
 }  // namespace
 
 template <class Column>
-std::pair<Int, Int> fastest_block(const Entries<Column>& entries, DType accumulator, Int vectors) {
-  constexpr std::size_t kFinalists = 4;
+std::pair<Int, Int> Entries<Column>::fastest_block(DType accumulator, Int vectors) const {
+  // Each round looks at one in so many entries, and keeps so many candidates.
+  constexpr std::pair<Int, std::size_t> kRounds[] = {{512, 12}, {128, 4}, {32, 1}};
+  constexpr Int kEntriesWorthSampling = 1 << 19;
   // Padding takes memory, and a product's estimate is rough: a larger copy must promise this much
   // more for each time the size.
   constexpr double kPerPadding = 0.12, kMostPadding = 10;
   const InFloatMode standard;
-  std::vector<Candidate> candidates = list_candidates(entries.shape);
+  std::vector<Candidate> candidates = list_candidates(shape);
   if (candidates.empty()) return {1, 1};
-  const Int count = entries.count();
-  ColumnSet set(std::min(entries.shape[1], Side::kMaxBlocks));
-  for (Int budget : {std::min<Int>(count / 64, 1 << 14), std::min<Int>(count / 16, 1 << 17)}) {
+  ColumnSet set(std::min(shape[1], Side::kMaxBlocks));
+  for (const auto& [share, kept] : kRounds) {
+    const Int budget = std::min(count(), kEntriesWorthSampling) / share;
     for (Candidate& block : candidates) {
       const double area = static_cast<double>(block.rows.block * block.columns.block);
       const double each =
-          area > 1 && count > 0 ? sample_blocks(entries, block, budget + 1, set) : 1;
-      const SparseWork work{isa(), accumulator, block.rows, block.columns, each * double(count), vectors};
+          area > 1 && count() > 0 ? sample_blocks(*this, block, budget + 1, set) : 1;
+      const SparseWork work{isa(), accumulator, block.rows, block.columns, each * double(count()), vectors};
       const double padding = each * area;
       block.cycles = work.fastest_cycles() * (1 + kPerPadding * padding + (padding > kMostPadding) * padding);
     }
     std::stable_sort(candidates.begin(), candidates.end(),
                      [](const Candidate& a, const Candidate& b) { return a.cycles < b.cycles; });
-    candidates.resize(std::min(candidates.size(), kFinalists));
+    candidates.resize(std::min(candidates.size(), kept));
   }
   return {candidates[0].rows.block, candidates[0].columns.block};
 }
 
-template std::pair<Int, Int> fastest_block(const Entries<std::int32_t>&, DType, Int);
-template std::pair<Int, Int> fastest_block(const Entries<Int>&, DType, Int);
+template std::pair<Int, Int> Entries<std::int32_t>::fastest_block(DType, Int) const;
+template std::pair<Int, Int> Entries<Int>::fastest_block(DType, Int) const;
 
 }  // namespace tilemul

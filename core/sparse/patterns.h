@@ -1,9 +1,11 @@
-// Finds the stored blocks of a product, or of a matrix that comes element by element.
+// Finds the stored blocks of a result.
 #pragma once
 
+#include <functional>
 #include <memory>
 
-#include "sparse/block_index.h"
+#include "sparse/column_set.h"
+#include "threads/pool.h"
 
 namespace tilemul {
 
@@ -22,25 +24,9 @@ void check_inner_sides(const Oriented& a, const Oriented& b);
 // The blocks that any pair of blocks adds to, in parts that follow each other.
 std::vector<Pattern> pattern_of_product(const Oriented& a, const Oriented& b, int threads);
 
-// Compressed rows, whose numbers rise. Within one, columns may be in any order, and repeat. All are
-// taken to lie within the shape.
-template <class Column>
-struct Entries {
-  Int shape[2];
-  Int row_count;
-  const Int *rows, *starts;
-  const Column* columns;
-
-  Int count() const { return starts[row_count]; }
-};
-
-// Also writes each entry's place among the values, and says whether any two might share one.
-template <class Column>
-Pattern pattern_of_entries(const Entries<Column>& entries, Side rows, Side columns, Int* places,
-                           bool& may_repeat);
-
-// The block with which a product by so many vectors is expected to be fastest.
-template <class Column>
-std::pair<Int, Int> fastest_block(const Entries<Column>& entries, DType accumulator, Int vectors);
+// Runs find(part, count, set, worker) for each of some parts that follow each other. `work` is about
+// how many columns go into the sets, which are `width` wide.
+using FindPart = std::function<Pattern(Int part, Int count, ColumnSet& set, Worker& worker)>;
+std::vector<Pattern> find_in_parts(double work, Int width, int threads, const FindPart& find);
 
 }  // namespace tilemul

@@ -128,7 +128,6 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   if (!plan.transposed && least > kLongEnoughToCut) {
     least /= std::clamp(kTypicalThreads * static_cast<double>(longest) / work.blocks, 1.0, 4.0);
   }
-  if (const char* e = getenv("SMALL")) least = *e == '1' ? 1e300 : 0;  // EXPERIMENT
   for (Vectoring vectoring : {Vectoring::contiguous, Vectoring::across, Vectoring::strided}) {
     plan.vectoring = vectoring;
     const std::optional<double> copying = lay_out_panels(plan);

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilemul._rules import _types
 from tilemul._rules._blocks import Pair, block_grid
 from tilemul._sparse._layout import Indices, Layout
 
 _LINE = 64
+
+
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    if not _types.has_kernel(dtype):
+        raise TypeError(f"a BlockSparse cannot hold {dtype}; convert it to a type such as float32")
 
 
 def as_grid(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
@@ -24,9 +30,9 @@ def as_grid(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
     return matrix.reshape(grid[0], block[0], grid[1], block[1]).swapaxes(1, 2)
 
 
-def new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that a small block spans no more lines than it must."""
-    raw = np.zeros(math.prod(layout._values_shape) * dtype.itemsize + _LINE, np.uint8)
+def new_values(layout: Layout, dtype: np.dtype[Any], allocate: Any = np.zeros) -> NDArray[Any]:
+    """They start on a cache line, so that a small block spans no more lines than it must."""
+    raw = allocate(math.prod(layout._values_shape) * dtype.itemsize + _LINE, np.uint8)
     return np.ndarray(layout._values_shape, dtype, raw.data, -raw.ctypes.data % _LINE)
 
 

@@ -42,50 +42,41 @@ def fastest_block(entries: Entries, dtype: np.dtype[Any], columns: int) -> Pair:
     return _native.fastest_block(entries, dtype if is_inexact else np.dtype(float), columns)
 
 
-def _fill(target: NDArray[Any], places: Indices, values: NDArray[Any], may_repeat: bool) -> None:
-    """A repeated entry means the sum, or for truth values the logical one."""
-    if values.dtype.kind == "b":
-        target[places[values] if values.ndim == 1 else _true_places(places, values)] = 1
-    elif may_repeat:
-        np.add.at(target, places, values)
-    else:
-        target[places] = values
-
-
-def _true_places(places: Indices, blocks: NDArray[Any]) -> tuple[Indices, ...]:
-    block, *within = np.nonzero(blocks)
-    return places[block], *within
-
-
-def _new_values(layout: Layout, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _values(entries: Entries, cut: Layout, data: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    """`cut` is the layout in units of entries. A repeated entry means the sum."""
     # In float32, products of truth values count exactly, and keep a floating-point factor's type.
-    return _blocks.new_values(layout, np.dtype(np.float32) if dtype.kind == "b" else dtype)
+    dtype = np.dtype(np.float32) if data.dtype.kind == "b" else data.dtype.newbyteorder("=")
+    _blocks.check_dtype(dtype)
+    terms = np.require(data[: len(entries.cols)], _types.without_half(dtype), "CA")
+    values = _blocks.new_values(layout, terms.dtype, np.empty)
+    if values.size:
+        real = terms.real.dtype
+        rows = terms.reshape(len(terms), -1).view(real)
+        _native.fill_blocks(entries, cut._index, rows, values.reshape(-1).view(real))
+    if data.dtype.kind == "b":
+        np.minimum(values, 1, out=values)
+    return values.astype(dtype, copy=False)
 
 
 def from_elements(entries: Entries, data: NDArray[Any], block: Pair) -> tuple[Layout, NDArray[Any]]:
     block_grid(entries.shape, block)
-    pattern, places, may_repeat = _native.cut_into_blocks(entries, block)
-    layout = Layout._from_pattern(pattern, block, entries.shape)
-    padding = layout.nblocks * block[0] * block[1] / max(len(places), 1)
+    layout = Layout._from_pattern(_native.find_blocks(entries, block), block, entries.shape)
+    padding = layout.nblocks * block[0] * block[1] / max(len(entries.cols), 1)
     if padding > _MOST_PADDING:
         warn(
             f"blocks of {block} take {padding:.0f} times the memory of the matrix's entries, and "
             "products slow down as much; without `block`, the fastest one is chosen"
         )
-    values = _new_values(layout, data.dtype)
-    _fill(values.reshape(-1), places, data[: len(places)], may_repeat)
-    return layout, values
+    return layout, _values(entries, layout, data, layout)
 
 
 def from_blocks(entries: Entries, data: NDArray[Any], shape: Pair) -> tuple[Layout, NDArray[Any]]:
     """Each entry is a block, which is kept."""
     block = as_block(data.shape[1:])
     block_grid(shape, block)
-    pattern, places, may_repeat = _native.cut_into_blocks(entries, (1, 1))
+    pattern = _native.find_blocks(entries, (1, 1))
     layout = Layout._from_pattern(pattern, block, shape)
-    values = _new_values(layout, data.dtype)
-    _fill(values, places, data[: len(places)], may_repeat)
-    return layout, values
+    return layout, _values(entries, Layout._from_pattern(pattern, (1, 1), entries.shape), data, layout)
 
 
 def to_blocks(layout: Layout, values: NDArray[Any]) -> tuple[Indices, Indices, NDArray[Any]]:

@@ -16,11 +16,6 @@ from tilemul._sparse import _arithmetic, _blocks, _norms, _pairs, _products
 from tilemul._sparse._layout import Layout, check_layout
 
 
-def _check_dtype(dtype: np.dtype[Any]) -> None:
-    if not _types.has_kernel(dtype):
-        raise TypeError(f"a BlockSparse cannot hold {dtype}; convert it to a type such as float32")
-
-
 def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
     values = plain_array(values)
     if values.shape != layout._values_shape:
@@ -28,7 +23,7 @@ def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
             f"values must have shape {layout._values_shape} (blocks, rows, columns) "
             f"for this layout, not {values.shape}"
         )
-    _check_dtype(values.dtype)
+    _blocks.check_dtype(values.dtype)
     return values
 
 
@@ -57,7 +52,7 @@ class BlockSparse:
         a, block = plain_array(a), as_block(block)
         if a.ndim != 2:
             raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
-        _check_dtype(a.dtype)
+        _blocks.check_dtype(a.dtype)
         grid = _blocks.as_grid(a, block)
         if density is None:
             positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in grid])
@@ -219,7 +214,7 @@ class BlockSparse:
 
     def astype(self, dtype: DTypeLike) -> BlockSparse:
         """A copy with values of another type."""
-        _check_dtype(np.dtype(dtype))
+        _blocks.check_dtype(np.dtype(dtype))
         return type(self)(self.layout, self._values_to_read().astype(dtype, order="C"))
 
     def diagonal(self) -> NDArray[Any]:
