@@ -30,7 +30,8 @@ nb::tuple arrays_of(const std::vector<Pattern>& parts) {
     for (const Pattern& part : parts) to = std::copy((part.*list).begin(), (part.*list).end(), to);
     return array;
   };
-  return nb::make_tuple(joined(&Pattern::rows), joined(&Pattern::lengths), joined(&Pattern::columns));
+  return nb::make_tuple(joined(&Pattern::rows), joined(&Pattern::lengths),
+                        joined(&Pattern::columns));
 }
 
 // `given` is the shape, and the rows, starts and columns, which Python has checked.
@@ -51,7 +52,8 @@ auto with_entries(const nb::tuple& given, Use use) {
 nb::tuple find_blocks(const nb::tuple& given, Sizes block) {
   std::vector<Pattern> parts;
   with_entries(given, [&](const auto& entries) {
-    without_gil([&] { parts = entries.find_blocks(block.first, block.second, available_threads()); });
+    without_gil(
+        [&] { parts = entries.find_blocks(block.first, block.second, available_threads()); });
   });
   return arrays_of(parts);
 }

@@ -3,8 +3,8 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include "call.h"
-#include "sparse/apply.h"
 #include "patterns.h"
+#include "sparse/apply.h"
 #include "sparse/norms.h"
 #include "sparse/pairs.h"
 #include "sparse/sampled.h"
@@ -15,9 +15,8 @@ namespace {
 using namespace nb::literals;
 
 void make_index(Index* self, const nb::tuple& pattern, Sizes block, Sizes shape) {
-  new (self) Index{std::make_shared<BlockIndex>(Side{shape.first, block.first},
-                                                Side{shape.second, block.second},
-                                                read_pattern(pattern))};
+  new (self) Index{std::make_shared<BlockIndex>(
+      Side{shape.first, block.first}, Side{shape.second, block.second}, read_pattern(pattern))};
 }
 
 Ints values_shape(const BlockIndex& index) {
@@ -97,8 +96,10 @@ Call plan_pairs(const Index& self, const nb::tuple& factors, const nb::tuple& op
   for (int operand : {A, B}) {
     const Oriented& factor = problem.factors[operand] = oriented(factors[operand]);
     types.format[operand] = as_operand_of(
-        types.result, read_values(*factor.index, operands[operand], problem.value_strides[operand]));
-    types.conj[operand] = nb::cast<bool>(factors[operand][2]) && is_complex(types.format[operand].type);
+        types.result,
+        read_values(*factor.index, operands[operand], problem.value_strides[operand]));
+    types.conj[operand] =
+        nb::cast<bool>(factors[operand][2]) && is_complex(types.format[operand].type);
   }
   return {make_pair_product(self.index, problem), result_like(out, dtype)};
 }

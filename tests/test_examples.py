@@ -39,3 +39,10 @@ def test_accelerate_program(run):
     plain, accelerated = map(float, re.findall(r"energy (\S+)", printout))
     assert accelerated == pytest.approx(plain)
     assert "  tilemul  matmul 500x8x3x3" in printout
+
+
+def test_elasticity(run):
+    pytest.importorskip("scipy")
+    printout = run("elasticity.py", "--side", "6")
+    assert "block=(3, 3)" in printout
+    assert 0.98 < float(re.search(r"sinks (\S+)", printout)[1]) < 1.08

@@ -26,8 +26,7 @@ class NarrowInts {
  public:
   NarrowInts() : NarrowInts(0, 0) {}
   // All zero, with room for any number up to `largest`.
-  NarrowInts(Int count, Int largest)
-      : NarrowInts(nullptr, count, width_for(largest)) {}
+  NarrowInts(Int count, Int largest) : NarrowInts(nullptr, count, width_for(largest)) {}
   // A copy of numbers that are `width` bytes each.
   NarrowInts(const char* numbers, Int count, Int width)
       : count_(count),

@@ -1,5 +1,6 @@
-// A few adjacent numbers in registers: whole vectors, and then ever shorter ones. Nothing is masked,
-// so no byte beyond them is touched, and a load finds the store before it in the same pieces.
+// A few adjacent numbers in registers: whole vectors, and then ever shorter ones. Nothing is
+// masked, so no byte beyond them is touched, and a load finds the store before it in the same
+// pieces.
 #pragma once
 
 #include <type_traits>
@@ -25,8 +26,10 @@ TILEMUL_INLINE V plus_product(V sum, V a, V b) {
 #ifdef __FMA__
   if constexpr (sizeof(V) >= 16 && sizeof(V) < kVectorBytes) {
     using T = std::decay_t<decltype(sum[0])>;
-    if constexpr (std::is_same_v<T, float>) asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    if constexpr (std::is_same_v<T, double>) asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    if constexpr (std::is_same_v<T, float>)
+      asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    if constexpr (std::is_same_v<T, double>)
+      asm("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     if constexpr (std::is_floating_point_v<T>) return sum;
   }
 #endif
@@ -86,13 +89,15 @@ struct Numbers {
   }
   TILEMUL_INLINE void add_scaled(const Numbers& x, T factor) {
     // Unpinned, GCC broadcasts it again for each shorter vector.
-    if constexpr (Count % kLanes > 0 && sizeof(V) >= 16) return add_times(x, pinned(splat<V>(factor)));
+    if constexpr (Count % kLanes > 0 && sizeof(V) >= 16)
+      return add_times(x, pinned(splat<V>(factor)));
     add_times(x, splat<V>(factor));
   }
   template <class Wider>
   TILEMUL_INLINE void add_times(const Numbers& x, Wider factors) {
     const V own = load<V>(reinterpret_cast<const char*>(&factors));
-    TILEMUL_UNROLL for (int i = 0; i < kVectors; ++i) vectors[i] = plus_product(vectors[i], x.vectors[i], own);
+    TILEMUL_UNROLL for (int i = 0; i < kVectors; ++i) vectors[i] =
+        plus_product(vectors[i], x.vectors[i], own);
     rest.add_times(x.rest, own);
   }
   // The terms of a dot product, which `total` completes.

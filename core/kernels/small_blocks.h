@@ -108,7 +108,8 @@ struct WholeBlocks {
     for (; walk.left >= kRound; walk.skip(kRound)) {
       fetch_ahead<1>(walk.block);
       TILEMUL_UNROLL for (int i = 0; i < kRound; i += 2) {
-        const Two pair{load<T>(x + walk.column_at(i) * kSize), load<T>(x + walk.column_at(i + 1) * kSize)};
+        const Two pair{load<T>(x + walk.column_at(i) * kSize),
+                       load<T>(x + walk.column_at(i + 1) * kSize)};
         sums[i / 2] += load<Two>(walk.block + i * kSize) * pair;
       }
     }
@@ -148,7 +149,8 @@ struct WholeBlocks {
       };
       T totals[Rows];
       write(has_epilogue || is_ragged ? reinterpret_cast<char*>(totals) : y);
-      if (has_epilogue || is_ragged) finish(s, totals, is_ragged ? walk.block : nullptr, has_terms, y);
+      if (has_epilogue || is_ragged)
+        finish(s, totals, is_ragged ? walk.block : nullptr, has_terms, y);
     }
   }
 
@@ -226,7 +228,8 @@ struct WideBlocks {
     BlockWalk walk(s, s.block_bytes);
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     U32 is_new;  // the lanes of the last vector that its neighbour lacks
-    for (int i = 0; i < kWords; ++i) is_new[i] = 4 * i >= Vectors * kVectorBytes - row_bytes ? ~0u : 0;
+    for (int i = 0; i < kWords; ++i)
+      is_new[i] = 4 * i >= Vectors * kVectorBytes - row_bytes ? ~0u : 0;
     const auto read = [&](const char* line, int j) __attribute__((always_inline)) {
       const V vector = load<V>(line + place(j, row_bytes));
       return j + 1 < Vectors ? vector : (V)((U32)vector & is_new);
@@ -245,7 +248,8 @@ struct WideBlocks {
         for (V *sum = sums, *end = sums + rows; sum != end; ++sum, line += row_bytes) {
           fetch_ahead<Vectors * kVectorBytes>(line);
           V terms = *sum;
-          TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) terms = multiply_add(read(line, j), piece[j], terms);
+          TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) terms =
+              multiply_add(read(line, j), piece[j], terms);
           *sum = terms;
         }
       }
@@ -253,7 +257,8 @@ struct WideBlocks {
         const Int bytes = ragged_bytes(s, at);
         const V piece = (V)load_partial(s.by_column + s.ragged_column * row_bytes + at, bytes);
         for (Int i = 0; i < rows; ++i) {
-          sums[i] = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), piece, sums[i]);
+          sums[i] =
+              multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), piece, sums[i]);
         }
       }
       for (Int i = 0; i < rows; ++i) {
@@ -281,10 +286,12 @@ struct WideBlocks {
         for (Int i = 0; i < rows; ++i, line += row_bytes) {
           fetch_ahead<Vectors * kVectorBytes>(line);
           TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) {
-            sums[j] = multiply_add(load<V>(line + place(j, row_bytes)), splat<V>(factors[i]), sums[j]);
+            sums[j] =
+                multiply_add(load<V>(line + place(j, row_bytes)), splat<V>(factors[i]), sums[j]);
           }
         }
-        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] += load<V>(y + place(j, row_bytes));
+        TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] +=
+            load<V>(y + place(j, row_bytes));
         TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) store(y + place(j, row_bytes), sums[j]);
       }
       for (Int at = 0; is_ragged && at < s.ragged_width * kSize; at += kVectorBytes) {
@@ -292,7 +299,8 @@ struct WideBlocks {
         char* const y = s.by_column + s.ragged_column * row_bytes + at;
         V sum = (V)load_partial(y, bytes);
         for (Int i = 0; i < rows; ++i) {
-          sum = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), splat<V>(factors[i]), sum);
+          sum = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes),
+                             splat<V>(factors[i]), sum);
         }
         store_partial(y, (F32)sum, bytes);
       }
@@ -300,13 +308,14 @@ struct WideBlocks {
   }
 };
 
-// The lanes run across `Width` adjacent vectors, and each element of a block is broadcast. A complex
-// number has two `Parts`.
+// The lanes run across `Width` adjacent vectors, and each element of a block is broadcast. A
+// complex number has two `Parts`.
 template <class T, int Parts, int Rows, int Width, bool IsSingle>
 struct Slabs {
   using Line = Numbers<T, Width * Parts>;
   static constexpr int kSumRegisters = Rows * Parts * Line::kRegisterCount;
-  static constexpr bool kFits = Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
+  static constexpr bool kFits =
+      Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
   static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
 
   static void gather(const BlockSweep& s) {
@@ -323,7 +332,8 @@ struct Slabs {
       TILEMUL_UNROLL for (int i = 0; i < kChains * Rows * Parts; ++i) {
         sums[i / Parts / Rows][i / Parts % Rows][i % Parts] = Line::zero();
       }
-      const auto step = [&](const char* w, const char* at, int chain) __attribute__((always_inline)) {
+      const auto step = [&](const char* w, const char* at,
+                            int chain) __attribute__((always_inline)) {
         const Line piece = Line::read(at);
         TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
           sums[chain][i / Parts][i % Parts].add_scaled(

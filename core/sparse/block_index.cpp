@@ -22,7 +22,7 @@ void Side::check() const {
 }
 
 NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
-                   Int count) {
+                         Int count) {
   rows.check(), columns.check();
   if (count < 0) throw std::invalid_argument("the number of blocks is negative");
   const Int height = rows.blocks(), width = columns.blocks();

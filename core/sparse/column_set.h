@@ -56,7 +56,8 @@ class BitSet {
 
 class ColumnSet : public BitSet {
  public:
-  explicit ColumnSet(Int width) : BitSet(width), sorter_(width / 64 + 1), row_(new std::uint32_t[width + 1]) {}
+  explicit ColumnSet(Int width)
+      : BitSet(width), sorter_(width / 64 + 1), row_(new std::uint32_t[width + 1]) {}
 
   // Both of these empty the set.
   Int take_count() { return move_to(row_.get()) - row_.get(); }

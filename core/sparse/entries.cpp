@@ -29,7 +29,8 @@ bool append_if_sorted(Pattern& pattern, Int row, Int first, Int end, ColumnOf co
 template <class Column>
 Int Entries<Column>::start_of_part(Int part, Int parts, Int height) const {
   if (part == 0 || part == parts) return part ? row_count : 0;
-  const Int i = std::lower_bound(starts, starts + row_count, part_start(count(), parts, part)) - starts;
+  const Int i =
+      std::lower_bound(starts, starts + row_count, part_start(count(), parts, part)) - starts;
   return i == row_count ? i : std::lower_bound(rows, rows + i, rows[i] / height * height) - rows;
 }
 
@@ -38,7 +39,9 @@ std::vector<Pattern> Entries<Column>::find_blocks(Int height, Int width, int thr
   const Side down{shape[0], height}, across{shape[1], width};
   down.check(), across.check();
   const auto find = [&](Int part, Int parts, ColumnSet& set, Worker& worker) {
-    const auto column_of = [given = columns, block_of = Divider(width)](Int e) { return block_of(given[e]); };
+    const auto column_of = [given = columns, block_of = Divider(width)](Int e) {
+      return block_of(given[e]);
+    };
     Pattern pattern;
     const Int last = start_of_part(part + 1, parts, height);
     for (Int i = start_of_part(part, parts, height); i < last && !worker.should_stop();) {
@@ -93,19 +96,23 @@ void Entries<Column>::fill(const BlockIndex& index, DType type, Int numbers, con
   constexpr Int kParts = 256;
   constexpr double kPerEntry = 4, kPerByte = 0.1;  // in cycles
   const Int height = index.side(0).block;
-  const double bytes = double(index.count()) * double(height * index.side(1).block) * double(numbers * size_of(type));
+  const double bytes = double(index.count()) * double(height * index.side(1).block) *
+                       double(numbers * size_of(type));
   const Work work{kParts, kPerEntry * static_cast<double>(count()) + kPerByte * bytes, 8};
   const auto fill_with = [&](auto zero) {
     using T = decltype(zero);
     const auto filler = numbers == 1 ? &Entries::fill_rows<T, true> : &Entries::fill_rows<T, false>;
-    work.share(threads, index.side(1).blocks() * sizeof(Int), [&](Int part, Int end, Worker& worker) {
-      (this->*filler)(index, start_of_part(part, kParts, height), start_of_part(end, kParts, height),
-                      numbers, reinterpret_cast<const T*>(data), reinterpret_cast<T*>(values),
-                      reinterpret_cast<Int*>(worker.scratch));
-    });
+    work.share(threads, index.side(1).blocks() * sizeof(Int),
+               [&](Int part, Int end, Worker& worker) {
+                 (this->*filler)(index, start_of_part(part, kParts, height),
+                                 start_of_part(end, kParts, height), numbers,
+                                 reinterpret_cast<const T*>(data), reinterpret_cast<T*>(values),
+                                 reinterpret_cast<Int*>(worker.scratch));
+               });
   };
   if (!is_integer(type)) return type == DType::float32 ? fill_with(0.0f) : fill_with(0.0);
-  if (size_of(type) < 4) return size_of(type) == 1 ? fill_with(std::uint8_t{}) : fill_with(std::uint16_t{});
+  if (size_of(type) < 4)
+    return size_of(type) == 1 ? fill_with(std::uint8_t{}) : fill_with(std::uint16_t{});
   size_of(type) == 4 ? fill_with(std::uint32_t{}) : fill_with(std::uint64_t{});
 }
 

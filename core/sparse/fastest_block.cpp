@@ -74,6 +74,7 @@ std::pair<Int, Int> Entries<Column>::fastest_block(DType accumulator, Int vector
   // Padding takes memory, and a product's estimate is rough: a larger copy must promise this much
   // more for each time the size.
   constexpr double kPerPadding = 0.12, kMostPadding = 10;
+  constexpr double kPerCall = 3000;  // in cycles; a small matrix gains nothing by padding
   const InFloatMode standard;
   std::vector<Candidate> candidates = list_candidates(shape);
   if (candidates.empty()) return {1, 1};
@@ -84,9 +85,11 @@ std::pair<Int, Int> Entries<Column>::fastest_block(DType accumulator, Int vector
       const double area = static_cast<double>(block.rows.block * block.columns.block);
       const double each =
           area > 1 && count() > 0 ? sample_blocks(*this, block, budget + 1, set) : 1;
-      const SparseWork work{isa(), accumulator, block.rows, block.columns, each * double(count()), vectors};
+      const SparseWork work{isa(),  accumulator, block.rows, block.columns, each * double(count()),
+                            vectors};
       const double padding = each * area;
-      block.cycles = work.fastest_cycles() * (1 + kPerPadding * padding + (padding > kMostPadding) * padding);
+      block.cycles = (kPerCall + work.fastest_cycles()) *
+                     (1 + kPerPadding * padding + (padding > kMostPadding) * padding);
     }
     std::stable_sort(candidates.begin(), candidates.end(),
                      [](const Candidate& a, const Candidate& b) { return a.cycles < b.cycles; });

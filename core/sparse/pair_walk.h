@@ -36,22 +36,25 @@ class PairWalk {
         right_(problem.factors[B].rows()),
         slots_(reinterpret_cast<std::uint32_t*>(scratch)) {}
 
-  // For the result's blocks from `first` to `end`, all in one row. Calls enter(inner block) for each
-  // of A's blocks, last to first, and then visit(A's block, B's block, the result's less `first`).
+  // For the result's blocks from `first` to `end`, all in one row. Calls enter(inner block) for
+  // each of A's blocks, last to first, and then visit(A's block, B's block, the result's less
+  // `first`).
   template <class Enter, class Visit>
   void each_pair(Int row, Int first, Int end, Enter enter, Visit visit) const {
     // Copies, which no store can alias.
     const NarrowView made = stored_.columns.view(), columns = right_.columns.view();
     std::uint32_t* const slots = slots_;
     const Int count = end - first;
-    for (Int i = 0; i < count; ++i) slots[number_at(made, first + i)] = static_cast<std::uint32_t>(i);
+    for (Int i = 0; i < count; ++i)
+      slots[number_at(made, first + i)] = static_cast<std::uint32_t>(i);
     for (Int entry = left_.starts[row + 1] - 1, top = left_.starts[row]; entry >= top; --entry) {
       const Int inner = left_.columns[entry], block = left_.block(entry);
       enter(inner);
       for (Int e = right_.starts[inner], last = right_.starts[inner + 1]; e < last; ++e) {
         // Slots are never cleared, so one counts only if it leads back to its column.
         const Int column = number_at(columns, e), slot = slots[column];
-        if (slot < count && number_at(made, first + slot) == column) visit(block, right_.block(e), slot);
+        if (slot < count && number_at(made, first + slot) == column)
+          visit(block, right_.block(e), slot);
       }
     }
   }

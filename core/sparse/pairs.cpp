@@ -62,7 +62,8 @@ class PairProduct::RowSum {
     const Epilogue* epilogue = &output_.open(target, true);
     Int count = 0;
     const auto multiply = [&] {
-      box->multiply(bases_[A], bases_[B], output_.sums(target), segments_, count, *epilogue, ahead_);
+      box->multiply(bases_[A], bases_[B], output_.sums(target), segments_, count, *epilogue,
+                    ahead_);
       epilogue = &output_.resume(), count = 0;
     };
     if (block + 1 < end_) fetch_ahead(block + 1);
@@ -107,20 +108,21 @@ class PairProduct::RowSum {
       if (bytes) ahead_.add(values + number * op_.problem_.value_strides[operand][0], bytes);
     };
     add(C, result_, block);
-    for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next) add(B, values_[B], pairs_[i].blocks[B]);
+    for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next)
+      add(B, values_[B], pairs_[i].blocks[B]);
   }
 
   const PairProduct& op_;
-  const BlockIndex::Rows & stored_;
+  const BlockIndex::Rows& stored_;
   const PairWalk walk_;
   const Output output_;
   char* const* const values_;
   const char* const result_;
   char* const scratch_;
   Pair* const pairs_;
-  Int* const heads_;            // of each block's list
-  const char* bases_[2];        // what the segments count from
-  Int packs_[2] = {};           // number the pieces that are packed for one use
+  Int* const heads_;      // of each block's list
+  const char* bases_[2];  // what the segments count from
+  Int packs_[2] = {};     // number the pieces that are packed for one use
   Int row_ = 0, first_ = 0, end_ = 0;
   Position position_;
   Segment segments_[kMaxPairsPerCall];
@@ -141,7 +143,8 @@ PairProduct::PairProduct(std::shared_ptr<const BlockIndex> index, const PairsPro
   for (Int rows : rows_.extents) {
     for (Int columns : columns_.extents) {
       for (Int depth : depth_.extents) {
-        table_bytes += boxes_.emplace_back(plan_, views, Extents{columns, rows, depth}).table_bytes();
+        table_bytes +=
+            boxes_.emplace_back(plan_, views, Extents{columns, rows, depth}).table_bytes();
       }
     }
   }
@@ -149,10 +152,12 @@ PairProduct::PairProduct(std::shared_ptr<const BlockIndex> index, const PairsPro
   lay_out_scratch(views, counts);
 
   const double per_pair = static_cast<double>(pieces_of(C) * depth_.per_block);
-  const double kernel = kernel_cycles(plan_, plan_.box(), depth_.full, plan_.tile_rows, plan_.tile_columns);
+  const double kernel =
+      kernel_cycles(plan_, plan_.box(), depth_.full, plan_.tile_rows, plan_.tile_columns);
   flops = plan_.flops() * per_pair * static_cast<double>(counts.all);
   cycles = (20 + kernel) * per_pair * static_cast<double>(counts.all) +
-           static_cast<double>(index_->count() * pieces_of(C)) * (40 + double(rows_.full * columns_.full) / 4);
+           static_cast<double>(index_->count() * pieces_of(C)) *
+               (40 + double(rows_.full * columns_.full) / 4);
   for (int operand : {B, C}) {
     const Footprint block = plan_.footprint(operand);
     const Int count = operand == C ? index_->count() : problem.factors[B].index->count();
@@ -175,20 +180,25 @@ Plan PairProduct::plan_block() const {
   plan.axes = {{columns_.full, {0, stride(B, 1), stride(C, 1)}, columns_.full, Role::n, kColumnTag},
                {rows_.full, {stride(A, 0), 0, stride(C, 0)}, rows_.full, Role::m, kRowTag},
                {depth_.full, {stride(A, 1), stride(B, 0), 0}, depth_.full, Role::k, kDepthTag}};
-  for (int operand : {A, B, C}) plan.packed[operand] = plan.must_pack(operand) || plan.is_widened(operand);
+  for (int operand : {A, B, C})
+    plan.packed[operand] = plan.must_pack(operand) || plan.is_widened(operand);
   choose_tile(plan, plan.box(), depth_.full);
   return plan;
 }
 
 void PairProduct::lay_out_scratch(const Views& views, const PairCounts& counts) {
-  pairs_per_call_ = std::clamp<Int>(kBytesPerCall / (depth_.full * columns_.full * plan_.element_bytes()), 1, kMaxPairsPerCall);
+  pairs_per_call_ = std::clamp<Int>(
+      kBytesPerCall / (depth_.full * columns_.full * plan_.element_bytes()), 1, kMaxPairsPerCall);
   for (int operand : {A, B}) {
     const Int bytes = views.of[operand].bytes;
-    const Int pieces = std::max<Int>(problem_.factors[operand].index->count() * pieces_of(operand), 1);
+    const Int pieces =
+        std::max<Int>(problem_.factors[operand].index->count() * pieces_of(operand), 1);
     keeps_[operand] = pieces <= PackCache::slots_within_budget(bytes);
     caches_[operand] = PackCache(bytes, keeps_[operand] ? pieces : pairs_per_call_, scratch_bytes);
   }
-  const auto take = [&](Int bytes) { return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64)); };
+  const auto take = [&](Int bytes) {
+    return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, 64));
+  };
   buffer_ = take(views.of[C].bytes);
   pair_list_ = take(counts.most_in_a_row * sizeof(Pair));
   heads_ = take(counts.most_blocks_in_a_row * sizeof(Int));
@@ -215,15 +225,19 @@ void PairProduct::run(const Arguments& arguments) const {
       if (down == rows_.per_block) down = 0, ++block;
     }
   });
-  clear_overhang(*index_, arguments.out, problem_.value_strides[C], size_of(plan_.types.format[C].type));
+  clear_overhang(*index_, arguments.out, problem_.value_strides[C],
+                 size_of(plan_.types.format[C].type));
 }
 
 std::string PairProduct::describe() const {
-  return plan_.describe_kernel() + "\nwork items: " + std::to_string(index_->count() * pieces_of(C));
+  return plan_.describe_kernel() +
+         "\nwork items: " + std::to_string(index_->count() * pieces_of(C));
 }
 
-SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem) {
-  if (SmallPairProduct::kernel_for(problem)) return std::make_shared<SmallPairProduct>(std::move(index), problem);
+SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index,
+                                  const PairsProblem& problem) {
+  if (SmallPairProduct::kernel_for(problem))
+    return std::make_shared<SmallPairProduct>(std::move(index), problem);
   return std::make_shared<PairProduct>(std::move(index), problem);
 }
 

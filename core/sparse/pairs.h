@@ -1,5 +1,5 @@
-// Sparse times sparse, at the blocks of a third matrix. Inputs: the values of both factors. What the
-// result's blocks hold beyond the matrix is cleared.
+// Sparse times sparse, at the blocks of a third matrix. Inputs: the values of both factors. What
+// the result's blocks hold beyond the matrix is cleared.
 #pragma once
 
 #include "pack/pack_cache.h"
@@ -46,6 +46,7 @@ class PairProduct : public Operation {
 };
 
 // This, or a SmallPairProduct where that has a kernel.
-SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem);
+SharedOperation make_pair_product(std::shared_ptr<const BlockIndex> index,
+                                  const PairsProblem& problem);
 
 }  // namespace tilemul

@@ -17,7 +17,8 @@ std::vector<Pattern> find_in_parts(double work, Int width, int threads, const Fi
   constexpr double kPerColumn = 10;                           // in cycles
   constexpr double kPerPart = 1 << 15, kMostParts = 1 << 12;  // a part grows within the cache
   const double cycles = kPerColumn * work;
-  const Int count = Int(std::clamp<double>(work / kPerPart, threads_worth(cycles, threads), kMostParts));
+  const Int count =
+      Int(std::clamp<double>(work / kPerPart, threads_worth(cycles, threads), kMostParts));
   std::vector<Pattern> parts(count);
   std::atomic<bool> lacks_memory = false;
   Work{count, cycles, 8}.share(threads, 0, [&](Int part, Int end, Worker& worker) {
@@ -36,10 +37,13 @@ std::vector<Pattern> pattern_of_product(const Oriented& a, const Oriented& b, in
   check_inner_sides(a, b);
   const BlockIndex::Rows &left = a.rows(), &right = b.rows();
   const Int height = a.side(0).blocks();
-  const double pairs = static_cast<double>(a.index->count()) * static_cast<double>(b.index->count()) /
+  const double pairs = static_cast<double>(a.index->count()) *
+                       static_cast<double>(b.index->count()) /
                        static_cast<double>(std::max<Int>(b.side(0).blocks(), 1));
   const auto find = [&](Int part, Int count, ColumnSet& set, Worker& worker) {
-    const auto column_of = [columns = right.columns.view()](Int i) { return number_at(columns, i); };
+    const auto column_of = [columns = right.columns.view()](Int i) {
+      return number_at(columns, i);
+    };
     Pattern pattern;
     const Int end_row = part_start(height, count, part + 1);
     for (Int row = part_start(height, count, part); row < end_row && !worker.should_stop(); ++row) {

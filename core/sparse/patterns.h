@@ -24,8 +24,8 @@ void check_inner_sides(const Oriented& a, const Oriented& b);
 // The blocks that any pair of blocks adds to, in parts that follow each other.
 std::vector<Pattern> pattern_of_product(const Oriented& a, const Oriented& b, int threads);
 
-// Runs find(part, count, set, worker) for each of some parts that follow each other. `work` is about
-// how many columns go into the sets, which are `width` wide.
+// Runs find(part, count, set, worker) for each of some parts that follow each other. `work` is
+// about how many columns go into the sets, which are `width` wide.
 using FindPart = std::function<Pattern(Int part, Int count, ColumnSet& set, Worker& worker)>;
 std::vector<Pattern> find_in_parts(double work, Int width, int threads, const FindPart& find);
 

@@ -1,6 +1,7 @@
 #include "sparse/small_apply.h"
 
 #include "base/convert.h"
+#include "base/float_mode.h"
 #include "pack/offsets.h"
 #include "run/work.h"
 #include "threads/scratch.h"
@@ -65,6 +66,7 @@ void SmallApply::list_chunks() {
 }
 
 void SmallApply::share_scatter() {
+  const InFloatMode standard;
   // In cycles: to clear a partial sum and add it, and to find where a strip cuts a row.
   constexpr double kPerPartialByte = 0.12, kPerCut = 80;
   double spanned = 0;
@@ -94,7 +96,8 @@ void SmallApply::list_strips() {
   std::vector<Int> sample(std::min(kSamples, index_->count()));
   for (std::size_t i = 0; i < sample.size(); ++i) {
     const Int stretch = index_->count() / Int(sample.size());
-    sample[i] = stored_.columns[part_start(index_->count(), sample.size(), i) + i * kPrime % stretch];
+    sample[i] =
+        stored_.columns[part_start(index_->count(), sample.size(), i) + i * kPrime % stretch];
   }
   std::sort(sample.begin(), sample.end());
   strips_ = {0};
@@ -111,15 +114,17 @@ void SmallApply::run(const Arguments& arguments) const {
       return StridedMatrix{data + first * side.vector_stride, side.type, side.row_stride,
                            side.vector_stride};
     };
-    const StridedMatrix x = given(plan_.x, arguments.inputs[1]), out = given(plan_.out, arguments.out);
-    const Panel panel{arguments.inputs[0],
-                      plan_.add_bias ? arguments.inputs[2] : nullptr,
-                      out,
-                      plan_.x.is_copied ? as_panel(plan_.x, copies.data(), count) : x,
-                      plan_.out.is_copied ? as_panel(plan_.out, copies.data() + x_bytes_, count) : out,
-                      count,
-                      plan_.slabs[first + count == plan_.vectors],
-                      {alpha, beta, !is_one(alpha), !is_zero(beta), plan_.conj, false}};
+    const StridedMatrix x = given(plan_.x, arguments.inputs[1]),
+                        out = given(plan_.out, arguments.out);
+    const Panel panel{
+        arguments.inputs[0],
+        plan_.add_bias ? arguments.inputs[2] : nullptr,
+        out,
+        plan_.x.is_copied ? as_panel(plan_.x, copies.data(), count) : x,
+        plan_.out.is_copied ? as_panel(plan_.out, copies.data() + x_bytes_, count) : out,
+        count,
+        plan_.slabs[first + count == plan_.vectors],
+        {alpha, beta, !is_one(alpha), !is_zero(beta), plan_.conj, false}};
     if (plan_.x.is_copied) {
       const Work copying{plan_.x.rows, static_cast<double>(plan_.x.rows * count), 2};
       copying.share(arguments.threads, 0, [&](Int row, Int end, Worker&) {
@@ -151,19 +156,22 @@ void SmallApply::run_scatter(const Panel& panel, char* partial_sums, double shar
     return as_panel(plan_.out, partial_sums + (part - 1) * partial_bytes_, panel.vectors);
   };
   const Int strips = Int(strips_.size()) - 1;
-  const Int tasks = Work{parts_ * strips, share, tasks_per_thread_}.task_count(threads_worth(share, threads));
+  const Int tasks =
+      Work{parts_ * strips, share, tasks_per_thread_}.task_count(threads_worth(share, threads));
   const Int across = std::min(ceil_div(tasks, parts_), strips);
-  Work{parts_ * across, share, kMostParts}.share(threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
-    for (; item < end; ++item) {
-      Panel own = panel;
-      own.out = sums_of(item / across);
-      scatter(own, item / across, part_start(strips, across, item % across),
-              part_start(strips, across, item % across + 1), worker);
-    }
-  });
+  Work{parts_ * across, share, kMostParts}.share(
+      threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
+        for (; item < end; ++item) {
+          Panel own = panel;
+          own.out = sums_of(item / across);
+          scatter(own, item / across, part_start(strips, across, item % across),
+                  part_start(strips, across, item % across + 1), worker);
+        }
+      });
   if (parts_ == 1) return;
   constexpr Int kRowsPerItem = 128;
-  const Work additions{ceil_div(plan_.out.rows, kRowsPerItem), double((parts_ - 1) * partial_bytes_) / 8, 2};
+  const Work additions{ceil_div(plan_.out.rows, kRowsPerItem),
+                       double((parts_ - 1) * partial_bytes_) / 8, 2};
   additions.share(threads, 0, [&](Int item, Int end_item, Worker&) {
     const Int first = item * kRowsPerItem, end = std::min(end_item * kRowsPerItem, plan_.out.rows);
     for (Int part = 1; part < parts_; ++part) {
@@ -183,7 +191,8 @@ void SmallApply::gather(const Panel& panel, Int chunk, Int end_chunk, Worker& wo
   }
 }
 
-void SmallApply::scatter(const Panel& panel, Int part, Int first_strip, Int end_strip, Worker& worker) const {
+void SmallApply::scatter(const Panel& panel, Int part, Int first_strip, Int end_strip,
+                         Worker& worker) const {
   // Where it can, a cut moves on to the start of a line, which two threads would fight over.
   const auto cut_at = [&](Int strip) {
     const Int wanted = strips_[strip];
@@ -223,7 +232,8 @@ void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int 
   sweep.ragged_width = columns_.size % columns_.block;
   sweep.ragged_column = sweep.ragged_width ? columns_.size / columns_.block : -1;
   sweep.first_column = first_column, sweep.end_column = end_column;
-  if (first_column <= chunks_[chunk].first_column && chunks_[chunk].end_column <= end_column) sweep.end_column = -1;
+  if (first_column <= chunks_[chunk].first_column && chunks_[chunk].end_column <= end_column)
+    sweep.end_column = -1;
   sweep.block_row_stride = rows_.block * by_row.row_stride;
   sweep.row_stride = by_row.row_stride, sweep.column_stride = by_column.row_stride;
   sweep.epilogue = panel.epilogue;
@@ -233,7 +243,8 @@ void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int 
   if (plan_.converts_values) {
     const Int area = rows_.block * columns_.block;
     convert(plan_.value_type, panel.values + first_block * area * size_of(plan_.value_type),
-            plan_.accumulator, worker.scratch, (stored_.starts[sweep.end_row] - first_block) * area);
+            plan_.accumulator, worker.scratch,
+            (stored_.starts[sweep.end_row] - first_block) * area);
   } else {
     values = panel.values + first_block * sweep.block_bytes;
   }
@@ -266,7 +277,8 @@ void SmallApply::close(const Panel& panel, Int first, Int end) const {
                       by_vectors ? end - first : panel.vectors, by_vectors, Activation::none});
     }
   }
-  if (plan_.out.is_copied) copy_converted(sums, panel.given_out.from_row(first), end - first, panel.vectors);
+  if (plan_.out.is_copied)
+    copy_converted(sums, panel.given_out.from_row(first), end - first, panel.vectors);
 }
 
 std::string SmallApply::describe() const {

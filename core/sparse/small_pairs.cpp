@@ -15,16 +15,19 @@ PairKernel SmallPairProduct::kernel_for(const PairsProblem& problem) {
     return accumulator_of(format.type) == sum && size_of(format.type) == element &&
            !format.byte_swapped && !format.rounded_to;
   };
-  const bool has_lines = side == 1 || (problem.stride(B, 1) == element && problem.stride(C, 1) == element &&
-                                       problem.stride(C, 0) == side * element);
-  if (side > kMaxPairSide || side != problem.factors[B].side(1).block || !has_lines || types.conj[B] ||
-      size_of(types.result) != element || !std::all_of(types.format, types.format + 3, is_plain)) {
+  const bool has_lines =
+      side == 1 || (problem.stride(B, 1) == element && problem.stride(C, 1) == element &&
+                    problem.stride(C, 0) == side * element);
+  if (side > kMaxPairSide || side != problem.factors[B].side(1).block || !has_lines ||
+      types.conj[B] || size_of(types.result) != element ||
+      !std::all_of(types.format, types.format + 3, is_plain)) {
     return nullptr;
   }
   return isa().small_blocks[static_cast<int>(sum)].pairs[side - 1];
 }
 
-SmallPairProduct::SmallPairProduct(std::shared_ptr<const BlockIndex> index, const PairsProblem& problem)
+SmallPairProduct::SmallPairProduct(std::shared_ptr<const BlockIndex> index,
+                                   const PairsProblem& problem)
     : index_(std::move(index)), problem_(problem), kernel_(kernel_for(problem)) {
   constexpr double kPerPair = 8, kPerBlock = 6, kPerTerm = 0.25;  // in cycles
   const double pairs = static_cast<double>(count_pairs(*index_, problem).all);
@@ -43,7 +46,8 @@ void SmallPairProduct::run(const Arguments& arguments) const {
   sweep.a = arguments.inputs[A], sweep.b = arguments.inputs[B], sweep.c = arguments.out;
   sweep.a_row_step = problem_.stride(A, 0), sweep.a_step = problem_.stride(A, 1);
   sweep.b_step = problem_.stride(B, 0);
-  sweep.epilogue = {arguments.alpha, kOne, !is_one(arguments.alpha), true, problem_.types.conj[A], false};
+  sweep.epilogue = {arguments.alpha,        kOne, !is_one(arguments.alpha), true,
+                    problem_.types.conj[A], false};
   const Work products{index_->count(), cycles, 16};
   products.share(arguments.threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
     PairWalk walk(*index_, problem_, worker.scratch);
@@ -86,7 +90,8 @@ void SmallPairProduct::sum_row(PairSweep sweep, const Scalar& beta, PairWalk& wa
 }
 
 std::string SmallPairProduct::describe() const {
-  return std::string("kernel: ") + isa().name + " small pairs\nwork items: " + std::to_string(index_->count());
+  return std::string("kernel: ") + isa().name +
+         " small pairs\nwork items: " + std::to_string(index_->count());
 }
 
 }  // namespace tilemul

@@ -19,7 +19,8 @@ class SmallPairProduct : public Operation {
   std::string describe() const override;
 
  private:
-  void sum_row(PairSweep sweep, const Scalar& beta, PairWalk& walk, Int row, Int first, Int end) const;
+  void sum_row(PairSweep sweep, const Scalar& beta, PairWalk& walk, Int row, Int first,
+               Int end) const;
 
   std::shared_ptr<const BlockIndex> index_;
   PairsProblem problem_;

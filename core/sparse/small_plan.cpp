@@ -83,9 +83,10 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   const Int summed = index.side(!problem.transposed).size, element = size_of(types.accumulator());
   SparseWork work{target, types.accumulator(), rows, columns, double(index.count()), 1};
   const auto is_odd = [](const Format& format) { return format.byte_swapped || format.rounded_to; };
-  if (!work.has_kernels(Vectoring::contiguous) || index.count() == 0 || problem.gates.exist || types.conj[B] ||
-      std::any_of(types.format, types.format + 3, is_odd) || types.format[C].type != types.result ||
-      axis < 0 || axis >= problem.x_shape.size() || problem.x_shape[axis] != summed) {
+  if (!work.has_kernels(Vectoring::contiguous) || index.count() == 0 || problem.gates.exist ||
+      types.conj[B] || std::any_of(types.format, types.format + 3, is_odd) ||
+      types.format[C].type != types.result || axis < 0 || axis >= problem.x_shape.size() ||
+      problem.x_shape[axis] != summed) {
     return std::nullopt;
   }
 
@@ -94,12 +95,14 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   plan.value_type = types.format[A].type;
   plan.transposed = problem.transposed, plan.conj = types.conj[A];
   plan.x = {types.format[B].type, summed, problem.x_strides[axis], 0, false};
-  plan.out = {types.result, index.side(problem.transposed).size, problem.out_strides[axis], 0, false};
+  plan.out = {types.result, index.side(problem.transposed).size, problem.out_strides[axis], 0,
+              false};
   if (!find_vectors(problem, plan)) return std::nullopt;
   work.vectors = plan.vectors, work.transposed = plan.transposed;
 
   const Int longest = longest_row(index), area = rows.block * columns.block;
-  work.has_contiguous_blocks = is_contiguous(index, problem.value_strides, size_of(plan.value_type));
+  work.has_contiguous_blocks =
+      is_contiguous(index, problem.value_strides, size_of(plan.value_type));
   std::copy_n(problem.value_strides, 3, plan.value_strides);
   plan.converts_values = !is_plain(plan.value_type, plan.accumulator);
   double conversion = 0;
@@ -113,7 +116,8 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
                  (plan.value_type == DType::float16 ? kPerFloat16Conversion : kPerConversion);
   }
   if (types.bias) {
-    const StoredKernels* const kernels = kernels_for(family_for(target, plan.accumulator), {*types.bias});
+    const StoredKernels* const kernels =
+        kernels_for(family_for(target, plan.accumulator), {*types.bias});
     if (!kernels || !kernels->last_pass || problem.bias_stride != size_of(*types.bias)) {
       return std::nullopt;
     }
@@ -131,7 +135,9 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   for (Vectoring vectoring : {Vectoring::contiguous, Vectoring::across, Vectoring::strided}) {
     plan.vectoring = vectoring;
     const std::optional<double> copying = lay_out_panels(plan);
-    if (!copying || !work.has_kernels(vectoring) || (plan.add_bias && vectoring == Vectoring::strided)) continue;
+    if (!copying || !work.has_kernels(vectoring) ||
+        (plan.add_bias && vectoring == Vectoring::strided))
+      continue;
     work.vectors = plan.panel;
     const double panels = static_cast<double>(plan.vectors) / static_cast<double>(plan.panel);
     plan.cycles = *copying + panels * (work.small_cycles(vectoring) + conversion);

@@ -6,8 +6,8 @@
 
 namespace tilemul {
 
-constexpr Int kPanelBytes = 8 << 20;     // of the copies of x and the result together
-constexpr Int kLongestChunk = 4 << 20;   // of values that are converted
+constexpr Int kPanelBytes = 8 << 20;    // of the copies of x and the result together
+constexpr Int kLongestChunk = 4 << 20;  // of values that are converted
 
 // x or the result, as a matrix with a column for each vector.
 struct DenseSide {

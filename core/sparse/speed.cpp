@@ -5,14 +5,14 @@ namespace {
 
 // In cycles, measured on Zen 3.
 constexpr double kPerLoad = 0.5, kPerStore = 1, kPerMultiplyAdd = 0.5;
-constexpr double kLatency = 4;            // of a multiply-add
+constexpr double kLatency = 4;  // of a multiply-add
 // Of values and indices. Memory is slower than one thread finds it, as all threads share it.
 constexpr double kPerCachedByte = 0.06, kPerStreamedByte = 0.2, kCachedBytes = 8 << 20;
 constexpr double kBoxStreaming = 1.6;  // tiles do not read the values in order
-constexpr double kSmallPerRow = 12, kSmallPerTotal = 2, kWholePerBlock = 0.4, kSlabPerBlock = 2;
-constexpr double kWidePerLine = 2;  // in loads
+constexpr double kSmallPerRow = 9, kSmallPerTotal = 2, kWholePerBlock = 0.4, kSlabPerBlock = 2;
+constexpr double kWidePerLine = 2;                            // in loads
 constexpr double kSlabSteps = 1.25, kComplexSlabSteps = 1.5;  // over their instructions alone
-constexpr Int kMostSlabElements = 36;  // tiles are as fast on larger blocks
+constexpr Int kMostSlabElements = 36;                         // tiles are as fast on larger blocks
 constexpr double kBoxPerRow = 110, kBoxPerBlock = 3, kBoxPerTileAndBlock = 2.5;
 constexpr Int kBoxTileRows = 6, kBoxTileVectors = 2;
 
@@ -26,7 +26,8 @@ double registers_for(Int bytes, const Isa& target) {
 double streaming_cycles(const SparseWork& work) {
   const Int index_bytes = NarrowInts::width_for(work.columns.blocks());
   const double bytes =
-      work.blocks * real(work.rows.block * work.columns.block * size_of(work.accumulator) + index_bytes);
+      work.blocks *
+      real(work.rows.block * work.columns.block * size_of(work.accumulator) + index_bytes);
   return std::max(bytes * kPerCachedByte, (bytes - kCachedBytes) * kPerStreamedByte);
 }
 
@@ -38,8 +39,9 @@ double cycles_per_block(const SparseWork& work, const Slab& slab) {
   if (slab.is_whole) {
     const Int bytes = (width == 1 ? slab.rows : width) * element;
     const bool is_wide = width > 1 && slab.rows > 1 && (width != slab.rows || width > 8);
-    const double registers = is_wide ? real(ceil_div(bytes, work.target.vector_bytes)) + kWidePerLine
-                                     : registers_for(bytes, work.target);
+    const double registers = is_wide
+                                 ? real(ceil_div(bytes, work.target.vector_bytes)) + kWidePerLine
+                                 : registers_for(bytes, work.target);
     const double lines = width == 1 ? 1 : real(slab.rows), pieces = width == 1 ? 1 : registers;
     return kWholePerBlock + (lines * registers + pieces) * kPerLoad +
            work.transposed * pieces * kPerStore;
@@ -47,11 +49,12 @@ double cycles_per_block(const SparseWork& work, const Slab& slab) {
   const double registers = registers_for(slab.vectors * element, work.target);
   const double factors = real(slab.rows * (is_complex(work.accumulator) ? 2 : 1));
   const bool is_single = work.rows.block * width == 1;
-  const double step = std::max({factors * registers * kPerMultiplyAdd,
-                                (factors + registers) * kPerLoad +
-                                    work.transposed * registers * kPerStore,
-                                is_single || work.transposed ? 0 : kLatency * 0.75});
-  return (is_single ? kWholePerBlock : kSlabPerBlock) + real(width) * step * (is_complex(work.accumulator) ? kComplexSlabSteps : kSlabSteps);
+  const double step =
+      std::max({factors * registers * kPerMultiplyAdd,
+                (factors + registers) * kPerLoad + work.transposed * registers * kPerStore,
+                is_single || work.transposed ? 0 : kLatency * 0.75});
+  return (is_single ? kWholePerBlock : kSlabPerBlock) +
+         real(width) * step * (is_complex(work.accumulator) ? kComplexSlabSteps : kSlabSteps);
 }
 
 }  // namespace
@@ -63,7 +66,8 @@ const BlockKernel* SparseWork::whole_kernels() const {
     const BlockKernel* const whole = table.whole[rows.block - 1][columns.block - 1];
     if (whole[0]) return whole;
   }
-  const Int lanes = target.vector_bytes / size_of(accumulator), wide = ceil_div(columns.block, lanes);
+  const Int lanes = target.vector_bytes / size_of(accumulator),
+            wide = ceil_div(columns.block, lanes);
   const bool fits = rows.block <= kMaxWideRows && columns.block >= lanes && wide <= kMaxWideVectors;
   return fits && table.wide[wide - 1][0] ? table.wide[wide - 1] : nullptr;
 }
@@ -122,12 +126,13 @@ double SparseWork::box_cycles() const {
            real(depth) * std::max(sums * kPerMultiplyAdd * 1.15, tiles * kLatency * 0.75);
   };
   // The lanes run across the vectors, or along a stored row.
-  const double along_rows = transposed
-                                ? with_tiles(vectors, made.block, summed.block)
-                                : with_tiles(made.block, vectors * lanes, ceil_div(summed.block, lanes));
+  const double along_rows =
+      transposed ? with_tiles(vectors, made.block, summed.block)
+                 : with_tiles(made.block, vectors * lanes, ceil_div(summed.block, lanes));
   const double each = std::min(with_tiles(made.block, vectors, summed.block), along_rows);
   const double boxes = real(ceil_div(vectors, 8 * lanes));
-  const double per_row = boxes * kBoxPerRow + kSmallPerTotal * real(made.block * ceil_div(vectors, lanes));
+  const double per_row =
+      boxes * kBoxPerRow + kSmallPerTotal * real(made.block * ceil_div(vectors, lanes));
   return overlapped(blocks * (boxes * kBoxPerBlock + each) + real(made.blocks()) * per_row,
                     kBoxStreaming * streaming_cycles(*this));
 }

@@ -16,7 +16,9 @@ constexpr Int kRun = 256;  // so few rows stay in L1 while each column passes
 // Calls body(in a, step in a, in b, step in b, count) on runs that cover both matrices.
 template <class Body>
 void each_run(StridedMatrix a, StridedMatrix b, Int rows, Int columns, Body body) {
-  const auto is_gapless = [&](const StridedMatrix& x) { return x.row_stride == columns * x.column_stride; };
+  const auto is_gapless = [&](const StridedMatrix& x) {
+    return x.row_stride == columns * x.column_stride;
+  };
   const auto prefers_rows = [&](const StridedMatrix& x) {
     return std::abs(x.column_stride) < std::abs(x.row_stride);
   };
@@ -29,7 +31,8 @@ void each_run(StridedMatrix a, StridedMatrix b, Int rows, Int columns, Body body
   for (Int row = 0; row < rows; row += kRun) {
     for (Int column = 0; column < columns; ++column) {
       body(a.from_row(row).data + column * a.column_stride, a.row_stride,
-           b.from_row(row).data + column * b.column_stride, b.row_stride, std::min(kRun, rows - row));
+           b.from_row(row).data + column * b.column_stride, b.row_stride,
+           std::min(kRun, rows - row));
     }
   }
 }
@@ -65,7 +68,8 @@ void with_element(DType accumulator, Body body) {
 }
 
 template <class Element>
-inline void add_run(const char* __restrict from, Int from_step, char* __restrict to, Int to_step, Int count) {
+inline void add_run(const char* __restrict from, Int from_step, char* __restrict to, Int to_step,
+                    Int count) {
   for (Int i = 0; i < count; ++i) {
     for (std::size_t at = 0; at < sizeof(Element); at += sizeof(typename Element::value_type)) {
       typename Element::value_type term, sum;
@@ -96,24 +100,28 @@ void scale_run(char* data, Int step, Int count, const Scalar& factor) {
 }  // namespace
 
 void copy_converted(StridedMatrix from, StridedMatrix to, Int rows, Int columns) {
-  each_run(from, to, rows, columns, [&](char* source, Int source_step, char* target, Int target_step, Int count) {
-    if (from.type == to.type) return copier_of(to.type)(source, source_step, target, target_step, count);
-    char before[16 * kRun], after[16 * kRun];
-    copier_of(from.type)(source, source_step, before, size_of(from.type), count);
-    convert(from.type, before, to.type, after, count);
-    copier_of(to.type)(after, size_of(to.type), target, target_step, count);
-  });
+  each_run(from, to, rows, columns,
+           [&](char* source, Int source_step, char* target, Int target_step, Int count) {
+             if (from.type == to.type)
+               return copier_of(to.type)(source, source_step, target, target_step, count);
+             char before[16 * kRun], after[16 * kRun];
+             copier_of(from.type)(source, source_step, before, size_of(from.type), count);
+             convert(from.type, before, to.type, after, count);
+             copier_of(to.type)(after, size_of(to.type), target, target_step, count);
+           });
 }
 
 void add(StridedMatrix terms, StridedMatrix sums, Int rows, Int columns) {
   with_element(sums.type, [&](auto element) {
     using Element = decltype(element);
     constexpr Int kBytes = sizeof element;
-    each_run(terms, sums, rows, columns, [](char* from, Int from_step, char* to, Int to_step, Int count) {
-      // Constant steps let the compiler use vectors.
-      if (from_step == kBytes && to_step == kBytes) return add_run<Element>(from, kBytes, to, kBytes, count);
-      add_run<Element>(from, from_step, to, to_step, count);
-    });
+    each_run(terms, sums, rows, columns,
+             [](char* from, Int from_step, char* to, Int to_step, Int count) {
+               // Constant steps let the compiler use vectors.
+               if (from_step == kBytes && to_step == kBytes)
+                 return add_run<Element>(from, kBytes, to, kBytes, count);
+               add_run<Element>(from, from_step, to, to_step, count);
+             });
   });
 }
 

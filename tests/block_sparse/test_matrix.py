@@ -48,7 +48,7 @@ def test_values_are_shared_and_assignable():
     w.values *= 3
     assert w.values is values and w.to_dense().sum() == 24
     assert repr(w) == (
-        "BlockSparse(shape=(4, 4), block=(2, 2), nblocks=2, density=0.5, dtype=float64)"
+        "BlockSparse(shape=(4, 4), block=(2, 2), nblocks=2, density=0.5, fill=100%, dtype=float64)"
     )
     with pytest.raises(ValueError, match=r"shape \(2, 2, 2\)"):
         w.values = values[:1]

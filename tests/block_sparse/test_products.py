@@ -241,7 +241,7 @@ def test_bad_operands_leave_out_untouched(rng):
         (TypeError, lambda: tm.matmul(w, x, out=out, alpha=1j)),
         (TypeError, lambda: tm.matmul(w, x * 1j, out=out)),
         (TypeError, lambda: w @ x.astype(str)),
-        (TypeError, lambda: w @ w.T),
+        (TypeError, lambda: tm.matmul(w, w.T, out=out)),
     ]:
         with pytest.raises(error):
             call()

@@ -1,3 +1,6 @@
+import io
+import warnings
+
 import numpy as np
 import pytest
 from sparse_cases import DTYPES, assert_same, integers, random_matrix
@@ -8,6 +11,7 @@ sparse = pytest.importorskip("scipy.sparse")
 linalg = pytest.importorskip("scipy.sparse.linalg")
 
 
+@pytest.mark.filterwarnings("ignore:blocks of")
 @pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr", "dia", "dok", "lil"])
 @pytest.mark.parametrize("kind", ["array", "matrix"])
 @pytest.mark.parametrize("block", [None, 1, (4, 8), 5, 64])
@@ -42,6 +46,105 @@ def test_default_block(rng):
     bsr = sparse.bsr_array(blocky, blocksize=(2, 16))
     assert tm.BlockSparse.from_scipy(bsr).layout.block == (2, 16)
     assert tm.BlockSparse.from_scipy(sparse.identity(64, format="csr")).layout.block == (1, 1)
+
+
+def mesh(unknowns, side=8):
+    line = sparse.diags([1.0, 1, 1], [-1, 0, 1], shape=(side, side))
+    matrix = sparse.kron(sparse.kron(line, line), np.ones((unknowns, unknowns)), "csr")
+    matrix.eliminate_zeros()
+    return matrix
+
+
+@pytest.mark.parametrize("unknowns", [3, 5, 6, 7, 21])
+def test_a_natural_block_is_found(unknowns):
+    matrix = mesh(unknowns, 40 if unknowns < 8 else 8)
+    w = tm.BlockSparse.from_scipy(matrix)
+    assert w.values.size == matrix.nnz and min(w.layout.block) >= 3
+
+
+def test_scattered_entries_are_not_padded_and_crowded_ones_are():
+    scattered = sparse.random(300, 2000, 0.02, "csr", random_state=0)
+    crowded = sparse.random(400, 400, 0.8, "csr", random_state=0)
+    assert tm.BlockSparse.from_scipy(scattered).layout.block == (1, 1)
+    assert min(tm.BlockSparse.from_scipy(crowded).layout.block) >= 4
+
+
+def test_the_hint_reaches_the_choice():
+    matrix, file = sparse.random(400, 400, 0.4, "csr", random_state=0), io.BytesIO()
+    sparse.save_npz(file, matrix)
+    one, many = (tm.BlockSparse.from_scipy(matrix, columns=n) for n in (1, 64))
+    assert many.values.size < one.values.size  # padding is multiplied by every column
+    assert tm.BlockSparse.load(file, columns=64).layout == many.layout
+    assert tm.BlockSparse.from_scipy(matrix.tobsr((50, 2)), columns=64).layout.block != (50, 2)
+    for error, columns in (ValueError, 0), (TypeError, 2.5):
+        with pytest.raises(error, match="columns"):
+            tm.BlockSparse.from_scipy(matrix, columns=columns)
+
+
+def test_a_wasteful_block_gets_a_warning():
+    with pytest.warns(UserWarning, match="32 times the memory") as caught:
+        w = tm.BlockSparse.from_scipy(sparse.identity(256), 32)
+    assert caught[0].filename == __file__ and "fill=3.12%" in repr(w)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        tm.BlockSparse.from_scipy(sparse.identity(256), 16)
+
+
+@pytest.mark.parametrize("form", ["bsr", "coo", "csc", "csr"])
+def test_truth_values_become_ones(form):
+    matrix = sparse.coo_array(([True, True, False, True], ([0, 0, 1, 2], [1, 1, 1, 0])), (4, 4))
+    file = io.BytesIO()
+    sparse.save_npz(file, matrix.asformat(form))
+    for w in tm.BlockSparse.from_scipy(matrix.asformat(form)), tm.BlockSparse.load(file):
+        assert_same(w.to_dense(), matrix.toarray(), np.float32)
+    assert tm.BlockSparse.from_dense(matrix.toarray(), 2).dtype == np.float32
+    repeated = sparse.csr_array(([True, True], [1, 1], [0, 2]), (1, 2))
+    assert tm.BlockSparse.from_scipy(repeated).to_dense().tolist() == [[0, 1]]
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "i8", "f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("block", [None, 1, (1, 4), (7, 3)])
+def test_a_large_unsorted_matrix(rng, dtype, block):
+    tm.set_num_threads(3)
+    starts = np.sort([0, *rng.integers(0, 90_000, 700)])
+    entries = abs(integers(rng, starts[-1])).astype(dtype), rng.integers(0, 500, starts[-1]), starts
+    matrix = sparse.csr_array(entries, (700, 500))
+    assert_same(tm.BlockSparse.from_scipy(matrix, block).to_dense(), matrix.toarray(), dtype)
+
+
+def test_a_huge_matrix_of_few_entries():
+    places = np.array([2**34 + 5, 3, 2**34 + 5]), np.array([2**35, 9, 2**35])
+    matrix = sparse.coo_array(([1.0, 2, 4], places), (2**35, 2**35 + 1))
+    with pytest.raises(ValueError, match="too large for block"):
+        tm.BlockSparse.from_scipy(matrix)
+    with pytest.warns(UserWarning, match="memory"):
+        w = tm.BlockSparse.from_scipy(matrix, (1024, 4096))
+    assert (w.layout.rows.tolist(), w.layout.cols.tolist()) == ([0, 2**24], [0, 2**23])
+    assert (w.values[0, 3, 9], w.values[1, 5, 0], w.values.sum()) == (2, 5, 7)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_linear_operator(rng, dtype):
+    w, dense = random_matrix(rng, (30, 30), (4, 3), dtype)
+    w, dense, x = w / 16, dense / 16, integers(rng, (30, 5), dtype)
+    operator = w.as_linear_operator()
+    assert (operator.shape, operator.dtype) == (w.shape, dtype)
+    for ours, theirs in (operator, dense), (operator.H, dense.conj().T), (operator.T, dense.T):
+        assert_same(ours @ x, theirs @ x)
+        assert_same(ours @ x[:, 0], theirs @ x[:, 0])
+    ours = linalg.expm_multiply(operator, x, traceA=w.diagonal().sum())
+    assert np.allclose(ours, linalg.expm_multiply(dense, x))
+
+
+def test_the_operator_takes_all_columns_at_once(rng, monkeypatch):
+    w, shapes = random_matrix(rng)[0], []
+    multiply = tm.BlockSparse.__matmul__
+    monkeypatch.setattr(
+        tm.BlockSparse, "__matmul__", lambda w, x: shapes.append(x.shape) or multiply(w, x)
+    )
+    w.as_linear_operator().H @ (w.as_linear_operator() @ np.ones((30, 5)))
+    assert shapes == [(30, 5), (21, 5)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

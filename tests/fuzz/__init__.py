@@ -31,6 +31,8 @@ KINDS = {
     grammar.subscripts: 25,
     graphs.against_eager: 2,
     sparse.product: 10,
+    sparse.small_blocks: 6,
+    sparse.pairs: 6,
     sparse.sampled: 6,
     sparse.scores: 3,
     files.saved: 3,

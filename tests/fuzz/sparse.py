@@ -8,10 +8,15 @@ import tilemul as tm
 _SIDES = [1, 2, 3, 4, 5, 8, 8, 16, 16, 24, 32, 32, 64, 100, 300]
 
 
-def random_layout(draw, shape):
+def _cut(draw, shape):
     block = [draw.choice([x for x in _SIDES if x <= 2 * size + 2]) for size in shape]
     if draw.chance(0.5):
         shape = [max(size // side, 1) * side for size, side in zip(shape, block, strict=True)]
+    return shape, block
+
+
+def random_layout(draw, shape, block=None):
+    shape, block = (shape, block) if block else _cut(draw, shape)
     grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
     mask = draw.values(grid, np.int8) >= draw.choice([-2, -1, 0, 1, 2, 2, 3])
     if mask.size and draw.chance(0.2):  # a hub
@@ -50,6 +55,12 @@ def random_matrix(draw, layout, dtype):
     return tm.BlockSparse(layout, values)
 
 
+def _in_order(draw, layout, dtype):
+    """The same, mostly in C order, which the kernels for small blocks need."""
+    w = random_matrix(draw, layout, dtype)
+    return tm.BlockSparse(layout, np.ascontiguousarray(w.values)) if draw.chance(0.8) else w
+
+
 def _gate(draw, layout):
     gate = draw.placed(draw.values([layout.nblocks], draw.choice("fd")) / 2)
     draw.note(gate=gate)
@@ -60,7 +71,23 @@ def product(draw, dtypes=None):
     draw.budget = min(draw.budget, 2_000_000)
     rows, columns, *free = draw.sizes(2 + draw.choice([0, 1, 1, 1, 1, 2, 3]))
     dtypes, layout = dtypes or draw.dtypes(2), random_layout(draw, (rows, columns))
-    w, dtype = random_matrix(draw, layout, dtypes[0]), promoted(*dtypes)
+    _check_product(draw, random_matrix(draw, layout, dtypes[0]), free, dtypes)
+
+
+def small_blocks(draw, dtypes=None):
+    """Times a few vectors, and often large enough for threads to share."""
+    side = draw.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 21, 32])
+    block = draw.choice(
+        [(side, side), (side, side), (side, 1), (1, side), (draw.randint(1, 6), side)]
+    )
+    shape = [draw.randint(1, draw.choice([30, 100, 600])) for _ in "mk"]
+    dtypes, layout = dtypes or draw.dtypes(2), random_layout(draw, shape, block)
+    free = draw.choice([[], [], [draw.randint(1, 5)], [draw.randint(1, 40)]])
+    _check_product(draw, _in_order(draw, layout, dtypes[0]), free, dtypes)
+
+
+def _check_product(draw, w, free, dtypes):
+    layout, dtype = w.layout, promoted(*dtypes)
     form, view = draw.choice(["w @ x", "x @ w", "apply"]), draw.choice(["", "T", "H"])
     gate = _gate(draw, layout) if form == "apply" and draw.chance(0.6) else None
     dense = as_dense(layout, wide(w.values) * (1 if gate is None else gate[:, None, None]))
@@ -86,6 +113,44 @@ def product(draw, dtypes=None):
     assert tm.matmul(*operands, out, alpha=alpha, beta=beta) is out
     assert_same(out, expected)
     assert_surroundings_untouched(out)
+
+
+def _factor(draw, shape, block, dtype):
+    """A matrix or a view, and its dense twin."""
+    view = draw.choice(["", "", "T", "H"])
+    layout = random_layout(draw, *((shape[::-1], block[::-1]) if view else (shape, block)))
+    w = _in_order(draw, layout, dtype)
+    dense = as_dense(layout, wide(w.values))
+    draw.note(view=view)
+    return (getattr(w, view), dense.conj().T if view == "H" else dense.T) if view else (w, dense)
+
+
+def pairs(draw, dtypes=None):
+    draw.budget = min(draw.budget, 1_000_000)
+    (m, k, n), (down, deep, across) = _cut(draw, draw.sizes(3))
+    if draw.chance(0.5):
+        down = across = draw.randint(1, 8)
+    dtypes = dtypes or draw.dtypes(2)
+    a, left = _factor(draw, (m, k), (down, deep), dtypes[0])
+    b, right = _factor(draw, (k, n), (deep, across), dtypes[1])
+    dtype = promoted(*dtypes)
+    alpha, beta = draw.factors(dtype)
+    draw.note(alpha=alpha, beta=beta)
+    if draw.chance(0.5):
+        result = tm.matmul(a, b, alpha=alpha)
+        assert np.array_equal(result.layout.mask, a.layout.mask @ b.layout.mask)
+        return assert_same(result.values, _as_blocks(result.layout, alpha * (left @ right)), dtype)
+
+    layout = random_layout(draw, (m, n), (down, across))
+    values = draw.target((layout.nblocks, down, across), dtype, beta)
+    draw.note(out=values)
+    before = beta * as_dense(layout, wide(values)) if beta else 0
+    out = tm.BlockSparse(layout, values)
+    if draw.chance(0.3):
+        out, a, b = out.T, b.T, a.T
+    assert tm.matmul(a, b, out, alpha=alpha, beta=beta) is out
+    assert_same(values, _as_blocks(layout, alpha * (left @ right) + before))
+    assert_surroundings_untouched(values)
 
 
 def _factors(draw, shape, depth, dtypes):

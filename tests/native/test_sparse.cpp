@@ -1,4 +1,7 @@
+#include <array>
+
 #include "reference.h"
+#include "sparse/pairs.h"
 
 namespace {
 
@@ -24,9 +27,7 @@ struct Pattern {
   }
 };
 
-Pattern random_pattern(Int most_rows, Int most_columns) {
-  Pattern pattern{{random_in(0, most_rows), random_in(0, most_columns)}, {}};
-  for (Int& side : pattern.block) side = one_in(25) ? 150 : one_of<Int>({1, 3, 4, 8, 16, 32});
+Pattern with_random_blocks(Pattern pattern) {
   const Int sparsity = one_of<Int>({1, 2, 2, 6});
   for (Int row = 0; row * pattern.block[0] < pattern.size[0]; ++row) {
     for (Int column = 0; column * pattern.block[1] < pattern.size[1]; ++column) {
@@ -36,21 +37,31 @@ Pattern random_pattern(Int most_rows, Int most_columns) {
   return pattern;
 }
 
-Array random_input(tilemul_dtype result, const Sizes& extents) {
+Pattern random_pattern(Int most_rows, Int most_columns, Int height = 0, Int width = 0) {
+  Pattern pattern{{random_in(0, most_rows), random_in(0, most_columns)}, {height, width}};
+  for (Int& side : pattern.block) {
+    if (side == 0) side = one_in(25) ? 150 : one_of<Int>({1, 3, 4, 8, 16, 32});
+  }
+  return with_random_blocks(pattern);
+}
+
+Array random_input(tilemul_dtype result, const Sizes& extents, bool is_plain = false) {
+  if (is_plain) return Array(result, extents, row_major(extents));
   Array array(operand_dtype(result), extents);
   array.conjugate = one_in(2);
   return array;
 }
 
-void expect_sparse(const Pattern& pattern, tilemul_op op, Sizes extents) {
-  const tilemul_dtype dtype = any_dtype();
+void expect_sparse(const Pattern& pattern, tilemul_op op, Sizes extents,
+                   tilemul_dtype dtype = any_dtype(), bool is_plain = false) {
   const bool is_transposed = op != TILEMUL_NO_TRANSPOSE;
   const Int axis = random_in(0, Int(extents.size()));
   std::string labels = std::string("pq").substr(0, extents.size());
   extents.insert(extents.begin() + axis, pattern.size[!is_transposed]);
-  const Array w = random_input(dtype, pattern.value_extents()), x = random_input(dtype, extents);
+  const Array w = random_input(dtype, pattern.value_extents(), is_plain);
+  const Array x = random_input(dtype, extents, is_plain);
   extents[axis] = pattern.size[is_transposed];
-  const Array out(dtype, extents);
+  const Array out(dtype, extents, is_plain ? row_major(extents) : random_strides(extents));
 
   const Numbers values = w.as_read();
   Numbers dense(pattern.size[0] * pattern.size[1]);
@@ -87,6 +98,45 @@ void expect_sampled(const Pattern& pattern, Int depth) {
   c.expect(expected);
 }
 
+std::shared_ptr<const tilemul::BlockIndex> index_of(const Pattern& pattern) {
+  const tilemul::Side rows{pattern.size[0], pattern.block[0]},
+      columns{pattern.size[1], pattern.block[1]};
+  return std::make_shared<tilemul::BlockIndex>(
+      rows, columns,
+      tilemul::pattern_of(rows, columns, pattern.rows.data(), pattern.columns.data(),
+                          pattern.count()));
+}
+
+// The C interface lacks this product.
+void expect_pairs(const std::array<Pattern, 3>& patterns, tilemul_dtype dtype,
+                  tilemul::DType type) {
+  tilemul::PairsProblem problem;
+  problem.types = {{{type}, {type}, {type}}, type};
+  std::vector<Array> arrays;
+  Numbers dense[2];
+  for (int i = 0; i < 3; ++i) {
+    const Array& array =
+        arrays.emplace_back(random_input(dtype, patterns[i].value_extents(), true));
+    for (int axis = 0; axis < 3; ++axis)
+      problem.value_strides[i][axis] = array.strides[axis] * bytes_of(dtype);
+    if (i == 2) break;
+    problem.factors[i] = {index_of(patterns[i]), false};
+    dense[i].resize(patterns[i].size[0] * patterns[i].size[1]);
+    patterns[i].each_element([&](Int value, Int place) { dense[i][place] = array.values[value]; });
+  }
+  const Int m = patterns[0].size[0], k = patterns[0].size[1], n = patterns[1].size[1];
+  const Numbers product =
+      contract({"ik", {m, k}, dense[0]}, {"kj", {k, n}, dense[1]}, "ij", {m, n});
+  Numbers expected(arrays[2].values.size());
+  patterns[2].each_element([&](Int value, Int place) {
+    expected[value] = Number{2} * product[place] + Number{3} * arrays[2].values[value];
+  });
+  char* const inputs[] = {arrays[0].data(), arrays[1].data()};
+  tilemul::make_pair_product(index_of(patterns[2]), problem)
+      ->run({inputs, arrays[2].data(), {2, 0, 2}, {3, 0, 3}, nullptr, 3});
+  arrays[2].expect(expected);
+}
+
 }  // namespace
 
 TEST(sparse_times_dense) {
@@ -95,6 +145,21 @@ TEST(sparse_times_dense) {
     const Sizes extents =
         one_of<Sizes>({{}, {random_in(0, 70)}, {random_in(1, 4), random_in(1, 9)}});
     expect_sparse(round % 20 ? random_pattern(50, 50) : random_pattern(200, 200), op, extents);
+  }
+}
+
+// Every kernel for small blocks, at a few sizes of which threads share the largest.
+TEST(sparse_with_small_blocks) {
+  for (Int side : {1, 2, 3, 4, 5, 6, 7, 8, 11, 16, 21, 24, 27, 32, 40, 50, 64}) {
+    for (int round = 0; round < 48; ++round) {
+      const auto op = tilemul_op(random_in(TILEMUL_NO_TRANSPOSE, TILEMUL_CONJUGATE_TRANSPOSE));
+      const Int most = round == 0 ? 500 : 20 + 3 * side, form = side <= 16 ? round % 4 : 0;
+      const Sizes extents = round == 0 || side > 6 || one_in(2) ? Sizes{} : Sizes{random_in(2, 40)};
+      const tilemul_dtype dtype =
+          one_in(4) ? any_dtype() : one_of({TILEMUL_FLOAT32, TILEMUL_FLOAT64});
+      expect_sparse(random_pattern(most, most, form == 1 ? 1 : side, form == 2 ? 1 : side), op,
+                    extents, dtype, !one_in(5));
+    }
   }
 }
 
@@ -109,5 +174,24 @@ TEST(sampled_products) {
     context = "round " + std::to_string(round);
     const Int depth = random_in(0, round % 10 == 1 ? 700 : 20);
     expect_sampled(round % 20 ? random_pattern(50, 50) : random_pattern(200, 200), depth);
+  }
+}
+
+TEST(sparse_times_sparse) {
+  using tilemul::DType;
+  const std::pair<tilemul_dtype, DType> types[] = {
+      {TILEMUL_FLOAT32, DType::float32},     {TILEMUL_FLOAT64, DType::float64},
+      {TILEMUL_COMPLEX64, DType::complex64}, {TILEMUL_COMPLEX128, DType::complex128},
+      {TILEMUL_INT32, DType::int32},         {TILEMUL_INT64, DType::int64}};
+  for (const auto& [dtype, type] : types) {
+    for (Int side : {1, 2, 3, 4, 5, 6, 7, 8, 12}) {
+      context = "side " + std::to_string(side);
+      const Int m = random_in(20, 60), k = random_in(20, 60), n = random_in(20, 60),
+                depth = random_in(1, 9);
+      expect_pairs(
+          {with_random_blocks({{m, k}, {side, depth}}), with_random_blocks({{k, n}, {depth, side}}),
+           with_random_blocks({{m, n}, {side, side}})},
+          dtype, type);
+    }
   }
 }

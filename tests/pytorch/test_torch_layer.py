@@ -262,3 +262,19 @@ def test_weight_norm_where_squares_vanish_or_overflow(scale):
     norms = layer.to_dense().norm(dim=1)
     layer.values.data *= scale
     torch.testing.assert_close(layer.weight_norm().gain / scale, norms)
+
+
+@pytest.mark.parametrize("block", [1, (4, 1), 3, 8, 16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_a_bias_with_small_blocks_and_few_inputs(block, dtype):
+    layer = tt.BlockSparseLinear(50, 70, density=0.4, block=block, dtype=dtype)
+    with torch.no_grad():
+        for parameter in layer.parameters():
+            parameter.random_(-2, 3)
+        weight = torch.tensor(
+            tm.BlockSparse(layer.layout, layer.values.double().numpy()).to_dense()
+        )
+        for rows in 1, 2, 9:
+            x = torch.randint(-2, 3, (rows, 50))
+            expected = x.double() @ weight.T + layer.bias.double()
+            assert torch.equal(layer(x.to(dtype)), expected.to(dtype))

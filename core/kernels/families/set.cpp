@@ -7,7 +7,7 @@ namespace tilemul::TILEMUL_SET {
 extern const Families singles, doubles, complexes, integers, groups;
 extern const SmallBlockKernels small_blocks[];
 extern const Isa set = {
-    kName,   kNeeds, kVectorBytes, kL2Bytes, {&singles, &doubles, &complexes, &integers},
-    &groups, small_blocks, spin,   stream};
+    kName,   kNeeds,       kVectorBytes, kL2Bytes, {&singles, &doubles, &complexes, &integers},
+    &groups, small_blocks, spin,         stream};
 
 }  // namespace tilemul::TILEMUL_SET

@@ -43,7 +43,8 @@ constexpr SmallBlockKernels kernels_of() {
   SmallBlockKernels kernels{};
   (enter_slabs<T, Parts, Rows, false>(kernels.slabs[Rows - 1], kPowers), ...);
   ((kernels.pairs[Rows - 1] = SmallPairs<T, Parts, Rows>::sweep), ...);
-  if constexpr (std::is_floating_point_v<T>) enter_slabs<T, Parts, 1, true>(kernels.singles, kPowers);
+  if constexpr (std::is_floating_point_v<T>)
+    enter_slabs<T, Parts, 1, true>(kernels.singles, kPowers);
   if constexpr (std::is_floating_point_v<T> && Parts == 1) {
     enter_up_to_eight<T, 1, 2, 3, 4, 5, 6, 7, 8>(kernels);
     enter_rows_and_columns<T, 2, 3, 4, 8, 16>(kernels);

@@ -111,7 +111,9 @@ _DOT = describe, _forms.dot, None, None, "unsafe", "C"
 
 @with_shortcut(_DOT)
 def dot(
-    a: ArrayLike | BlockSparse, b: ArrayLike | BlockSparse, out: NDArray[Any] | BlockSparse | None = None
+    a: ArrayLike | BlockSparse,
+    b: ArrayLike | BlockSparse,
+    out: NDArray[Any] | BlockSparse | None = None,
 ) -> Any:
     """`numpy.dot`; `out` may have any strides, and either operand may be a `BlockSparse`."""
     if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):

@@ -44,7 +44,7 @@ def contract(
             f"an einsum with a BlockSparse takes two operands, not {len(operands)}; "
             "to_dense() makes a dense array"
         )
-    pair = [x if isinstance(x, BlockSparse) else plain_array(x) for x in operands]
+    pair: list[Any] = [x if isinstance(x, BlockSparse) else plain_array(x) for x in operands]
     pair = [_conjugate(x) if given.conj and given.conj[i] else x for i, x in enumerate(pair)]
     equation = _subscripts.parse(given.subscripts, tuple(len(x.shape) for x in pair))
     _subscripts.label_sizes(equation, [x.shape for x in pair])

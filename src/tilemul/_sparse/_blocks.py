@@ -20,6 +20,13 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise TypeError(f"a BlockSparse cannot hold {dtype}; convert it to a type such as float32")
 
 
+def held_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """In float32, products of truth values count exactly, and keep a real factor's type."""
+    held = np.dtype(np.float32) if dtype.kind == "b" else dtype
+    check_dtype(held)
+    return held
+
+
 def as_grid(matrix: NDArray[Any], block: Pair) -> NDArray[Any]:
     """A matrix as (block row, block column, row, column): a view, unless edges need padding."""
     height, width = matrix.shape

@@ -32,8 +32,10 @@ def checked_entries(shape: Pair, indptr: Any, indices: Any, stored: int, name: s
     if len(starts) != shape[0] + 1 or starts[0] != 0 or (starts[1:] < starts[:-1]).any():
         raise ValueError(f"indptr must rise from 0 and have {shape[0] + 1} entries")
     cols = checked_indices(indices[: starts[-1]], name, shape[1])
-    cols = np.require(cols, np.int32 if cols.dtype == np.int32 else np.int64, "CA")
-    return Entries(shape, np.arange(shape[0], dtype=np.int64), np.require(starts, None, "CA"), cols)
+    cols = np.require(cols, np.int32 if cols.dtype == np.int32 else np.int64, ["C", "A"])
+    return Entries(
+        shape, np.arange(shape[0], dtype=np.int64), np.require(starts, None, ["C", "A"]), cols
+    )
 
 
 def fastest_block(entries: Entries, dtype: np.dtype[Any], columns: int) -> Pair:
@@ -44,10 +46,8 @@ def fastest_block(entries: Entries, dtype: np.dtype[Any], columns: int) -> Pair:
 
 def _values(entries: Entries, cut: Layout, data: NDArray[Any], layout: Layout) -> NDArray[Any]:
     """`cut` is the layout in units of entries. A repeated entry means the sum."""
-    # In float32, products of truth values count exactly, and keep a floating-point factor's type.
-    dtype = np.dtype(np.float32) if data.dtype.kind == "b" else data.dtype.newbyteorder("=")
-    _blocks.check_dtype(dtype)
-    terms = np.require(data[: len(entries.cols)], _types.without_half(dtype), "CA")
+    dtype = _blocks.held_type(data.dtype).newbyteorder("=")
+    terms = np.require(data[: len(entries.cols)], _types.without_half(dtype), ["C", "A"])
     values = _blocks.new_values(layout, terms.dtype, np.empty)
     if values.size:
         real = terms.real.dtype
@@ -76,7 +76,9 @@ def from_blocks(entries: Entries, data: NDArray[Any], shape: Pair) -> tuple[Layo
     block_grid(shape, block)
     pattern = _native.find_blocks(entries, (1, 1))
     layout = Layout._from_pattern(pattern, block, shape)
-    return layout, _values(entries, Layout._from_pattern(pattern, (1, 1), entries.shape), data, layout)
+    return layout, _values(
+        entries, Layout._from_pattern(pattern, (1, 1), entries.shape), data, layout
+    )
 
 
 def to_blocks(layout: Layout, values: NDArray[Any]) -> tuple[Indices, Indices, NDArray[Any]]:

@@ -52,7 +52,7 @@ class BlockSparse:
         a, block = plain_array(a), as_block(block)
         if a.ndim != 2:
             raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
-        _blocks.check_dtype(a.dtype)
+        a = a.astype(_blocks.held_type(a.dtype), copy=False)
         grid = _blocks.as_grid(a, block)
         if density is None:
             positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in grid])
@@ -295,7 +295,9 @@ def as_application(a: Any, b: Any, rest: Any) -> tuple[Layout, _products.Options
     if not isinstance(a, BlockSparse):
         return b._stored, b._options(True, -1, rest), b._shared[0], a
     if isinstance(b, BlockSparse):
-        raise TypeError("in a graph, one operand of a product must be dense; to_dense() makes it so")
+        raise TypeError(
+            "in a graph, one operand of a product must be dense; to_dense() makes it so"
+        )
     return a._stored, a._options(False, None, rest), a._shared[0], b
 
 

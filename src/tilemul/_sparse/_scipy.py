@@ -61,7 +61,8 @@ def from_scipy(
     if len(matrix.shape) != 2:
         raise ValueError(f"the matrix must be two-dimensional, not of shape {matrix.shape}")
     shape, wanted = as_shape(matrix.shape), None if block is None else as_block(block)
-    if matrix.format == "bsr" and (wanted == matrix.blocksize or wanted is columns is None):
+    has_no_wish = wanted is None and columns is None
+    if matrix.format == "bsr" and (has_no_wish or wanted == matrix.blocksize):
         return _compressed.from_blocks(_checked(matrix), matrix.data, shape)
     entries, data = _elements(matrix, shape)
     wanted = wanted or _compressed.fastest_block(entries, data.dtype, columns or 1)

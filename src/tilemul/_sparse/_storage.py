@@ -149,7 +149,9 @@ def _read_scipy(archive: _Archive, columns: int | None) -> tuple[Layout, NDArray
     return _scipy.from_scipy(matrix, None, columns)
 
 
-def load(file: Any, columns: int | None, build: Callable[[Layout, NDArray[Any]], _Matrix]) -> _Matrix:
+def load(
+    file: Any, columns: int | None, build: Callable[[Layout, NDArray[Any]], _Matrix]
+) -> _Matrix:
     """`build(layout, values)` on a file's contents; its refusals count as damage too."""
     with open(file, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
         try:
