@@ -64,7 +64,9 @@ def times_itself(size: int, block: int, density: float) -> None:
     w = tm.BlockSparse(layout, rng.random((layout.nblocks, block, block)))
     bsr = w.to_scipy()
     theirs = bsr.tocsr() if block == 1 else bsr  # with larger blocks, CSR is several times slower
-    print(f"w @ w of side {size}, block {block}, density {density}:", speed_up((w, w), (theirs,) * 2))
+    print(
+        f"w @ w of side {size}, block {block}, density {density}:", speed_up((w, w), (theirs,) * 2)
+    )
 
 
 def main() -> None:

@@ -151,7 +151,7 @@ struct StoredKernels {
 
 // One call of a kernel for small blocks: some rows of every block in a run of block rows, times
 // some vectors. A gather sums `by_column` into `by_row`, and applies the epilogue. A scatter is the
-// transposed product: it adds alpha times its terms to `by_column`, within a strip of columns.
+// transposed product: it adds alpha times its terms to `by_column`, within a range of columns.
 struct BlockSweep {
   NarrowView starts, columns;
   Int first_row, end_row;
@@ -159,7 +159,7 @@ struct BlockSweep {
   Int block_bytes, row_step, column_step;
   Int block_rows, block_columns;
   Int ragged_column, ragged_width;  // the block column that is cut short, or -1
-  Int first_column, end_column;     // a scatter's strip; the end is -1 if it has all columns
+  Int first_column, end_column;     // a scatter's range; the end is -1 if it has all columns
   char* by_row;                     // at `first_row`
   char* by_column;
   Int block_row_stride, row_stride, column_stride;

@@ -9,15 +9,15 @@
 namespace tilemul {
 namespace {
 
-constexpr Int kChunkBytes = 24 << 10;
+constexpr Int kTierBytes = 24 << 10;
 constexpr Int kRowBytes = 64;  // of values, that take as long as a row's own costs
-constexpr Int kMostStrips = 256, kMostParts = 64;
+constexpr Int kMostRanges = 256, kMostParts = 64;
 constexpr Int kMostScratch = 14 << 20;
 
 }  // namespace
 
 // Some of the vectors, where the caller has them and where the kernels do.
-struct SmallApply::Panel {
+struct SmallApply::Bundle {
   const char *values, *bias;
   StridedMatrix given_out, x, out;
   Int vectors;
@@ -35,64 +35,71 @@ SmallApply::SmallApply(std::shared_ptr<const BlockIndex> index, const SmallPlan&
   cycles = plan_.cycles;
   flops = (is_complex(plan_.accumulator) ? 8 : 2) * static_cast<double>(plan_.vectors) *
           static_cast<double>(index_->count() * rows_.block * columns_.block);
-  list_chunks();
-  const auto panel_bytes = [&](const DenseSide& side) {
-    return round_up(side.rows * plan_.panel * size_of(plan_.accumulator), 128);
+  list_tiers();
+  const auto bundle_bytes = [&](const DenseSide& side) {
+    return round_up(side.rows * plan_.bundle * size_of(plan_.accumulator), 128);
   };
-  x_bytes_ = plan_.x.is_copied * panel_bytes(plan_.x);
-  out_bytes_ = plan_.out.is_copied * panel_bytes(plan_.out);
+  x_bytes_ = plan_.x.is_copied * bundle_bytes(plan_.x);
+  out_bytes_ = plan_.out.is_copied * bundle_bytes(plan_.out);
   scratch_bytes = converted_bytes_ + x_bytes_ + out_bytes_;
-  if (plan_.transposed) partial_bytes_ = panel_bytes(plan_.out), share_scatter();
+  if (plan_.transposed) partial_bytes_ = bundle_bytes(plan_.out), share_scatter();
   scratch_bytes += (parts_ - 1) * partial_bytes_;
-  table_bytes = sizeof(SmallApply) + bytes_of(chunks_) + bytes_of(strips_);
+  table_bytes = sizeof(SmallApply) + bytes_of(tiers_) + bytes_of(ranges_);
   for (const auto& lists : plan_.slabs) table_bytes += bytes_of(lists[0]) + bytes_of(lists[1]);
 }
 
-void SmallApply::list_chunks() {
+void SmallApply::list_tiers() {
   const Int block_bytes = rows_.block * columns_.block * size_of(plan_.accumulator);
   const Int ragged_row = rows_.size % rows_.block ? rows_.blocks() - 1 : -1;
-  Int load = kChunkBytes;
+  Int load = kTierBytes;
   for (Int row = 0, height = rows_.blocks(); row < height; ++row) {
     const Int first = stored_.starts[row], end = stored_.starts[row + 1];
-    if (load >= kChunkBytes || row == ragged_row) chunks_.push_back({row, INT64_MAX, 0}), load = 0;
+    if (load >= kTierBytes || row == ragged_row) tiers_.push_back({row, INT64_MAX, 0}), load = 0;
     load += (end - first) * block_bytes + kRowBytes;
     if (plan_.converts_values) converted_bytes_ = std::max(converted_bytes_, load);
     if (first == end || !plan_.transposed) continue;
-    Chunk& chunk = chunks_.back();
-    chunk.first_column = std::min(chunk.first_column, stored_.columns[first]);
-    chunk.end_column = std::max(chunk.end_column, stored_.columns[end - 1] + 1);
+    Tier& tier = tiers_.back();
+    tier.first_column = std::min(tier.first_column, stored_.columns[first]);
+    tier.end_column = std::max(tier.end_column, stored_.columns[end - 1] + 1);
   }
-  chunks_.push_back({rows_.blocks(), 0, 0});
+  tiers_.push_back({rows_.blocks(), 0, 0});
 }
 
 void SmallApply::share_scatter() {
   const InFloatMode standard;
-  // In cycles: to clear a partial sum and add it, and to find where a strip cuts a row.
+  // In cycles: to clear a partial sum and add it, and to find where a range cuts a row.
   constexpr double kPerPartialByte = 0.12, kPerCut = 80;
+  // What partial sums may add to the work, on any number of threads: the first, and all.
+  constexpr double kForTwoParts = 0.25, kForMoreParts = 0.03;
+  constexpr double kBandedCut = 0.125, kManyCuts = 32;
   double spanned = 0;
-  for (const Chunk& chunk : chunks_) {
-    spanned += static_cast<double>(std::max<Int>(chunk.end_column - chunk.first_column, 0));
+  for (const Tier& tier : tiers_) {
+    spanned += static_cast<double>(std::max<Int>(tier.end_column - tier.first_column, 0));
   }
-  // The share of the rows that a cut between two strips goes through.
-  const double cut = spanned / static_cast<double>(columns_.blocks()) / double(chunks_.size() - 1);
-  const double each_panel = cycles * double(plan_.panel) / double(plan_.vectors);
+  // The share of the rows that a cut between two ranges goes through.
+  const double cut = spanned / static_cast<double>(columns_.blocks()) / double(tiers_.size() - 1);
+  const double each_bundle = cycles * double(plan_.bundle) / double(plan_.vectors);
   const auto repays = [&](Int parts) {
-    const double allowed = (parts == 2 ? 0.25 : 0.03) * each_panel;
+    const double allowed = (parts == 2 ? kForTwoParts : kForMoreParts) * each_bundle;
     return kPerPartialByte * double((parts - 1) * partial_bytes_) <= allowed &&
-           threads_worth(each_panel, kMostParts) >= parts && parts < Int(chunks_.size()) &&
+           threads_worth(each_bundle, kMostParts) >= parts && parts < Int(tiers_.size()) &&
            scratch_bytes + (parts - 1) * partial_bytes_ <= kMostScratch;
   };
-  const double cuts = each_panel / (kPerCut * cut * static_cast<double>(rows_.blocks()));
-  while (cut > 0.125 && cuts < 32 && repays(2 * parts_)) parts_ *= 2;
-  strips_ = {0, columns_.blocks()};
-  if (cuts >= 2) list_strips();
+  // How many cuts take as long as the product.
+  const double cuts = each_bundle / (kPerCut * cut * static_cast<double>(rows_.blocks()));
+  const bool ranges_suffice =
+      (cut <= kBandedCut || cuts >= kManyCuts) && columns_.blocks() >= kMostParts;
+  while (!ranges_suffice && repays(2 * parts_)) parts_ *= 2;
+  ranges_ = {0, columns_.blocks()};
+  if (cuts >= 2) list_ranges();
   const double bands = std::min(cuts, 1 / cut);
-  tasks_per_thread_ = static_cast<Int>(std::clamp(bands / 8 / available_threads(), 1.0, 8.0));
+  tasks_per_thread_ =
+      static_cast<Int>(std::clamp(bands * kBandedCut / available_threads(), 1.0, 8.0));
 }
 
 // With about as many blocks each, by a sample.
-void SmallApply::list_strips() {
-  constexpr Int kSamples = 16 * kMostStrips, kPrime = 2654435761;
+void SmallApply::list_ranges() {
+  constexpr Int kSamples = 16 * kMostRanges, kPrime = 2654435761;
   std::vector<Int> sample(std::min(kSamples, index_->count()));
   for (std::size_t i = 0; i < sample.size(); ++i) {
     const Int stretch = index_->count() / Int(sample.size());
@@ -100,72 +107,72 @@ void SmallApply::list_strips() {
         stored_.columns[part_start(index_->count(), sample.size(), i) + i * kPrime % stretch];
   }
   std::sort(sample.begin(), sample.end());
-  strips_ = {0};
-  for (Int i = 1; i < kMostStrips; ++i) strips_.push_back(sample[sample.size() * i / kMostStrips]);
-  strips_.push_back(columns_.blocks());
+  ranges_ = {0};
+  for (Int i = 1; i < kMostRanges; ++i) ranges_.push_back(sample[sample.size() * i / kMostRanges]);
+  ranges_.push_back(columns_.blocks());
 }
 
 void SmallApply::run(const Arguments& arguments) const {
   const Scratch copies(scratch_bytes - converted_bytes_);
   const Scalar &alpha = arguments.alpha, &beta = arguments.beta;
-  for (Int first = 0; first < plan_.vectors; first += plan_.panel) {
-    const Int count = std::min(plan_.panel, plan_.vectors - first);
+  for (Int first = 0; first < plan_.vectors; first += plan_.bundle) {
+    const Int count = std::min(plan_.bundle, plan_.vectors - first);
     const auto given = [&](const DenseSide& side, char* data) {
       return StridedMatrix{data + first * side.vector_stride, side.type, side.row_stride,
                            side.vector_stride};
     };
     const StridedMatrix x = given(plan_.x, arguments.inputs[1]),
                         out = given(plan_.out, arguments.out);
-    const Panel panel{
+    const Bundle bundle{
         arguments.inputs[0],
         plan_.add_bias ? arguments.inputs[2] : nullptr,
         out,
-        plan_.x.is_copied ? as_panel(plan_.x, copies.data(), count) : x,
-        plan_.out.is_copied ? as_panel(plan_.out, copies.data() + x_bytes_, count) : out,
+        plan_.x.is_copied ? as_bundle(plan_.x, copies.data(), count) : x,
+        plan_.out.is_copied ? as_bundle(plan_.out, copies.data() + x_bytes_, count) : out,
         count,
         plan_.slabs[first + count == plan_.vectors],
         {alpha, beta, !is_one(alpha), !is_zero(beta), plan_.conj, false}};
     if (plan_.x.is_copied) {
       const Work copying{plan_.x.rows, static_cast<double>(plan_.x.rows * count), 2};
       copying.share(arguments.threads, 0, [&](Int row, Int end, Worker&) {
-        copy_converted(x.from_row(row), panel.x.from_row(row), end - row, count);
+        copy_converted(x.from_row(row), bundle.x.from_row(row), end - row, count);
       });
     }
     const double share = cycles * static_cast<double>(count) / static_cast<double>(plan_.vectors);
     if (plan_.transposed) {
-      run_scatter(panel, copies.data() + x_bytes_ + out_bytes_, share, arguments.threads);
+      run_scatter(bundle, copies.data() + x_bytes_ + out_bytes_, share, arguments.threads);
       continue;
     }
-    const Work products{Int(chunks_.size()) - 1, share, 16};
+    const Work products{Int(tiers_.size()) - 1, share, 16};
     products.share(arguments.threads, converted_bytes_,
-                   [&](Int chunk, Int end, Worker& worker) { gather(panel, chunk, end, worker); });
+                   [&](Int tier, Int end, Worker& worker) { gather(bundle, tier, end, worker); });
   }
 }
 
-StridedMatrix SmallApply::as_panel(const DenseSide& side, char* data, Int vectors) const {
+StridedMatrix SmallApply::as_bundle(const DenseSide& side, char* data, Int vectors) const {
   const Int element = size_of(plan_.accumulator);
   return plan_.vectoring == Vectoring::across
              ? StridedMatrix{data, plan_.accumulator, vectors * element, element}
              : StridedMatrix{data, plan_.accumulator, element, side.rows * element};
 }
 
-void SmallApply::run_scatter(const Panel& panel, char* partial_sums, double share,
+void SmallApply::run_scatter(const Bundle& bundle, char* partial_sums, double share,
                              int threads) const {
   const auto sums_of = [&](Int part) {
-    if (part == 0) return panel.out;
-    return as_panel(plan_.out, partial_sums + (part - 1) * partial_bytes_, panel.vectors);
+    if (part == 0) return bundle.out;
+    return as_bundle(plan_.out, partial_sums + (part - 1) * partial_bytes_, bundle.vectors);
   };
-  const Int strips = Int(strips_.size()) - 1;
+  const Int ranges = Int(ranges_.size()) - 1;
   const Int tasks =
-      Work{parts_ * strips, share, tasks_per_thread_}.task_count(threads_worth(share, threads));
-  const Int across = std::min(ceil_div(tasks, parts_), strips);
+      Work{parts_ * ranges, share, tasks_per_thread_}.task_count(threads_worth(share, threads));
+  const Int across = std::min(ceil_div(tasks, parts_), ranges);
   Work{parts_ * across, share, kMostParts}.share(
       threads, converted_bytes_, [&](Int item, Int end, Worker& worker) {
         for (; item < end; ++item) {
-          Panel own = panel;
+          Bundle own = bundle;
           own.out = sums_of(item / across);
-          scatter(own, item / across, part_start(strips, across, item % across),
-                  part_start(strips, across, item % across + 1), worker);
+          scatter(own, item / across, part_start(ranges, across, item % across),
+                  part_start(ranges, across, item % across + 1), worker);
         }
       });
   if (parts_ == 1) return;
@@ -175,81 +182,82 @@ void SmallApply::run_scatter(const Panel& panel, char* partial_sums, double shar
   additions.share(threads, 0, [&](Int item, Int end_item, Worker&) {
     const Int first = item * kRowsPerItem, end = std::min(end_item * kRowsPerItem, plan_.out.rows);
     for (Int part = 1; part < parts_; ++part) {
-      add(sums_of(part).from_row(first), panel.out.from_row(first), end - first, panel.vectors);
+      add(sums_of(part).from_row(first), bundle.out.from_row(first), end - first, bundle.vectors);
     }
-    close(panel, first, end);
+    close(bundle, first, end);
   });
 }
 
-void SmallApply::gather(const Panel& panel, Int chunk, Int end_chunk, Worker& worker) const {
-  for (; chunk < end_chunk && !worker.should_stop(); ++chunk) {
-    const Int first = chunks_[chunk].first_row * rows_.block;
-    const Int end = std::min(chunks_[chunk + 1].first_row * rows_.block, rows_.size);
-    open(panel, first, end);
-    run_chunk(panel, chunk, 0, columns_.blocks(), worker);
-    close(panel, first, end);
+void SmallApply::gather(const Bundle& bundle, Int tier, Int end_tier, Worker& worker) const {
+  for (; tier < end_tier && !worker.should_stop(); ++tier) {
+    const Int first = tiers_[tier].first_row * rows_.block;
+    const Int end = std::min(tiers_[tier + 1].first_row * rows_.block, rows_.size);
+    open(bundle, first, end);
+    run_tier(bundle, tier, 0, columns_.blocks(), worker);
+    close(bundle, first, end);
   }
 }
 
-void SmallApply::scatter(const Panel& panel, Int part, Int first_strip, Int end_strip,
+void SmallApply::scatter(const Bundle& bundle, Int part, Int first_range, Int end_range,
                          Worker& worker) const {
   // Where it can, a cut moves on to the start of a line, which two threads would fight over.
-  const auto cut_at = [&](Int strip) {
-    const Int wanted = strips_[strip];
-    for (Int column = wanted; strip > 0 && column < wanted + 16; ++column) {
+  const auto cut_at = [&](Int range) {
+    const Int wanted = ranges_[range];
+    for (Int column = wanted; range > 0 && column < wanted + 16; ++column) {
       if (column >= columns_.blocks()) return columns_.blocks();
-      const char* const start = panel.out.from_row(column * columns_.block).data;
+      const char* const start = bundle.out.from_row(column * columns_.block).data;
       if (reinterpret_cast<std::uintptr_t>(start) % 64 == 0) return column;
     }
     return wanted;
   };
-  const Int first_column = cut_at(first_strip), end_column = cut_at(end_strip);
+  const Int first_column = cut_at(first_range), end_column = cut_at(end_range);
   if (first_column >= end_column) return;
   const Int first = first_column * columns_.block;
   const Int end = std::min(end_column * columns_.block, columns_.size);
-  if (part == 0) open(panel, first, end);
-  scale(panel.out.from_row(first), end - first, panel.vectors, part ? kZero : panel.epilogue.beta);
-  const Int chunks = Int(chunks_.size()) - 1, end_chunk = part_start(chunks, parts_, part + 1);
-  for (Int chunk = part_start(chunks, parts_, part); chunk < end_chunk; ++chunk) {
-    const Chunk& rows = chunks_[chunk];
+  if (part == 0) open(bundle, first, end);
+  scale(bundle.out.from_row(first), end - first, bundle.vectors,
+        part ? kZero : bundle.epilogue.beta);
+  const Int tiers = Int(tiers_.size()) - 1, end_tier = part_start(tiers, parts_, part + 1);
+  for (Int tier = part_start(tiers, parts_, part); tier < end_tier; ++tier) {
+    const Tier& rows = tiers_[tier];
     if (rows.end_column <= first_column || rows.first_column >= end_column) continue;
     if (worker.should_stop()) return;
-    run_chunk(panel, chunk, first_column, end_column, worker);
+    run_tier(bundle, tier, first_column, end_column, worker);
   }
-  if (parts_ == 1) close(panel, first, end);
+  if (parts_ == 1) close(bundle, first, end);
 }
 
-void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int end_column,
-                           Worker& worker) const {
-  const StridedMatrix& by_row = plan_.transposed ? panel.x : panel.out;
-  const StridedMatrix& by_column = plan_.transposed ? panel.out : panel.x;
+void SmallApply::run_tier(const Bundle& bundle, Int tier, Int first_column, Int end_column,
+                          Worker& worker) const {
+  const StridedMatrix& by_row = plan_.transposed ? bundle.x : bundle.out;
+  const StridedMatrix& by_column = plan_.transposed ? bundle.out : bundle.x;
   BlockSweep sweep;
   sweep.starts = stored_.starts.view(), sweep.columns = stored_.columns.view();
-  sweep.first_row = chunks_[chunk].first_row, sweep.end_row = chunks_[chunk + 1].first_row;
+  sweep.first_row = tiers_[tier].first_row, sweep.end_row = tiers_[tier + 1].first_row;
   sweep.block_bytes = plan_.value_strides[0];
   sweep.row_step = plan_.value_strides[1], sweep.column_step = plan_.value_strides[2];
   sweep.block_rows = rows_.block, sweep.block_columns = columns_.block;
   sweep.ragged_width = columns_.size % columns_.block;
   sweep.ragged_column = sweep.ragged_width ? columns_.size / columns_.block : -1;
   sweep.first_column = first_column, sweep.end_column = end_column;
-  if (first_column <= chunks_[chunk].first_column && chunks_[chunk].end_column <= end_column)
+  if (first_column <= tiers_[tier].first_column && tiers_[tier].end_column <= end_column)
     sweep.end_column = -1;
   sweep.block_row_stride = rows_.block * by_row.row_stride;
   sweep.row_stride = by_row.row_stride, sweep.column_stride = by_column.row_stride;
-  sweep.epilogue = panel.epilogue;
+  sweep.epilogue = bundle.epilogue;
 
   const Int first_block = stored_.starts[sweep.first_row];
   const char* values = worker.scratch;
   if (plan_.converts_values) {
     const Int area = rows_.block * columns_.block;
-    convert(plan_.value_type, panel.values + first_block * area * size_of(plan_.value_type),
+    convert(plan_.value_type, bundle.values + first_block * area * size_of(plan_.value_type),
             plan_.accumulator, worker.scratch,
             (stored_.starts[sweep.end_row] - first_block) * area);
   } else {
-    values = panel.values + first_block * sweep.block_bytes;
+    values = bundle.values + first_block * sweep.block_bytes;
   }
   const bool is_ragged = sweep.end_row * rows_.block > rows_.size;
-  for (const Slab& slab : panel.slabs[is_ragged]) {
+  for (const Slab& slab : bundle.slabs[is_ragged]) {
     sweep.values = values + slab.first_row * sweep.row_step;
     sweep.by_row = by_row.from_row(sweep.first_row * rows_.block + slab.first_row).data +
                    slab.first_vector * by_row.column_stride;
@@ -259,31 +267,31 @@ void SmallApply::run_chunk(const Panel& panel, Int chunk, Int first_column, Int 
 }
 
 // Before and after the sums of these rows of the result.
-void SmallApply::open(const Panel& panel, Int first, Int end) const {
-  if (!plan_.out.is_copied || !panel.epilogue.reads_c) return;
-  copy_converted(panel.given_out.from_row(first), panel.out.from_row(first), end - first,
-                 panel.vectors);
+void SmallApply::open(const Bundle& bundle, Int first, Int end) const {
+  if (!plan_.out.is_copied || !bundle.epilogue.reads_c) return;
+  copy_converted(bundle.given_out.from_row(first), bundle.out.from_row(first), end - first,
+                 bundle.vectors);
 }
 
-void SmallApply::close(const Panel& panel, Int first, Int end) const {
-  const StridedMatrix sums = panel.out.from_row(first);
+void SmallApply::close(const Bundle& bundle, Int first, Int end) const {
+  const StridedMatrix sums = bundle.out.from_row(first);
   if (plan_.add_bias) {
     const bool by_vectors = plan_.vectoring == Vectoring::contiguous;
-    const Int lines = by_vectors ? panel.vectors : end - first;
+    const Int lines = by_vectors ? bundle.vectors : end - first;
     for (Int i = 0; i < lines; ++i) {
       const Line line = by_vectors ? Line{i * sums.column_stride, 0}
                                    : Line{i * sums.row_stride, i * plan_.bias_stride};
-      plan_.add_bias({sums.data, panel.bias + first * plan_.bias_stride, &line, 1,
-                      by_vectors ? end - first : panel.vectors, by_vectors, Activation::none});
+      plan_.add_bias({sums.data, bundle.bias + first * plan_.bias_stride, &line, 1,
+                      by_vectors ? end - first : bundle.vectors, by_vectors, Activation::none});
     }
   }
   if (plan_.out.is_copied)
-    copy_converted(sums, panel.given_out.from_row(first), end - first, panel.vectors);
+    copy_converted(sums, bundle.given_out.from_row(first), end - first, bundle.vectors);
 }
 
 std::string SmallApply::describe() const {
   const Slab& slab = plan_.slabs[0][0].front();
-  const Int items = plan_.transposed ? parts_ * (Int(strips_.size()) - 1) : Int(chunks_.size()) - 1;
+  const Int items = plan_.transposed ? parts_ * (Int(ranges_.size()) - 1) : Int(tiers_.size()) - 1;
   return std::string("kernel: ") + plan_.target->name + " small blocks, " +
          (plan_.transposed ? "scatter, " : "gather, ") + std::to_string(slab.rows) + " rows by " +
          std::to_string(slab.vectors) + " vectors\nwork items: " + std::to_string(items);

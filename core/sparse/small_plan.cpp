@@ -7,7 +7,9 @@
 namespace tilemul {
 namespace {
 
-constexpr Int kPanelRowBytes = 128;  // what the widest kernels of AVX2 take at once
+constexpr Int kBundleRowBytes = 128;    // what the widest kernels of AVX2 take at once
+constexpr Int kMostVectors = 256;       // of a bundle that is not copied
+constexpr double kPerPackedBlock = 30;  // in cycles, as is the next
 constexpr double kLongEnoughToCut = 2e5, kTypicalThreads = 8;
 // In cycles for each element.
 constexpr double kPerCopy = 1.5, kPerConversion = 0.7, kPerFloat16Conversion = 4;
@@ -55,7 +57,7 @@ bool is_plain(DType type, DType accumulator) {
 }
 
 // Decides what is copied, and returns the cost of that; or nothing if the copies do not fit.
-std::optional<double> lay_out_panels(SmallPlan& plan) {
+std::optional<double> lay_out_bundles(SmallPlan& plan) {
   const Int element = size_of(plan.accumulator);
   Int copied_rows = 0;
   for (DenseSide* side : {&plan.x, &plan.out}) {
@@ -64,11 +66,11 @@ std::optional<double> lay_out_panels(SmallPlan& plan) {
                       (plan.vectoring != Vectoring::strided && stride != element);
     copied_rows += side->is_copied * side->rows;
   }
-  plan.panel = std::min<Int>(plan.vectors, 256);
+  plan.bundle = std::min<Int>(plan.vectors, kMostVectors);
   if (copied_rows == 0) return 0;
-  const Int most = std::min(kPanelRowBytes, kPanelBytes / copied_rows) / element;
+  const Int most = std::min(kBundleRowBytes, kBundleBytes / copied_rows) / element;
   if (most == 0) return std::nullopt;
-  if (plan.panel > most) plan.panel = Int{1} << (63 - __builtin_clzll(most));
+  if (plan.bundle > most) plan.bundle = Int{1} << (63 - __builtin_clzll(most));
   return kPerCopy * static_cast<double>(copied_rows) * static_cast<double>(plan.vectors);
 }
 
@@ -107,7 +109,7 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   plan.converts_values = !is_plain(plan.value_type, plan.accumulator);
   double conversion = 0;
   if (plan.converts_values) {
-    if (!work.has_contiguous_blocks || longest * area * element > kLongestChunk) {
+    if (!work.has_contiguous_blocks || longest * area * element > kLongestTier) {
       return std::nullopt;
     }
     const Int strides[] = {area * element, columns.block * element, element};
@@ -127,27 +129,28 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   std::optional<SmallPlan> best;
   double least = work.box_cycles();
   // Boxes read half types as they are, and pack others block by block.
-  if (plan.converts_values && !is_half(plan.value_type)) least += conversion + 30 * work.blocks;
+  if (plan.converts_values && !is_half(plan.value_type))
+    least += conversion + kPerPackedBlock * work.blocks;
   // They also cut a long row for threads to share.
   if (!plan.transposed && least > kLongEnoughToCut) {
     least /= std::clamp(kTypicalThreads * static_cast<double>(longest) / work.blocks, 1.0, 4.0);
   }
   for (Vectoring vectoring : {Vectoring::contiguous, Vectoring::across, Vectoring::strided}) {
     plan.vectoring = vectoring;
-    const std::optional<double> copying = lay_out_panels(plan);
+    const std::optional<double> copying = lay_out_bundles(plan);
     if (!copying || !work.has_kernels(vectoring) ||
         (plan.add_bias && vectoring == Vectoring::strided))
       continue;
-    work.vectors = plan.panel;
-    const double panels = static_cast<double>(plan.vectors) / static_cast<double>(plan.panel);
-    plan.cycles = *copying + panels * (work.small_cycles(vectoring) + conversion);
+    work.vectors = plan.bundle;
+    const double bundles = static_cast<double>(plan.vectors) / static_cast<double>(plan.bundle);
+    plan.cycles = *copying + bundles * (work.small_cycles(vectoring) + conversion);
     if (plan.cycles < least) least = plan.cycles, best = plan;
   }
   for (int i = 0; best && i < 4; ++i) {
     const bool is_last = i / 2, is_ragged = i % 2;
     best->slabs[is_last][is_ragged] =
         work.slabs(best->vectoring, is_ragged ? rows.size % rows.block : rows.block,
-                   is_last ? (best->vectors - 1) % best->panel + 1 : best->panel);
+                   is_last ? (best->vectors - 1) % best->bundle + 1 : best->bundle);
   }
   return best;
 }

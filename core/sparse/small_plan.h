@@ -6,14 +6,14 @@
 
 namespace tilemul {
 
-constexpr Int kPanelBytes = 8 << 20;    // of the copies of x and the result together
-constexpr Int kLongestChunk = 4 << 20;  // of values that are converted
+constexpr Int kBundleBytes = 8 << 20;  // of the copies of x and the result together
+constexpr Int kLongestTier = 4 << 20;  // of values that are converted
 
 // x or the result, as a matrix with a column for each vector.
 struct DenseSide {
   DType type;
   Int rows, row_stride, vector_stride;
-  bool is_copied;  // a panel at a time, to the accumulator's type and the kernels' layout
+  bool is_copied;  // a bundle at a time, to the accumulator's type and the kernels' layout
 };
 
 struct SmallPlan {
@@ -22,11 +22,11 @@ struct SmallPlan {
   bool transposed, conj, converts_values;
   Int value_strides[3];  // as the kernels see them
   DenseSide x, out;
-  Int vectors, panel;  // in all, and to one pass over the matrix
+  Int vectors, bundle;  // in all, and to one pass over the matrix
   Vectoring vectoring;
   void (*add_bias)(const LastSweep&);  // or null
   Int bias_stride;
-  // By whether the panel is the last, and whether the block row is cut short.
+  // By whether the bundle is the last, and whether the block row is cut short.
   std::vector<Slab> slabs[2][2];
   double cycles;
 };

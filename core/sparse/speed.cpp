@@ -5,14 +5,15 @@ namespace {
 
 // In cycles, measured on Zen 3.
 constexpr double kPerLoad = 0.5, kPerStore = 1, kPerMultiplyAdd = 0.5;
-constexpr double kLatency = 4;  // of a multiply-add
+constexpr double kPerChainedStep = 3;  // a multiply-add's latency, less what the next row hides
 // Of values and indices. Memory is slower than one thread finds it, as all threads share it.
 constexpr double kPerCachedByte = 0.06, kPerStreamedByte = 0.2, kCachedBytes = 8 << 20;
 constexpr double kBoxStreaming = 1.6;  // tiles do not read the values in order
 constexpr double kSmallPerRow = 9, kSmallPerTotal = 2, kWholePerBlock = 0.4, kSlabPerBlock = 2;
-constexpr double kWidePerLine = 2;                            // in loads
-constexpr double kSlabSteps = 1.25, kComplexSlabSteps = 1.5;  // over their instructions alone
-constexpr Int kMostSlabElements = 36;                         // tiles are as fast on larger blocks
+constexpr double kWidePerLine = 2;  // in loads
+constexpr double kTileSteps = 1.15, kSlabSteps = 1.25,
+                 kComplexSlabSteps = 1.5;  // over their instructions alone
+constexpr Int kMostSlabElements = 36;      // tiles are as fast on larger blocks
 constexpr double kBoxPerRow = 110, kBoxPerBlock = 3, kBoxPerTileAndBlock = 2.5;
 constexpr Int kBoxTileRows = 6, kBoxTileVectors = 2;
 
@@ -52,7 +53,7 @@ double cycles_per_block(const SparseWork& work, const Slab& slab) {
   const double step =
       std::max({factors * registers * kPerMultiplyAdd,
                 (factors + registers) * kPerLoad + work.transposed * registers * kPerStore,
-                is_single || work.transposed ? 0 : kLatency * 0.75});
+                is_single || work.transposed ? 0 : kPerChainedStep});
   return (is_single ? kWholePerBlock : kSlabPerBlock) +
          real(width) * step * (is_complex(work.accumulator) ? kComplexSlabSteps : kSlabSteps);
 }
@@ -123,7 +124,7 @@ double SparseWork::box_cycles() const {
     const double tiles = real(ceil_div(height, kBoxTileRows) * ceil_div(across, kBoxTileVectors));
     const double sums = parts * real(height * across);
     return tiles * kBoxPerTileAndBlock +
-           real(depth) * std::max(sums * kPerMultiplyAdd * 1.15, tiles * kLatency * 0.75);
+           real(depth) * std::max(sums * kPerMultiplyAdd * kTileSteps, tiles * kPerChainedStep);
   };
   // The lanes run across the vectors, or along a stored row.
   const double along_rows =

@@ -1,7 +1,7 @@
 // Sparse products with small blocks, for every accumulator.
-#include "kernels/small_blocks.h"
-
+#include "kernels/slabs.h"
 #include "kernels/small_pairs.h"
+#include "kernels/whole_blocks.h"
 
 namespace tilemul {
 namespace {

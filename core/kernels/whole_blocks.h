@@ -1,72 +1,10 @@
-// Sparse times a few vectors, for blocks so small that listing them as segments would take longer
-// than multiplying them. These kernels walk the index themselves, and read the values in order.
+// Sparse times one contiguous real vector, a whole block at a time.
 #pragma once
 
-#include "kernels/numbers.h"
+#include "kernels/block_walk.h"
 
 namespace tilemul {
 namespace {
-
-// The hardware's own prefetcher stops at each page.
-template <int Bytes>
-TILEMUL_INLINE void fetch_ahead(const char* values) {
-  constexpr int kAhead = 1536;
-  TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(values + kAhead + i);
-}
-
-// Through the blocks of a sweep. A copy of its own, which no store to the result can alias.
-struct BlockWalk {
-  const NarrowView starts, columns;
-  const Int block_bytes;
-  Int row_end;  // the entry
-  const char* column;
-  const char* block;
-  Int left = 0;    // of the blocks to multiply in this row
-  Int passed = 0;  // those that follow them in it
-
-  TILEMUL_INLINE BlockWalk(const BlockSweep& s, Int bytes)
-      : starts(s.starts),
-        columns(s.columns),
-        block_bytes(bytes),
-        row_end(number_at(starts, s.first_row)),
-        column(columns.data + row_end * columns.width),
-        block(s.values) {}
-
-  TILEMUL_INLINE Int column_at(Int ahead) const {
-    return load<std::uint32_t>(column + ahead * columns.width) & std::uint32_t(columns.mask);
-  }
-  TILEMUL_INLINE void skip(Int count) {
-    column += count * columns.width, block += count * block_bytes, left -= count;
-    // Or GCC works out afresh where each loop ends, which takes longer than a short row.
-    asm("" : "+r"(column), "+r"(block), "+r"(left));
-  }
-  // Rows come in order, and each is walked to its end.
-  TILEMUL_INLINE void enter(Int row) {
-    if (__builtin_expect(passed, 0)) skip(passed), passed = 0;
-    left = -row_end, row_end = number_at(starts, row + 1), left += row_end;
-  }
-  // Only the blocks within the sweep's strip.
-  TILEMUL_INLINE void enter(Int row, Int first_column, Int end_column) {
-    enter(row);
-    if (end_column < 0 || left == 0) return;
-    if (column_at(left - 1) >= end_column) passed = left - count_before(end_column), left -= passed;
-    if (column_at(0) < first_column) skip(count_before(first_column));
-  }
-  // Whether the row ends in this column; if so, that block is left out.
-  TILEMUL_INLINE bool sets_aside(Int ragged_column) {
-    if (ragged_column < 0 || left == 0 || column_at(left - 1) != ragged_column) return false;
-    return --left, ++passed, true;
-  }
-
- private:
-  TILEMUL_INLINE Int count_before(Int bound) const {
-    Int first = 0;
-    for (Int count = left; count > 1; count -= count / 2) {
-      first = column_at(first + count / 2 - 1) < bound ? first + count / 2 : first;
-    }
-    return first + (left > 0 && column_at(first) < bound);
-  }
-};
 
 template <class T>
 TILEMUL_INLINE void store_total(const Epilogue& epilogue, T total, bool has_terms, char* to) {
@@ -76,7 +14,7 @@ TILEMUL_INLINE void store_total(const Epilogue& epilogue, T total, bool has_term
   store(to, total);
 }
 
-// One real vector. The lanes run along a block's rows, or down a block of one column.
+// The lanes run along a block's rows, or down a block of one column.
 template <class T, int Rows, int Columns>
 struct WholeBlocks {
   static constexpr int kSize = sizeof(T), kBytes = Rows * Columns * kSize;
@@ -211,7 +149,7 @@ struct WholeBlocks {
   }
 };
 
-// The same for larger blocks. The last of a row's vectors steps back over its neighbour.
+// For larger blocks. The last of a row's vectors steps back over its neighbour.
 template <class T, int Vectors>
 struct WideBlocks {
   static constexpr int kSize = sizeof(T), kLanes = kVectorBytes / kSize;
@@ -303,107 +241,6 @@ struct WideBlocks {
                              splat<V>(factors[i]), sum);
         }
         store_partial(y, (F32)sum, bytes);
-      }
-    }
-  }
-};
-
-// The lanes run across `Width` adjacent vectors, and each element of a block is broadcast. A
-// complex number has two `Parts`.
-template <class T, int Parts, int Rows, int Width, bool IsSingle>
-struct Slabs {
-  using Line = Numbers<T, Width * Parts>;
-  static constexpr int kSumRegisters = Rows * Parts * Line::kRegisterCount;
-  static constexpr bool kFits =
-      Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
-  static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
-
-  static void gather(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
-    const char* const x = s.by_column;
-    char* y = s.by_row;
-    const Int row_step = s.row_step, column_step = s.column_step, x_step = s.column_stride;
-    const Int fetch_step = IsSingle ? 0 : s.block_rows * column_step;
-    const Int depth = IsSingle ? 1 : s.block_columns, x_block = depth * x_step;
-    for (Int row = s.first_row; row < s.end_row; ++row, y += s.block_row_stride) {
-      walk.enter(row);
-      const bool has_terms = walk.left > 0;
-      Line sums[kChains][Rows][Parts];
-      TILEMUL_UNROLL for (int i = 0; i < kChains * Rows * Parts; ++i) {
-        sums[i / Parts / Rows][i / Parts % Rows][i % Parts] = Line::zero();
-      }
-      const auto step = [&](const char* w, const char* at,
-                            int chain) __attribute__((always_inline)) {
-        const Line piece = Line::read(at);
-        TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
-          sums[chain][i / Parts][i % Parts].add_scaled(
-              piece, load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
-        }
-      };
-      for (; kChains > 1 && walk.left >= 2; walk.skip(2)) {
-        fetch_ahead<1>(walk.block);
-        step(walk.block, x + walk.column_at(0) * x_block, 0);
-        step(walk.block + walk.block_bytes, x + walk.column_at(1) * x_block, kChains - 1);
-      }
-      for (; walk.left > 0; walk.skip(1)) {
-        const Int column = walk.column_at(0);
-        const char *w = walk.block, *at = x + column * x_block;
-        const char* fetched = w;
-        Int steps = IsSingle || column != s.ragged_column ? depth : s.ragged_width;
-        do {
-          fetch_ahead<1>(fetched), fetched += fetch_step;
-          step(w, at, 0);
-          w += column_step, at += x_step;
-        } while (--steps);
-      }
-      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-        TILEMUL_UNROLL for (int p = 0; p < Parts * (kChains - 1); ++p) {
-          sums[0][i][p].add(sums[kChains - 1][i][p]);
-        }
-        Line sum = finished(sums[0][i], s.epilogue.conj_a);
-        char* const to = y + i * s.row_stride;
-        if (s.epilogue.scales && has_terms) sum = times<Parts>(sum, s.epilogue.alpha);
-        if (s.epilogue.reads_c) sum.add(times<Parts>(Line::read(to), s.epilogue.beta));
-        sum.write(to);
-      }
-    }
-  }
-
-  static void scatter(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
-    const char* x = s.by_row;
-    char* const y = s.by_column;
-    const Int row_step = s.row_step, column_step = s.column_step, y_step = s.column_stride;
-    const Int fetch_step = IsSingle ? 0 : s.block_rows * column_step;
-    const Int depth = IsSingle ? 1 : s.block_columns, y_block = depth * y_step;
-    const Int ragged_column = s.ragged_column;
-    for (Int row = s.first_row; row < s.end_row; ++row, x += s.block_row_stride) {
-      walk.enter(row, s.first_column, s.end_column);
-      Line pieces[Rows][Parts];
-      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-        pieces[i][0] = Line::read(x + i * s.row_stride);
-        if (s.epilogue.scales) pieces[i][0] = times<Parts>(pieces[i][0], s.epilogue.alpha);
-        if constexpr (Parts == 2) {
-          pieces[i][1] = pieces[i][0].times_i();
-          pieces[i][1].scale(s.epilogue.conj_a ? -1 : 1);
-        }
-      }
-      for (; walk.left > 0; walk.skip(1)) {
-        const Int column = walk.column_at(0);
-        const char* w = walk.block;
-        char* to = y + column * y_block;
-        const char* fetched = w;
-        Int steps = IsSingle || column != ragged_column ? depth : s.ragged_width;
-        do {
-          fetch_ahead<1>(fetched), fetched += fetch_step;
-          Line sum = Line::read(to);
-          TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
-            sum.add_scaled(pieces[i / Parts][i % Parts],
-                           load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
-          }
-          sum.write(to);
-          w += column_step, to += y_step;
-        } while (--steps);
       }
     }
   }
