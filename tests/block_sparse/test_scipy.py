@@ -69,6 +69,13 @@ def test_scattered_entries_are_not_padded_and_crowded_ones_are():
     assert min(tm.BlockSparse.from_scipy(crowded).layout.block) >= 4
 
 
+@pytest.mark.parametrize("unknowns", [1, 2])
+def test_a_square_matrix_can_multiply_itself(unknowns):
+    matrix = mesh(unknowns, 60)
+    w = tm.BlockSparse.from_scipy(matrix)
+    assert ((w @ w + w.T).to_scipy() != matrix @ matrix + matrix.T).nnz == 0
+
+
 def test_the_hint_reaches_the_choice():
     matrix, file = sparse.random(400, 400, 0.4, "csr", random_state=0), io.BytesIO()
     sparse.save_npz(file, matrix)
