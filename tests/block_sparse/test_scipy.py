@@ -178,6 +178,9 @@ def test_inconsistent_input():
     with pytest.raises(TypeError, match="SciPy sparse"):
         tm.BlockSparse.from_scipy(np.eye(3))
     matrix = sparse.csr_array(np.eye(3))
+    matrix.data = np.ones((3, 2))
+    with pytest.raises(ValueError, match="data must be one-dimensional"):
+        tm.BlockSparse.from_scipy(matrix)
     matrix.indices[1] = 3
     with pytest.raises(ValueError, match="index 3 in cols"):
         tm.BlockSparse.from_scipy(matrix)

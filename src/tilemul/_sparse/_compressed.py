@@ -59,6 +59,8 @@ def _values(entries: Entries, cut: Layout, data: NDArray[Any], layout: Layout) -
 
 
 def from_elements(entries: Entries, data: NDArray[Any], block: Pair) -> tuple[Layout, NDArray[Any]]:
+    if data.ndim != 1:
+        raise ValueError(f"data must be one-dimensional, not of shape {data.shape}")
     block_grid(entries.shape, block)
     layout = Layout._from_pattern(_native.find_blocks(entries, block), block, entries.shape)
     padding = layout.nblocks * block[0] * block[1] / max(len(entries.cols), 1)
@@ -76,9 +78,8 @@ def from_blocks(entries: Entries, data: NDArray[Any], shape: Pair) -> tuple[Layo
     block_grid(shape, block)
     pattern = _native.find_blocks(entries, (1, 1))
     layout = Layout._from_pattern(pattern, block, shape)
-    return layout, _values(
-        entries, Layout._from_pattern(pattern, (1, 1), entries.shape), data, layout
-    )
+    cut = Layout._from_pattern(pattern, (1, 1), entries.shape)
+    return layout, _values(entries, cut, data, layout)
 
 
 def to_blocks(layout: Layout, values: NDArray[Any]) -> tuple[Indices, Indices, NDArray[Any]]:
