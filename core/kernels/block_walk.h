@@ -7,12 +7,7 @@
 namespace tilemul {
 namespace {
 
-// The hardware's own prefetcher stops at each page.
-template <int Bytes>
-TILEMUL_INLINE void fetch_ahead(const char* values) {
-  constexpr int kAhead = 1536;
-  TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(values + kAhead + i);
-}
+constexpr int kValuesAhead = 1536;
 
 // Through the blocks of a sweep. A copy of its own, which no store to the result can alias.
 struct BlockWalk {

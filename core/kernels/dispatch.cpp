@@ -139,4 +139,9 @@ const StoredKernels* kernels_for(const Family& family, Format format) {
   return nullptr;
 }
 
+bool is_plain(const Isa& target, DType accumulator, Format format) {
+  const Family& family = family_for(target, accumulator);
+  return kernels_for(family, format) == &family.stored[0];
+}
+
 }  // namespace tilemul

@@ -257,4 +257,7 @@ double slots_of(const Family& family);
 // Null if only `convert` knows the format. Integers as wide as the packed type share its kernels.
 const StoredKernels* kernels_for(const Family& family, Format format);
 
+// Whether the format is the accumulator's own, or an integer as wide.
+bool is_plain(const Isa& target, DType accumulator, Format format);
+
 }  // namespace tilemul

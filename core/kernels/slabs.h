@@ -39,7 +39,7 @@ struct Slabs {
         }
       };
       for (; kChains > 1 && walk.left >= 2; walk.skip(2)) {
-        fetch_ahead<1>(walk.block);
+        fetch_ahead<1, kValuesAhead>(walk.block);
         step(walk.block, x + walk.column_at(0) * x_block, 0);
         step(walk.block + walk.block_bytes, x + walk.column_at(1) * x_block, kChains - 1);
       }
@@ -49,7 +49,7 @@ struct Slabs {
         const char* fetched = w;
         Int steps = IsSingle || column != s.ragged_column ? depth : s.ragged_width;
         do {
-          fetch_ahead<1>(fetched), fetched += fetch_step;
+          fetch_ahead<1, kValuesAhead>(fetched), fetched += fetch_step;
           step(w, at, 0);
           w += column_step, at += x_step;
         } while (--steps);
@@ -93,7 +93,7 @@ struct Slabs {
         const char* fetched = w;
         Int steps = IsSingle || column != ragged_column ? depth : s.ragged_width;
         do {
-          fetch_ahead<1>(fetched), fetched += fetch_step;
+          fetch_ahead<1, kValuesAhead>(fetched), fetched += fetch_step;
           Line sum = Line::read(to);
           TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
             sum.add_scaled(pieces[i / Parts][i % Parts],

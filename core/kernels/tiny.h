@@ -57,12 +57,7 @@ struct TinyTile {
     }
   }
 
-  // The hardware's own prefetcher stops at each page.
-  template <int Bytes>
-  static TILEMUL_INLINE void fetch_ahead(const char* from) {
-    constexpr int kAhead = 2048;
-    TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(from + kAhead + i);
-  }
+  static constexpr int kAhead = 2048;
 
   template <bool IsScaled, bool IsSquare>
   static TILEMUL_INLINE void sites(const Sweep& s) {
@@ -78,7 +73,7 @@ struct TinyTile {
         const int k = i / kVectors, j = i % kVectors;
         b[k][j] = read(site_b + k * b_step + (j > 0 && j == kVectors - 1 ? last_in_b : place(j)));
       }
-      fetch_ahead<Depth * kBytes>(site_b);
+      fetch_ahead<Depth * kBytes, kAhead>(site_b);
       const char* a = site_a;
       char* c = site_c;
       const auto next_row = [&]() __attribute__((always_inline)) {
@@ -89,12 +84,13 @@ struct TinyTile {
         a += to_row.a, c += to_row.c;
       };
       if constexpr (IsSquare) {
-        fetch_ahead<Depth * Depth * Math::kBytes>(a), fetch_ahead<Depth * kBytes>(c);
+        fetch_ahead<Depth * Depth * Math::kBytes, kAhead>(a),
+            fetch_ahead<Depth * kBytes, kAhead>(c);
         TILEMUL_UNROLL for (int row = 0; row < Depth; ++row) next_row();
       } else {
         Int rows_left = rows;
         do {
-          fetch_ahead<1>(a), fetch_ahead<1>(c);
+          fetch_ahead<1, kAhead>(a), fetch_ahead<1, kAhead>(c);
           next_row();
         } while (--rows_left);
       }

@@ -39,6 +39,12 @@ TILEMUL_INLINE void store(char* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The lines of so many bytes, `Ahead` bytes on. The hardware's own prefetcher stops at each page.
+template <int Bytes, int Ahead>
+TILEMUL_INLINE void fetch_ahead(const char* from) {
+  TILEMUL_UNROLL for (int i = 0; i < Bytes; i += 64) __builtin_prefetch(from + Ahead + i);
+}
+
 // The same value, but made here and in a register: GCC can neither put it off nor load it again.
 template <class V>
 TILEMUL_INLINE V pinned(V value) {

@@ -29,7 +29,7 @@ struct WholeBlocks {
   template <class Step>
   static TILEMUL_INLINE void each_block(BlockWalk& walk, Step step) {
     for (; walk.left >= kRound; walk.skip(kRound)) {
-      fetch_ahead<kRound * kBytes>(walk.block);
+      fetch_ahead<kRound * kBytes, kValuesAhead>(walk.block);
       TILEMUL_UNROLL for (int i = 0; i < kRound; ++i) {
         step(walk.block + i * kBytes, walk.column_at(i) * Columns * kSize, i % kChains);
       }
@@ -44,7 +44,7 @@ struct WholeBlocks {
     using Two = typename VectorOf<T, 2>::Type;
     Two sums[2] = {};
     for (; walk.left >= kRound; walk.skip(kRound)) {
-      fetch_ahead<1>(walk.block);
+      fetch_ahead<1, kValuesAhead>(walk.block);
       TILEMUL_UNROLL for (int i = 0; i < kRound; i += 2) {
         const Two pair{load<T>(x + walk.column_at(i) * kSize),
                        load<T>(x + walk.column_at(i + 1) * kSize)};
@@ -184,7 +184,7 @@ struct WideBlocks {
         TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) piece[j] = read(x, j);
         const char* line = walk.block;
         for (V *sum = sums, *end = sums + rows; sum != end; ++sum, line += row_bytes) {
-          fetch_ahead<Vectors * kVectorBytes>(line);
+          fetch_ahead<Vectors * kVectorBytes, kValuesAhead>(line);
           V terms = *sum;
           TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) terms =
               multiply_add(read(line, j), piece[j], terms);
@@ -222,7 +222,7 @@ struct WideBlocks {
         TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] = V{};
         const char* line = walk.block;
         for (Int i = 0; i < rows; ++i, line += row_bytes) {
-          fetch_ahead<Vectors * kVectorBytes>(line);
+          fetch_ahead<Vectors * kVectorBytes, kValuesAhead>(line);
           TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) {
             sums[j] =
                 multiply_add(load<V>(line + place(j, row_bytes)), splat<V>(factors[i]), sums[j]);

@@ -11,16 +11,13 @@ PairKernel SmallPairProduct::kernel_for(const PairsProblem& problem) {
   const Types& types = problem.types;
   const DType sum = types.accumulator();
   const Int side = problem.factors[A].side(0).block, element = size_of(sum);
-  const auto is_plain = [&](const Format& format) {
-    return accumulator_of(format.type) == sum && size_of(format.type) == element &&
-           !format.byte_swapped && !format.rounded_to;
-  };
+  const auto is_readable = [&](const Format& format) { return is_plain(isa(), sum, format); };
   const bool has_lines =
       side == 1 || (problem.stride(B, 1) == element && problem.stride(C, 1) == element &&
                     problem.stride(C, 0) == side * element);
   if (side > kMaxPairSide || side != problem.factors[B].side(1).block || !has_lines ||
       types.conj[B] || size_of(types.result) != element ||
-      !std::all_of(types.format, types.format + 3, is_plain)) {
+      !std::all_of(types.format, types.format + 3, is_readable)) {
     return nullptr;
   }
   return isa().small_blocks[static_cast<int>(sum)].pairs[side - 1];

@@ -52,17 +52,13 @@ Int longest_row(const BlockIndex& index) {
   return longest;
 }
 
-bool is_plain(DType type, DType accumulator) {
-  return accumulator_of(type) == accumulator && size_of(type) == size_of(accumulator);
-}
-
 // Decides what is copied, and returns the cost of that; or nothing if the copies do not fit.
 std::optional<double> lay_out_bundles(SmallPlan& plan) {
   const Int element = size_of(plan.accumulator);
   Int copied_rows = 0;
   for (DenseSide* side : {&plan.x, &plan.out}) {
     const Int stride = plan.vectoring == Vectoring::across ? side->vector_stride : side->row_stride;
-    side->is_copied = !is_plain(side->type, plan.accumulator) ||
+    side->is_copied = !is_plain(*plan.target, plan.accumulator, {side->type}) ||
                       (plan.vectoring != Vectoring::strided && stride != element);
     copied_rows += side->is_copied * side->rows;
   }
@@ -106,7 +102,7 @@ std::optional<SmallPlan> plan_small(const BlockIndex& index, const SparseProblem
   work.has_contiguous_blocks =
       is_contiguous(index, problem.value_strides, size_of(plan.value_type));
   std::copy_n(problem.value_strides, 3, plan.value_strides);
-  plan.converts_values = !is_plain(plan.value_type, plan.accumulator);
+  plan.converts_values = !is_plain(target, plan.accumulator, types.format[A]);
   double conversion = 0;
   if (plan.converts_values) {
     if (!work.has_contiguous_blocks || longest * area * element > kLongestTier) {

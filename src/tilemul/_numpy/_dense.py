@@ -51,8 +51,8 @@ def _checked(
     order = result_order(order, (a, b))
     dtypes, out_dtype = (a.dtype, b.dtype), None if out is None else out.dtype
     dtype = _types.result_type(dtypes, out_dtype, dtype, casting)
-    if labeller is _forms.dot and out is not None and out_dtype != dtype:
-        raise ValueError(f"dot: out has type {out_dtype}, but the result has type {dtype}")
+    if labeller is _forms.dot:
+        _types.check_dot_out(dtype, out_dtype)
     if _types.needs_numpy(dtype, dtypes, out_dtype):
         return form, _through_numpy(given, form, [a.shape, b.shape], dtype, order)
     unwraps = labeller is not _forms.tensordot

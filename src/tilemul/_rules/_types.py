@@ -90,6 +90,12 @@ def result_type(
     return _result_type(operands, out, None if dtype is None else np.dtype(dtype), casting, widens)
 
 
+def check_dot_out(result: DType, out: DType | None) -> None:
+    """Unlike the other products, `numpy.dot` casts nothing to its `out`."""
+    if out is not None and out != result:
+        raise ValueError(f"dot: out has type {out}, but the result has type {result}")
+
+
 def needs_numpy(result: DType, operands: tuple[DType, ...], out: DType | None) -> bool:
     """True for bool products, and wherever objects or long doubles occur."""
     return _needs_numpy(result, operands if out is None else (*operands, out))

@@ -40,9 +40,8 @@ def combined(operation: np.ufunc, a: BlockSparse, b: BlockSparse) -> BlockSparse
     left, right = (w._values_to_read().astype(dtype, copy=False) for w in (a, b))
     if a.layout == b.layout:
         return type(a)(a.layout, operation(left, right))
-    layout = _blocks.union(a.layout, b.layout)
-    values, positions = _blocks.new_values(layout, dtype), layout._positions()
-    values[np.searchsorted(positions, a.layout._positions())] = left
-    places = np.searchsorted(positions, b.layout._positions())
-    values[places] = operation(values[places], right)
+    layout, of_a, of_b = _blocks.union(a.layout, b.layout)
+    values = _blocks.new_values(layout, dtype)
+    values[of_a] = left
+    values[of_b] = operation(values[of_b], right)
     return type(a)(layout, values)

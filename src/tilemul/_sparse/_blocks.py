@@ -102,12 +102,14 @@ def diagonal(layout: Layout, values: NDArray[Any]) -> NDArray[Any]:
     return found
 
 
-def union(first: Layout, second: Layout) -> Layout:
-    """Of layouts with one shape and block."""
+def union(first: Layout, second: Layout) -> tuple[Layout, Indices, Indices]:
+    """Of layouts with one shape and block; and where the blocks of each lie in it."""
+    left, right = first._positions(), second._positions()
     # Unlike `numpy.union1d`, a stable sort merges two sorted runs in linear time.
-    positions = np.sort(np.concatenate([first._positions(), second._positions()]), kind="stable")
+    positions = np.sort(np.concatenate([left, right]), kind="stable")
     distinct = positions[np.diff(positions, prepend=-1) != 0]
-    return Layout._from_positions(distinct, first.block, first.shape)
+    layout = Layout._from_positions(distinct, first.block, first.shape)
+    return layout, np.searchsorted(distinct, left), np.searchsorted(distinct, right)
 
 
 def filled_share(layout: Layout, values: NDArray[Any]) -> float:

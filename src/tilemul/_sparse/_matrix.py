@@ -147,6 +147,12 @@ class BlockSparse:
             return self._resolved_values()
         return _checked_values(self._stored, self.values)
 
+    def _values_to_write(self) -> NDArray[Any]:
+        """The stored blocks, for a product that has this as its `out`."""
+        if self._conjugated and self.dtype.kind == "c":
+            raise ValueError("out is a conjugated view, which cannot be written")
+        return self.values
+
     def apply(self, x: ArrayLike, axis: int = -1, gate: ArrayLike | None = None) -> NDArray[Any]:
         """Multiply along one axis of `x`: for a (C, K) matrix, size C there becomes size K.
 
@@ -323,8 +329,7 @@ def dot(a: Any, b: Any, out: Any) -> Any:
             raise TypeError("dot: a block-sparse matrix times a number takes no out")
         return a * b
     dtype = _types.result_type((a.dtype, b.dtype), None, None, "unsafe")
-    if getattr(out, "dtype", dtype) != dtype:
-        raise ValueError(f"dot: out has type {out.dtype}, but the result has type {dtype}")
+    _types.check_dot_out(dtype, getattr(out, "dtype", None))
     if len(b.shape) <= 2:
         return matmul(a, b, out, 1, 0, _products.DEFAULTS)
     given = a._options(False, 0, _products.DEFAULTS)

@@ -35,8 +35,6 @@ def _check_out(out: BlockSparse, shape: Pair, block: Pair) -> None:
             f"out has blocks of {block_of(out)}, but the product has blocks of {block}: "
             + how_to_convert("out", block)
         )
-    if out._conjugated and out.dtype.kind == "c":
-        raise ValueError("out is a conjugated view, which cannot be written")
 
 
 def multiply(
@@ -69,6 +67,6 @@ def multiply(
         if out._transposed:
             a, b = b.T, a.T
     given = describe_pairs, layout._index, (_as_factor(a), _as_factor(b)), dtype, casting
-    target = None if out is None else out.values
+    target = None if out is None else out._values_to_write()
     values = layout._calls.arrays(target, alpha, beta, given, a.values, b.values)
     return type(a)(layout, values) if out is None else out

@@ -52,8 +52,7 @@ def sampled_matmul(
             raise TypeError(f"out must be a BlockSparse, not {type(out).__name__}")
         if out.layout is not layout and out.layout != layout:
             raise ValueError(f"out has another layout, {out.layout}, than {layout}")
-        if out._conjugated and out.dtype.kind == "c":
-            raise ValueError("out is a conjugated view, which cannot be written")
+    target = None if out is None else out._values_to_write()
     lefts, rights, shape = as_terms(a, b)
     check_sampled(shape, layout.shape)
     if not lefts:  # an empty sum
@@ -66,6 +65,5 @@ def sampled_matmul(
     if gate is not None:
         operands.append(as_gate(gate, layout.nblocks))
     given = describe_sampled, layout._index, dtype
-    target = None if out is None else out.values
     values = layout._calls.arrays(target, alpha, beta, given, *operands)
     return BlockSparse(layout, values) if out is None else out
