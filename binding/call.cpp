@@ -18,9 +18,6 @@ namespace {
 
 using namespace nb::literals;
 
-// Below this, giving up the GIL costs more than it lets others do.
-constexpr double kBriefCycles = 3000;
-
 // Plain numbers that plainly fit. The rules, in Python, judge any other.
 std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
   if (PyLong_Check(value)) {
@@ -79,9 +76,10 @@ void execute(const Operation& operation, Arguments arguments) {
     char* const start = PyArray_BYTES(as_array(workspace));
     arguments.workspace = start + (-reinterpret_cast<std::uintptr_t>(start) & 63);
   }
-  if (operation.cycles < kBriefCycles) return operation.run(arguments);
-  arguments.threads = available_threads();
-  without_gil([&] { operation.run(arguments); });
+  compute(operation.cycles, [&](int threads) {
+    arguments.threads = threads;
+    operation.run(arguments);
+  });
 }
 
 using StepTuple = std::tuple<const Call*, std::vector<Int>, Int, nb::handle, nb::handle,

@@ -5,6 +5,7 @@
 
 #include "front.h"
 #include "run/operation.h"
+#include "threads/pool.h"
 
 namespace tilemul {
 
@@ -26,6 +27,15 @@ struct Passed {
 
 // A signal whose handler raises ends any tasks of the work, and becomes an exception.
 void without_gil(const std::function<void()>& work);
+
+// Calls work(threads), for a computation of so many cycles.
+template <class Work>
+void compute(double cycles, Work work) {
+  // Below this, giving up the GIL costs more than it lets others do.
+  constexpr double kBriefCycles = 3000;
+  if (cycles < kBriefCycles) return work(1);
+  without_gil([&, threads = available_threads()] { work(threads); });
+}
 
 nb::object run(const Operation& operation, const Result& result, const Passed& passed);
 

@@ -260,6 +260,8 @@ PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   } catch (const nb::builtin_exception& error) {
     const bool is_type = error.type() == nb::exception_type::type_error;
     PyErr_SetString(is_type ? PyExc_TypeError : PyExc_ValueError, error.what());
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError, "there is no memory for the product's scratch space");
   } catch (const std::exception& error) {

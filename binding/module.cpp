@@ -29,6 +29,8 @@ NB_MODULE(_native, module) {
   bind_calls(module);
   bind_call_cache(module);
   bind_drafts(module);
+  bind_attention(module);
+  bind_groups(module);
   bind_hazards(module);
   bind_pairs(module);
   bind_shortcut(module);

@@ -66,9 +66,11 @@ Ints ints_of(nb::handle sequence);
 nb::tuple tuple_of(const Ints& values);
 
 void bind_array_memory(nb::module_& module);
+void bind_attention(nb::module_& module);
 void bind_calls(nb::module_& module);
 void bind_call_cache(nb::module_& module);
 void bind_drafts(nb::module_& module);
+void bind_groups(nb::module_& module);
 void bind_hazards(nb::module_& module);
 void bind_openblas(nb::module_& module);
 void bind_pairs(nb::module_& module);

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "threads/scratch.h"
+
 namespace tilemul {
 namespace {
 
@@ -118,6 +120,9 @@ class TensorFront final : public Front {
     nb::object tensor =
         checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments, 2, keywords_.ptr()));
     data = address_of(tensor.ptr());
+    Int bytes = size_of(result.type);
+    for (Int extent : result.shape) bytes *= extent;
+    prefer_huge_pages(data, bytes);
     return tensor;
   }
 
@@ -211,6 +216,17 @@ OnTorchThreads::OnTorchThreads() {
   outer_limit_ = borrow_openmp(front().team, static_cast<int>(threads));
 }
 
+// Whether each is None or a plain tensor, and nothing watches or records them.
+static bool need_no_operator(const nb::tuple& tensors) {
+  Buffer<Operand, 4> operands(tensors.size());
+  std::size_t count = 0;
+  if (is_watched()) return false;
+  for (nb::handle tensor : tensors) {
+    if (!tensor.is_none() && !read_plain_tensor(tensor.ptr(), operands[count++])) return false;
+  }
+  return !needs_gradient(operands.data(), count);
+}
+
 void bind_tensors(nb::module_& module) {
   module.def(
       "introduce_torch",
@@ -219,6 +235,7 @@ void bind_tensors(nb::module_& module) {
       },
       "torch"_a, "exchange"_a.none(), "openmp_entry"_a);
   module.def("is_watched", is_watched);
+  module.def("need_no_operator", need_no_operator, "tensors"_a);
   module.def("on_torch_threads", [](nb::handle function) {
     const OnTorchThreads borrowed;
     return function();

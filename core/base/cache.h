@@ -142,4 +142,16 @@ class Cache {
   std::uint64_t random_ = 0;
 };
 
+// Null once it is destroyed: exit handlers run after that, and may still multiply.
+template <class Value>
+Cache<Value>* this_threads_cache() {
+  static thread_local bool is_gone = false;
+  struct Own : Cache<Value> {
+    Own() : Cache<Value>(2 << 20) {}
+    ~Own() { is_gone = true; }
+  };
+  static thread_local Own cache;
+  return is_gone ? nullptr : &cache;
+}
+
 }  // namespace tilemul

@@ -48,9 +48,9 @@ class NarrowInts {
   void set_in_order(Int i, Int number) { set_word(i, number); }
 
   // In a rising list, the first position whose number is at least this.
-  Int first_at_least(Int number) const {
-    Int first = 0;
-    for (Int end = count_; first < end;) {
+  Int first_at_least(Int number) const { return first_at_least(number, 0, count_); }
+  Int first_at_least(Int number, Int first, Int end) const {
+    while (first < end) {
       const Int middle = (first + end) / 2;
       (*this)[middle] < number ? first = middle + 1 : end = middle;
     }

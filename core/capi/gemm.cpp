@@ -54,19 +54,12 @@ Contraction contraction_of(const Gemm& gemm) {
   return contraction;
 }
 
-// Exit handlers run after the main thread's cache is destroyed, and may still multiply.
-thread_local bool plans_are_gone = false;
-
-struct Plans : Cache<tilemul_plan> {
-  Plans() : Cache(2 << 20) {}
-  ~Plans() { plans_are_gone = true; }
-};
-
 template <class Use>
 void with_plan(const Gemm& gemm, Use use) {
-  static thread_local Plans plans;
+  using Plans = Cache<tilemul_plan>;
+  Plans* const plans = this_threads_cache<tilemul_plan>();
   const Signature signature = gemm.signature();
-  if (const tilemul_plan* known = plans_are_gone ? nullptr : plans.find(signature))
+  if (const tilemul_plan* known = plans ? plans->find(signature) : nullptr)
     return use(*known);
 
   const Contraction contraction = contraction_of(gemm);
@@ -74,9 +67,9 @@ void with_plan(const Gemm& gemm, Use use) {
   const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
   const tilemul_plan plan =
       plan_of(contraction, problem, by_rule ? *by_rule : searched_plan(problem, isa()));
-  const Int age = plans_are_gone ? 0 : plans.note_miss(signature);
-  if (!plans_are_gone && (!by_rule || Plans::recurs_soon(age))) {
-    plans.insert(signature, plan, sizeof plan + plan.operation->table_bytes, age != Plans::kNever);
+  const Int age = plans ? plans->note_miss(signature) : 0;
+  if (plans && (!by_rule || Plans::recurs_soon(age))) {
+    plans->insert(signature, plan, sizeof plan + plan.operation->table_bytes, age != Plans::kNever);
   }
   use(plan);
 }

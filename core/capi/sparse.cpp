@@ -18,17 +18,11 @@ std::shared_ptr<const BlockIndex> read_layout(const tilemul_layout& layout) {
       pattern_of(rows, columns, layout.row_of_block, layout.column_of_block, layout.count));
 }
 
-std::string text_of(const Ints& shape) {
-  std::string text;
-  for (Int extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "(" + text + ")";
-}
-
 LabelledArray read_shaped(const tilemul_tensor& given, int operand, const Ints& shape) {
   const LabelledArray tensor = read_tensor(given, operand);
   if (!(tensor.shape == shape)) {
-    refuse(kOperandNames[operand], " has the extents ", text_of(tensor.shape), ", but needs ",
-           text_of(shape));
+    refuse(kOperandNames[operand], " has the extents ", tensor.shape, ", but needs ",
+           shape);
   }
   return tensor;
 }

@@ -2,9 +2,8 @@
 #pragma once
 
 #include <new>
-#include <stdexcept>
-#include <string>
 
+#include "base/refusal.h"
 #include "tilemul.h"
 
 namespace tilemul {
@@ -26,21 +25,6 @@ tilemul_status guarded(Body body) {
   } catch (const std::exception& error) {
     return fail(TILEMUL_INTERNAL_ERROR, error.what());
   }
-}
-
-// Throws std::invalid_argument, with the texts and numbers joined.
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  std::string message;
-  const auto append = [&](const auto& part) {
-    if constexpr (std::is_arithmetic_v<std::decay_t<decltype(part)>>) {
-      message += std::to_string(part);
-    } else {
-      message += part;
-    }
-  };
-  (append(parts), ...);
-  throw std::invalid_argument(message);
 }
 
 template <class T>

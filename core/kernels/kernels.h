@@ -196,6 +196,29 @@ struct SmallBlockKernels {
   PairKernel pairs[kMaxPairSide];  // by [side - 1] of the result's blocks
 };
 
+// A panel of attention's scores: for each key `step` bytes, with a lane for each query. A score's
+// weight is 2^(rate (score - maximum)).
+struct SoftmaxSweep {
+  char* scores;
+  Int keys, step;
+  double rate;
+  void *maxima, *sums;  // by lane
+};
+struct Hidden {
+  std::uint32_t key, seen;  // a bit for each lane that sees it
+};
+
+struct SoftmaxKernels {
+  void (*hide)(const SoftmaxSweep&, const Hidden* hidden, Int count);
+  // Makes the scores weights, and brings the maxima and the sums up to date. Each lane's row of
+  // `outputs` is rescaled as its sum is.
+  void (*advance)(const SoftmaxSweep&, char* outputs, Int rows, Int row_bytes);
+  // With the final maxima, and the inverse of each sum: makes the scores the softmax's weights, and
+  // the `slopes` of these, less their `means`, those of the scores.
+  void (*differentiate)(const SoftmaxSweep&, char* slopes, const void* means);
+  bool (*is_finite)(const char* data, Int bytes);
+};
+
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
@@ -214,6 +237,7 @@ struct Family {
   const StoredKernels* stored;
   int stored_count;
   const TinyTable* tiny;  // or null
+  const SoftmaxKernels* softmax;  // of a real floating-point type's plain family
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
 };

@@ -8,6 +8,7 @@
 #include "kernels/norms.h"
 #include "kernels/outer.h"
 #include "kernels/patch.h"
+#include "kernels/softmax.h"
 #include "kernels/streams.h"
 #include "kernels/tiny.h"
 
@@ -124,6 +125,8 @@ constexpr Family family_of(const StoredKernels (&stored)[Count], const TinyTable
   family.stored = stored, family.stored_count = Count, family.tiny = tiny;
   family.add = add<typename Math::V>;
   if constexpr (is_float) family.scale = scale<Math>;
+  if constexpr (is_float && Math::kParts == 1 && !Math::kGroups)
+    family.softmax = &Softmax<Math>::kKernels;
   return family;
 }
 

@@ -173,7 +173,9 @@ Plan best_plan(const Problem& problem, const Isa& target) {
 
 std::optional<Plan> drafted_plan(const Problem& problem, const Isa& target, const Recipe& recipe) {
   const InFloatMode standard;
-  Plan plan = lane_choices(cheapest_form(problem), target).at(recipe.choice);
+  const std::vector<Plan> choices = lane_choices(cheapest_form(problem), target);
+  if (std::size_t(recipe.choice) >= choices.size()) return std::nullopt;
+  Plan plan = choices[recipe.choice];
   if (recipe.boxes.size() != std::size_t(plan.axes.size())) return std::nullopt;
   for (int i = 0; i < plan.axes.size(); ++i)
     plan.axes[i].box = std::clamp<Int>(recipe.boxes[i], 1, plan.axes[i].extent);

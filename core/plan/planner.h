@@ -24,7 +24,8 @@ double rough_cycles(const Problem& problem, const Isa& target);
 // The best plan first, then its rivals by their estimated cost. All are correct.
 std::vector<Plan> candidate_plans(const Problem& problem, const Isa& target);
 
-// A plan's decisions, which let the cost model be fitted to plans that it would not choose.
+// A plan's decisions. They carry over to a problem of nearly the same sizes, and let the cost model
+// be fitted to plans that it would not choose.
 struct Recipe {
   int choice;  // among the lane choices
   std::vector<Int> boxes;

@@ -28,15 +28,6 @@ void extend_by_role(Table& table, const Plan& plan, const Extents& extents, Role
 
 }  // namespace
 
-// Sizes differ by one at most, the smaller first.
-Box::Bands Box::even_bands(Int count, int largest) {
-  const Int tiles = ceil_div(count, largest), larger = count % tiles;
-  const int size = static_cast<int>(count / tiles);
-  Bands bands{{size, 0, tiles - larger, 0}};
-  if (larger) bands.push_back({size + 1, (tiles - larger) * size, larger, 0});
-  return bands;
-}
-
 Box::Box(const Plan& plan, const Views& views, const Extents& extents)
     : sites_{{0, 0, 0}}, rows_{{0, 0}} {
   const auto &a = views.of[A].stride, &b = views.of[B].stride, &c = views.of[C].stride;
@@ -112,7 +103,7 @@ void Box::list_segments(const Plan& plan, const Views& views, const Extents& ext
 
 // Turns each column into a row of panels, each a tile wide, grouped by width. `in_panels` gets the
 // vectors of the operand that is packed so, if one is.
-Box::Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels) {
+Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels) {
   const Int width = plan.vector_lanes(), element = plan.element_bytes();
   const Int vector_bytes = plan.target->vector_bytes;
   const View &b = views.of[B], &c = views.of[C];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pack/source.h"
+#include "run/bands.h"
 #include "run/prefetch.h"
 
 namespace tilemul {
@@ -47,13 +48,6 @@ class Box {
   Int table_bytes() const;
 
  private:
-  // Tiles of one size, `tiles` of them from entry `first` of a table on.
-  struct Band {
-    int size;
-    Int first, tiles;
-    Int partial_lanes;
-  };
-  using Bands = ShortList<Band, 3>;
   struct Pass {
     TileKernel kernel;
     Int first_row, row_tiles, first_column, column_tiles, partial_lanes;
@@ -71,7 +65,6 @@ class Box {
                  Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
   void run_passes(const char* a, const char* b, char* c, const Site* sites, const Segment* segments,
                   Int segment_count, const Epilogue& epilogue, Prefetcher& ahead) const;
-  static Bands even_bands(Int count, int largest);
 
   std::unique_ptr<const Source> sources_[3];
   Runs runs_[3];

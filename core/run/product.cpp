@@ -33,9 +33,21 @@ Views views_of(const Plan& plan, bool prefetches) {
 }  // namespace
 
 struct Product::Running {
-  char* factors[2];
+  Running(const Product& product, const Arguments& arguments, char* sums = nullptr)
+      : c(arguments.out), partial_sums(sums), output(product.plan_, arguments, product.factors_) {
+    const Plan& plan = product.plan_;
+    const int second = plan.swapped_operands ? A : B;
+    if (!plan.no_terms) factors[1 - second] = arguments.inputs[0];
+    if (!plan.no_terms && product.factors_ == 2) factors[second] = arguments.inputs[1];
+    if (product.factors_ == 2) return;
+    if (!plan.no_terms) convert(DType::uint8, "\1", plan.types.format[second].type, constant, 1);
+    output.set_unit(second);
+  }
+
+  alignas(16) char constant[16] = {};
+  char* factors[2] = {constant, constant};
   char *c, *partial_sums;
-  char* shared;  // null if each thread packs for itself
+  char* shared = nullptr;  // null if each thread packs for itself
   Output output;
 };
 
@@ -102,31 +114,22 @@ Int Product::least_task_items() const {
   return ceil_div(std::min(boxes, tour_.strip_boxes()), per_item);
 }
 
+inline bool Product::runs_as_one_box(const Running& run) const {
+  if (work_.items > 1 || tour_.grid().sum.count() > 1 || scratch_bytes > 0 || plan_.tables ||
+      plan_.is_triangle) {
+    return false;
+  }
+  static constexpr Position kStart;
+  const OutputBox whole{full_box_, kStart, nullptr};
+  Prefetcher nothing;
+  full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true), nothing);
+  return run.output.close(whole), true;
+}
+
 void Product::run(const Arguments& arguments) const {
   if (plan_.no_output) return;
-  alignas(16) char constant[16] = {};
-  char* factors[2] = {constant, constant};
-  if (!plan_.no_terms) {
-    for (int i = 0; i < factors_; ++i) factors[i] = arguments.inputs[i];
-    const DType type = plan_.types.format[plan_.swapped_operands ? A : B].type;
-    if (factors_ == 1) convert(DType::uint8, "\1", type, constant, 1);
-  }
-  Running run{{factors[plan_.swapped_operands], factors[!plan_.swapped_operands]},
-              arguments.out,
-              nullptr,
-              nullptr,
-              {plan_, arguments, factors_}};
-  if (factors_ == 1) run.output.set_unit(plan_.swapped_operands ? A : B);
-
-  if (work_.items == 1 && tour_.grid().sum.count() == 1 && scratch_bytes == 0 && !plan_.tables &&
-      !plan_.is_triangle) {
-    static constexpr Position kStart;
-    const OutputBox whole{full_box_, kStart, nullptr};
-    Prefetcher nothing;
-    full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true),
-                       nothing);
-    return run.output.close(whole);
-  }
+  Running run(*this, arguments);
+  if (runs_as_one_box(run)) return;
   const bool shares = shared_bytes_ > 0 && arguments.threads >= threads_;
   const Scratch common(partial_bytes_ + (shares ? shared_bytes_ : 0));
   if (partial_bytes_) run.partial_sums = common.data();
@@ -134,13 +137,30 @@ void Product::run(const Arguments& arguments) const {
     run.shared = common.data() + partial_bytes_;
     for (const SharedPacks& packs : shared_) packs.clear(run.shared);
   }
-  work_.share(arguments.threads, thread_bytes_, [&](Int item, Int end, Worker& worker) {
-    for (const PackCache& cache : caches_) {
-      if (worker.is_new) cache.clear(worker.scratch);
-    }
-    tour_.visit_items(item, end, [&](const Tour::Stop& first) { run_boxes(run, first, worker); });
-  });
+  work_.share(arguments.threads, thread_bytes_,
+              [&](Int first, Int end, Worker& worker) { run_items(run, first, end, worker); });
   if (run.partial_sums) add_partial_sums(run, arguments.threads);
+}
+
+void Product::run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums,
+                       Worker& worker) const {
+  const Running run(*this, arguments, partial_bytes_ ? partial_sums : nullptr);
+  if (plan_.no_output || (parts == 1 && runs_as_one_box(run))) return;
+  const Scratch scratch(thread_bytes_);
+  Worker own{scratch.data(), true, worker.interrupt, worker.is_caller, worker.checks};
+  run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1), own);
+  worker.checks = own.checks;
+}
+
+void Product::finish_parts(const Arguments& arguments, char* partial_sums) const {
+  if (partial_bytes_) add_partial_sums({*this, arguments, partial_sums}, 1);
+}
+
+void Product::run_items(const Running& run, Int first, Int end, Worker& worker) const {
+  for (const PackCache& cache : caches_) {
+    if (worker.is_new) cache.clear(worker.scratch);
+  }
+  tour_.visit_items(first, end, [&](const Tour::Stop& stop) { run_boxes(run, stop, worker); });
 }
 
 void Product::add_partial_sums(const Running& run, int threads) const {

@@ -22,14 +22,18 @@ struct Work {
     return std::min(items, threads * std::max<Int>(each, 1));
   }
 
-  // Calls body(first, end, worker) on ranges that cover the items, on as many threads as it pays to
-  // use.
-  template <class Body>
-  void share(int most_threads, Int scratch_bytes, Body body) const {
+  // As many as it pays to use.
+  int threads_to_use(int most_threads) const {
     // Waking a helper costs the caller more than a shorter job can win back.
     constexpr double kCyclesWorthWaking = 150000;
-    int threads = threads_worth(cycles, most_threads);
-    if (threads > 1 && cycles < kCyclesWorthWaking && !jobs_come_in_a_row()) threads = 1;
+    const int threads = threads_worth(cycles, most_threads);
+    return threads > 1 && cycles < kCyclesWorthWaking && !jobs_come_in_a_row() ? 1 : threads;
+  }
+
+  // Calls body(first, end, worker) on ranges that cover the items.
+  template <class Body>
+  void share(int most_threads, Int scratch_bytes, Body body) const {
+    const int threads = threads_to_use(most_threads);
     const Int tasks = task_count(threads);
     if (tasks == 0) return;
     parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {

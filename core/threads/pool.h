@@ -38,6 +38,15 @@ void parallel_for(Int count, int threads, Int scratch_bytes, Body body) {
   run_tasks(count, threads, scratch_bytes, task, &body);
 }
 
+// The same for a few tasks of unequal length: the threads take them in order, from one queue.
+template <class Body>
+void parallel_in_order(Int count, int threads, Int scratch_bytes, Body body) {
+  std::atomic<Int> next{0};
+  parallel_for(count < threads ? count : threads, threads, scratch_bytes, [&](Int, Worker& worker) {
+    for (Int index; !worker.should_stop() && (index = next++) < count;) body(index, worker);
+  });
+}
+
 // Whether this was asked, or a job ended, so recently that helpers would still be awake. After a
 // pause the first answer is no, and the next one yes.
 bool jobs_come_in_a_row();

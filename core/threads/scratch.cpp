@@ -29,13 +29,19 @@ Scratch::Block allocate(Int bytes) {
   bytes = round_up(bytes, alignment);
   void* data = nullptr;
   if (posix_memalign(&data, alignment, bytes) != 0) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (alignment == kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+  prefer_huge_pages(static_cast<char*>(data), bytes);
   return {static_cast<char*>(data), bytes};
 }
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] Int bytes) {
+#ifdef MADV_HUGEPAGE
+  const Int skipped = -reinterpret_cast<Int>(data) & (kHugePage - 1);
+  const Int covered = (bytes - skipped) / kHugePage * kHugePage;
+  if (covered > 0) madvise(data + skipped, covered, MADV_HUGEPAGE);
+#endif
+}
 
 Scratch::Scratch(Int bytes) {
   if (bytes == 0) return;

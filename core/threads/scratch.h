@@ -5,6 +5,9 @@
 
 namespace tilemul {
 
+// For large fresh memory, whose small pages would each cost a fault.
+void prefer_huge_pages(char* data, Int bytes);
+
 // Borrows the thread's block, 64-byte aligned. Throws std::bad_alloc. A second loan on one thread
 // (partial sums; a signal handler that multiplies) gets a block of its own.
 class Scratch {

@@ -25,8 +25,10 @@ from tilemul._numpy._dense import (
 )
 from tilemul._numpy._einsum import einsum, einsum_path
 from tilemul._numpy._graph import Graph
+from tilemul._numpy._groups import grouped_matmul
 from tilemul._numpy._plan import plan, tune
 from tilemul._numpy._scores import block_scores
+from tilemul._sparse._attention import attention
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul._sparse._norms import block_norms
@@ -39,6 +41,7 @@ __all__ = [
     "Layout",
     "__version__",
     "accelerate",
+    "attention",
     "block_norms",
     "block_scores",
     "config",
@@ -48,6 +51,7 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "get_num_threads",
+    "grouped_matmul",
     "inner",
     "layouts",
     "matmul",

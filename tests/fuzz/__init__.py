@@ -10,11 +10,13 @@ import tilemul as tm
 from fuzz import (
     accelerated,
     assignments,
+    attention,
     dense,
     derivatives,
     files,
     grammar,
     graphs,
+    groups,
     modes,
     sparse,
     tensors,
@@ -35,6 +37,9 @@ KINDS = {
     sparse.pairs: 6,
     sparse.sampled: 6,
     sparse.scores: 3,
+    attention.forward: 6,
+    groups.by_offsets: 5,
+    groups.lists: 3,
     files.saved: 3,
     assignments.between_calls: 2,
 }
@@ -42,6 +47,7 @@ if MODES:
     KINDS[modes.changing] = 0.5
 if importlib.util.find_spec("torch"):
     KINDS[tensors.linear] = 5
+    KINDS[attention.backward] = 3
     KINDS[derivatives.against_pytorch] = 5
 _BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}
 

@@ -106,6 +106,14 @@ def _needs_numpy(result: DType, stored: tuple[DType, ...]) -> bool:
     return not (has_kernel(result) and all(map(is_readable, stored)))
 
 
+def require_kernels(
+    kind: str, result: DType, operands: tuple[DType, ...], out: DType | None
+) -> None:
+    if needs_numpy(result, operands, out):
+        names = ", ".join(sorted({str(x) for x in (*operands, out or result)}))
+        raise TypeError(f"there is no {kind} product for the types {names}")
+
+
 def is_unscaled(alpha: Any, beta: Any) -> bool:
     are_numbers = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS)
     return are_numbers and (alpha, beta) == (1, 0)

@@ -40,9 +40,7 @@ def _result_type(
         if dtype is not None:
             raise TypeError(f"a gate needs a floating-point product, not one of type {result}")
         result = np.dtype(np.float64)
-    if _types.needs_numpy(result, dtypes, out_dtype):
-        names = ", ".join(sorted({str(x) for x in (*dtypes, out_dtype or result)}))
-        raise TypeError(f"there is no block-sparse product for the types {names}")
+    _types.require_kernels("block-sparse", result, dtypes, out_dtype)
     return _types.result_type(dtypes, out_dtype, result, casting)
 
 

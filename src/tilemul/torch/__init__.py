@@ -7,14 +7,17 @@ from tilemul.torch._nn._rewiring import Rewiring
 from tilemul.torch._nn._sparsify import sparsify
 from tilemul.torch._plans import plan, tune
 from tilemul.torch._sparse import block_scores, sampled_matmul, sparse_matmul
+from tilemul.torch._structured import attention, grouped_matmul
 
 __all__ = [
     "BlockSparseLinear",
     "Rewiring",
     "accelerate",
+    "attention",
     "block_scores",
     "densify",
     "einsum",
+    "grouped_matmul",
     "linear",
     "matmul",
     "plan",

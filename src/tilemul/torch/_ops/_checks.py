@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilemul._rules import _blocks, _forms, _options
+from tilemul._rules import _attention, _blocks, _forms, _groups, _options
 from tilemul._rules._geometry import Geometry
 from tilemul._rules._operands import refuse_sparse
 
-_OPTIONAL = ("out", "gate", "bias")
+_OPTIONAL = ("out", "gate", "bias", "key_mask")
 
 
 def check_tensors(named: Mapping[str, Tensor | None]) -> None:
@@ -157,3 +157,26 @@ def check_applied(
         )
     check_gate(gate, nblocks)
     return _blocks.applied_shape(tuple(x.shape), axis, sides[0], sides[1])[1]
+
+
+def check_on_cpu(name: str, tensor: Tensor) -> None:
+    if not tensor.is_cpu:
+        raise NotImplementedError(f"tilemul's {name} runs on cpu tensors, not on {tensor.device}")
+
+
+def check_grouped(a: Tensor, b: Tensor, offsets: Tensor) -> _forms.Shape:
+    """Returns the result's shape."""
+    common_dtype({"a": a, "b": b})
+    _groups.check_offsets(tuple(offsets.shape), offsets.dtype, _kind(offsets.dtype) == 1)
+    return _groups.grouped_shape(tuple(a.shape), tuple(b.shape), offsets.shape[0])
+
+
+def check_attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> torch.dtype:
+    dtype = q.dtype
+    if k.dtype != dtype or v.dtype != dtype:
+        common_dtype({"q": q, "k": k, "v": v})
+    if not dtype.is_floating_point:
+        raise TypeError(f"q must hold real floating-point numbers, not {dtype}")
+    if key_mask is not None:
+        _attention.check_key_mask(key_mask.dtype, key_mask.dtype == torch.bool)
+    return dtype

@@ -16,7 +16,7 @@ from torch import Tensor
 import tilemul as tm
 from tilemul import _native
 from tilemul._planning import _forms as _planning
-from tilemul._planning import _tune
+from tilemul._planning import _groups, _tune
 from tilemul._planning._calls import CACHE, Runner
 from tilemul._planning._candidates import PlannedEinsum
 from tilemul._planning._einsum import Einsum, Options
@@ -45,7 +45,7 @@ _native.introduce_torch(torch, getattr(Tensor, "__dlpack_c_exchange_api__", None
 
 
 @functools.cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     scalar = getattr(importlib.import_module("ml_dtypes") if name == "bfloat16" else np, name, None)
     if scalar is None and name != "bool":
@@ -55,7 +55,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def _geometry(tensor: Tensor) -> Geometry:
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
     return Geometry(tuple(tensor.shape), strides, dtype)
 
@@ -88,7 +88,7 @@ def _checked(
     if out is not None:
         _checks.check_out("einsum", out, given.shape(operands))
     options = Options(
-        given.subscripts, _numpy_dtype(dtype), "unsafe", order, given.strategy, given.conj
+        given.subscripts, numpy_dtype(dtype), "unsafe", order, given.strategy, given.conj
     )
     einsum = Einsum(options, _optional(out), [_geometry(operand) for operand in operands])
     return given._replace(dtype=dtype, order=order), einsum
@@ -137,7 +137,7 @@ def describe_matmul(given: Sequence[Any], out: Tensor | None, a: Tensor, b: Tens
     if dtype == torch.bool:
         return _without_kernels(contraction)
     operands = _geometry(a), _geometry(b)
-    step = _planning.plan(form, operands, _optional(out), _numpy_dtype(dtype), order)
+    step = _planning.plan(form, operands, _optional(out), numpy_dtype(dtype), order)
     return _planning.for_any_size(form, step, stretches_out=False)
 
 
@@ -182,7 +182,7 @@ def describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tens
         return lambda out, alpha, beta, *tensors: unbiased(
             out, alpha, beta, given, *tensors[:-1]
         ).add_(tensors[-1])
-    options = None, index, not transpose, False, axis, (_numpy_dtype(x.dtype), "same_kind", "C")
+    options = None, index, not transpose, False, axis, (numpy_dtype(x.dtype), "same_kind", "C")
     return _products.describe(
         options, None, _geometry(values), _geometry(x), _optional(gate), _optional(bias)
     )
@@ -223,8 +223,8 @@ def _describe_sampled(given: Any, out: Tensor | None, *operands: Tensor) -> Runn
     matrices = operands[: len(operands) // 2 * 2]
     dtype = dtype if out is None else out.dtype
     widest = functools.reduce(torch.promote_types, [matrix.dtype for matrix in matrices], dtype)
-    values = _optional(out) or dense(index.values_shape, _numpy_dtype(dtype), range(3))
-    options = None, index, _numpy_dtype(widest)
+    values = _optional(out) or dense(index.values_shape, numpy_dtype(dtype), range(3))
+    options = None, index, numpy_dtype(widest)
     return _products.describe_sampled(options, values, *map(_geometry, operands))
 
 
@@ -239,6 +239,11 @@ def sampled(
 ) -> None:
     layout = pattern.layout
     layout._calls.tensors(out, alpha, beta, *sampled_arguments(layout, a, b, gate, out.dtype))
+
+
+def describe_grouped(given: Any, _: None, a: Tensor, b: Tensor, offsets: Tensor) -> Runner:
+    _checks.check_grouped(a, b, offsets)
+    return _groups.describe(given, None, _geometry(a), _geometry(b), _geometry(offsets))
 
 
 def _describe_norms(given: Any, _: None, x: Tensor) -> Runner:

@@ -81,7 +81,6 @@ class TilemulOperator(TilemulProduct):
 
 # Past `Function.apply`, which spends microseconds on transforms that our operators serve.
 _apply: Any = super(torch.autograd.Function, TilemulProduct).apply
-_apply_operator: Any = super(torch.autograd.Function, TilemulOperator).apply
 
 
 def record(product: Product, *tensors: Any, by: Callable[..., Tensor] | None = None) -> Tensor:
@@ -90,18 +89,20 @@ def record(product: Product, *tensors: Any, by: Callable[..., Tensor] | None = N
     return result
 
 
-def record_operator(product: Product, redispatch: Callable[[], Tensor], *tensors: Any) -> Tensor:
+def record_operator(
+    function: type[torch.autograd.Function], product: Any, redispatch: Callable[[], Any], *tensors: Any
+) -> Any:
     """From an operator's autograd kernel, which `torch.func` calls once for each of its levels."""
     records, has_tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
-    def below(*_: Any) -> Tensor:
+    def below(*_: Any) -> Any:
         # A Function turns both modes off, but the levels outside this one need them.
         with torch.set_grad_enabled(records), _set_fwd_grad_enabled(has_tangents):
             return redispatch()
 
     with enable_single_level_autograd_function():
-        result: Tensor = _apply_operator(product, below, *tensors)
-    return result
+        bare: Any = super(torch.autograd.Function, function)
+        return bare.apply(product, below, *tensors)
 
 
 def compute(product: Product, *tensors: Any) -> Tensor:

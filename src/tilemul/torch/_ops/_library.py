@@ -20,9 +20,9 @@ from tilemul.torch._ops import _checks, _derivatives
 
 # These take the operator's arguments.
 Kernel = Callable[..., Any]
-AsProduct = Callable[..., tuple[_derivatives.Product, _derivatives.Tensors]]
+AsProduct = Callable[..., tuple[Any, _derivatives.Tensors]]
 # Takes first the size of the batch and where each argument has it. The result has it in front.
-Batched = Callable[..., Tensor]
+Batched = Callable[..., Any]
 
 _library = torch.library.Library("tilemul", "DEF")
 
@@ -62,14 +62,16 @@ def define(
     fake: Kernel,
     *,
     as_product: AsProduct | None,
+    function: type[torch.autograd.Function] = _derivatives.TilemulOperator,
     batched: Batched | None = None,
     flops: Kernel | None = None,
     decomposed: Kernel | None = None,
 ) -> Callable[..., Tensor]:
-    """An operator that returns a new tensor.
+    """An operator that returns new tensors.
 
-    Without `as_product` it has no derivatives, and without `batched`, `vmap` takes its entries one
-    by one. `decomposed` may return the result by other operators, which autograd then records.
+    `function` records what `as_product` returns, and without that there are no derivatives. Without
+    `batched`, `vmap` takes its entries one by one. `decomposed` may return the result by other
+    operators, which autograd then records.
     """
     operator = _define(schema, kernel, fake, flops)
     rule = batched or functools.partial(one_by_one, operator)
@@ -81,7 +83,7 @@ def define(
         if decomposed is not None and (result := decomposed(*arguments)) is not None:
             return result
         product, tensors = as_product(*arguments)
-        return _derivatives.record_operator(product, redispatch, *tensors)
+        return _derivatives.record_operator(function, product, redispatch, *tensors)
 
     def vmap(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor, int]:
         return rule(info.batch_size, dims, *arguments), 0
@@ -127,7 +129,7 @@ def one_by_one(operator: Any, size: int, dims: Any, *arguments: Any) -> Tensor:
     return torch.stack([operator(*entry) for entry in entries])
 
 
-def _old_vmap(rule: Batched, *arguments: Any) -> Tensor:
+def _old_vmap(rule: Batched, *arguments: Any) -> Any:
     """`is_grads_batched=True` and `vectorize=True` still run on PyTorch's first `vmap`."""
     level = torch._C._vmapmode_increment_nesting()  # the only way to ask
     torch._C._vmapmode_decrement_nesting()
@@ -144,4 +146,5 @@ def _old_vmap(rule: Batched, *arguments: Any) -> Tensor:
         sizes = [len(x) for x in opened]
     unbatched = [new if size else old for old, new, size in zip(leaves, opened, sizes, strict=True)]
     dims = structure.unflatten([0 if size else None for size in sizes])
-    return torch._add_batch_dim(rule(max(sizes), dims, *structure.unflatten(unbatched)), 0, level)
+    results = rule(max(sizes), dims, *structure.unflatten(unbatched))
+    return pytree.tree_map(lambda result: torch._add_batch_dim(result, 0, level), results)

@@ -1,0 +1,39 @@
+// The tiles of one of attention's products. Unlike a box's, their rows and depth change from call to
+// call.
+#pragma once
+
+#include "run/bands.h"
+#include "run/prefetch.h"
+
+namespace tilemul {
+
+// Where B's vectors lie: `width` adjacent ones in each panel.
+struct Panels {
+  Int width;
+  Int step, apart;  // to the next step of the sum, and to the next panel
+};
+
+class Tiles {
+ public:
+  // The widest tile of the outer kernel that takes so many rows well.
+  static int width_for(const StoredKernels& kernels, Int rows);
+
+  // C has so many adjacent lanes, and B is of the kernels' type.
+  static Tiles outer(const StoredKernels& kernels, Int lanes, Int a_step, const Panels& b);
+  // A is of the kernels' type. B has `count` rows, and C has an adjacent sum for each.
+  static Tiles dots(const StoredKernels& kernels, Int count, Int b_row_bytes);
+
+  // For each row, the sums over all segments of `depth` steps.
+  void multiply(const char* a, const char* b, char* c, const Row* rows, Int row_count,
+                const Segment* segments, Int segment_count, Int depth,
+                const Epilogue& epilogue) const;
+
+ private:
+  const TileTable* table_ = nullptr;
+  ShortList<Column> columns_;
+  Bands bands_;
+  Int a_step_ = 0, b_step_ = 0;
+  Int lanes_along_sum_ = 0;  // of the dot kernel
+};
+
+}  // namespace tilemul

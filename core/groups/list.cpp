@@ -1,0 +1,128 @@
+#include "groups/list.h"
+
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <deque>
+
+#include "groups/plans.h"
+#include "plan/rule.h"
+#include "threads/scratch.h"
+
+namespace tilemul {
+namespace {
+
+constexpr double kLeastTaskCycles = 20000;
+constexpr Int kTasksPerThread = 8;
+
+// A product that several tasks share. The last of them to finish adds any partial sums.
+struct SharedProduct {
+  SharedProduct(std::shared_ptr<const Product> planned, Int count)
+      : product(std::move(planned)),
+        parts(std::min(count, product->items())),
+        left(parts),
+        partial_sums(product->partial_bytes()) {}
+
+  const std::shared_ptr<const Product> product;
+  const Int parts;
+  std::atomic<Int> left;
+  std::vector<char> partial_sums;
+};
+
+// Some whole products, or a part of one.
+struct ListTask {
+  Int first, end;
+  double cycles;
+  SharedProduct* shared = nullptr;
+  Int part = 0;
+};
+
+class List {
+ public:
+  List(const std::vector<MatrixProduct>& products, const Scalar& alpha, const Scalar& beta,
+       Int MatrixProduct::* varies)
+      : products_(products), alpha_(alpha), beta_(beta), varies_(varies) {}
+
+  void run(int threads) {
+    double total = 0;
+    for (const MatrixProduct& product : products_) total += rough_cycles(product);
+    threads = Work{Int(products_.size()), total}.threads_to_use(threads);
+    list_tasks(threads, total);
+    parallel_in_order(tasks_.size(), threads, 0, [&](Int index, Worker& worker) {
+      const ListTask& task = tasks_[index];
+      if (task.shared) return run_part(task, worker);
+      for (Int i = task.first; i < task.end && !worker.should_stop(); ++i)
+        run_whole(products_[i], worker);
+    });
+  }
+
+ private:
+  // The largest first, so that the threads finish together.
+  void list_tasks(int threads, double total) {
+    const double fair = std::max(total / double(threads * kTasksPerThread), kLeastTaskCycles);
+    for (Int i = 0; i < Int(products_.size()); ++i) {
+      const double cycles = rough_cycles(products_[i]);
+      if (threads > 1 && cycles > 2 * fair) {
+        const int parts = static_cast<int>(std::min<double>(cycles / fair, threads));
+        SharedProduct& shared =
+            shared_.emplace_back(remembered_product(products_[i], varies_, parts), parts);
+        for (Int part = 0; part < shared.parts; ++part)
+          tasks_.push_back({i, i + 1, cycles / double(shared.parts), &shared, part});
+      } else if (tasks_.empty() || tasks_.back().shared ||
+                 tasks_.back().cycles + cycles > std::max(fair / 4, kLeastTaskCycles)) {
+        tasks_.push_back({i, i + 1, cycles});
+      } else {
+        tasks_.back().end = i + 1, tasks_.back().cycles += cycles;
+      }
+    }
+    std::stable_sort(tasks_.begin(), tasks_.end(),
+                     [](const ListTask& x, const ListTask& y) { return x.cycles > y.cycles; });
+  }
+
+  Arguments arguments_of(const MatrixProduct& product) const {
+    return {product.data, product.data[C], alpha_, beta_};
+  }
+
+  void run_whole(const MatrixProduct& product, Worker& worker) const {
+    if (product.m == 0 || product.n == 0) return;
+    const auto run = [&](const Product& planned) {
+      const Scratch partial_sums(planned.partial_bytes());
+      planned.run_part(arguments_of(product), 0, 1, partial_sums.data(), worker);
+      planned.finish_parts(arguments_of(product), partial_sums.data());
+    };
+    // The rule is quicker than a look-up among many plans.
+    const std::optional<Plan> plan = plan_by_rule(problem_of(product), isa());
+    plan ? run(Product(*plan, 1)) : run(*remembered_product(product, varies_, 1));
+  }
+
+  void run_part(const ListTask& task, Worker& worker) const {
+    SharedProduct& shared = *task.shared;
+    const Arguments arguments = arguments_of(products_[task.first]);
+    shared.product->run_part(arguments, task.part, shared.parts, shared.partial_sums.data(), worker);
+    if (--shared.left == 0) shared.product->finish_parts(arguments, shared.partial_sums.data());
+  }
+
+  const std::vector<MatrixProduct>& products_;
+  const Scalar alpha_, beta_;
+  Int MatrixProduct::* const varies_;
+  std::deque<SharedProduct> shared_;
+  std::vector<ListTask> tasks_;
+};
+
+}  // namespace
+
+double rough_cycles(const MatrixProduct& product) {
+  constexpr double kCyclesToStart = 700, kBytesPerCycle = 8;
+  if (product.m == 0 || product.n == 0) return 0;
+  const DType sum = product.types->accumulator();
+  const double m = product.m, n = product.n, k = product.k, bytes = size_of(sum);
+  const double steps = m * n * k * (is_complex(sum) ? 2 : 1) * bytes / isa().vector_bytes;
+  return kCyclesToStart + steps / 2 + (m * k + k * n + m * n) * bytes / kBytesPerCycle;
+}
+
+void multiply_each(const std::vector<MatrixProduct>& products, const Scalar& alpha,
+                   const Scalar& beta, int threads, Int MatrixProduct::* varies) {
+  List(products, alpha, beta, varies).run(threads);
+}
+
+}  // namespace tilemul

@@ -1,0 +1,68 @@
+"""Attention on arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tilemul import _native
+from tilemul._rules import _attention, _types
+from tilemul._rules._operands import plain_array
+from tilemul._sparse._layout import Layout, check_layout
+
+
+def layouts_of(layout: Any, q: Sequence[int], k: Sequence[int]) -> Sequence[Layout]:
+    """None, one, or one for each head, for a q and a k of these shapes."""
+    if layout is None or len(q) != 4 or len(k) != 4:  # the core refuses such shapes
+        return ()
+    is_list = isinstance(layout, (list, tuple))
+    layouts = layout if is_list else (layout,)
+    for each in layouts:
+        check_layout(each)
+        if each._shape[0] != q[2] or each._shape[1] != k[2]:
+            raise ValueError(
+                f"the layout has shape {each._shape}, but needs (queries, keys) = {q[2], k[2]}"
+            )
+    if is_list and len(layouts) != q[1]:
+        raise ValueError(f"there are {len(layouts)} layouts for {q[1]} heads")
+    return layouts
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    layout: Layout | Sequence[Layout] | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    key_mask: ArrayLike | None = None,
+    scale: float | None = None,
+) -> NDArray[Any]:
+    """`softmax(scale * q @ k.mT) @ v` over the keys that each query sees. No scores are stored.
+
+    q is (batch, heads, Tq, D), k is (batch, kv_heads, Tk, D) and v is (batch, kv_heads, Tk, Dv).
+    Consecutive query heads share a key head. Query i stands at position p = i + Tk - Tq, and sees
+    key j if all of these allow it. One that sees nothing gives zeros.
+
+    layout: of shape (Tq, Tk), or a list with one for each head.
+    causal: j <= p.
+    window: abs(p - j) < window.
+    key_mask: bools of shape (batch, Tk), true for real keys.
+    scale: by default D ** -0.5.
+    """
+    arrays = [plain_array(x) for x in (q, k, v)]
+    for name, array in zip("qkv", arrays, strict=True):
+        if _types.without_half(array.dtype.newbyteorder("=")) not in (np.float32, np.float64):
+            raise TypeError(f"{name} must hold real floating-point numbers, not {array.dtype}")
+    dtype = _types.result_type(tuple(x.dtype for x in arrays), None, None, "safe")
+    if key_mask is not None:
+        key_mask = plain_array(key_mask)
+        _attention.check_key_mask(key_mask.dtype, key_mask.dtype == bool)
+    indices = [each._index for each in layouts_of(layout, arrays[0].shape, arrays[1].shape)]
+    options = dtype, indices, *_attention.checked_options(causal, window, scale)
+    operands = *[x.astype(dtype, copy=False) for x in arrays], key_mask
+    return _native.attend_arrays(operands, options)

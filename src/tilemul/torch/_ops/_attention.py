@@ -1,0 +1,136 @@
+"""Attention's two operators, and how autograd records them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tilemul import _native
+from tilemul.torch._ops import _checks, _cpu
+from tilemul.torch._ops._index import pattern_of
+from tilemul.torch._ops._library import define
+
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask"
+# Each layout is an index, and two numbers among `blocks`.
+_OPTIONS = "Tensor[] indices, SymInt[] blocks, bool causal, SymInt? window, float? scale"
+_STATISTICS = 2  # for each query
+
+
+def _native_options(
+    operands: Sequence[Any], indices: Sequence[Tensor], blocks: Sequence[int], *others: Any
+) -> tuple[Any, ...]:
+    q, k = operands[:2]
+    dtype = _checks.check_attention(*operands)
+    _checks.check_on_cpu("attention", q)
+    layouts = [
+        pattern_of(index, blocks[2 * i : 2 * i + 2], (q.shape[2], k.shape[2])).layout._index
+        for i, index in enumerate(indices)
+    ]
+    return _cpu.numpy_dtype(dtype), layouts, *others
+
+
+def _run_forward(*arguments: Any) -> Any:
+    operands = arguments[:4]
+    return _native.attend_tensors(operands, _native_options(operands, *arguments[4:]), True)
+
+
+def _new_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    statistics = q.new_empty((*q.shape[:-1], _STATISTICS), dtype=_checks.real_dtype(q.dtype))
+    return q.new_empty((*q.shape[:-1], v.shape[-1])), statistics
+
+
+def _run_backward(upstream: Tensor, result: Tensor, statistics: Tensor, *arguments: Any) -> Any:
+    operands = arguments[:4]
+    options = _native_options(operands, *arguments[4:])
+    _checks.common_dtype({"q": operands[0], "the upstream gradient": upstream})
+    rows, columns = upstream[..., None, :], result[..., None]
+    means = _cpu.matmul(rows, columns, statistics.dtype, "C", None, 1, 0)[..., 0]
+    gradients = _native.attention_gradients(
+        operands, options, upstream, statistics.contiguous(), means
+    )
+    return tuple(gradient.to(result.dtype) for gradient in gradients)
+
+
+def _new_gradients(upstream: Tensor, result: Tensor, statistics: Tensor, *arguments: Any) -> Any:
+    return tuple(x.new_empty(x.shape) for x in arguments[:3])
+
+
+def _in_the_batch(name: str, size: int, dims: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    """The axis that `vmap` adds joins the batch."""
+    stacked = [
+        x if not isinstance(x, Tensor) else x.expand(size, *x.shape) if dim is None
+        else x.movedim(dim, 0)
+        for x, dim in zip(arguments, dims, strict=True)
+    ]
+    joined = [x.flatten(0, 1) if isinstance(x, Tensor) else x for x in stacked]
+    results = getattr(torch.ops.tilemul, name).default(*joined)
+    return tuple(result.unflatten(0, stacked[0].shape[:2]) for result in results)
+
+
+def _flops(q: Tensor, k: Tensor, v: Tensor, by_q: int, by_v: int) -> int:
+    """As if nothing were hidden, which is how PyTorch counts its own."""
+    pairs = q.shape[:-1].numel() * k.shape[2]
+    return 2 * pairs * (by_q * q.shape[-1] + by_v * v.shape[-1])
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(f"tilemul's attention does not support {what}")
+
+
+class TilemulAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Any, by: Callable[..., Any], *operands: Any) -> Any:
+        result, statistics = by()
+        ctx.options = options
+        ctx.save_for_backward(result, statistics, *operands)
+        ctx.mark_non_differentiable(statistics)
+        return result, statistics
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> Any:
+        return None, None, *_backward(upstream, *ctx.saved_tensors, *ctx.options), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse("forward-mode derivatives")
+
+
+class TilemulAttentionGradients(torch.autograd.Function):
+    """Recorded only to refuse: without it, second derivatives would silently be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, _: None, by: Callable[..., Any], *tensors: Any) -> Any:
+        return by()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        _refuse("second derivatives")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse("second derivatives")
+
+
+forward = define(
+    f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)",
+    _run_forward,
+    _new_results,
+    as_product=lambda *arguments: (arguments[4:], arguments[:4]),
+    function=TilemulAttention,
+    batched=functools.partial(_in_the_batch, "attention"),
+    flops=lambda q, k, v, *_: _flops(q, k, v, 1, 1),
+)
+_backward = define(
+    f"attention_backward(Tensor upstream, Tensor result, Tensor statistics, {_OPERANDS}, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    _new_gradients,
+    as_product=lambda *arguments: (None, arguments[:6]),
+    function=TilemulAttentionGradients,
+    batched=functools.partial(_in_the_batch, "attention_backward"),
+    flops=lambda upstream, result, statistics, q, k, v, *_: _flops(q, k, v, 3, 2),
+)
