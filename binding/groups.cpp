@@ -65,7 +65,7 @@ class Lists {
       product.data[operand] = PyArray_BYTES(arrays[operand]);
       std::copy_n(PyArray_STRIDES(arrays[operand]), 2, product.strides[operand]);
     }
-    cycles_ += rough_cycles(product);
+    if (cycles_ < kSurelyLong) cycles_ += rough_cycles(product);
     return arrays_.back();
   }
 
@@ -96,6 +96,8 @@ class Lists {
   }
 
  private:
+  static constexpr double kSurelyLong = 1e5;  // in cycles
+
   // The types of an earlier product.
   struct Kind {
     PyArray_Descr* given[3];

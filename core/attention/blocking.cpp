@@ -6,9 +6,8 @@
 
 namespace tilemul {
 namespace {
-Int knob(const char* name, Int value) { const char* text = getenv(name); return text ? atoi(text) : value; }
-// What a block's rows and a chunk's keys may each take of L2, as one part in so many.
-static const Int kRowShare[2] = {knob("RF",4), knob("RB",8)}, kKeyShare[2] = {knob("KF",4), knob("KB",8)};
+// What a block's rows, by pass, and a chunk's keys may take of L2, as one part in so many.
+constexpr Int kRowShare[2] = {2, 8}, kKeyShare = 4;
 constexpr Int kEnoughBlocks = 16;  // for the threads to share
 
 }  // namespace
@@ -32,7 +31,7 @@ Blocking::Blocking(const Attention& given, Pass pass, bool rows_apart)
 
   const Int token_bytes = std::max<Int>(q[kFeatures] + given.v.shape[kFeatures], 1) * element;
   const Int tokens_in_l2 = isa().l2_bytes / token_bytes;
-  chunk_keys = std::clamp<Int>(tokens_in_l2 / kKeyShare[pass] / 16 * 16, 16, kMaxChunkKeys);
+  chunk_keys = std::clamp<Int>(tokens_in_l2 / kKeyShare / 16 * 16, 16, kMaxChunkKeys);
   chunk_keys = std::min(chunk_keys, std::max<Int>(given.k.shape[kTokens], 1));
   Int most_rows = tokens_in_l2 / kRowShare[pass];
   if (pass == forward)

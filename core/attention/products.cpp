@@ -26,7 +26,7 @@ Scorer::Scorer(Blocking& blocking, const Array& rows, const Array& keys, double 
       key_mover_(blocking, keys, blocking.chunk_keys),
       // Only the dot kernel widens the operand that it takes its rows from.
       packs_keys_(!can_read_in_place(blocking, keys) ||
-                  (!blocking.by_dots && (is_half(blocking.stored.type) || (getenv("PK") && !blocking.reads_once)))),
+                  (!blocking.by_dots && is_half(blocking.stored.type))),
       kept_panels_(kept_panels) {
   const StoredKernels& plain = *blocking.family.stored;
   const Int step = blocking.panel_bytes, vectors = step / blocking.vector_bytes;

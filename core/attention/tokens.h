@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/blocking.h"
-#include "attention/tiles.h"
+#include "run/tiles.h"
 
 namespace tilemul {
 

@@ -1,8 +1,9 @@
-// GEMM as a contraction, whose plan each thread remembers for a while.
+// GEMM as a contraction, whose plan each thread remembers for a while; and lists of them.
 #include <optional>
 
 #include "base/cache.h"
 #include "capi/plan.h"
+#include "groups/list.h"
 #include "plan/planner.h"
 #include "plan/rule.h"
 #include "threads/pool.h"
@@ -54,6 +55,23 @@ Contraction contraction_of(const Gemm& gemm) {
   return contraction;
 }
 
+// `gemm` has what the items of a list have in common.
+MatrixProduct product_of(const tilemul_gemm_item& item, Gemm gemm, const Types& types) {
+  gemm.m = item.m, gemm.n = item.n, gemm.k = item.k;
+  gemm.leading[A] = item.lda, gemm.leading[B] = item.ldb, gemm.leading[C] = item.ldc;
+  const Contraction contraction = contraction_of(gemm);
+  const void* const data[3] = {item.a, item.b, item.c};
+  MatrixProduct product{&types, item.m, item.n, item.k, {}, {}};
+  for (int operand : {C, A, B}) {
+    const LabelledArray& array = contraction.arrays[operand];
+    std::copy_n(array.strides.begin() + 1, 2, product.strides[operand]);
+    product.data[operand] = read_pointer(data[operand], is_empty(array), kOperandNames[operand]);
+    if (operand != C && !is_empty(array) && product.data[operand] == product.data[C])
+      refuse("c overlaps ", kOperandNames[operand]);
+  }
+  return product;
+}
+
 template <class Use>
 void with_plan(const Gemm& gemm, Use use) {
   using Plans = Cache<tilemul_plan>;
@@ -103,4 +121,25 @@ tilemul_status tilemul_gemm(tilemul_dtype dtype, tilemul_order order, tilemul_op
                             tilemul_scalar beta, void* c, int64_t ldc) {
   return tilemul_gemm_batched(dtype, order, op_a, op_b, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta,
                               c, ldc, 0, 1);
+}
+
+tilemul_status tilemul_gemm_list(tilemul_dtype dtype, tilemul_order order, tilemul_op op_a,
+                                 tilemul_op op_b, tilemul_scalar alpha, tilemul_scalar beta,
+                                 const tilemul_gemm_item* items, int64_t count) {
+  return guarded([&] {
+    check_size(count, "count");
+    const Gemm gemm{dtype, order, {op_a, op_b}, 0, 0, 0, {}, {}, 1, 1};
+    const Types types = contraction_of(gemm).types;
+    std::vector<MatrixProduct> products;
+    for (Int i = 0; i < count; ++i) {
+      const tilemul_gemm_item& item = (&required(items, "items"))[i];
+      try {
+        products.push_back(product_of(item, gemm, types));
+      } catch (const std::invalid_argument& error) {
+        refuse("item ", i, ": ", error.what());
+      }
+    }
+    multiply_each(products, read_scalar(alpha, types.result, "alpha"),
+                  read_scalar(beta, types.result, "beta"), available_threads());
+  });
 }

@@ -10,14 +10,10 @@ using namespace tilemul;
 void tilemul_plan::execute(tilemul_scalar alpha, const void* a, const void* b, tilemul_scalar beta,
                            void* c) const {
   const void* const given[3] = {a, b, c};
-  static char nothing;
   char* data[3];
   for (int operand : {A, B, C}) {
-    if (!is_empty[operand])
-      required(static_cast<const char*>(given[operand]), kOperandNames[operand]);
-    data[operand] = is_empty[operand]
-                        ? &nothing
-                        : static_cast<char*>(const_cast<void*>(given[operand])) + origin[operand];
+    data[operand] = read_pointer(given[operand], is_empty[operand], kOperandNames[operand]);
+    if (!is_empty[operand]) data[operand] += origin[operand];
   }
   const Arguments arguments{data,
                             data[C],

@@ -7,17 +7,6 @@ using namespace tilemul;
 
 namespace {
 
-std::shared_ptr<const BlockIndex> read_layout(const tilemul_layout& layout) {
-  if (layout.count > 0) {
-    required(layout.row_of_block, "row_of_block");
-    required(layout.column_of_block, "column_of_block");
-  }
-  const Side rows{layout.rows, layout.block_rows}, columns{layout.columns, layout.block_columns};
-  return std::make_shared<BlockIndex>(
-      rows, columns,
-      pattern_of(rows, columns, layout.row_of_block, layout.column_of_block, layout.count));
-}
-
 LabelledArray read_shaped(const tilemul_tensor& given, int operand, const Ints& shape) {
   const LabelledArray tensor = read_tensor(given, operand);
   if (!(tensor.shape == shape)) {

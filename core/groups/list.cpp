@@ -1,12 +1,12 @@
 #include "groups/list.h"
 
 #include <atomic>
-#include <cmath>
-#include <cstdlib>
 #include <deque>
+#include <numeric>
 
 #include "groups/plans.h"
 #include "plan/rule.h"
+#include "run/tiles.h"
 #include "threads/scratch.h"
 
 namespace tilemul {
@@ -14,6 +14,45 @@ namespace {
 
 constexpr double kLeastTaskCycles = 20000;
 constexpr Int kTasksPerThread = 8;
+
+// Planning the smallest products would take longer than their sums. Returns false for any other.
+bool multiply_unplanned(const MatrixProduct& product, const Scalar& alpha, const Scalar& beta) {
+  constexpr Int kMostSide = 32;
+  const Types& types = *product.types;
+  const Int element = size_of(types.result);
+  const auto& [a, b, c] = product.strides;
+  const auto is_summed_as_it_is = [&](const Format& format) {
+    return format.type == types.accumulator() && !format.byte_swapped;
+  };
+  if (std::max({product.m, product.n, product.k}) > kMostSide || product.k == 0 ||
+      (product.n > 1 && (b[1] != element || c[1] != element)) ||
+      types.result != types.accumulator() ||
+      !std::all_of(types.format, types.format + 3, is_summed_as_it_is)) {
+    return false;
+  }
+  Row rows[kMostSide];
+  for (Int i = 0; i < product.m; ++i) rows[i] = {i * a[0], i * c[0]};
+  const StoredKernels& kernels = *family_for(isa(), types.result).stored;
+  const Int width = Tiles::width_for(kernels, std::min<Int>(product.m, 4));
+  const Segment terms{0, 0};
+  Tiles::outer(kernels, product.n, a[1], {width, b[0], width * isa().vector_bytes})
+      .multiply(product.data[A], product.data[B], product.data[C], rows, product.m, &terms, 1,
+                product.k, {alpha, beta, !is_one(alpha), !is_zero(beta), types.conj[A], types.conj[B]});
+  return true;
+}
+
+// A larger operand would push the present product out of L2, and its own plan fetches it ahead.
+void list_if_small(const MatrixProduct& product, Prefetcher& ahead) {
+  const Int sides[3][2] = {{product.m, product.k}, {product.k, product.n}, {product.m, product.n}};
+  for (int operand : {B, A, C}) {
+    const auto& [rows, columns] = sides[operand];
+    const Int bytes = rows * columns * size_of(product.types->format[operand].type);
+    const Int* const strides = product.strides[operand];
+    const bool is_gapless = std::min(strides[0], strides[1]) > 0 &&
+                            (rows - 1) * strides[0] + (columns - 1) * strides[1] < bytes;
+    if (bytes > 0 && bytes <= isa().l2_bytes / 6 && is_gapless) ahead.add(product.data[operand], bytes);
+  }
+}
 
 // A product that several tasks share. The last of them to finish adds any partial sums.
 struct SharedProduct {
@@ -44,24 +83,25 @@ class List {
       : products_(products), alpha_(alpha), beta_(beta), varies_(varies) {}
 
   void run(int threads) {
-    double total = 0;
-    for (const MatrixProduct& product : products_) total += rough_cycles(product);
+    std::vector<double> cycles(products_.size());
+    std::transform(products_.begin(), products_.end(), cycles.begin(), rough_cycles);
+    const double total = std::accumulate(cycles.begin(), cycles.end(), 0.0);
     threads = Work{Int(products_.size()), total}.threads_to_use(threads);
-    list_tasks(threads, total);
+    list_tasks(threads, cycles, total);
     parallel_in_order(tasks_.size(), threads, 0, [&](Int index, Worker& worker) {
       const ListTask& task = tasks_[index];
       if (task.shared) return run_part(task, worker);
       for (Int i = task.first; i < task.end && !worker.should_stop(); ++i)
-        run_whole(products_[i], worker);
+        run_whole(products_[i], i + 1 < task.end ? &products_[i + 1] : nullptr, worker);
     });
   }
 
  private:
   // The largest first, so that the threads finish together.
-  void list_tasks(int threads, double total) {
+  void list_tasks(int threads, const std::vector<double>& costs, double total) {
     const double fair = std::max(total / double(threads * kTasksPerThread), kLeastTaskCycles);
     for (Int i = 0; i < Int(products_.size()); ++i) {
-      const double cycles = rough_cycles(products_[i]);
+      const double cycles = costs[i];
       if (threads > 1 && cycles > 2 * fair) {
         const int parts = static_cast<int>(std::min<double>(cycles / fair, threads));
         SharedProduct& shared =
@@ -83,11 +123,13 @@ class List {
     return {product.data, product.data[C], alpha_, beta_};
   }
 
-  void run_whole(const MatrixProduct& product, Worker& worker) const {
-    if (product.m == 0 || product.n == 0) return;
+  void run_whole(const MatrixProduct& product, const MatrixProduct* next, Worker& worker) const {
+    if (product.m == 0 || product.n == 0 || multiply_unplanned(product, alpha_, beta_)) return;
+    Prefetcher ahead;
+    if (next) list_if_small(*next, ahead);
     const auto run = [&](const Product& planned) {
       const Scratch partial_sums(planned.partial_bytes());
-      planned.run_part(arguments_of(product), 0, 1, partial_sums.data(), worker);
+      planned.run_part(arguments_of(product), 0, 1, partial_sums.data(), worker, ahead);
       planned.finish_parts(arguments_of(product), partial_sums.data());
     };
     // The rule is quicker than a look-up among many plans.
@@ -98,7 +140,8 @@ class List {
   void run_part(const ListTask& task, Worker& worker) const {
     SharedProduct& shared = *task.shared;
     const Arguments arguments = arguments_of(products_[task.first]);
-    shared.product->run_part(arguments, task.part, shared.parts, shared.partial_sums.data(), worker);
+    Prefetcher nothing;
+    shared.product->run_part(arguments, task.part, shared.parts, shared.partial_sums.data(), worker, nothing);
     if (--shared.left == 0) shared.product->finish_parts(arguments, shared.partial_sums.data());
   }
 
@@ -112,7 +155,7 @@ class List {
 }  // namespace
 
 double rough_cycles(const MatrixProduct& product) {
-  constexpr double kCyclesToStart = 700, kBytesPerCycle = 8;
+  constexpr double kCyclesToStart = 300, kBytesPerCycle = 8;
   if (product.m == 0 || product.n == 0) return 0;
   const DType sum = product.types->accumulator();
   const double m = product.m, n = product.n, k = product.k, bytes = size_of(sum);

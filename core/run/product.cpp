@@ -114,22 +114,21 @@ Int Product::least_task_items() const {
   return ceil_div(std::min(boxes, tour_.strip_boxes()), per_item);
 }
 
-inline bool Product::runs_as_one_box(const Running& run) const {
+inline bool Product::runs_as_one_box(const Running& run, Prefetcher& ahead) const {
   if (work_.items > 1 || tour_.grid().sum.count() > 1 || scratch_bytes > 0 || plan_.tables ||
       plan_.is_triangle) {
     return false;
   }
   static constexpr Position kStart;
   const OutputBox whole{full_box_, kStart, nullptr};
-  Prefetcher nothing;
-  full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true), nothing);
+  full_box_.multiply(run.factors[A], run.factors[B], run.c, run.output.open(whole, true), ahead);
   return run.output.close(whole), true;
 }
 
 void Product::run(const Arguments& arguments) const {
   if (plan_.no_output) return;
   Running run(*this, arguments);
-  if (runs_as_one_box(run)) return;
+  if (Prefetcher nothing; runs_as_one_box(run, nothing)) return;
   const bool shares = shared_bytes_ > 0 && arguments.threads >= threads_;
   const Scratch common(partial_bytes_ + (shares ? shared_bytes_ : 0));
   if (partial_bytes_) run.partial_sums = common.data();
@@ -138,17 +137,17 @@ void Product::run(const Arguments& arguments) const {
     for (const SharedPacks& packs : shared_) packs.clear(run.shared);
   }
   work_.share(arguments.threads, thread_bytes_,
-              [&](Int first, Int end, Worker& worker) { run_items(run, first, end, worker); });
+              [&](Int first, Int end, Worker& worker) { Prefetcher ahead; run_items(run, first, end, worker, ahead); });
   if (run.partial_sums) add_partial_sums(run, arguments.threads);
 }
 
 void Product::run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums,
-                       Worker& worker) const {
+                       Worker& worker, Prefetcher& ahead) const {
   const Running run(*this, arguments, partial_bytes_ ? partial_sums : nullptr);
-  if (plan_.no_output || (parts == 1 && runs_as_one_box(run))) return;
+  if (plan_.no_output || (parts == 1 && runs_as_one_box(run, ahead))) return;
   const Scratch scratch(thread_bytes_);
   Worker own{scratch.data(), true, worker.interrupt, worker.is_caller, worker.checks};
-  run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1), own);
+  run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1), own, ahead);
   worker.checks = own.checks;
 }
 
@@ -156,11 +155,11 @@ void Product::finish_parts(const Arguments& arguments, char* partial_sums) const
   if (partial_bytes_) add_partial_sums({*this, arguments, partial_sums}, 1);
 }
 
-void Product::run_items(const Running& run, Int first, Int end, Worker& worker) const {
+void Product::run_items(const Running& run, Int first, Int end, Worker& worker, Prefetcher& ahead) const {
   for (const PackCache& cache : caches_) {
     if (worker.is_new) cache.clear(worker.scratch);
   }
-  tour_.visit_items(first, end, [&](const Tour::Stop& stop) { run_boxes(run, stop, worker); });
+  tour_.visit_items(first, end, [&](const Tour::Stop& stop) { run_boxes(run, stop, worker, ahead); });
 }
 
 void Product::add_partial_sums(const Running& run, int threads) const {
@@ -176,9 +175,8 @@ void Product::add_partial_sums(const Running& run, int threads) const {
   });
 }
 
-void Product::run_boxes(const Running& run, Tour::Stop next, Worker& worker) const {
+void Product::run_boxes(const Running& run, Tour::Stop next, Worker& worker, Prefetcher& ahead) const {
   const Int c_bytes = views_.of[C].bytes;
-  Prefetcher ahead;
   while (!next.is_past_end() && !worker.should_stop()) {
     const Position here = next.position;
     const Box& box = box_of(here);

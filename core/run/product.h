@@ -19,9 +19,9 @@ class Product : public Operation {
   std::string describe() const override;
 
   // For a caller with a list of tasks of its own. All parts get the same `partial_sums`, and then
-  // one thread finishes them. More parts than `items` leave some empty.
+  // one thread finishes them. The first box fetches what `ahead` lists.
   void run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums,
-                Worker& worker) const;
+                Worker& worker, Prefetcher& ahead) const;
   void finish_parts(const Arguments& arguments, char* partial_sums) const;
   Int items() const { return work_.items; }
   Int partial_bytes() const { return partial_bytes_; }
@@ -37,9 +37,9 @@ class Product : public Operation {
   }
   void lay_out_scratch();
   Int least_task_items() const;
-  bool runs_as_one_box(const Running& run) const;
-  void run_items(const Running& run, Int first, Int end, Worker& worker) const;
-  void run_boxes(const Running& run, Tour::Stop next, Worker& worker) const;
+  bool runs_as_one_box(const Running& run, Prefetcher& ahead) const;
+  void run_items(const Running& run, Int first, Int end, Worker& worker, Prefetcher& ahead) const;
+  void run_boxes(const Running& run, Tour::Stop next, Worker& worker, Prefetcher& ahead) const;
   const char* fetch(const Running& run, int operand, const Tour::Stop& stop, char* scratch) const;
   void list_ahead(const Running& run, const Position& position, const Position& next, bool is_last,
                   char* scratch, Prefetcher& ahead) const;

@@ -5,6 +5,7 @@
 for another. None of them builds a mask.
 """
 
+from tilemul._sparse._attention_layouts import bigbird, local_global, strided
 from tilemul._sparse._generators import (
     banded,
     barabasi_albert,
@@ -13,4 +14,4 @@ from tilemul._sparse._generators import (
     watts_strogatz,
 )
 
-__all__ = ["banded", "barabasi_albert", "block_diagonal", "random", "watts_strogatz"]
+__all__ = ["banded", "barabasi_albert", "bigbird", "block_diagonal", "local_global", "random", "strided", "watts_strogatz"]

@@ -15,7 +15,7 @@ def _grid(shape: PairLike, block: PairLike) -> Pair:
     return block_grid(as_shape(shape), as_block(block))
 
 
-def _count(value: int, name: str, least: int, most: int | None = None) -> int:
+def checked_count(value: int, name: str, least: int, most: int | None = None) -> int:
     try:
         value = operator.index(value)
     except TypeError:
@@ -27,12 +27,16 @@ def _count(value: int, name: str, least: int, most: int | None = None) -> int:
     return value
 
 
-def _from_spans(starts: Indices, stops: Indices, shape: PairLike, block: PairLike) -> Layout:
-    """Block row i holds the block columns from starts[i] up to stops[i]."""
+def ranges(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+    """Each i, beside each number from starts[i] up to stops[i]."""
     lengths = np.maximum(stops - starts, 0)
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    cols = np.arange(len(rows)) + (starts - (np.cumsum(lengths) - lengths))[rows]
-    return Layout.from_blocks(rows, cols, block, shape=shape)
+    return rows, np.arange(len(rows)) + (starts - (np.cumsum(lengths) - lengths))[rows]
+
+
+def _from_spans(starts: Indices, stops: Indices, shape: PairLike, block: PairLike) -> Layout:
+    """Block row i holds the block columns from starts[i] up to stops[i]."""
+    return Layout.from_blocks(*ranges(starts, stops), block, shape=shape)
 
 
 def _from_graph(edges: list[Pair], shape: PairLike, block: PairLike) -> Layout:
@@ -67,7 +71,7 @@ def random(shape: PairLike, density: float, *, block: PairLike = 32, seed: Any =
 def banded(shape: PairLike, width: int, *, block: PairLike = 32, seed: Any = None) -> Layout:
     """The diagonal of blocks, and `width` more diagonals on each side of it."""
     grid = _grid(shape, block)
-    width = min(_count(width, "width", 0), max(grid))
+    width = min(checked_count(width, "width", 0), max(grid))
     rows = np.arange(grid[0])
     return _from_spans(
         np.maximum(rows - width, 0), np.minimum(rows + width + 1, grid[1]), shape, block
@@ -79,7 +83,7 @@ def block_diagonal(
 ) -> Layout:
     """`groups` full rectangles of blocks along the diagonal, as equal in size as can be."""
     height, width = _grid(shape, block)
-    groups = _count(groups, "groups", 1, min(height, width))
+    groups = checked_count(groups, "groups", 1, min(height, width))
     group = np.arange(height) * groups // height
     first_cols = -(-np.arange(groups + 1) * width // groups)  # rounded as the rows are
     return _from_spans(first_cols[group], first_cols[group + 1], shape, block)
@@ -92,7 +96,7 @@ def barabasi_albert(shape: PairLike, m: int, *, block: PairLike = 32, seed: Any 
     proportion to the links that they have.
     """
     nodes = _node_count(shape, block)
-    m = _count(m, "m", 1, nodes - 1)
+    m = checked_count(m, "m", 1, nodes - 1)
     rng = np.random.default_rng(seed)
     edges = [(0, leaf) for leaf in range(1, m + 1)]
     for node in range(m + 1, nodes):
@@ -114,7 +118,7 @@ def watts_strogatz(
     a random node with probability `p`.
     """
     nodes = _node_count(shape, block)
-    k = _count(k, "k", 0, nodes)
+    k = checked_count(k, "k", 0, nodes)
     if not 0 <= p <= 1:
         raise ValueError(f"p must lie between 0 and 1, not {p}")
     rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-#include "attention/tiles.h"
+#include "run/tiles.h"
 
 namespace tilemul {
 

@@ -1,5 +1,4 @@
-// The tiles of one of attention's products. Unlike a box's, their rows and depth change from call to
-// call.
+// Tiles without a plan, for operands in the cache: the rows and the depth may change in every call.
 #pragma once
 
 #include "run/bands.h"

@@ -1,0 +1,81 @@
+// Grouped products and attention. They take their data at once, as their work depends on it.
+#include "attention/attention.h"
+#include "capi/arguments.h"
+#include "groups/grouped.h"
+#include "threads/pool.h"
+
+using namespace tilemul;
+
+namespace {
+
+Array read_array(const tilemul_tensor& given, const void* data, const char* name, bool is_written) {
+  const LabelledArray tensor = read_tensor(given, name, is_written);
+  return {read_pointer(data, is_empty(tensor), name), tensor.shape, tensor.strides};
+}
+
+void check_apart(const Array& out, const char* out_name, const Array& input, const char* name) {
+  if (out.data == input.data && !out.shape.contains(0) && !input.shape.contains(0))
+    refuse(out_name, " overlaps ", name);
+}
+
+}  // namespace
+
+tilemul_status tilemul_grouped_matmul(int64_t groups, const int64_t* offsets, tilemul_scalar alpha,
+                                      const tilemul_tensor* a, const void* a_data,
+                                      const tilemul_tensor* b, const void* b_data,
+                                      tilemul_scalar beta, const tilemul_tensor* c, void* c_data) {
+  return guarded([&] {
+    check_size(groups, "groups");
+    GroupedProblem problem{
+        read_types<tilemul_tensor>({a, b, c}), {}, {}, groups, {DType::int64}, sizeof *offsets};
+    const Array arrays[3] = {read_array(*a, a_data, "a", false), read_array(*b, b_data, "b", false),
+                             read_array(*c, c_data, "c", true)};
+    for (int operand : {A, B, C}) {
+      problem.shapes[operand] = arrays[operand].shape;
+      problem.strides[operand] = arrays[operand].strides;
+      if (operand != C) check_apart(arrays[C], "c", arrays[operand], kOperandNames[operand]);
+    }
+    char* const inputs[] = {arrays[A].data, arrays[B].data,
+                            read_pointer(offsets, groups == 0, "offsets")};
+    const DType result = problem.types.result;
+    GroupedProduct(problem).run({inputs, arrays[C].data, read_scalar(alpha, result, "alpha"),
+                                 read_scalar(beta, result, "beta"), nullptr, available_threads()});
+  });
+}
+
+tilemul_status tilemul_attention(const tilemul_attention_options* options, const tilemul_tensor* q,
+                                 const void* q_data, const tilemul_tensor* k, const void* k_data,
+                                 const tilemul_tensor* v, const void* v_data,
+                                 const tilemul_tensor* out, void* out_data) {
+  return guarded([&] {
+    const tilemul_attention_options given = options ? *options : tilemul_attention_options{};
+    Attention attention;
+    attention.type = read_dtype(required(out, "out").dtype, "out");
+    const Array result = read_array(*out, out_data, "out", true);
+    const auto read = [&](const tilemul_tensor* tensor, const void* data, const char* name) {
+      if (required(tensor, name).dtype != out->dtype) refuse(name, " has another dtype than out");
+      const Array array = read_array(*tensor, data, name, false);
+      return check_apart(result, "out", array, name), array;
+    };
+    attention.q = read(q, q_data, "q"), attention.k = read(k, k_data, "k");
+    attention.v = read(v, v_data, "v");
+    attention.causal = given.causal != 0;
+    if (given.window != 0) attention.window = given.window;
+    if (given.scale) attention.scale = *given.scale;
+    if (const Ints& shape = attention.k.shape; given.key_mask && shape.size() == 4) {
+      attention.key_mask = Array{read_pointer(given.key_mask, false, "key_mask"),
+                                 {shape[kBatch], shape[kTokens]},
+                                 {shape[kTokens], 1}};
+    }
+    check_size(given.layout_count, "layout_count");
+    std::vector<std::shared_ptr<const BlockIndex>> layouts;
+    for (Int i = 0; i < given.layout_count; ++i) {
+      layouts.push_back(read_layout((&required(given.layouts, "layouts"))[i]));
+      attention.layouts.push_back(layouts.back().get());
+    }
+    attention.check();
+    if (!(result.shape == attention.result_shape()))
+      refuse("out has the extents ", result.shape, ", but needs ", attention.result_shape());
+    attend(attention, result, nullptr, available_threads());
+  });
+}

@@ -1,0 +1,91 @@
+"""The generators of attention's usual patterns, which `tilemul.layouts` exports.
+
+Their shape is (queries, keys). As in attention, the last query stands at the last key.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilemul._rules._blocks import PairLike, as_block, as_shape, block_grid
+from tilemul._sparse._generators import checked_count, ranges
+from tilemul._sparse._layout import Indices, Layout
+
+
+class _Pattern:
+    """It starts with the keys at each query's own position, and `width` blocks on each side."""
+
+    def __init__(self, shape: PairLike, block: PairLike, width: int) -> None:
+        self.shape, self.block = as_shape(shape), as_block(block)
+        self.rows, self.columns = block_grid(self.shape, self.block)
+        (queries, keys), (height, side) = self.shape, self.block
+        edges = np.minimum(np.arange(self.rows + 1) * height, queries) + keys - queries
+        # The block columns in which each block row stands.
+        self.first, self.end = edges[:-1] // side, -(-edges[1:] // side)
+        self._positions: list[Indices] = []
+        width = min(checked_count(width, "width", 0), queries + keys)
+        self.add_spans(self.first - width, self.end + width)
+
+    def add(self, rows: Indices, columns: Indices) -> None:
+        self._positions.append(rows * self.columns + columns)
+
+    def add_spans(self, starts: Indices, stops: Indices) -> None:
+        self.add(*ranges(starts.clip(0, self.columns), stops.clip(0, self.columns)))
+
+    def add_global(self, count: int) -> None:
+        count = min(checked_count(count, "global_blocks", 0), self.columns)
+        sees_all = (self.first < count) & (self.end > 0) & (count > 0)
+        self.add_spans(np.zeros(self.rows, np.int64), np.where(sees_all, self.columns, count))
+
+    def positions(self) -> Indices:
+        return np.unique(np.concatenate(self._positions))
+
+    def layout(self) -> Layout:
+        return Layout._from_positions(self.positions(), self.block, self.shape)
+
+
+def local_global(
+    shape: PairLike, width: int, global_blocks: int = 1, *, block: PairLike = 32, seed: Any = None
+) -> Layout:
+    """A query's own block and `width` on each side. The first blocks see, and are seen by, all."""
+    pattern = _Pattern(shape, block, width)
+    pattern.add_global(global_blocks)
+    return pattern.layout()
+
+
+def strided(
+    shape: PairLike, width: int, stride: int, *, block: PairLike = 32, seed: Any = None
+) -> Layout:
+    """A query's own block, `width` on each side, and those a multiple of `stride` away."""
+    pattern = _Pattern(shape, block, width)
+    stride = min(checked_count(stride, "stride", 1), sum(pattern.shape) + 1)
+    nearest = pattern.first % stride
+    rows, steps = ranges(np.zeros_like(nearest), -((nearest - pattern.columns) // stride))
+    pattern.add(rows, nearest[rows] + steps * stride)
+    return pattern.layout()
+
+
+def bigbird(
+    shape: PairLike,
+    width: int = 1,
+    global_blocks: int = 2,
+    random_blocks: int = 3,
+    *,
+    block: PairLike = 32,
+    seed: Any = None,
+) -> Layout:
+    """`local_global`, and for each block row `random_blocks` more, as in Zaheer et al. (2020)."""
+    pattern = _Pattern(shape, block, width)
+    pattern.add_global(global_blocks)
+    wanted, rng = checked_count(random_blocks, "random_blocks", 0), np.random.default_rng(seed)
+    rows, columns = np.divmod(pattern.positions(), max(pattern.columns, 1))
+    starts = np.searchsorted(rows, np.arange(pattern.rows + 1))
+    for row in range(pattern.rows):
+        taken = columns[starts[row] : starts[row + 1]]
+        free = pattern.columns - len(taken)
+        ranks = rng.choice(free, min(wanted, free), False)  # among the free blocks
+        skipped = np.searchsorted(taken - np.arange(len(taken)), ranks, "right")
+        pattern.add(np.full(len(ranks), row), ranks + skipped)
+    return pattern.layout()
