@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
 from tilemul.torch._nn import _accelerated
 from tilemul.torch._nn._accelerated import Accelerated
 from tilemul.torch._nn._linear import BlockSparseLinear
@@ -55,10 +56,12 @@ def accelerate(
     weights: str | None = None,
     filter: Callable[[str, Any], bool] | None = None,
 ) -> Model:
-    """Run each `nn.Linear` and Hugging Face `Conv1D` on `linear`. In place; returns the model.
+    """Run each `nn.Linear` on tilemul; in a Hugging Face model also `Conv1D`, stacked experts, and
+    attention where that wins. In place; returns the model.
 
     The layers stay the same objects, with the same parameters and hooks. `filter(name, layer)`
-    chooses among them. `report` tells the outcome, and `densify` undoes it.
+    chooses among them, and attention goes with the layers inside it. `report` tells the outcome,
+    and `densify` undoes it.
 
     weights: None, which reads them as they are.
     """
@@ -72,6 +75,11 @@ def accelerate(
     _keep_freed_memory()
     for layer in chosen:
         layer.__class__ = _accelerated.accelerated_class(type(layer))  # type: ignore[arg-type]
+    for module in model.modules():
+        if _sdpa.attends_by_sdpa(module) and (
+            not filter or any(isinstance(layer, Accelerated) for layer in module.modules())
+        ):
+            _sdpa.mark(module)
     return model
 
 
@@ -93,6 +101,8 @@ def densify(model: nn.Module) -> nn.Module:
     """
     for _, layer, _ in _dense_layers(model):
         layer.__class__ = _accelerated.plain_class(type(layer))
+    for module in model.modules():
+        _sdpa.unmark(module)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
     return replace_layers(model, {layer: _as_linear(layer) for layer in sparse})
 
@@ -100,7 +110,7 @@ def densify(model: nn.Module) -> nn.Module:
 def _reason_not_to_run(layer: Any) -> str | None:
     if not isinstance(layer, Accelerated):
         return "it has not been accelerated"
-    weight: Any = layer.weight
+    weight = _accelerated.weight_of(layer)
     if type(weight) not in _accelerated.PLAIN_TENSORS or weight.layout != torch.strided:
         return "its weight is no plain tensor"
     if not weight.is_cpu:
@@ -118,4 +128,6 @@ def report(model: nn.Module) -> str:
     for reason, left in names.items():
         more = f" and {len(left) - _SHOWN_NAMES} more" if len(left) > _SHOWN_NAMES else ""
         lines.append(f"Not {', '.join(left[:_SHOWN_NAMES])}{more}: {reason}.")
+    if attending := [_sdpa.is_marked(x) for x in model.modules() if _sdpa.attends_by_sdpa(x)]:
+        lines.append(f"{sum(attending)} of {len(attending)} attention layers do, where it wins.")
     return "\n".join(lines)

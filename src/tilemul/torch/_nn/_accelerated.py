@@ -13,6 +13,7 @@ from tilemul._native import NEEDS_GRADIENT
 from tilemul._planning._calls import CACHE
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._dense import linear
+from tilemul.torch._nn import _experts
 from tilemul.torch._ops._cpu import describe_linear
 from tilemul.torch._ops._dense_products import AFFINE
 from tilemul.torch._ops._derivatives import is_compiling, record
@@ -79,23 +80,38 @@ class _Conv1D(Accelerated):
         return super().forward(x) if result is None else result
 
 
+class _Experts(Accelerated):
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        is_usual = len(arguments) == 3 and not getattr(self, "_is_expert_parallel", False)
+        if is_usual and not named and _is_for_the_engine(arguments[0], weight_of(self)):
+            return _experts.mix(self, *arguments)
+        return super().forward(*arguments, **named)
+
+
 def base_of(layer: nn.Module) -> type[nn.Module] | None:
-    """`nn.Linear` or Hugging Face's `Conv1D`, if the layer is one."""
+    """`nn.Linear`, or Hugging Face's `Conv1D` or class of stacked experts, if the layer is one."""
+    if _experts.are_stacked_experts(plain := plain_class(type(layer))):
+        return plain
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     return next((base for base in (nn.Linear, conv1d) if base and isinstance(layer, base)), None)
+
+
+def weight_of(layer: nn.Module) -> Any:
+    return _experts.first_weight(layer) if isinstance(layer, _Experts) else layer.weight
 
 
 @functools.cache
 def accelerated_class(plain: type[nn.Module]) -> type[nn.Module]:
     """It has the plain one's name, by which libraries choose and initialise layers."""
-    forward = _Linear if issubclass(plain, nn.Linear) else _Conv1D
+    other = _Experts if _experts.are_stacked_experts(plain) else _Conv1D
+    forward = _Linear if issubclass(plain, nn.Linear) else other
     return type(plain.__name__, (forward, plain), {"__module__": "tilemul.torch"})
 
 
 def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
     if not issubclass(kind, Accelerated):
         return kind
-    if kind.__bases__[0] in (_Linear, _Conv1D):
+    if kind.__bases__[0] in (_Linear, _Conv1D, _Experts):
         return kind.__bases__[1]
     # A parametrization has derived a class for this one layer.
     return type(kind.__name__, tuple(map(plain_class, kind.__bases__)), dict(vars(kind)))

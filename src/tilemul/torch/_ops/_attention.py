@@ -6,18 +6,33 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tilemul import _native
+from tilemul._rules._blocks import Pair
+from tilemul._sparse._layout import Layout
 from tilemul.torch._ops import _checks, _cpu
 from tilemul.torch._ops._index import pattern_of
 from tilemul.torch._ops._library import define
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask"
-# Each layout is an index, and two numbers among `blocks`.
+# Each layout is an index or a mask of bools, and two numbers among `blocks`.
 _OPTIONS = "Tensor[] indices, SymInt[] blocks, bool causal, SymInt? window, float? scale"
 _STATISTICS = 2  # for each query
+
+
+@functools.lru_cache(maxsize=16)  # every layer of a model gets the same masks
+def _from_bits(bits: bytes, grid: Pair, block: Pair, shape: Pair) -> Layout:
+    mask = np.unpackbits(np.frombuffer(bits, np.uint8), count=grid[0] * grid[1]).view(bool)
+    return Layout(mask.reshape(grid), block, shape)
+
+
+def _layout_of(index: Tensor, block: Any, shape: Pair) -> Layout:
+    if index.dtype != torch.bool:
+        return pattern_of(index, block, shape).layout
+    return _from_bits(np.packbits(index.numpy()).tobytes(), tuple(index.shape), block, shape)
 
 
 def _native_options(
@@ -27,7 +42,7 @@ def _native_options(
     dtype = _checks.check_attention(*operands)
     _checks.check_on_cpu("attention", q)
     layouts = [
-        pattern_of(index, blocks[2 * i : 2 * i + 2], (q.shape[2], k.shape[2])).layout._index
+        _layout_of(index, tuple(blocks[2 * i : 2 * i + 2]), (q.shape[2], k.shape[2]))._index
         for i, index in enumerate(indices)
     ]
     return _cpu.numpy_dtype(dtype), layouts, *others
@@ -77,7 +92,7 @@ def _flops(q: Tensor, k: Tensor, v: Tensor, by_q: int, by_v: int) -> int:
     return 2 * pairs * (by_q * q.shape[-1] + by_v * v.shape[-1])
 
 
-def _refuse(what: str) -> NoReturn:
+def refuse(what: str) -> NoReturn:
     raise NotImplementedError(f"tilemul's attention does not support {what}")
 
 
@@ -96,7 +111,7 @@ class TilemulAttention(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse("forward-mode derivatives")
+        refuse("forward-mode derivatives")
 
 
 class TilemulAttentionGradients(torch.autograd.Function):
@@ -108,11 +123,11 @@ class TilemulAttentionGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        _refuse("second derivatives")
+        refuse("second derivatives")
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse("second derivatives")
+        refuse("second derivatives")
 
 
 forward = define(

@@ -1,0 +1,105 @@
+"""The function behind `attn_implementation="tilemul"`. It takes what that of "sdpa" does."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilemul._accelerate._imports import Watch
+from tilemul.torch._autocast import autocast
+from tilemul.torch._hugging_face._masks import Band, make_mask
+from tilemul.torch._ops import _attention as _operators
+from tilemul.torch._structured import attention
+
+_UNSUPPORTED = {
+    "position_bias": "an additive bias",
+    "softcap": "softcap",
+    "s_aux": "attention sinks",
+    "sinks": "attention sinks",
+    "head_mask": "head_mask",
+    "block_indices": "block_indices",
+}
+
+
+def unsupported(mask: Tensor | None, dropout: float, others: dict[str, Any]) -> str | None:
+    if dropout:
+        return "dropout: set the model's attention dropout to 0, or call eval()"
+    if mask is not None and mask.dtype != torch.bool:
+        return f"an additive bias: the mask must hold bools, not {mask.dtype}"
+    if others.get("output_attentions"):
+        return "output_attentions, as it stores no weights"
+    for name, what in _UNSUPPORTED.items():
+        if others.get(name) is not None:
+            return what
+    return None
+
+
+def as_call(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool | None
+) -> tuple[Tensor, Tensor, dict[str, Any]] | None:
+    """k, v and the options of `attention`, unless they cannot say what the mask does."""
+    batch, _, queries, _ = q.shape
+    keys = k.shape[2]
+    if mask is None:
+        if queries == 1 or not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+            return k, v, {}
+        if keys > queries:  # the rest of a static cache
+            k, v = k[:, :, :queries], v[:, :, :queries]
+        return (k, v, {"causal": True}) if keys >= queries else None
+    if isinstance(mask, Band):
+        return (k, v, mask.options) if mask.shape == (batch, 1, queries, keys) else None
+    if mask.shape[1:] == (1, 1, keys):
+        return k, v, {"key_mask": mask[:, 0, 0].expand(batch, keys)}
+    return None
+
+
+def _by_elements(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any) -> Tensor:
+    """Any other mask is a layout, with blocks of one element, for each entry of the batch."""
+    if mask is None:
+        mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool).tril()
+    mask = mask[(None,) * (4 - mask.ndim)].expand(len(q), -1, q.shape[2], k.shape[2])
+    entries = zip(q.split(1), k.split(1), v.split(1), mask, strict=True)
+    results = [
+        _operators.forward(*inputs, None, list(heads), [1, 1] * len(heads), False, None, scale)[0]
+        for *inputs, heads in entries
+    ]
+    return torch.cat(results)
+
+
+def as_returned(result: Tensor) -> tuple[Tensor, None]:
+    return result.transpose(1, 2).contiguous(), None
+
+
+def forward(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if what := unsupported(attention_mask, dropout, others):
+        _operators.refuse(what)
+    call = as_call(module, query, key, value, attention_mask, is_causal)
+    if call is None:
+        inputs = autocast(query), autocast(key), autocast(value)
+        return as_returned(_by_elements(*inputs, attention_mask, scaling))
+    return as_returned(attention(query, *call[:2], scale=scaling, **call[2]))
+
+
+def _register(modeling: Any) -> None:
+    if not hasattr(modeling, "AttentionInterface"):  # an old version
+        return
+    masks = importlib.import_module("transformers.masking_utils")
+    modeling.AttentionInterface.register("tilemul", forward)
+    masks.AttentionMaskInterface.register("tilemul", functools.partial(make_mask, masks.sdpa_mask))
+
+
+Watch().on_import("transformers.modeling_utils", _register)

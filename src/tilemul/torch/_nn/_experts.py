@@ -1,0 +1,41 @@
+"""The stacked experts of Hugging Face's models, as two grouped products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemul.torch._structured import grouped_matmul
+
+
+def are_stacked_experts(kind: type[nn.Module]) -> bool:
+    """Whether its forward is the one that chooses among `transformers`' ways to run them."""
+    return getattr(kind.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+
+
+def first_weight(experts: Any) -> Any:
+    return experts.gate_up_proj if experts.has_gate else experts.up_proj
+
+
+def mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    """x is (tokens, features). `chosen` and `shares` have an expert and its weight in each place."""
+    owners, order = chosen.flatten().sort(stable=True)
+    offsets = torch.searchsorted(owners, torch.arange(len(experts.down_proj)), right=True)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight = getattr(experts, name)
+        result = grouped_matmul(rows, weight if experts.is_transposed else weight.mT, offsets)
+        return result + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else result
+
+    rows = x.index_select(0, order // chosen.shape[1])
+    if experts.has_gate:
+        rows = experts._apply_gate(project(rows, "gate_up_proj"))
+    else:
+        rows = experts.act_fn(project(rows, "up_proj"))
+    rows = project(rows, "down_proj")
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, owners)
+    by_token = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+    return (by_token * shares[..., None]).sum(1).to(x.dtype)
