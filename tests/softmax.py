@@ -29,7 +29,9 @@ def reference(q, k, v, upstream=None, **options):
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
     group = q.shape[1] // max(k.shape[1], 1)
     keys, values = k.repeat(group, 1), v.repeat(group, 1)
-    scores = np.where(visibility(q.shape, k.shape, **options), q @ keys.swapaxes(2, 3) * scale, -np.inf)
+    scores = np.where(
+        visibility(q.shape, k.shape, **options), q @ keys.swapaxes(2, 3) * scale, -np.inf
+    )
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
     result = weights @ values

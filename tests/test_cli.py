@@ -10,7 +10,17 @@ import pytest
 
 import tilemul as tm
 from tilemul._bench import _cpu, _race
-from tilemul._bench._cases import Einsum, Gram, Matmul, Quantised, Sparse
+from tilemul._bench._cases import (
+    Attention,
+    Einsum,
+    Gram,
+    Grouped,
+    Listed,
+    Matmul,
+    Quantised,
+    Sparse,
+)
+from tilemul._bench._suites import _passes
 from tilemul._bench._worker import Worker, WorkerError
 from tilemul._cli import _demo, main
 
@@ -69,11 +79,14 @@ def test_bench_of_suites_with_a_chart(capsys, tmp_path, monkeypatch, numpy_only)
     monkeypatch.setitem(_cpu.SUITES, "density", lambda: cases)
     monkeypatch.setitem(_cpu.SUITES, "small", lambda: [Matmul("small", (4, 5), (5,))])
     files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "c.svg")]
-    assert main(["bench", "small", "density", *QUICKLY, *files]) == 0
+    lengths = [Attention("tokens", 2, tokens, 8, 20) for tokens in (100, 300)]
+    monkeypatch.setitem(_cpu.SUITES, "tokens", lambda: lengths)
+    assert main(["bench", "small", "density", "tokens", *QUICKLY, *files]) == 0
     assert "of our dense rate" in capsys.readouterr().out
-    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == 3
+    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == 5
     chart = (tmp_path / "c.svg").read_text()
     assert "1 / density" in chart and "4x5 @ 5 float32" in chart
+    assert "attention, 2 heads of 8, window 20" in chart
 
 
 @pytest.mark.parametrize(
@@ -111,12 +124,15 @@ def test_mistakes(words, cause, capsys):
         Quantised("", (5, 8), (8, 7), "int8", "b"),
         Einsum("", "abc,cd->dba", ((3, 4, 5), (5, 6)), "complex128", "C"),
         *(Sparse("", product, 64, 5, 8, 0.3) for product in ("W@x", "x@W", "x@W.T")),
+        *(Attention("", 2, 150, 8, x, backward) for x in (None, 9) for backward in _passes()),
+        *(Grouped("", 20, 3, 8, 4, backward) for backward in _passes()),
+        Listed("", 5, 6),
     ],
     ids=lambda case: case.name,
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_all_contestants_compute_the_same(case):
-    first, *others = (np.asarray(_cpu.prepare(case, name)()) for name in _cpu.contestants(case))
+    first, *others = (_cpu.to_numpy(_cpu.prepare(case, name)()) for name in _cpu.contestants(case))
     assert others and not any(_race.disagreement(other, first, case.dtype) for other in others)
 
 

@@ -10,7 +10,16 @@ LAYERS = [
     *("_native", "_system", "_rules", "_einsum", "_tuning", "_planning", "_sparse", "_numpy"),
     *("_accelerate", "_config", "layouts", "__init__", "dask"),
     *("torch._ops", "torch._triton", "torch._autocast", "torch._dense", "torch._sparse"),
-    *("torch._structured", "torch._hugging_face", "torch._plans", "torch._nn", "torch", "_bench", "_cli", "__main__"),
+    *(
+        "torch._structured",
+        "torch._hugging_face",
+        "torch._plans",
+        "torch._nn",
+        "torch",
+        "_bench",
+        "_cli",
+        "__main__",
+    ),
 ]
 # It loads the GPU's back end when a tensor first needs it.
 EXCEPTIONS = {("torch._ops._backend", "torch._triton._backend")}

@@ -14,4 +14,13 @@ from tilemul._sparse._generators import (
     watts_strogatz,
 )
 
-__all__ = ["banded", "barabasi_albert", "bigbird", "block_diagonal", "local_global", "random", "strided", "watts_strogatz"]
+__all__ = [
+    "banded",
+    "barabasi_albert",
+    "bigbird",
+    "block_diagonal",
+    "local_global",
+    "random",
+    "strided",
+    "watts_strogatz",
+]

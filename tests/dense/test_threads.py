@@ -75,6 +75,12 @@ def endless(how):
     windows = np.lib.stride_tricks.as_strided(line, (1 << 16, 1 << 16, 1 << 9, 128), (4, 4, 4, 4))
     if how == "einsum":
         return tm.einsum("abki,abkj->ij", windows, windows)
+    if how == "attention":
+        keys = np.broadcast_to(line[:8], (1, 1, 1 << 40, 8))
+        return tm.attention(windows[:1, :1, :, :8], keys, keys)
+    if how == "groups":
+        rows = np.broadcast_to(line[:64], (1 << 36, 64))
+        return tm.grouped_matmul(rows.T, rows, [1 << 35, 1 << 36])
     graph, square = tm.Graph(), np.ones((600, 600))
     graph.einsum("abki,abki->", windows, windows, out=np.empty((), np.float32))
     graph.matmul(square, square)
@@ -91,7 +97,10 @@ def interrupt_and_carry_on(how, threads):
     assert (tm.matmul(np.ones((300, 300)), np.ones((300, 300))) == 300).all()
 
 
-@pytest.mark.parametrize(("how", "threads"), [("einsum", 1), ("einsum", 3), ("graph", 2)])
+@pytest.mark.parametrize(
+    ("how", "threads"),
+    [("einsum", 1), ("einsum", 3), ("graph", 2), ("attention", 2), ("groups", 2)],
+)
 def test_ctrl_c_stops_a_long_product(how, threads):
     isolated(interrupt_and_carry_on, how, threads)
 

@@ -28,6 +28,13 @@ def test_the_language_models_are_of_one_size_and_learn():
     assert max(map(float, bits)) < 5.5  # guessing costs 7
 
 
+def test_the_long_context_models_learn_alike():
+    printout = run("long_context.py", "--tokens", "330", "--steps", "8")
+    (first, ours), (_, theirs) = re.findall(r"(\S+) at first, (\S+) at last", printout)
+    assert float(ours) == pytest.approx(float(theirs), abs=0.01)
+    assert float(ours) < float(first) - 1
+
+
 @pytest.fixture
 def words(tmp_path):
     """Of a tokenizer in that folder."""

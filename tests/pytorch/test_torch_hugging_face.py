@@ -36,7 +36,9 @@ MIXTURES = {
 def model_of(name, attention, **options):
     options = SIZES | (DECODERS | ENCODERS | MIXTURES).get(name, {}) | options
     config = getattr(transformers, f"{name}Config")(initializer_range=0.2, **options)
-    kind = transformers.AutoModelForMaskedLM if name in ENCODERS else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForMaskedLM if name in ENCODERS else transformers.AutoModelForCausalLM
+    )
     torch.manual_seed(0)
     return kind.from_config(config, attn_implementation=attention).eval()
 
@@ -102,7 +104,7 @@ def test_a_prompt_in_two_parts(name):
     model = model_of(name, "tilemul")
     cache = model(TOKENS[:, :12], use_cache=True).past_key_values
     expected = model_of(name, "eager")(TOKENS).logits[:, 12:]
-    assert_alike(model(TOKENS[:, 12:], past_key_values=cache).logits, expected)
+    assert_alike(model(TOKENS[:, 12:], None, None, cache).logits, expected)
 
 
 def test_packed_sequences_and_masks_of_any_pattern():
@@ -112,7 +114,9 @@ def test_packed_sequences_and_masks_of_any_pattern():
     for options in {"position_ids": positions, "use_cache": False}, {"attention_mask": mask}:
         expected = logits_and_gradients(theirs, **options)
         assert_alike(logits_and_gradients(model_of("Llama", "tilemul"), **options), expected)
-        assert_alike(logits_and_gradients(tt.accelerate(copy.deepcopy(theirs)), **options), expected)
+        assert_alike(
+            logits_and_gradients(tt.accelerate(copy.deepcopy(theirs)), **options), expected
+        )
 
 
 def test_a_model_that_reads_its_mask_gets_the_real_one():
@@ -128,7 +132,11 @@ def test_what_is_unsupported_is_refused_by_name():
     gemma = {"num_key_value_heads": 2, "head_dim": 8}
     for model, options, what in [
         (model_of("Llama", "tilemul", attention_dropout=0.1).train(), {}, "dropout"),
-        (model_of("Llama", "tilemul"), {"attention_mask": torch.randn(2, 1, 21, 21)}, "additive bias"),
+        (
+            model_of("Llama", "tilemul"),
+            {"attention_mask": torch.randn(2, 1, 21, 21)},
+            "additive bias",
+        ),
         (model_of("Llama", "tilemul"), {"output_attentions": True}, "output_attentions"),
         (model_of("Gemma2", "tilemul", **gemma), {}, "softcap"),
         (model_of("GptOss", "tilemul"), {}, "sinks"),

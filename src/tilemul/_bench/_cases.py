@@ -209,7 +209,115 @@ class Sparse:
         return random_arrays(shapes[1:] if self.product == "x.T@dy" else shapes[:2], self.dtype)
 
 
-Case = Matmul | Einsum | Sparse
+def _with_gradients(name: str, backward: bool) -> str:
+    return f"{name} +backward" if backward else name
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal self-attention on one sequence; with `backward`, its three gradients too."""
+
+    group: str
+    heads: int
+    tokens: int
+    features: int
+    window: int | None = None
+    backward: bool = False
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        pattern = f"window {self.window}" if self.window else "causal"
+        return _with_gradients(f"{_shape_text(self._shape[1:])} {pattern}", self.backward)
+
+    @property
+    def _shape(self) -> Shape:
+        return 1, self.heads, self.tokens, self.features
+
+    @property
+    def flops(self) -> float:
+        """Of the pairs that see each other, without the scores that a backward pass recomputes."""
+        seen = min(self.window or self.tokens, self.tokens)
+        pairs = seen * self.tokens - seen * (seen - 1) // 2
+        return (12 if self.backward else 4) * self.heads * self.features * pairs
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes([self._shape] * (8 if self.backward else 4), self.dtype)
+
+    def operands(self) -> list[NDArray[Any]]:
+        return [3 * x for x in random_arrays([self._shape] * 3, self.dtype)]
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """A mixture of experts, whose weights are (groups, n, k), with a new routing in each call."""
+
+    group: str
+    rows: int
+    groups: int
+    k: int
+    n: int
+    backward: bool = False
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        name = f"{self.rows} rows, {self.groups} of {self.k}x{self.n}"
+        return _with_gradients(name, self.backward)
+
+    @property
+    def flops(self) -> float:
+        return (6 if self.backward else 2) * self.rows * self.k * self.n
+
+    @property
+    def nbytes(self) -> int:
+        """Without the weights of empty groups, which are not read."""
+        used = np.count_nonzero(np.diff(self.routings(), prepend=0), axis=1).min()
+        return _bytes([(self.rows, self.k + self.n), (int(used), self.n, self.k)], self.dtype)
+
+    def routings(self) -> NDArray[np.int32]:
+        rng = np.random.default_rng(0)
+        counts = rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 2), 200))
+        return counts.cumsum(1, np.int32)
+
+    def operands(self) -> list[NDArray[Any]]:
+        return random_arrays([(self.rows, self.k), (self.groups, self.n, self.k)], self.dtype)
+
+
+@dataclass(frozen=True)
+class Listed:
+    """`count` matrix products, whose sides are drawn from 1 to `most`."""
+
+    group: str
+    count: int
+    most: int
+    dtype: str = "float64"
+
+    @property
+    def name(self) -> str:
+        return f"{self.count} products, sides to {self.most}"
+
+    def _sides(self) -> list[list[int]]:
+        sides: list[list[int]] = (
+            np.random.default_rng(0).integers(1, self.most + 1, (self.count, 3)).tolist()
+        )
+        return sides
+
+    @property
+    def flops(self) -> float:
+        return 2 * sum(map(math.prod, self._sides()))
+
+    @property
+    def nbytes(self) -> int:
+        return _bytes([(m * k + k * n + m * n,) for m, k, n in self._sides()], self.dtype)
+
+    def operands(self) -> list[NDArray[Any]]:
+        """Each product's two, in turn."""
+        return random_arrays([x for m, k, n in self._sides() for x in ((m, k), (k, n))], self.dtype)
+
+
+Case = Matmul | Einsum | Sparse | Attention | Grouped | Listed
 
 
 class Device(Protocol):

@@ -37,7 +37,12 @@ _GROUPS = {
     "everyday": "everyday einsum",
     "training": "block-sparse training",
     "barabasi-albert": "block-sparse, hubs",
+    "window": "windowed attention",
+    "causal": "causal attention",
+    "experts": "mixtures of experts",
+    "lists": "lists of matrices",
 }
+_VARIANTS = {"chunks": "by chunks of queries"}
 _DARK = "#333333"
 _SLOWEST_SHOWN = 0.2  # a slower peer is drawn here
 
@@ -45,6 +50,17 @@ _SLOWEST_SHOWN = 0.2  # a slower peer is drawn here
 def _style(library: str) -> dict[str, Any]:
     label, color = _LIBRARIES.get(library, (library, _DARK))
     return {"label": label, "color": color}
+
+
+def _curve(ax: Any, name: str, points: list[tuple[float, float]], is_dashed: bool) -> None:
+    library, _, variant = name.partition("-")
+    style = _style(library)
+    style["label"] = f"{style['label']} {_VARIANTS.get(variant, variant.upper())}".strip()
+    ax.plot(*zip(*points, strict=True), "o--" if is_dashed else "o-", markersize=4, **style)
+
+
+def _ours_first(name: str) -> tuple[bool, str]:
+    return name != "tilemul", name
 
 
 def _times(factor: float, form: str = "g") -> str:
@@ -117,12 +133,8 @@ def _draw_density(ax: Any, results: list[Result]) -> None:
             curves.setdefault(name, []).append((result["density"], dense / times[name]))
     densities = [result["density"] for result in results]
     ax.plot(densities, [1 / d for d in densities], ":", color=_DARK, label="ideal, 1 / density")
-    for name in sorted(curves, key=lambda name: (name != "tilemul", name)):
-        library, _, variant = name.partition("-")
-        style = _style(library)
-        style["label"] = f"{style['label']} {variant.upper()}".strip()
-        line = "o--" if variant == "csr" else "o-"
-        ax.plot(*zip(*curves[name], strict=True), line, markersize=4, **style)
+    for name in sorted(curves, key=_ours_first):
+        _curve(ax, name, curves[name], name.endswith("-csr"))
     ax.axhline(1, color=_DARK, linewidth=0.8, linestyle="--")
     ax.set(xscale="log", yscale="log", xlabel="density of blocks", ylabel="speed-up over dense")
     ax.set_xticks(densities, [f"{d:.0%}" for d in densities])
@@ -132,21 +144,43 @@ def _draw_density(ax: Any, results: list[Result]) -> None:
     ax.legend(frameon=False, fontsize="small")
 
 
+def _draw_tokens(ax: Any, results: list[Result]) -> None:
+    """Attention's time against the tokens."""
+    curves: dict[str, list[tuple[float, float]]] = {}
+    for result in results:
+        for name, seconds in result["seconds"].items():
+            curves.setdefault(name, []).append((result["tokens"], 1000 * seconds))
+    for name in sorted(curves, key=_ours_first):
+        _curve(ax, name, curves[name], name.endswith("-chunks"))
+    ax.set(xscale="log", yscale="log", xlabel="tokens", ylabel="milliseconds")
+    tokens = [result["tokens"] for result in results]
+    ax.set_xticks(tokens, [f"{count:,}" for count in tokens])
+    ax.yaxis.set_major_formatter("{x:,g}")
+    ax.minorticks_off()
+    sizes, _, pattern = results[0]["name"].partition(" ")
+    heads, _, features = sizes.split("x")
+    ax.set_title(f"attention, {heads} heads of {features}, {pattern}", fontsize="medium")
+    ax.legend(frameon=False, fontsize="small")
+
+
+_CURVES = {"density": _draw_density, "tokens": _draw_tokens}
+
+
 def save(report: dict[str, Any], path: str) -> None:
     """Chart a report, as `--json` writes it: a row per group, or per case if there is one group."""
     groups = by_group(report["results"])
-    density = groups.pop("density", [])
+    curves = [(draw, groups.pop(group)) for group, draw in _CURVES.items() if group in groups]
     rows = [(_GROUPS.get(group, group), results) for group, results in groups.items()]
     if len(rows) == 1:
         rows = [(result["name"], [result]) for result in rows[0][1]]
-    panels = bool(rows) + bool(density)
-    height = max(1.5 + 0.27 * len(rows), 4 if density else 0)
+    panels = bool(rows) + len(curves)
+    height = max(1.5 + 0.27 * len(rows), 4 if curves else 0)
     figure = Figure(figsize=(3 + 4 * panels, height), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     if rows:
         _draw_speeds(axes[0], rows)
-    if density:
-        _draw_density(axes[-1], density)
+    for ax, (draw, results) in zip(axes[bool(rows) :], curves, strict=True):
+        draw(ax, results)
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
     caption = f"{report['hardware']}, threads: {report['threads']}"

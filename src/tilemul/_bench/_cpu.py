@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import tilemul as tm
 from tilemul import _native
-from tilemul._bench import _specialists, _suites
+from tilemul._bench import _specialists, _structured, _suites
 from tilemul._bench._cases import (
     HALF_TYPES,
     Call,
@@ -42,7 +42,9 @@ def describe() -> str:
 def contestants(case: Case) -> list[str]:
     """Every installed way to run a case, as library or library-variant; the reference first."""
     half, integer = case.dtype in HALF_TYPES, "int" in case.dtype
-    if isinstance(case, Sparse):
+    if isinstance(case, _structured.Structured):
+        ways = _structured.ways(case)
+    elif isinstance(case, Sparse):
         sampled = case.product == "x.T@dy"
         ways = {
             "numpy-gather": sampled,
@@ -164,8 +166,10 @@ def _sparse_call(case: Sparse, contestant: str) -> Call:
 
 def prepare(case: Case, contestant: str) -> Call:
     """Build the operands, and return a call that allocates and computes the result."""
+    library, _, variant = contestant.partition("-")
+    if isinstance(case, _structured.Structured):
+        return _structured.prepare(case, library, variant)
     if not isinstance(case, Sparse):
-        library, _, variant = contestant.partition("-")
         return _dense_call(case, library, variant)
     return (_gradient_call if case.product == "x.T@dy" else _sparse_call)(case, contestant)
 
@@ -179,7 +183,7 @@ def seconds(call: Call, repeats: int) -> float:
 
 
 def to_numpy(result: Any) -> NDArray[Any]:
-    return np.asarray(result)
+    return np.concatenate(result, None) if isinstance(result, list) else np.asarray(result)
 
 
 def peak_flops(dtype: str) -> float:

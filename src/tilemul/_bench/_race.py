@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._bench._cases import Case, Sparse, load_device
+from tilemul._bench._cases import Attention, Case, Sparse, load_device
 from tilemul._bench._worker import Worker, WorkerError
 
 Result = dict[str, Any]  # one entry of the JSON report
@@ -130,6 +130,8 @@ class Race:
         result |= {"flops": case.flops, "bytes": case.nbytes, "seconds": times, "failed": failures}
         if isinstance(case, Sparse):
             result["density"] = case.layout().density
+        if isinstance(case, Attention):
+            result["tokens"] = case.tokens
         if "tilemul" not in times:
             return result
         ours = times["tilemul"]

@@ -6,7 +6,17 @@ import importlib.util
 from collections.abc import Callable
 from typing import Literal
 
-from tilemul._bench._cases import Case, Einsum, Gram, Matmul, Quantised, Sparse
+from tilemul._bench._cases import (
+    Attention,
+    Case,
+    Einsum,
+    Gram,
+    Grouped,
+    Listed,
+    Matmul,
+    Quantised,
+    Sparse,
+)
 
 # Shapes from Baidu Research's DeepBench, turned row-major: M, K, N and the transposed operand.
 _DEEPBENCH = """
@@ -169,6 +179,24 @@ def _barabasi_albert() -> list[Case]:
     ]
 
 
+def _passes() -> list[bool]:
+    """Without the backward pass, and with it if PyTorch is there to run one."""
+    return [False, True] if importlib.util.find_spec("torch") else [False]
+
+
+def _attention(group: str, sizes: list[tuple[int, int, int, int | None]]) -> list[Case]:
+    return [Attention(group, *each, backward) for each in sizes for backward in _passes()]
+
+
+def _tokens() -> list[Case]:
+    return [Attention("tokens", 8, 512 << doublings, 64, 256) for doublings in range(6)]
+
+
+def _experts() -> list[Case]:
+    mixtures = [(16, 32, 1024, 512), (512, 32, 1024, 512), (4096, 16, 512, 768)]
+    return [Grouped("experts", *each, backward) for each in mixtures for backward in _passes()]
+
+
 def _joined(*names: str) -> Callable[[], list[Case]]:
     return lambda: [case for name in names for case in SUITES[name]()]
 
@@ -206,5 +234,12 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
     "training": _training,
     "barabasi-albert": _barabasi_albert,
     "density": _density,
-    "all": _joined("dense", "specialists", "einsum", "sparse"),
+    "attention": _joined("window", "causal", "tokens"),
+    "window": lambda: _attention("window", [(12, 2048, 64, 128), (4, 8192, 128, 1024)]),
+    "causal": lambda: _attention("causal", [(12, 512, 64, None), (4, 2048, 128, None)]),
+    "tokens": _tokens,
+    "grouped": _joined("experts", "lists"),
+    "experts": _experts,
+    "lists": lambda: [Listed("lists", *each) for each in [(4000, 12), (1500, 40), (200, 150)]],
+    "all": _joined("dense", "specialists", "einsum", "sparse", "attention", "grouped"),
 }

@@ -45,7 +45,9 @@ def as_call(
     batch, _, queries, _ = q.shape
     keys = k.shape[2]
     if mask is None:
-        if queries == 1 or not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        if queries == 1 or not (
+            getattr(module, "is_causal", True) if is_causal is None else is_causal
+        ):
             return k, v, {}
         if keys > queries:  # the rest of a static cache
             k, v = k[:, :, :queries], v[:, :, :queries]

@@ -22,7 +22,9 @@ class Band(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map_only(Band, lambda band: band.dense(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 

@@ -12,7 +12,9 @@ from tilemul.torch._structured import grouped_matmul
 
 def are_stacked_experts(kind: type[nn.Module]) -> bool:
     """Whether its forward is the one that chooses among `transformers`' ways to run them."""
-    return getattr(kind.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    return (
+        getattr(kind.forward, "__globals__", {}).get("__name__") == "transformers.integrations.moe"
+    )
 
 
 def first_weight(experts: Any) -> Any:

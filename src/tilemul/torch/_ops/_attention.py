@@ -77,7 +77,10 @@ def _new_gradients(upstream: Tensor, result: Tensor, statistics: Tensor, *argume
 def _in_the_batch(name: str, size: int, dims: Any, *arguments: Any) -> tuple[Tensor, ...]:
     """The axis that `vmap` adds joins the batch."""
     stacked = [
-        x if not isinstance(x, Tensor) else x.expand(size, *x.shape) if dim is None
+        x
+        if not isinstance(x, Tensor)
+        else x.expand(size, *x.shape)
+        if dim is None
         else x.movedim(dim, 0)
         for x, dim in zip(arguments, dims, strict=True)
     ]

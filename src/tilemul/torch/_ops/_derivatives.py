@@ -90,7 +90,10 @@ def record(product: Product, *tensors: Any, by: Callable[..., Tensor] | None = N
 
 
 def record_operator(
-    function: type[torch.autograd.Function], product: Any, redispatch: Callable[[], Any], *tensors: Any
+    function: type[torch.autograd.Function],
+    product: Any,
+    redispatch: Callable[[], Any],
+    *tensors: Any,
 ) -> Any:
     """From an operator's autograd kernel, which `torch.func` calls once for each of its levels."""
     records, has_tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()

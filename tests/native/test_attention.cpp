@@ -1,0 +1,206 @@
+// Attention through the C interface, and the core's gradients, against their definitions.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "array.h"
+#include "attention/attention.h"
+#include "base/convert.h"
+#include "capi/arguments.h"
+
+namespace {
+
+using Reals = std::vector<double>;
+
+Array random_tokens(tilemul_dtype dtype, const Sizes& extents) {
+  const Array array = one_in(2) ? Array(dtype, extents) : Array(dtype, extents, row_major(extents));
+  array.write_values();
+  return array;
+}
+
+tilemul::Array as_the_core_sees(const Array& array) {
+  const auto tensor = tilemul::read_tensor(*array.tensor(), "array", false);
+  return {array.data(), tensor.shape, tensor.strides};
+}
+
+// In row-major order.
+Reals read(const Array& array) {
+  Reals numbers(array.values.size());
+  for (Int i = 0; i < Int(numbers.size()); ++i) {
+    Int offset = 0;
+    for (Int axis = 3, rest = i; axis >= 0; rest /= array.extents[axis--])
+      offset += rest % array.extents[axis] * array.strides[axis];
+    tilemul::convert(tilemul::read_dtype(array.dtype, "array"),
+                     array.data() + offset * bytes_of(array.dtype), tilemul::DType::float64,
+                     reinterpret_cast<char*>(&numbers[i]), 1);
+  }
+  return numbers;
+}
+
+void expect_near(const Array& array, const Reals& expected) {
+  const double error = array.dtype == TILEMUL_FLOAT64   ? 1e-13
+                       : array.dtype == TILEMUL_FLOAT32 ? 3e-5
+                                                        : 1e-2;
+  const Reals found = read(array);
+  for (std::size_t i = 0; i < found.size(); ++i)
+    CHECK(std::abs(found[i] - expected[i]) <= error * (4 + std::abs(expected[i])));
+}
+
+struct Case {
+  Int batch = random_in(1, 2), key_heads = random_in(1, 2), heads = key_heads * random_in(1, 3);
+  Int queries = one_in(3) ? random_in(1, 3) : random_in(0, 70);
+  Int keys = queries < 4 && one_in(2) ? random_in(500, 600) : random_in(0, 90);
+  Int features = one_of<Int>({1, 8, 19, 32}), outputs = one_of<Int>({3, 16, 70});
+  tilemul_dtype dtype = one_of<tilemul_dtype>(
+      {TILEMUL_FLOAT32, TILEMUL_FLOAT32, TILEMUL_FLOAT64, TILEMUL_FLOAT16, TILEMUL_BFLOAT16});
+  bool causal = one_in(2);
+  Int window = one_in(2) ? random_in(1, 40) : 0, block = one_of<Int>({0, 0, 3, 16});
+  double scale = 0.3 / std::sqrt(double(features));
+  std::vector<std::uint8_t> key_mask = {};
+  Sizes rows = {}, columns = {};
+
+  Case() {
+    for (Int i = one_in(3) ? batch * keys : 0; i > 0; --i) key_mask.push_back(!one_in(4));
+    for (Int row = 0; block && row * block < queries; ++row) {
+      for (Int column = 0; column * block < keys; ++column) {
+        if (stores(row, column)) rows.push_back(row), columns.push_back(column);
+      }
+    }
+  }
+
+  static bool stores(Int row, Int column) { return (5 * row + column * column) % 7 < 4; }
+  bool sees(Int entry, Int query, Int key) const {
+    const Int distance = query + keys - queries - key;
+    return (!causal || distance >= 0) && (!window || std::abs(distance) < window) &&
+           (key_mask.empty() || key_mask[entry * keys + key]) &&
+           (!block || stores(query / block, key / block));
+  }
+};
+
+struct Expected {
+  Reals result, means, d_q, d_k, d_v;
+};
+
+Expected by_definition(const Case& x, const Reals& q, const Reals& k, const Reals& v,
+                       const Reals& upstream) {
+  Expected e{Reals(upstream.size()), {}, Reals(q.size()), Reals(k.size()), Reals(v.size())};
+  const auto dot = [](const double* a, const double* b, Int count) {
+    return std::inner_product(a, a + count, b, 0.0);
+  };
+  const auto add = [](double* sums, double factor, const double* terms, Int count) {
+    for (Int i = 0; i < count; ++i) sums[i] += factor * terms[i];
+  };
+  const Int d = x.features, dv = x.outputs;
+  for (Int i = 0; i < x.batch * x.heads * x.queries; ++i) {
+    const Int head = i / x.queries, first = head / (x.heads / x.key_heads) * x.keys;
+    std::vector<std::pair<Int, double>> weights;
+    double total = 0;
+    for (Int j = first; j < first + x.keys; ++j) {
+      if (!x.sees(head / x.heads, i % x.queries, j - first)) continue;
+      total += weights.emplace_back(j, std::exp(x.scale * dot(&q[i * d], &k[j * d], d))).second;
+    }
+    for (auto& [j, weight] : weights) add(&e.result[i * dv], weight /= total, &v[j * dv], dv);
+    const double mean = e.means.emplace_back(dot(&e.result[i * dv], &upstream[i * dv], dv));
+    for (const auto& [j, weight] : weights) {
+      const double slope = x.scale * weight * (dot(&upstream[i * dv], &v[j * dv], dv) - mean);
+      add(&e.d_q[i * d], slope, &k[j * d], d), add(&e.d_k[j * d], slope, &q[i * d], d);
+      add(&e.d_v[j * dv], weight, &upstream[i * dv], dv);
+    }
+  }
+  return e;
+}
+
+void expect_attention(const Case& x) {
+  const Array q = random_tokens(x.dtype, {x.batch, x.heads, x.queries, x.features});
+  const Array k = random_tokens(x.dtype, {x.batch, x.key_heads, x.keys, x.features});
+  const Array v = random_tokens(x.dtype, {x.batch, x.key_heads, x.keys, x.outputs});
+  const Array upstream = random_tokens(x.dtype, {x.batch, x.heads, x.queries, x.outputs});
+  const Array out(x.dtype, upstream.extents);
+  const Expected expected = by_definition(x, read(q), read(k), read(v), read(upstream));
+
+  const tilemul_layout layout{x.queries,          x.keys,        x.block,         x.block,
+                              Int(x.rows.size()), x.rows.data(), x.columns.data()};
+  const tilemul_attention_options options{
+      x.causal, x.window, x.key_mask.empty() ? nullptr : x.key_mask.data(), &layout, x.block > 0, &x.scale};
+  out.poison();
+  CHECK_OK(tilemul_attention(&options, q.tensor(), q.data(), k.tensor(), k.data(), v.tensor(),
+                             v.data(), out.tensor(), out.data()));
+  expect_near(out, expected.result);
+
+  tilemul::Attention attention;
+  attention.type = tilemul::read_dtype(x.dtype, "q");
+  attention.q = as_the_core_sees(q), attention.k = as_the_core_sees(k);
+  attention.v = as_the_core_sees(v);
+  attention.causal = x.causal, attention.scale = x.scale;
+  if (x.window) attention.window = x.window;
+  if (options.key_mask)
+    attention.key_mask = tilemul::Array{(char*)options.key_mask, {x.batch, x.keys}, {x.keys, 1}};
+  const auto index = x.block ? tilemul::read_layout(layout) : nullptr;
+  if (index) attention.layouts = {index.get()};
+
+  const tilemul_dtype sums = x.dtype == TILEMUL_FLOAT64 ? x.dtype : TILEMUL_FLOAT32;
+  const auto gapless = [&](const Sizes& extents) {
+    const Array array(sums, extents, row_major(extents));
+    return array.poison(), array;
+  };
+  const Array statistics = gapless({x.batch, x.heads, x.queries, tilemul::kStatistics});
+  const Array means = gapless({x.batch, x.heads, x.queries, 1});
+  const Array d_q = gapless(q.extents), d_k = gapless(k.extents), d_v = gapless(v.extents);
+  if (x.queries) {
+    tilemul::convert(tilemul::DType::float64, (const char*)expected.means.data(),
+                     accumulator_of(attention.type), means.data(), expected.means.size());
+  }
+  const int threads = one_of({1, 2, 7});
+  attend(attention, as_the_core_sees(out), statistics.data(), threads);
+  differentiate(attention,
+                {as_the_core_sees(upstream), statistics.data(), means.data(), d_q.data(),
+                 d_k.data(), d_v.data()},
+                threads);
+  expect_near(d_q, expected.d_q), expect_near(d_k, expected.d_k), expect_near(d_v, expected.d_v);
+}
+
+}  // namespace
+
+TEST(attention_and_its_gradients) {
+#ifdef TILEMUL_IS_EMULATED
+  constexpr int kCases = 60;
+#else
+  constexpr int kCases = 150;
+#endif
+  for (int i = 0; i < kCases; ++i) {
+    context = "case " + std::to_string(i);
+    expect_attention(Case());
+  }
+}
+
+TEST(a_hidden_nan_does_not_show) {
+  const Int extents[] = {1, 1, 3, 1};
+  const tilemul_tensor tensor{TILEMUL_FLOAT32, 4, extents, nullptr, 0};
+  const float zeros[3] = {}, v[3] = {2, 4, NAN};
+  float out[3];
+  tilemul_attention_options options{};
+  options.causal = 1;
+  CHECK_OK(tilemul_attention(&options, &tensor, zeros, &tensor, zeros, &tensor, v, &tensor, out));
+  CHECK(out[0] == 2 && out[1] == 3 && std::isnan(out[2]));
+}
+
+TEST(bad_attention_is_refused) {
+  const Int extents[] = {1, 1, 3, 1}, shorter[] = {1, 1, 2, 1};
+  const tilemul_tensor good{TILEMUL_FLOAT32, 4, extents, nullptr, 0};
+  const float inputs[3] = {};
+  float out[3] = {7};
+  const auto refuses = [&](const char* message, const tilemul_tensor* v, const void* v_data,
+                           tilemul_tensor result, tilemul_attention_options options = {}) {
+    context = message;
+    CHECK(tilemul_attention(&options, &good, inputs, &good, inputs, v, v_data, &result, out) ==
+          TILEMUL_INVALID_ARGUMENT);
+    CHECK(std::strstr(tilemul_last_error(), message) && out[0] == 7);
+  };
+  const tilemul_tensor cut{TILEMUL_FLOAT32, 4, shorter, nullptr, 0};
+  refuses("v is NULL", nullptr, inputs, good), refuses("v is NULL", &good, nullptr, good);
+  refuses("only their features", &cut, inputs, good);
+  refuses("out has the extents", &good, inputs, cut), refuses("out overlaps v", &good, out, good);
+  refuses("another dtype", &good, inputs, {TILEMUL_FLOAT16, 4, extents, nullptr, 0});
+  refuses("window", &good, inputs, good, {0, -1, nullptr, nullptr, 0, nullptr});
+  refuses("layouts is NULL", &good, inputs, good, {0, 0, nullptr, nullptr, 1, nullptr});
+}
