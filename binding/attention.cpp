@@ -84,7 +84,8 @@ nb::object attend_to(bool are_tensors, const nb::tuple& operands, const nb::tupl
     result = nb::make_tuple(
         result, request.allocate(request.per_query(kStatistics), request.sums(), statistics));
   }
-  compute(attention.cycles(), [&](int threads) { attend(attention, out, statistics.data, threads); });
+  compute(attention.cycles(),
+          [&](int threads) { attend(attention, out, statistics.data, threads); });
   return result;
 }
 

@@ -12,8 +12,9 @@ using namespace nb::literals;
 
 Types types_of(nb::handle a, nb::handle b, nb::handle out, nb::handle dtype) {
   const DType result = format_of(dtype).type;
-  return {{as_operand_of(result, format_of(a)), as_operand_of(result, format_of(b)), format_of(out)},
-          result};
+  return {
+      {as_operand_of(result, format_of(a)), as_operand_of(result, format_of(b)), format_of(out)},
+      result};
 }
 
 // Of arrays, or of anything else with their shape, strides and dtype.
@@ -48,10 +49,10 @@ class Lists {
       arrays[C] = as_array(arrays_.emplace_back(nb::borrow(out)));
     }
     const auto side = [&](int operand, int axis) { return PyArray_DIM(arrays[operand], axis); };
-    const bool fits = PyArray_NDIM(arrays[A]) == 2 && PyArray_NDIM(arrays[B]) == 2 &&
-                      side(A, 1) == side(B, 0) &&
-                      (!arrays[C] || (PyArray_NDIM(arrays[C]) == 2 && side(C, 0) == side(A, 0) &&
-                                      side(C, 1) == side(B, 1)));
+    const bool fits =
+        PyArray_NDIM(arrays[A]) == 2 && PyArray_NDIM(arrays[B]) == 2 && side(A, 1) == side(B, 0) &&
+        (!arrays[C] ||
+         (PyArray_NDIM(arrays[C]) == 2 && side(C, 0) == side(A, 0) && side(C, 1) == side(B, 1)));
     const Kind& kind = kind_of(arrays, fits);
     if (!arrays[C]) {
       const npy_intp shape[2] = {side(A, 0), side(B, 1)};
@@ -119,13 +120,15 @@ class Lists {
     for (std::size_t i = 0; fits && i < std::min(kinds_.size(), kMostCompared); ++i) {
       if (std::equal(given, given + 3, kinds_[i].given)) return kinds_[i];
     }
-    const auto object = [](auto* x) { return nb::handle(x ? reinterpret_cast<PyObject*>(x) : Py_None); };
+    const auto object = [](auto* x) {
+      return nb::handle(x ? reinterpret_cast<PyObject*>(x) : Py_None);
+    };
     const nb::object result = or_sleep_at_exit([&] {
       return rules_(products_.size(), object(arrays[A]), object(arrays[B]), object(arrays[C]));
     });
     if (!fits) throw std::logic_error("the rules have passed matrices that do not fit");
-    const Types types =
-        types_of(object(given[A]), object(given[B]), given[C] ? object(given[C]) : nb::handle(result), result);
+    const Types types = types_of(object(given[A]), object(given[B]),
+                                 given[C] ? object(given[C]) : nb::handle(result), result);
     return kinds_.emplace_back(Kind{{given[A], given[B], given[C]}, result, types});
   }
 

@@ -67,7 +67,8 @@ def train(name: str, attend: Attend, text: Tensor, tokens: int, steps: int) -> s
         optimizer.step()
         bits.append(loss.item() / math.log(2))
     each = 1000 * (time.perf_counter() - started) / steps
-    return f"{name:14}{each:6.0f} ms a step; bits per byte: {bits[0]:.3f} at first, {bits[-1]:.3f} at last"
+    learnt = f"{bits[0]:.3f} at first, {bits[-1]:.3f} at last"
+    return f"{name:14}{each:6.0f} ms a step; bits per byte: {learnt}"
 
 
 def main() -> None:

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 
+#include "attention/lookahead.h"
 #include "attention/products.h"
 #include "run/work.h"
 
@@ -41,13 +42,14 @@ class Scatter {
 
   void take_rows(const RowBlock& block, char* scratch) const {
     Int offsets[kMaxPanels * kMaxPanelRows];
-    blocking_.list_rows(block, rows_.strides, offsets);
+    blocking_.find_rows(block, rows_.strides, offsets);
     mover_.pack(rows_.data, offsets, 1, blocking_.panels_of(block) * blocking_.panel_rows,
                 scratch + packed_);
   }
 
   // The terms of these panels, as bits, for some keys of the chunk.
-  void add(Int unit, const Sight& sight, KeyRange keys, unsigned panels, char* scratch) const {
+  void add(Int unit, const Sight& sight, KeyRange keys, unsigned panels, char* scratch,
+           Prefetcher& ahead) const {
     Row rows[kMaxChunkKeys];
     for (Int i = keys.first; i < keys.end; ++i)
       rows[i] = {i * blocking_.panel_bytes, sight.keys()[i] * key_bytes_};
@@ -59,7 +61,7 @@ class Scatter {
     }
     tiles_.multiply(scratch + weights_.result(), scratch + packed_, at(unit, 0), rows + keys.first,
                     keys.end - keys.first, segments, end - segments, blocking_.panel_rows,
-                    epilogue_);
+                    epilogue_, ahead);
   }
 
  private:
@@ -101,17 +103,20 @@ class Backward {
         to_values_(blocking, gradients.upstream, weights_, 1, gradients.v) {}
 
   Share whole(Int unit) const {
-    return {unit, 0, blocking.blocks_per_unit(), {0, blocking.attention.k.shape[kTokens]}, true, true};
+    return {unit, 0,   blocking.blocks_per_unit(), {0, blocking.attention.k.shape[kTokens]},
+            true, true};
   }
 
   // Returns whether its gradients are finite.
   bool run(const Share& share, Worker& worker) const {
-    if (share.for_keys) to_keys_.clear(share.unit, share.keys), to_values_.clear(share.unit, share.keys);
+    if (share.for_keys)
+      to_keys_.clear(share.unit, share.keys), to_values_.clear(share.unit, share.keys);
     bool is_finite = true;
     for (Int index = share.first_block; index < share.end_block && !worker.should_stop(); ++index) {
       const RowBlock block = blocking.block(share.unit, index);
       if (share.for_queries) std::memset(worker.scratch + query_sums_, 0, block.rows * row_bytes_);
-      sum(share, block, worker);
+      sum(share, block, blocking.block(share.unit, std::min(index + 1, share.end_block - 1)),
+          worker);
       if (share.for_queries) is_finite &= write_queries(block, worker.scratch + query_sums_);
     }
     return is_finite && (!share.for_keys || (to_keys_.is_finite(share.unit, share.keys) &&
@@ -127,11 +132,12 @@ class Backward {
     Real means[kMaxPanels][kMaxPanelRows];
   };
 
-  void take_rows(const Share& share, const RowBlock& block, Statistics& known, char* scratch) const {
+  void take_rows(const Share& share, const RowBlock& block, Statistics& known,
+                 char* scratch) const {
     weights_.take_rows(block, scratch), slopes_.take_rows(block, scratch);
     if (share.for_keys) to_keys_.take_rows(block, scratch), to_values_.take_rows(block, scratch);
     Int offsets[kMaxPanels * kMaxPanelRows];
-    blocking.list_rows(block, blocking.strides_for(sizeof(Real)), offsets);
+    blocking.find_rows(block, blocking.strides_for(sizeof(Real)), offsets);
     for (Int panel = 0; panel < blocking.panels_of(block); ++panel) {
       const Int rows = blocking.rows_of(block, panel);
       for (Int lane = 0; lane < blocking.panel_bytes / Int{sizeof(Real)}; ++lane) {
@@ -145,7 +151,7 @@ class Backward {
     }
   }
 
-  void sum(const Share& share, const RowBlock& block, Worker& worker) const {
+  void sum(const Share& share, const RowBlock& block, const RowBlock& next, Worker& worker) const {
     const SoftmaxKernels& softmax = *blocking.family.softmax;
     char* const scratch = worker.scratch;
     Sight sight(blocking, block, share.keys);
@@ -156,13 +162,20 @@ class Backward {
     do {
       weights_.take_keys(block, sight, scratch), slopes_.take_keys(block, sight, scratch);
       if (share.for_queries) to_queries_.take_keys(block, sight, scratch);
+      Prefetcher ahead;
+      if (list_ahead(blocking, sight, block, next, ahead))
+        list_rows(blocking, gradients_.upstream, next, ahead);
       std::uint16_t seen_by[kMaxChunkKeys] = {};  // panels, as bits
       for (Int panel = 0; panel < blocking.panels_of(block); ++panel) {
         sight.look(panel, glimpse);
-        char* const weights = weights_.score(block, panel, glimpse, scratch);
-        char* const slopes = slopes_.score(block, panel, glimpse, scratch);
-        SoftmaxSweep sweep{weights, 0, blocking.panel_bytes, blocking.rate,
-                           known.maxima[panel], known.inverses[panel]};
+        char* const weights = weights_.score(block, panel, glimpse, scratch, ahead);
+        char* const slopes = slopes_.score(block, panel, glimpse, scratch, ahead);
+        SoftmaxSweep sweep{weights,
+                           0,
+                           blocking.panel_bytes,
+                           blocking.rate,
+                           known.maxima[panel],
+                           known.inverses[panel]};
         softmax.hide(sweep, glimpse.hidden.begin(), glimpse.hidden.size());
         for (const KeyRange& run : glimpse.runs) {
           sweep.scores = weights + run.first * sweep.step, sweep.keys = run.end - run.first;
@@ -170,25 +183,27 @@ class Backward {
           for (Int i = run.first; i < run.end; ++i) seen_by[i] |= 1 << panel;
           if (!share.for_queries) continue;
           to_queries_.add(block, sight, run, slopes, blocking.rows_of(block, panel),
-                          scratch + query_sums_ + panel * blocking.panel_rows * row_bytes_, scratch);
+                          scratch + query_sums_ + panel * blocking.panel_rows * row_bytes_, scratch,
+                          ahead);
         }
       }
-      if (share.for_keys) scatter(share.unit, sight, seen_by, scratch);
+      if (share.for_keys) scatter(share.unit, sight, seen_by, scratch, ahead);
     } while (sight.next_chunk() && !worker.should_stop());
   }
 
-  void scatter(Int unit, const Sight& sight, const std::uint16_t* seen_by, char* scratch) const {
+  void scatter(Int unit, const Sight& sight, const std::uint16_t* seen_by, char* scratch,
+               Prefetcher& ahead) const {
     for (const Scatter* target : {&to_values_, &to_keys_}) {
       for (Int first = 0, end = 0; first < sight.size(); first = end) {
         while (end < sight.size() && seen_by[end] == seen_by[first]) ++end;
-        if (seen_by[first]) target->add(unit, sight, {first, end}, seen_by[first], scratch);
+        if (seen_by[first]) target->add(unit, sight, {first, end}, seen_by[first], scratch, ahead);
       }
     }
   }
 
   bool write_queries(const RowBlock& block, char* sums) const {
     Int offsets[kMaxPanels * kMaxPanelRows];
-    blocking.list_rows(block, blocking.strides_for(query_bytes_), offsets);
+    blocking.find_rows(block, blocking.strides_for(query_bytes_), offsets);
     blocking.family.scale(sums, blocking.attention.factor(), block.rows * row_bytes_);
     for (Int row = 0; row < block.rows && query_bytes_; ++row)
       std::memcpy(gradients_.q + offsets[row], sums + row * row_bytes_, query_bytes_);
@@ -232,9 +247,11 @@ void run(const Attention& attention, const AttentionGradients& gradients, int th
   threads = threads_worth(attention.cycles() * kCostOfOnePass, threads);
   const std::vector<Share> shares = list_shares(pass, threads);
   const auto is_tainted = std::make_unique<std::atomic<bool>[]>(units);
-  parallel_in_order(shares.size(), threads, pass.blocking.scratch_bytes, [&](Int i, Worker& worker) {
-    if (!pass.run(shares[i], worker) && pass.blocking.may_hide()) is_tainted[shares[i].unit] = true;
-  });
+  parallel_in_order(shares.size(), threads, pass.blocking.scratch_bytes,
+                    [&](Int i, Worker& worker) {
+                      if (!pass.run(shares[i], worker) && pass.blocking.may_hide())
+                        is_tainted[shares[i].unit] = true;
+                    });
   if (std::find(&is_tainted[0], &is_tainted[0] + units, true) == &is_tainted[0] + units) return;
 
   const Backward<Real> apart(attention, gradients, true);

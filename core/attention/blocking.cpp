@@ -7,7 +7,7 @@
 namespace tilemul {
 namespace {
 // What a block's rows, by pass, and a chunk's keys may take of L2, as one part in so many.
-constexpr Int kRowShare[2] = {2, 8}, kKeyShare = 4;
+constexpr Int kRowShare[2] = {2, 4}, kKeyShare = 4;
 constexpr Int kEnoughBlocks = 16;  // for the threads to share
 
 }  // namespace
@@ -29,8 +29,8 @@ Blocking::Blocking(const Attention& given, Pass pass, bool rows_apart)
   reads_once = rows * element <= panel_bytes;
   panel_rows = rows_apart ? 1 : by_dots ? rows : panel_bytes / element;
 
-  const Int token_bytes = std::max<Int>(q[kFeatures] + given.v.shape[kFeatures], 1) * element;
-  const Int tokens_in_l2 = isa().l2_bytes / token_bytes;
+  const Int packed_bytes = std::max<Int>(q[kFeatures] + given.v.shape[kFeatures], 1) * element;
+  const Int tokens_in_l2 = isa().l2_bytes / packed_bytes;
   chunk_keys = std::clamp<Int>(tokens_in_l2 / kKeyShare / 16 * 16, 16, kMaxChunkKeys);
   chunk_keys = std::min(chunk_keys, std::max<Int>(given.k.shape[kTokens], 1));
   Int most_rows = tokens_in_l2 / kRowShare[pass];
@@ -57,7 +57,7 @@ RowBlock Blocking::block(Int unit, Int index) const {
           std::min(block_rows(), rows - first_row)};
 }
 
-void Blocking::list_rows(const RowBlock& block, const Ints& strides, Int* offsets) const {
+void Blocking::find_rows(const RowBlock& block, const Ints& strides, Int* offsets) const {
   const Int start = block.batch * strides[kBatch] + block.first_head * strides[kHeads];
   Int query = block.first_row / fused_heads, head = block.first_row % fused_heads;
   for (Int row = 0; row < block.rows; ++row) {

@@ -1,7 +1,8 @@
 // How attention is cut up. It depends on the problem alone, as it fixes the order of the sums.
 //
 // The rows are the queries of the heads that share a key head and a layout, the heads running
-// fastest. A panel of rows fills the lanes of the scores; a block of panels meets each chunk of keys.
+// fastest. A panel of rows fills the lanes of the scores; a block of panels meets each chunk of
+// keys.
 #pragma once
 
 #include <utility>
@@ -26,6 +27,11 @@ struct KeyRange {
 struct RowBlock {
   Int batch, key_head, first_head;
   Int first_row, rows;
+
+  // Where its head starts in k or in v.
+  const char* keys_in(const Array& array) const {
+    return array.data + batch * array.strides[kBatch] + key_head * array.strides[kHeads];
+  }
 };
 
 struct Blocking {
@@ -48,8 +54,12 @@ struct Blocking {
     return attention.causal || attention.window || !attention.layouts.empty();
   }
 
+  bool has_adjacent_features(const Array& array) const {
+    return array.strides[kFeatures] == size_of(attention.type);
+  }
+
   // Where each row lies in an array with these strides. The last is repeated to fill its panel.
-  void list_rows(const RowBlock& block, const Ints& strides, Int* offsets) const;
+  void find_rows(const RowBlock& block, const Ints& strides, Int* offsets) const;
   // The strides of a gapless array with so many bytes for each query.
   Ints strides_for(Int query_bytes) const;
 

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <limits>
 
+#include "attention/lookahead.h"
 #include "attention/products.h"
 #include "run/work.h"
 #include "threads/scratch.h"
@@ -20,15 +21,16 @@ struct Sums {
 template <class Real>
 class Pass {
  public:
-  Pass(const Attention& attention, Int row_bytes, bool rows_apart)
+  Pass(const Attention& attention, const Array& out, Int row_bytes, bool rows_apart)
       : blocking(attention, Blocking::forward, rows_apart),
+        out_(out),
         row_bytes_(row_bytes),
         scorer_(blocking, attention.q, attention.k, blocking.query_factor, 1),
         mixer_(blocking, attention.v, row_bytes) {}
 
   // Returns whether any row met a key that it does not see.
-  bool sum(const RowBlock& block, KeyRange range, const Sums<Real>& sums, char* scratch,
-           Worker& worker) const {
+  bool sum(const RowBlock& block, const RowBlock& next, KeyRange range, const Sums<Real>& sums,
+           char* scratch, Worker& worker) const {
     const SoftmaxKernels& softmax = *blocking.family.softmax;
     const Int panels = blocking.panels_of(block), height = blocking.panel_rows;
     alignas(64) Real maxima[kMaxPanels][kMaxPanelRows], totals[kMaxPanels][kMaxPanelRows];
@@ -43,11 +45,13 @@ class Pass {
     Glimpse glimpse;
     for (Sight sight(blocking, block, range); sight.next_chunk() && !worker.should_stop();) {
       scorer_.take_keys(block, sight, scratch), mixer_.take_keys(block, sight, scratch);
+      Prefetcher ahead;
+      if (list_ahead(blocking, sight, block, next, ahead)) list_rows(blocking, out_, block, ahead);
       for (Int panel = 0; panel < panels; ++panel) {
         sight.look(panel, glimpse);
-        char* const scores = scorer_.score(block, panel, glimpse, scratch);
-        SoftmaxSweep sweep{scores,        0, blocking.panel_bytes, blocking.rate,
-                           maxima[panel], totals[panel]};
+        char* const scores = scorer_.score(block, panel, glimpse, scratch, ahead);
+        SoftmaxSweep sweep{scores,       0, blocking.panel_bytes, blocking.rate, maxima[panel],
+                           totals[panel]};
         softmax.hide(sweep, glimpse.hidden.begin(), glimpse.hidden.size());
         has_hidden |= !glimpse.hidden.empty();
         char* const outputs = sums.outputs + panel * height * row_bytes_;
@@ -55,7 +59,7 @@ class Pass {
         for (const KeyRange& run : glimpse.runs) {
           sweep.scores = scores + run.first * sweep.step, sweep.keys = run.end - run.first;
           softmax.advance(sweep, outputs, rows, row_bytes_);
-          mixer_.add(block, sight, run, scores, rows, outputs, scratch);
+          mixer_.add(block, sight, run, scores, rows, outputs, scratch, ahead);
         }
       }
     }
@@ -69,6 +73,7 @@ class Pass {
   Blocking blocking;
 
  private:
+  const Array& out_;
   const Int row_bytes_;
   const Scorer scorer_;
   const Mixer mixer_;
@@ -82,7 +87,7 @@ class Forward {
         statistics_(statistics),
         writer_(Blocking(attention, Blocking::forward), out, 0),
         row_bytes_(writer_.panels().step),
-        pass_(attention, row_bytes_, false),
+        pass_(attention, out, row_bytes_, false),
         blocking_(pass_.blocking),
         sums_bytes_(round_up(blocking_.block_rows() * (row_bytes_ + 2 * sizeof(Real)), 64)) {}
 
@@ -92,16 +97,18 @@ class Forward {
     const Int parts = count_parts(blocks);
     const Scratch partial(parts > 1 ? blocks * parts * sums_bytes_ : 0);
     const Work work{blocks * parts, blocking_.attention.cycles()};
-    work.share(threads, blocking_.scratch_bytes + sums_bytes_, [&](Int item, Int end, Worker& worker) {
-      for (; item < end && !worker.should_stop(); ++item) {
-        const RowBlock block = block_at(item / parts);
-        const KeyRange keys = Sight::band(blocking_, block.first_row, block.rows);
-        const Sums<Real> sums = sums_at(parts > 1 ? partial.data() + item * sums_bytes_
-                                                  : worker.scratch + blocking_.scratch_bytes);
-        sum(block, keys.part(item % parts, parts), sums, worker);
-        if (parts == 1) write(block, sums);
-      }
-    });
+    work.share(
+        threads, blocking_.scratch_bytes + sums_bytes_, [&](Int item, Int end, Worker& worker) {
+          for (; item < end && !worker.should_stop(); ++item) {
+            const RowBlock block = block_at(item / parts);
+            const KeyRange keys = Sight::band(blocking_, block.first_row, block.rows);
+            const Sums<Real> sums = sums_at(parts > 1 ? partial.data() + item * sums_bytes_
+                                                      : worker.scratch + blocking_.scratch_bytes);
+            const RowBlock next = block_at(std::min((item + 1) / parts, blocks - 1));
+            sum(block, next, keys.part(item % parts, parts), sums, worker);
+            if (parts == 1) write(block, sums);
+          }
+        });
     for (Int i = 0; i < blocks && parts > 1; ++i) {
       char* const first = partial.data() + i * parts * sums_bytes_;
       for (Int part = 1; part < parts; ++part)
@@ -124,17 +131,19 @@ class Forward {
     return std::max<Int>(std::min(kEnoughItems / blocks, (keys.end - keys.first) / kLeastKeys), 1);
   }
 
-  void sum(const RowBlock& block, KeyRange keys, const Sums<Real>& sums, Worker& worker) const {
-    if (!pass_.sum(block, keys, sums, worker.scratch, worker) ||
+  void sum(const RowBlock& block, const RowBlock& next, KeyRange keys, const Sums<Real>& sums,
+           Worker& worker) const {
+    if (!pass_.sum(block, next, keys, sums, worker.scratch, worker) ||
         blocking_.family.softmax->is_finite(sums.outputs, block.rows * row_bytes_)) {
       return;
     }
-    const Pass<Real> apart(blocking_.attention, row_bytes_, true);
+    const Pass<Real> apart(blocking_.attention, out_, row_bytes_, true);
     const Scratch scratch(apart.blocking.scratch_bytes);
     for (Int row = 0; row < block.rows; row += apart.blocking.block_rows()) {
       RowBlock some = block;
       some.first_row += row, some.rows = std::min(apart.blocking.block_rows(), block.rows - row);
-      apart.sum(some, keys, {sums.outputs + row * row_bytes_, sums.maxima + row, sums.totals + row},
+      apart.sum(some, some, keys,
+                {sums.outputs + row * row_bytes_, sums.maxima + row, sums.totals + row},
                 scratch.data(), worker);
     }
   }
@@ -155,14 +164,14 @@ class Forward {
   void write(const RowBlock& block, const Sums<Real>& sums) const {
     Int offsets[kMaxPanels * kMaxPanelRows];
     if (statistics_)
-      blocking_.list_rows(block, blocking_.strides_for(kStatistics * sizeof(Real)), offsets);
+      blocking_.find_rows(block, blocking_.strides_for(kStatistics * sizeof(Real)), offsets);
     for (Int row = 0; row < block.rows; ++row) {
       const Real total = sums.totals[row];
       const Real numbers[kStatistics] = {sums.maxima[row], total == 0 ? 0 : 1 / total};
       blocking_.family.scale(sums.outputs + row * row_bytes_, numbers[1], row_bytes_);
       if (statistics_) std::memcpy(statistics_ + offsets[row], numbers, sizeof numbers);
     }
-    blocking_.list_rows(block, out_.strides, offsets);
+    blocking_.find_rows(block, out_.strides, offsets);
     writer_.unpack(out_.data, offsets, block.rows, sums.outputs);
   }
 

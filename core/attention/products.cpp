@@ -5,12 +5,13 @@
 namespace tilemul {
 namespace {
 
-const char* head_of(const Array& keys, const RowBlock& block) {
-  return keys.data + block.batch * keys.strides[kBatch] + block.key_head * keys.strides[kHeads];
-}
-
-bool can_read_in_place(const Blocking& blocking, const Array& keys) {
-  return keys.strides[kFeatures] == size_of(blocking.stored.type);
+bool scorer_packs(const Blocking& blocking, const Array& keys) {
+  // Keys that lie a multiple of this apart crowd into a few sets of the caches.
+  constexpr Int kCrowdingStride = 1024;
+  if (!blocking.has_adjacent_features(keys)) return true;
+  if (blocking.by_dots) return false;  // only that kernel widens its rows
+  return is_half(blocking.stored.type) ||
+         (!blocking.reads_once && keys.strides[kTokens] % kCrowdingStride == 0);
 }
 
 }  // namespace
@@ -24,9 +25,7 @@ Scorer::Scorer(Blocking& blocking, const Array& rows, const Array& keys, double 
       as_lanes_(blocking, rows),
       as_rows_(blocking, rows, blocking.panel_rows),
       key_mover_(blocking, keys, blocking.chunk_keys),
-      // Only the dot kernel widens the operand that it takes its rows from.
-      packs_keys_(!can_read_in_place(blocking, keys) ||
-                  (!blocking.by_dots && is_half(blocking.stored.type))),
+      packs_keys_(scorer_packs(blocking, keys)),
       kept_panels_(kept_panels) {
   const StoredKernels& plain = *blocking.family.stored;
   const Int step = blocking.panel_bytes, vectors = step / blocking.vector_bytes;
@@ -36,7 +35,7 @@ Scorer::Scorer(Blocking& blocking, const Array& rows, const Array& keys, double 
                          as_rows_.panels().step);
   } else {
     row_panel_bytes_ = rows.shape[kFeatures] * step;
-    const Int width = std::min<Int>(Tiles::width_for(plain, blocking.chunk_keys + 6), vectors);
+    const Int width = std::min<Int>(Tiles::width_for(plain, kMaxTileRows), vectors);
     tiles_ = Tiles::outer(plain, step / blocking.element, blocking.element,
                           {width, step, width * blocking.vector_bytes});
   }
@@ -48,7 +47,7 @@ Scorer::Scorer(Blocking& blocking, const Array& rows, const Array& keys, double 
 
 void Scorer::take_rows(const RowBlock& block, char* scratch) const {
   Int offsets[kMaxPanels * kMaxPanelRows];
-  blocking_.list_rows(block, rows_.strides, offsets);
+  blocking_.find_rows(block, rows_.strides, offsets);
   const Int height = blocking_.panel_rows;
   for (Int panel = 0; panel < blocking_.panels_of(block); ++panel) {
     char* const packed = scratch + packed_rows_ + panel * row_panel_bytes_;
@@ -64,20 +63,21 @@ void Scorer::take_keys(const RowBlock& block, const Sight& sight, char* scratch)
   const Int stride = keys_.strides[kTokens], packed_step = key_mover_.panels().step;
   Row* const table = reinterpret_cast<Row*>(scratch + key_table_);
   for (Int i = 0; i < sight.size(); ++i)
-    table[i] = {packs_keys_ ? i * packed_step : sight.keys()[i] * stride, i * blocking_.panel_bytes};
+    table[i] = {packs_keys_ ? i * packed_step : sight.keys()[i] * stride,
+                i * blocking_.panel_bytes};
   if (!packs_keys_) return;
-  key_mover_.pack(head_of(keys_, block), sight.keys(), stride, sight.size(),
-                  scratch + packed_keys_);
+  key_mover_.pack(block.keys_in(keys_), sight.keys(), stride, sight.size(), scratch + packed_keys_);
 }
 
-char* Scorer::score(const RowBlock& block, Int panel, const Glimpse& glimpse, char* scratch) const {
-  const char* const keys = packs_keys_ ? scratch + packed_keys_ : head_of(keys_, block);
+char* Scorer::score(const RowBlock& block, Int panel, const Glimpse& glimpse, char* scratch,
+                    Prefetcher& ahead) const {
+  const char* const keys = packs_keys_ ? scratch + packed_keys_ : block.keys_in(keys_);
   const Row* const table = reinterpret_cast<const Row*>(scratch + key_table_);
   const Segment features{0, panel * row_panel_bytes_};
   char* const result = scratch + result_ + panel % kept_panels_ * result_panel_bytes();
   for (const KeyRange& run : glimpse.runs) {
     tiles_.multiply(keys, scratch + packed_rows_, result, table + run.first, run.end - run.first,
-                    &features, 1, keys_.shape[kFeatures], kStores);
+                    &features, 1, keys_.shape[kFeatures], kStores, ahead);
   }
   return result;
 }
@@ -85,7 +85,7 @@ char* Scorer::score(const RowBlock& block, Int panel, const Glimpse& glimpse, ch
 Mixer::Mixer(Blocking& blocking, const Array& keys, Int sum_bytes)
     : keys_(keys),
       weight_step_(blocking.panel_bytes),
-      packs_(!blocking.reads_once || !can_read_in_place(blocking, keys)),
+      packs_(!blocking.reads_once || !blocking.has_adjacent_features(keys)),
       mover_(blocking, keys, blocking.chunk_keys,
              Tiles::width_for(packs_ ? *blocking.family.stored : blocking.stored,
                               std::min(blocking.panel_rows, blocking.rows))) {
@@ -103,17 +103,17 @@ Mixer::Mixer(Blocking& blocking, const Array& keys, Int sum_bytes)
 
 void Mixer::take_keys(const RowBlock& block, const Sight& sight, char* scratch) const {
   if (!packs_) return;
-  mover_.pack(head_of(keys_, block), sight.keys(), keys_.strides[kTokens], sight.size(),
+  mover_.pack(block.keys_in(keys_), sight.keys(), keys_.strides[kTokens], sight.size(),
               scratch + packed_);
 }
 
 void Mixer::add(const RowBlock& block, const Sight& sight, KeyRange run, const char* weights,
-                Int rows, char* sums, const char* scratch) const {
-  const Int first = packs_ ? run.first * mover_.panels().step
-                           : sight.keys()[run.first] * keys_.strides[kTokens];
+                Int rows, char* sums, const char* scratch, Prefetcher& ahead) const {
+  const Int first =
+      packs_ ? run.first * mover_.panels().step : sight.keys()[run.first] * keys_.strides[kTokens];
   const Segment keys{run.first * weight_step_, first};
-  tiles_.multiply(weights, packs_ ? scratch + packed_ : head_of(keys_, block), sums, rows_, rows,
-                  &keys, 1, run.end - run.first, kAdds);
+  tiles_.multiply(weights, packs_ ? scratch + packed_ : block.keys_in(keys_), sums, rows_, rows,
+                  &keys, 1, run.end - run.first, kAdds, ahead);
 }
 
 }  // namespace tilemul

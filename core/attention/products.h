@@ -19,7 +19,8 @@ class Scorer {
   void take_rows(const RowBlock& block, char* scratch) const;
   void take_keys(const RowBlock& block, const Sight& sight, char* scratch) const;
   // Returns the panel's place in the result. For each key that it sees, that has a lane a row.
-  char* score(const RowBlock& block, Int panel, const Glimpse& glimpse, char* scratch) const;
+  char* score(const RowBlock& block, Int panel, const Glimpse& glimpse, char* scratch,
+              Prefetcher& ahead) const;
 
   Int result() const { return result_; }  // within the scratch
   Int result_panel_bytes() const { return blocking_.chunk_keys * blocking_.panel_bytes + 64; }
@@ -44,7 +45,7 @@ class Mixer {
   void take_keys(const RowBlock& block, const Sight& sight, char* scratch) const;
   // Adds the terms of one run. The weights are a panel of a Scorer's result.
   void add(const RowBlock& block, const Sight& sight, KeyRange run, const char* weights, Int rows,
-           char* sums, const char* scratch) const;
+           char* sums, const char* scratch, Prefetcher& ahead) const;
 
  private:
   const Array& keys_;

@@ -7,7 +7,9 @@ namespace {
 
 // The bits from `first` up to `end`, as far as they lie below `count`.
 std::uint32_t bits_between(Int first, Int end, Int count) {
-  const auto below = [&](Int bit) { return (std::uint64_t{1} << std::clamp<Int>(bit, 0, count)) - 1; };
+  const auto below = [&](Int bit) {
+    return (std::uint64_t{1} << std::clamp<Int>(bit, 0, count)) - 1;
+  };
   return static_cast<std::uint32_t>(below(end) & ~below(first));
 }
 
@@ -95,6 +97,9 @@ bool Sight::next_chunk() {
     std::iota(keys_ + piece.first, keys_ + piece.end, first);
     pieces_.push_back(piece);
   }
+  const auto is_spent = [](const Cursor& at) { return at.entry == at.end; };
+  if (left_.first >= column_.end && std::all_of(cursors_.begin(), cursors_.end(), is_spent))
+    left_.first = left_.end;
   return size_ > 0;
 }
 

@@ -7,7 +7,7 @@ namespace tilemul {
 
 // What one panel sees of a chunk. Keys count from the chunk's first.
 struct Glimpse {
-  ShortList<KeyRange, 16> runs;              // that any row sees
+  ShortList<KeyRange, 16> runs;             // that any row sees
   ShortList<Hidden, kMaxChunkKeys> hidden;  // among those, the keys that not every row sees
 };
 
@@ -21,6 +21,8 @@ class Sight {
   bool next_chunk();  // false if no key is left
   const Int* keys() const { return keys_; }
   Int size() const { return size_; }
+
+  KeyRange keys_left() const { return left_; }  // or their bounds, if they have gaps
 
   // If the blocking `reads_once`, the keys of each run are neighbours in their array too.
   void look(Int panel, Glimpse& glimpse) const;

@@ -7,7 +7,6 @@ TokenMover::TokenMover(const Blocking& blocking, const Array& array, Int most_to
   const Int features = array.shape[kFeatures], stride = array.strides[kFeatures];
   const Int vector_bytes = blocking.vector_bytes, lanes = vector_bytes / blocking.element;
   const Int vectors = std::max<Int>(ceil_div(features, lanes), 1);
-  are_adjacent_ = stride == size_of(kernels_.type) || features <= 1;
   panels_.width = width ? width : vectors;
   panels_.step = panels_.width * vector_bytes;
   panels_.apart = most_tokens * panels_.step + 64;  // so that they do not share sets of the cache
@@ -15,7 +14,7 @@ TokenMover::TokenMover(const Blocking& blocking, const Array& array, Int most_to
 
   for (Int v = 0; v * lanes < features; ++v) {
     const Int packed = v / panels_.width * panels_.apart + v % panels_.width * vector_bytes;
-    if (are_adjacent_ && (v + 1) * lanes <= features) {
+    if (blocking.has_adjacent_features(array) && (v + 1) * lanes <= features) {
       whole_.push_back({v * lanes * stride, packed});
       continue;
     }
@@ -46,7 +45,7 @@ void PanelPacker::pack(const Int* offsets, char* packed) const {
   if (features_.empty()) return;
   Int lanes[kMaxPanelRows];
   for (Int i = 0; i < kMaxPanelRows; ++i) lanes[i] = offsets[std::min(i, blocking_.panel_rows - 1)];
-  const bool are_adjacent = array_.strides[kFeatures] == size_of(blocking_.stored.type);
+  const bool are_adjacent = blocking_.has_adjacent_features(array_);
   blocking_.stored.pack({nullptr, vectors_.begin(), lanes, features_.begin(), 0, vectors_.size(),
                          features_.size(), are_adjacent ? features_.size() : 1, 0},
                         array_.data, packed);

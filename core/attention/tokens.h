@@ -13,8 +13,6 @@ class TokenMover {
 
   const Panels& panels() const { return panels_; }
   Int bytes() const { return bytes_; }
-  // Whether a kernel can read the features where they lie.
-  bool are_adjacent() const { return are_adjacent_; }
 
   // Each token lies at origin + step * its entry of `tokens`.
   void pack(const char* origin, const Int* tokens, Int step, Int count, char* packed) const {
@@ -29,7 +27,6 @@ class TokenMover {
             char* packed) const;
 
   const StoredKernels& kernels_;
-  bool are_adjacent_;
   Panels panels_;
   Int bytes_;
   ShortList<Place, 16> whole_, scattered_;

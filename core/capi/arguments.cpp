@@ -10,7 +10,8 @@ namespace {
 void check_distinct_elements(const LabelledArray& c, const char* name) {
   for (int i = 0; i < c.shape.size(); ++i) {
     if (c.shape[i] == 1) continue;
-    if (c.strides[i] == 0) refuse("axis ", i, " of ", name, " has stride 0, so its elements coincide");
+    if (c.strides[i] == 0)
+      refuse("axis ", i, " of ", name, " has stride 0, so its elements coincide");
     for (int j = 0; j < i; ++j) {
       if (std::abs(c.strides[i]) != std::abs(c.strides[j])) continue;
       refuse("axes ", j, " and ", i, " of ", name, " have one stride, so its elements coincide");

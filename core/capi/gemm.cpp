@@ -77,8 +77,7 @@ void with_plan(const Gemm& gemm, Use use) {
   using Plans = Cache<tilemul_plan>;
   Plans* const plans = this_threads_cache<tilemul_plan>();
   const Signature signature = gemm.signature();
-  if (const tilemul_plan* known = plans ? plans->find(signature) : nullptr)
-    return use(*known);
+  if (const tilemul_plan* known = plans ? plans->find(signature) : nullptr) return use(*known);
 
   const Contraction contraction = contraction_of(gemm);
   const Problem problem = contraction.problem();

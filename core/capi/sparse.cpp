@@ -10,8 +10,7 @@ namespace {
 LabelledArray read_shaped(const tilemul_tensor& given, int operand, const Ints& shape) {
   const LabelledArray tensor = read_tensor(given, operand);
   if (!(tensor.shape == shape)) {
-    refuse(kOperandNames[operand], " has the extents ", tensor.shape, ", but needs ",
-           shape);
+    refuse(kOperandNames[operand], " has the extents ", tensor.shape, ", but needs ", shape);
   }
   return tensor;
 }

@@ -48,7 +48,8 @@ void GroupedProduct::run(const Arguments& arguments) const {
   for (Int group = 0; group < problem_.groups; ++group) {
     const Int end = read_end(arguments.inputs[2], group);
     if (end < 0) refuse("offsets[", group, "] is negative: ", end);
-    if (end < start) refuse("offsets must not fall, but offsets[", group, "] is ", end, " after ", start);
+    if (end < start)
+      refuse("offsets must not fall, but offsets[", group, "] is ", end, " after ", start);
     if (end > whole_.*rows)
       refuse("offsets[", group, "] is ", end, ", beyond the ", whole_.*rows, " rows");
     MatrixProduct& product = products.emplace_back(whole_);

@@ -35,9 +35,11 @@ bool multiply_unplanned(const MatrixProduct& product, const Scalar& alpha, const
   const StoredKernels& kernels = *family_for(isa(), types.result).stored;
   const Int width = Tiles::width_for(kernels, std::min<Int>(product.m, 4));
   const Segment terms{0, 0};
+  Prefetcher nothing;
   Tiles::outer(kernels, product.n, a[1], {width, b[0], width * isa().vector_bytes})
-      .multiply(product.data[A], product.data[B], product.data[C], rows, product.m, &terms, 1,
-                product.k, {alpha, beta, !is_one(alpha), !is_zero(beta), types.conj[A], types.conj[B]});
+      .multiply(
+          product.data[A], product.data[B], product.data[C], rows, product.m, &terms, 1, product.k,
+          {alpha, beta, !is_one(alpha), !is_zero(beta), types.conj[A], types.conj[B]}, nothing);
   return true;
 }
 
@@ -50,7 +52,8 @@ void list_if_small(const MatrixProduct& product, Prefetcher& ahead) {
     const Int* const strides = product.strides[operand];
     const bool is_gapless = std::min(strides[0], strides[1]) > 0 &&
                             (rows - 1) * strides[0] + (columns - 1) * strides[1] < bytes;
-    if (bytes > 0 && bytes <= isa().l2_bytes / 6 && is_gapless) ahead.add(product.data[operand], bytes);
+    if (bytes > 0 && bytes <= isa().l2_bytes / 6 && is_gapless)
+      ahead.add(product.data[operand], bytes);
   }
 }
 
@@ -141,7 +144,8 @@ class List {
     SharedProduct& shared = *task.shared;
     const Arguments arguments = arguments_of(products_[task.first]);
     Prefetcher nothing;
-    shared.product->run_part(arguments, task.part, shared.parts, shared.partial_sums.data(), worker, nothing);
+    shared.product->run_part(arguments, task.part, shared.parts, shared.partial_sums.data(), worker,
+                             nothing);
     if (--shared.left == 0) shared.product->finish_parts(arguments, shared.partial_sums.data());
   }
 

@@ -236,7 +236,7 @@ struct Family {
   // Its own packed type comes first. Types that it does not list are converted as they are packed.
   const StoredKernels* stored;
   int stored_count;
-  const TinyTable* tiny;  // or null
+  const TinyTable* tiny;          // or null
   const SoftmaxKernels* softmax;  // of a real floating-point type's plain family
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);

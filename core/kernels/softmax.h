@@ -50,20 +50,20 @@ struct Softmax {
       constexpr PowerOfTwo<Real> kFit;
       // Adding this leaves a whole number, plus the exponent's bias, in the lowest bits.
       constexpr Real kShift = Real(std::uint64_t{3} << (kMantissa - 1)) + kBias;
-      V power[Count], rest[Count];
+      V shifted[Count], rest[Count], sum[Count];
       TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
-        const V shifted = multiply_add(x[i], rate_, splat<V>(kShift));
-        const Bits vanishes = (Bits)(x[i] < least_);
-        rest[i] = (V)((Bits)multiply_add(x[i], rate_, kShift - shifted) & ~vanishes);
-        power[i] = (V)((Bits)shifted << kMantissa & ~vanishes);
-        x[i] = splat<V>(kFit.terms[0]);
+        shifted[i] = multiply_add(x[i], rate_, splat<V>(kShift));
+        rest[i] = multiply_add(x[i], rate_, kShift - shifted[i]);
+        sum[i] = splat<V>(kFit.terms[0]);
       }
       TILEMUL_UNROLL for (unsigned term = 1; term < sizeof kFit.terms / sizeof(Real); ++term) {
         TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
-          x[i] = multiply_add(x[i], rest[i], splat<V>(kFit.terms[term]));
+          sum[i] = multiply_add(sum[i], rest[i], splat<V>(kFit.terms[term]));
         }
       }
-      TILEMUL_UNROLL for (int i = 0; i < Count; ++i) x[i] *= power[i];
+      TILEMUL_UNROLL for (int i = 0; i < Count; ++i) {
+        x[i] = x[i] < least_ ? V{} : sum[i] * (V)((Bits)shifted[i] << kMantissa);
+      }
     }
 
    private:
@@ -113,8 +113,10 @@ struct Softmax {
         }
         exponential(x);
         TILEMUL_UNROLL for (int i = 0; i < int(sizeof x / sizeof(V)); ++i) {
-          store(scores + at + i * step, x[i]), sum += x[i];
+          store(scores + at + i * step, x[i]);
+          if (i > 0) x[0] += x[i];
         }
+        sum += x[0];
       });
 
       V factors[1] = {before - maximum};

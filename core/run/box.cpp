@@ -146,30 +146,15 @@ Bands Box::list_panels(const Plan& plan, const Views& views, Int lanes, Vectors&
   return bands;
 }
 
-// The hardware fetches ahead along one stream in each page. So a tile takes rows that lie far
-// apart, and the next tile goes on where each of them ends.
-void Box::deal_short_rows(const Bands& bands) {
-  constexpr Int kPage = 4096;
-  const Int tiles = bands[0].tiles + (bands.size() > 1 ? bands[1].tiles : 0);
-  const Int stride = rows_.size() > 1 ? rows_[1].a - rows_[0].a : 0;
-  if (stride >= kPage || stride * tiles < kPage) return;
-  const auto in_order = rows_;
-  const Row* next = in_order.begin();
-  for (int place = 0; place < bands.back().size; ++place) {
-    for (const Band& band : bands) {
-      for (Int tile = 0; tile < band.tiles && place < band.size; ++tile)
-        rows_[band.first + tile * band.size + place] = *next++;
-    }
-  }
-}
-
 void Box::list_passes(const Plan& plan, const Bands& column_bands, Int lanes) {
   if (const TileKernel tiny = plan.tiny_kernel(lanes, plan.tile_columns)) {
     return passes_.push_back({tiny, 0, rows_.size(), 0, 1, 0, 1, 1});
   }
   const Bands row_bands = even_bands(rows_.size(), plan.tile_rows);
   const bool is_dot = plan.kernel == Kernel::dot;
-  if (is_dot && !plan.packed[A] && !plan.is_triangle) deal_short_rows(row_bands);
+  if (is_dot && !plan.packed[A] && !plan.is_triangle) {
+    if (decltype(rows_) dealt; deal_short_rows(rows_.begin(), row_bands, dealt)) rows_ = dealt;
+  }
   const TileTable& table = plan.tiles();
   const bool is_chained = plan.is_chained();
   const bool takes_patches = depth_ == table.patch_depth && plan.takes_patches();

@@ -56,7 +56,6 @@ class Box {
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   Bands list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels);
-  void deal_short_rows(const Bands& bands);
   void list_passes(const Plan& plan, const Bands& column_bands, Int lanes);
   void list_lanes_of_panels(const Plan& plan, Int lanes, const Vectors& in_panels);
   void list_lines(const Plan& plan, const View& c, const Extents& extents,

@@ -136,8 +136,10 @@ void Product::run(const Arguments& arguments) const {
     run.shared = common.data() + partial_bytes_;
     for (const SharedPacks& packs : shared_) packs.clear(run.shared);
   }
-  work_.share(arguments.threads, thread_bytes_,
-              [&](Int first, Int end, Worker& worker) { Prefetcher ahead; run_items(run, first, end, worker, ahead); });
+  work_.share(arguments.threads, thread_bytes_, [&](Int first, Int end, Worker& worker) {
+    Prefetcher ahead;
+    run_items(run, first, end, worker, ahead);
+  });
   if (run.partial_sums) add_partial_sums(run, arguments.threads);
 }
 
@@ -147,7 +149,8 @@ void Product::run_part(const Arguments& arguments, Int part, Int parts, char* pa
   if (plan_.no_output || (parts == 1 && runs_as_one_box(run, ahead))) return;
   const Scratch scratch(thread_bytes_);
   Worker own{scratch.data(), true, worker.interrupt, worker.is_caller, worker.checks};
-  run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1), own, ahead);
+  run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1),
+            own, ahead);
   worker.checks = own.checks;
 }
 
@@ -155,11 +158,13 @@ void Product::finish_parts(const Arguments& arguments, char* partial_sums) const
   if (partial_bytes_) add_partial_sums({*this, arguments, partial_sums}, 1);
 }
 
-void Product::run_items(const Running& run, Int first, Int end, Worker& worker, Prefetcher& ahead) const {
+void Product::run_items(const Running& run, Int first, Int end, Worker& worker,
+                        Prefetcher& ahead) const {
   for (const PackCache& cache : caches_) {
     if (worker.is_new) cache.clear(worker.scratch);
   }
-  tour_.visit_items(first, end, [&](const Tour::Stop& stop) { run_boxes(run, stop, worker, ahead); });
+  tour_.visit_items(first, end,
+                    [&](const Tour::Stop& stop) { run_boxes(run, stop, worker, ahead); });
 }
 
 void Product::add_partial_sums(const Running& run, int threads) const {
@@ -175,7 +180,8 @@ void Product::add_partial_sums(const Running& run, int threads) const {
   });
 }
 
-void Product::run_boxes(const Running& run, Tour::Stop next, Worker& worker, Prefetcher& ahead) const {
+void Product::run_boxes(const Running& run, Tour::Stop next, Worker& worker,
+                        Prefetcher& ahead) const {
   const Int c_bytes = views_.of[C].bytes;
   while (!next.is_past_end() && !worker.should_stop()) {
     const Position here = next.position;

@@ -20,8 +20,8 @@ class Product : public Operation {
 
   // For a caller with a list of tasks of its own. All parts get the same `partial_sums`, and then
   // one thread finishes them. The first box fetches what `ahead` lists.
-  void run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums,
-                Worker& worker, Prefetcher& ahead) const;
+  void run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums, Worker& worker,
+                Prefetcher& ahead) const;
   void finish_parts(const Arguments& arguments, char* partial_sums) const;
   Int items() const { return work_.items; }
   Int partial_bytes() const { return partial_bytes_; }

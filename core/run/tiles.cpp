@@ -43,24 +43,26 @@ Tiles Tiles::dots(const StoredKernels& kernels, Int count, Int b_row_bytes) {
 
 void Tiles::multiply(const char* a, const char* b, char* c, const Row* rows, Int row_count,
                      const Segment* segments, Int segment_count, Int depth,
-                     const Epilogue& epilogue) const {
+                     const Epilogue& epilogue, Prefetcher& ahead) const {
   static constexpr Site kOneSite{0, 0, 0};
-  Prefetcher nothing;
   Sweep sweep;
   sweep.a = a, sweep.b = b, sweep.c = c;
   sweep.sites = &kOneSite, sweep.site_count = 1;
   sweep.segments = segments, sweep.segment_count = depth ? segment_count : 0;
   sweep.depth = lanes_along_sum_ ? depth / lanes_along_sum_ : depth;
   sweep.a_step = a_step_, sweep.b_step = b_step_, sweep.b_is_whole = true;
-  sweep.lines_per_fetch = 1, sweep.ahead = nothing.cursor();
+  sweep.lines_per_fetch = 1, sweep.ahead = ahead.cursor();
   sweep.epilogue = epilogue;
   for (const Band& columns : bands_) {
     sweep.columns = &columns_[columns.first], sweep.column_tiles = columns.tiles;
     sweep.partial_lanes = lanes_along_sum_ ? depth % lanes_along_sum_ : columns.partial_lanes;
     int height = kMaxTileRows;
     while (!table_->by_shape[height - 1][columns.size]) --height;
-    for (const Band& band : even_bands(row_count, height)) {
-      sweep.rows = rows + band.first, sweep.row_tiles = band.tiles;
+    const Bands bands = even_bands(row_count, height);
+    ShortList<Row, 256> dealt;
+    const bool is_dealt = lanes_along_sum_ && deal_short_rows(rows, bands, dealt);
+    for (const Band& band : bands) {
+      sweep.rows = (is_dealt ? dealt.begin() : rows) + band.first, sweep.row_tiles = band.tiles;
       table_->by_shape[band.size - 1][columns.size](sweep);
     }
   }

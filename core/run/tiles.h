@@ -24,8 +24,8 @@ class Tiles {
 
   // For each row, the sums over all segments of `depth` steps.
   void multiply(const char* a, const char* b, char* c, const Row* rows, Int row_count,
-                const Segment* segments, Int segment_count, Int depth,
-                const Epilogue& epilogue) const;
+                const Segment* segments, Int segment_count, Int depth, const Epilogue& epilogue,
+                Prefetcher& ahead) const;
 
  private:
   const TileTable* table_ = nullptr;

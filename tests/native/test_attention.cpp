@@ -121,7 +121,8 @@ void expect_attention(const Case& x) {
   const tilemul_layout layout{x.queries,          x.keys,        x.block,         x.block,
                               Int(x.rows.size()), x.rows.data(), x.columns.data()};
   const tilemul_attention_options options{
-      x.causal, x.window, x.key_mask.empty() ? nullptr : x.key_mask.data(), &layout, x.block > 0, &x.scale};
+      x.causal, x.window,    x.key_mask.empty() ? nullptr : x.key_mask.data(),
+      &layout,  x.block > 0, &x.scale};
   out.poison();
   CHECK_OK(tilemul_attention(&options, q.tensor(), q.data(), k.tensor(), k.data(), v.tensor(),
                              v.data(), out.tensor(), out.data()));

@@ -41,14 +41,16 @@ void expect_grouped(Int rows, Int k, Int n, Int groups, tilemul_dtype dtype) {
 TEST(groups_of_any_type) {
   for (int i = 0; i < 150; ++i) {
     context = "case " + std::to_string(i);
-    expect_grouped(random_in(0, 60), random_in(0, 20), random_in(0, 40), random_in(1, 5), any_dtype());
+    expect_grouped(random_in(0, 60), random_in(0, 20), random_in(0, 40), random_in(1, 5),
+                   any_dtype());
   }
 }
 
 TEST(threads_share_large_groups) {
   for (int threads : {2, 3, 8}) {
     CHECK_OK(tilemul_set_num_threads(threads));
-    expect_grouped(200, 70, 90, 3, TILEMUL_FLOAT32), expect_grouped(30000, 4, 5, 2, TILEMUL_FLOAT64);
+    expect_grouped(200, 70, 90, 3, TILEMUL_FLOAT32),
+        expect_grouped(30000, 4, 5, 2, TILEMUL_FLOAT64);
   }
 }
 
@@ -73,8 +75,8 @@ TEST(lists_of_gemms) {
       arrays.insert(arrays.end(), {a, b, c});
     }
     CHECK_OK(tilemul_gemm_list(dtype, TILEMUL_ROW_MAJOR, TILEMUL_NO_TRANSPOSE,
-                               is_transposed ? TILEMUL_TRANSPOSE : TILEMUL_NO_TRANSPOSE, alpha, beta,
-                               items.data(), items.size()));
+                               is_transposed ? TILEMUL_TRANSPOSE : TILEMUL_NO_TRANSPOSE, alpha,
+                               beta, items.data(), items.size()));
     for (std::size_t j = 0; j < items.size(); ++j) arrays[3 * j + 2].expect(expected[j]);
   }
 }

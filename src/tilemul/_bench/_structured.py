@@ -47,7 +47,7 @@ def _attention(case: Attention, library: str, variant: str, ours: Any) -> Callab
     if library == "tilemul":
         return functools.partial(ours.attention, causal=True, window=case.window)
     module = importlib.import_module(library)
-    attend = (
+    attend: Any = (
         module.nn.functional.scaled_dot_product_attention
         if library == "torch"
         else _numpy_attention

@@ -1,1 +1,1 @@
-"""Attention in Hugging Face's models. Nothing here imports `transformers` before the program does."""
+"""Attention in Hugging Face's models. It never imports `transformers` before the program does."""

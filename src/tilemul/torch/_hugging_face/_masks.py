@@ -22,9 +22,9 @@ class Band(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = pytree.tree_map_only(Band, lambda band: band.dense(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 
@@ -44,7 +44,7 @@ def _are_alike(x: Any, y: Any) -> bool:
 
 def _options_of(function: Any, size: int | None) -> dict[str, Any] | None:
     theirs = sys.modules["transformers.masking_utils"]
-    known = [
+    known: list[tuple[Any, bool, int | None]] = [
         (theirs.causal_mask_function, True, None),
         (theirs.bidirectional_mask_function, False, None),
     ]
@@ -61,10 +61,11 @@ def make_mask(dense_mask: Callable[..., Any], **given: Any) -> Any:
     """Takes what `sdpa_mask` does, which is `dense_mask`, and returns what that would or a Band."""
     queries, keys = given.get("q_length", 1), given["kv_length"]
     # One query's mask is small, and a tracer must see ordinary tensors.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or queries == 1:
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or queries == 1:
         return dense_mask(**given)
     options = _options_of(given.get("mask_function"), given.get("local_size"))
-    if options is None or torch.device(given.get("device", "cpu")).type != "cpu":
+    device = torch.device(given.get("device", "cpu"))
+    if options is None or device.type != "cpu":
         return dense_mask(**given)
 
     first_key, padding = given.get("kv_offset", 0), given.get("attention_mask")
@@ -79,7 +80,7 @@ def make_mask(dense_mask: Callable[..., Any], **given: Any) -> Any:
         return dense_mask(**given)  # which is None, unless the model needs a tensor
 
     shape = given["batch_size"], 1, queries, keys
-    band: Band = Tensor._make_wrapper_subclass(Band, shape, dtype=torch.bool, device="cpu")
+    band: Band = Tensor._make_wrapper_subclass(Band, shape, dtype=torch.bool, device=device)
     unskipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     given["q_offset"] = int(given.get("q_offset", 0))  # a static cache moves its own on
     band.options = options

@@ -22,7 +22,7 @@ def first_weight(experts: Any) -> Any:
 
 
 def mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-    """x is (tokens, features). `chosen` and `shares` have an expert and its weight in each place."""
+    """x is (tokens, features). For each token, `chosen` lists experts and `shares` weighs them."""
     owners, order = chosen.flatten().sort(stable=True)
     offsets = torch.searchsorted(owners, torch.arange(len(experts.down_proj)), right=True)
 
@@ -40,4 +40,4 @@ def mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, owners)
     by_token = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+    return torch.sum(by_token * shares[..., None], 1).to(x.dtype)

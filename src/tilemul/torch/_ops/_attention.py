@@ -143,8 +143,8 @@ forward = define(
     flops=lambda q, k, v, *_: _flops(q, k, v, 1, 1),
 )
 _backward = define(
-    f"attention_backward(Tensor upstream, Tensor result, Tensor statistics, {_OPERANDS}, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor)",
+    "attention_backward(Tensor upstream, Tensor result, Tensor statistics, "
+    f"{_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _run_backward,
     _new_gradients,
     as_product=lambda *arguments: (None, arguments[:6]),
