@@ -119,6 +119,19 @@ def test_packed_sequences_and_masks_of_any_pattern():
         )
 
 
+def test_an_additive_mask_that_only_hides():
+    mask = torch.full((2, 1, 21, 21), -torch.inf).triu(3)
+    found, expected = (model_of("Llama", x)(TOKENS, mask).logits for x in ("tilemul", "eager"))
+    assert_alike(found, expected)
+
+
+def test_the_mask_decides_whatever_a_layer_says_of_itself():
+    model = model_of("Llama", "tilemul")
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    assert_alike(model(TOKENS).logits, model_of("Llama", "eager")(TOKENS).logits)
+
+
 def test_a_model_that_reads_its_mask_gets_the_real_one():
     def mask_for(attention):
         config = model_of("Mistral", attention).config
@@ -140,6 +153,7 @@ def test_what_is_unsupported_is_refused_by_name():
         (model_of("Llama", "tilemul"), {"output_attentions": True}, "output_attentions"),
         (model_of("Gemma2", "tilemul", **gemma), {}, "softcap"),
         (model_of("GptOss", "tilemul"), {}, "sinks"),
+        (model_of("BigBirdPegasus", "tilemul", decoder_layers=1), {}, "only the additive masks"),
     ]:
         with pytest.raises(NotImplementedError, match=what):
             model(TOKENS, **options)
@@ -150,9 +164,11 @@ def test_the_name_is_known_if_transformers_comes_second():
     assert python(code + "print('tilemul' in transformers.AttentionInterface())") == "False\nTrue"
 
 
-@pytest.mark.parametrize("attention", ["tilemul", "sdpa"])
-def test_compiling(attention):
-    model = tt.accelerate(model_of("Mistral", attention))
+@pytest.mark.parametrize(
+    ("name", "attention"), [("Llama", "tilemul"), ("Mistral", "tilemul"), ("Mistral", "sdpa")]
+)
+def test_compiling(name, attention):
+    model = tt.accelerate(model_of(name, attention, num_hidden_layers=1))
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with torch.no_grad():
         found, expected = (x(TOKENS, attention_mask=PADDING).logits for x in (compiled, model))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from tilemul._accelerate._imports import Watch
 from tilemul.torch._autocast import autocast
-from tilemul.torch._hugging_face._masks import Band, make_mask
+from tilemul.torch._hugging_face._masks import Band, TracedBand, mask_for_tilemul
 from tilemul.torch._ops import _attention as _operators
 from tilemul.torch._structured import attention
 
@@ -39,20 +38,21 @@ def unsupported(mask: Tensor | None, dropout: float, others: dict[str, Any]) -> 
 
 
 def as_call(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool
 ) -> tuple[Tensor, Tensor, dict[str, Any]] | None:
-    """k, v and the options of `attention`, unless they cannot say what the mask does."""
+    """k, v and the options of `attention`, unless they cannot say what the mask does.
+
+    `is_causal` counts only without a mask, and then the first query stands at the first key.
+    """
     batch, _, queries, _ = q.shape
     keys = k.shape[2]
     if mask is None:
-        if queries == 1 or not (
-            getattr(module, "is_causal", True) if is_causal is None else is_causal
-        ):
+        if queries == 1 or not is_causal:
             return k, v, {}
         if keys > queries:  # the rest of a static cache
             k, v = k[:, :, :queries], v[:, :, :queries]
         return (k, v, {"causal": True}) if keys >= queries else None
-    if isinstance(mask, Band):
+    if isinstance(mask, (Band, TracedBand)):
         return (k, v, mask.options) if mask.shape == (batch, 1, queries, keys) else None
     if mask.shape[1:] == (1, 1, keys):
         return k, v, {"key_mask": mask[:, 0, 0].expand(batch, keys)}
@@ -72,6 +72,15 @@ def _by_elements(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: An
     return torch.cat(results)
 
 
+def _as_bools(mask: Any) -> Any:
+    """An additive mask that only hides is no bias."""
+    if mask is None or not mask.dtype.is_floating_point or torch.compiler.is_compiling():
+        return mask
+    shows = mask == 0
+    only_hides = not mask.requires_grad and (shows | (mask <= torch.finfo(mask.dtype).min)).all()
+    return shows if only_hides else mask
+
+
 def as_returned(result: Tensor) -> tuple[Tensor, None]:
     return result.transpose(1, 2).contiguous(), None
 
@@ -87,9 +96,11 @@ def forward(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    attention_mask = _as_bools(attention_mask)
     if what := unsupported(attention_mask, dropout, others):
         _operators.refuse(what)
-    call = as_call(module, query, key, value, attention_mask, is_causal)
+    is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    call = as_call(query, key, value, attention_mask, is_causal)
     if call is None:
         inputs = autocast(query), autocast(key), autocast(value)
         return as_returned(_by_elements(*inputs, attention_mask, scaling))
@@ -101,7 +112,7 @@ def _register(modeling: Any) -> None:
         return
     masks = importlib.import_module("transformers.masking_utils")
     modeling.AttentionInterface.register("tilemul", forward)
-    masks.AttentionMaskInterface.register("tilemul", functools.partial(make_mask, masks.sdpa_mask))
+    masks.AttentionMaskInterface.register("tilemul", mask_for_tilemul)
 
 
 Watch().on_import("transformers.modeling_utils", _register)

@@ -17,13 +17,15 @@ from torch import Tensor, nn
 
 from tilemul import _native
 from tilemul.torch._hugging_face import _attention
-from tilemul.torch._hugging_face._masks import Band, make_mask
+from tilemul.torch._hugging_face._masks import Band, mask_for_either
 from tilemul.torch._structured import attention
 
 _MARK = "_attends_on_tilemul"
 _HAS_HALF_UNITS = any("bf" in name for name in _native.dot_products())
 # With fewer, recording the operator costs more than it wins.
 _LEAST_SCORES_TO_TRAIN, _LEAST_QUERIES_TO_TRAIN = 200_000, 16
+# With no key to skip, PyTorch is as fast on fewer elements of k, and in training on more features.
+_LEAST_UNMASKED_ELEMENTS, _MOST_UNMASKED_FEATURES = 10_000, 127
 
 
 class Mark:
@@ -46,15 +48,18 @@ def _mark_of(config: Any) -> Mark:
     return mark
 
 
-def _wins(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> bool:
-    queries, keys = q.shape[2], k.shape[2]
+def _wins(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+    batch, heads, queries, features = q.shape
+    keys = k.shape[2]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        scores = q.shape[0] * q.shape[1] * queries * keys
+        scores = batch * heads * queries * keys
         if queries < _LEAST_QUERIES_TO_TRAIN or scores < _LEAST_SCORES_TO_TRAIN:
+            return False
+        if not options and features > _MOST_UNMASKED_FEATURES:
             return False
     # We multiply halves as float32, so with such units only skipped keys or few queries pay.
     if _HAS_HALF_UNITS and (q.itemsize == 2 or torch.is_autocast_enabled("cpu")):
-        return queries == 1 or 8 * (window or keys) < keys
+        return queries == 1 or 8 * (options.get("window") or keys) < keys
     return True
 
 
@@ -68,14 +73,16 @@ def _forward(
     *more: Any,
     **named: Any,
 ) -> Any:
-    is_plain = query.is_cpu and type(query) is Tensor and query.ndim == 4 and not more
     if (
-        is_plain
-        and getattr(module, _MARK, None) is not None
+        getattr(module, _MARK, None) is not None
+        and (attention_mask is not None or key.numel() >= _LEAST_UNMASKED_ELEMENTS)
+        and (query.is_cpu and type(query) is Tensor and query.ndim == 4 and not more)
         and not _attention.unsupported(attention_mask, named.get("dropout", 0), named)
     ):
-        call = _attention.as_call(module, query, key, value, attention_mask, named.get("is_causal"))
-        if call is not None and _wins(query, key, value, call[2].get("window")):
+        is_causal = named.get("is_causal")
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        call = _attention.as_call(query, key, value, attention_mask, is_causal)
+        if call is not None and _wins(query, key, value, call[2]):
             result = attention(query, *call[:2], scale=named.get("scaling"), **call[2])
             return _attention.as_returned(result)
     mask = attention_mask.dense() if isinstance(attention_mask, Band) else attention_mask
@@ -94,7 +101,7 @@ def _stand_in_front() -> None:
     def mask(*arguments: Any, **named: Any) -> Any:
         if arguments or torch.compiler.is_compiling() or id(named.get("config")) not in _marks:
             return their_mask(*arguments, **named)
-        return make_mask(their_mask, **named)
+        return mask_for_either(their_mask, **named)
 
     functions.register("sdpa", forward)
     masks.register("sdpa", mask)

@@ -6,11 +6,24 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from tilemul.torch._ops._attention import refuse
+
+_CPU = torch.device("cpu")
+_UNSKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+
+class TracedBand(NamedTuple):
+    """What stands for a Band in a compiled model."""
+
+    options: dict[str, Any]
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.bool
 
 
 class Band(Tensor):
@@ -42,47 +55,80 @@ def _are_alike(x: Any, y: Any) -> bool:
     return isinstance(x, int) and isinstance(y, int) and x == y
 
 
-def _options_of(function: Any, size: int | None) -> dict[str, Any] | None:
-    theirs = sys.modules["transformers.masking_utils"]
-    known: list[tuple[Any, bool, int | None]] = [
-        (theirs.causal_mask_function, True, None),
-        (theirs.bidirectional_mask_function, False, None),
-    ]
-    if size is not None:
-        known.append((theirs.sliding_window_causal_mask_function(size), True, size))
-        known.append((theirs.sliding_window_bidirectional_mask_function(size), False, size + 1))
-    for candidate, causal, window in known:
-        if _are_alike(function, candidate):
-            return {"causal": causal, "window": window}
+def _pattern_of(function: Any, size: int | None) -> tuple[bool, int | None] | None:
+    """Whether it is causal, and its window."""
+    if function is masking().causal_mask_function:
+        return True, None
+    if function is masking().bidirectional_mask_function:
+        return False, None
+    if size is None or torch.compiler.is_compiling():  # which cannot look into a closure
+        return None
+    if _are_alike(function, masking().sliding_window_causal_mask_function(size)):
+        return True, size
+    if _are_alike(function, masking().sliding_window_bidirectional_mask_function(size)):
+        return False, size + 1
     return None
 
 
-def make_mask(dense_mask: Callable[..., Any], **given: Any) -> Any:
-    """Takes what `sdpa_mask` does, which is `dense_mask`, and returns what that would or a Band."""
+def masking() -> Any:
+    return sys.modules["transformers.masking_utils"]
+
+
+def _options_of(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of `attention` that mean the mask which `sdpa_mask` would make of these arguments."""
     queries, keys = given.get("q_length", 1), given["kv_length"]
-    # One query's mask is small, and a tracer must see ordinary tensors.
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or queries == 1:
-        return dense_mask(**given)
-    options = _options_of(given.get("mask_function"), given.get("local_size"))
-    device = torch.device(given.get("device", "cpu"))
-    if options is None or device.type != "cpu":
-        return dense_mask(**given)
+    first_query, first_key = given.get("q_offset", 0), given.get("kv_offset", 0)
+    # One query's mask is small, and that of a static cache may be passed to a compiled model.
+    if queries == 1 or not isinstance(first_query, (int, torch.SymInt)):
+        return None
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
+        return None
+    pattern = _pattern_of(given.get("mask_function"), given.get("local_size"))
+    if pattern is None or torch.device(given.get("device", "cpu")).type != "cpu":
+        return None
+    if any(pattern) and first_query + queries != first_key + keys:
+        return None
+    key_mask = given.get("attention_mask")
+    if key_mask is not None:
+        key_mask = key_mask[:, first_key : first_key + keys]
+        if key_mask.shape[1] != keys:
+            return None
+    return {"causal": pattern[0], "window": pattern[1], "key_mask": key_mask}
 
-    first_key, padding = given.get("kv_offset", 0), given.get("attention_mask")
-    ends_align = given.get("q_offset", 0) + queries == first_key + keys
-    key_mask = None if padding is None else padding[:, first_key : first_key + keys]
-    has_band = options["causal"] or options["window"]
-    if (has_band and not ends_align) or (key_mask is not None and key_mask.shape[1] != keys):
-        return dense_mask(**given)
-    options["key_mask"] = None if key_mask is None or key_mask.all() else key_mask
-    is_whole = (options["window"] or keys + 1) > keys and options["key_mask"] is None
-    if is_whole and (queries == keys or not options["causal"]):
-        return dense_mask(**given)  # which is None, unless the model needs a tensor
 
-    shape = given["batch_size"], 1, queries, keys
-    band: Band = Tensor._make_wrapper_subclass(Band, shape, dtype=torch.bool, device=device)
-    unskipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    given["q_offset"] = int(given.get("q_offset", 0))  # a static cache moves its own on
+def _band_of(options: dict[str, Any], dense_mask: Callable[..., Any], given: dict[str, Any]) -> Any:
+    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    if torch.compiler.is_compiling():
+        return TracedBand(options, shape)
+    band: Band = Tensor._make_wrapper_subclass(Band, shape, dtype=torch.bool, device=_CPU)
     band.options = options
-    band.dense = functools.cache(lambda: dense_mask(**given | unskipped).contiguous())
+    band.dense = functools.cache(lambda: dense_mask(**given | _UNSKIPPED).contiguous())
     return band
+
+
+@functools.cache
+def _check_model(config_class: type) -> None:
+    """A model that has only eager attention may use its masks as numbers."""
+    model = sys.modules["transformers"].MODEL_MAPPING.get(config_class, None)
+    if not any(getattr(model, f"_supports_{name}", True) for name in ("sdpa", "flash_attn")):
+        refuse(f"{model.__name__}, which takes only the additive masks of eager attention")
+
+
+def mask_for_tilemul(**given: Any) -> Any:
+    """Never None: that leaves it to each layer's `is_causal`, which some models get wrong."""
+    if not torch.compiler.is_compiling():
+        _check_model(type(given.get("config")))
+    options, dense_mask = _options_of(given), masking().sdpa_mask
+    return _band_of(options, dense_mask, given) if options else dense_mask(**given | _UNSKIPPED)
+
+
+def mask_for_either(dense_mask: Callable[..., Any], **given: Any) -> Any:
+    """What `dense_mask` returns, or a Band where that would be a large tensor."""
+    options = _options_of(given)
+    if options is None:
+        return dense_mask(**given)
+    keys, key_mask = given["kv_length"], options["key_mask"]
+    is_whole = (options["window"] or keys + 1) > keys and (key_mask is None or key_mask.all())
+    if is_whole and (given["q_length"] == keys or not options["causal"]):
+        return dense_mask(**given)
+    return _band_of(options, dense_mask, given)
