@@ -73,8 +73,8 @@ struct Blocking {
   const StoredKernels& stored;
   const Int element, vector_bytes;
   Int fused_heads, sets, rows;  // a unit has `sets` times `rows` rows
-  bool by_dots;                 // the rows are too few to fill a vector
-  bool reads_once;              // they are one panel, so that a copy of the keys would not pay
+  bool by_dots;                 // a panel's rows are too few to fill a vector
+  bool reads_once;              // all rows are one panel, so that a copy of the keys would not pay
   Int panel_rows, panel_bytes, panels, chunk_keys;
   // The scale, as a power of two for the queries, and a rate for `SoftmaxSweep`.
   double query_factor, rate;

@@ -177,6 +177,7 @@ def test_compiling(name, attention):
 
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
+    assert b"_hugging_face" not in file.getvalue(), "a pickle names a private module"
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 

@@ -1,6 +1,7 @@
 """tilemul for PyTorch: differentiable products, and block-sparse layers that prune and grow."""
 
 from tilemul.torch._dense import einsum, linear, matmul
+from tilemul.torch._hugging_face._in_place_of_sdpa import _attention_mark  # noqa: F401
 from tilemul.torch._nn._accelerate import accelerate, densify, report
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._rewiring import Rewiring

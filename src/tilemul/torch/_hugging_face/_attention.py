@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import Any
 
 import torch
@@ -108,11 +108,12 @@ def forward(
 
 
 def _register(modeling: Any) -> None:
-    if not hasattr(modeling, "AttentionInterface"):  # an old version
-        return
-    masks = importlib.import_module("transformers.masking_utils")
-    modeling.AttentionInterface.register("tilemul", forward)
-    masks.AttentionMaskInterface.register("tilemul", mask_for_tilemul)
+    _watch.stop()
+    if importlib.util.find_spec("transformers.masking_utils"):  # older versions take no names
+        masks = importlib.import_module("transformers.masking_utils")
+        modeling.AttentionInterface.register("tilemul", forward)
+        masks.AttentionMaskInterface.register("tilemul", mask_for_tilemul)
 
 
-Watch().on_import("transformers.modeling_utils", _register)
+_watch = Watch()
+_watch.on_import("transformers.modeling_utils", _register)

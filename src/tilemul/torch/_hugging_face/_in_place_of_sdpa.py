@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import sys
 import weakref
 from typing import Any
 
@@ -35,17 +36,20 @@ class Mark:
     config: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _mark_of, (self.config,)
+        return _attention_mark, (self.config,)
 
 
 _marks: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
 
 
-def _mark_of(config: Any) -> Mark:
+def _attention_mark(config: Any) -> Mark:
     _stand_in_front()
     mark = _marks.setdefault(id(config), Mark())
     mark.config = config
     return mark
+
+
+_attention_mark.__module__ = "tilemul.torch"  # pickles name it
 
 
 def _wins(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
@@ -110,6 +114,8 @@ def _stand_in_front() -> None:
 def attends_by_sdpa(module: nn.Module) -> bool:
     if getattr(getattr(module, "config", None), "_attn_implementation", None) != "sdpa":
         return False
+    if "transformers.masking_utils" not in sys.modules:  # an older version
+        return False
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
@@ -119,7 +125,7 @@ def is_marked(module: nn.Module) -> bool:
 
 
 def mark(module: nn.Module) -> None:
-    vars(module)[_MARK] = _mark_of(module.config)
+    vars(module)[_MARK] = _attention_mark(module.config)
 
 
 def unmark(module: nn.Module) -> None:

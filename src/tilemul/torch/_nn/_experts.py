@@ -17,8 +17,12 @@ def are_stacked_experts(kind: type[nn.Module]) -> bool:
     )
 
 
+def _has_gate(experts: Any) -> bool:
+    return getattr(experts, "has_gate", True)
+
+
 def first_weight(experts: Any) -> Any:
-    return experts.gate_up_proj if experts.has_gate else experts.up_proj
+    return experts.gate_up_proj if _has_gate(experts) else experts.up_proj
 
 
 def mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -32,7 +36,7 @@ def mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         return result + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else result
 
     rows = x.index_select(0, order // chosen.shape[1])
-    if experts.has_gate:
+    if _has_gate(experts):
         rows = experts._apply_gate(project(rows, "gate_up_proj"))
     else:
         rows = experts.act_fn(project(rows, "up_proj"))
