@@ -117,7 +117,8 @@ def _check_model(config_class: type) -> None:
 def mask_for_tilemul(**given: Any) -> Any:
     """Never None: that leaves it to each layer's `is_causal`, which some models get wrong."""
     if not torch.compiler.is_compiling():
-        _check_model(type(given.get("config")))
+        config_class: Any = type(given.get("config"))
+        _check_model(config_class)
     options, dense_mask = _options_of(given), masking().sdpa_mask
     return _band_of(options, dense_mask, given) if options else dense_mask(**given | _UNSKIPPED)
 
