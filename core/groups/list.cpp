@@ -14,23 +14,26 @@ namespace {
 
 constexpr double kLeastTaskCycles = 20000;
 constexpr Int kTasksPerThread = 8;
+constexpr Int kMostUnplannedSide = 32;
 
-// Planning the smallest products would take longer than their sums. Returns false for any other.
-bool multiply_unplanned(const MatrixProduct& product, const Scalar& alpha, const Scalar& beta) {
-  constexpr Int kMostSide = 32;
+// Planning the smallest products would take longer than their sums.
+bool needs_no_plan(const MatrixProduct& product) {
   const Types& types = *product.types;
   const Int element = size_of(types.result);
   const auto& [a, b, c] = product.strides;
   const auto is_summed_as_it_is = [&](const Format& format) {
     return format.type == types.accumulator() && !format.byte_swapped;
   };
-  if (std::max({product.m, product.n, product.k}) > kMostSide || product.k == 0 ||
-      (product.n > 1 && (b[1] != element || c[1] != element)) ||
-      types.result != types.accumulator() ||
-      !std::all_of(types.format, types.format + 3, is_summed_as_it_is)) {
-    return false;
-  }
-  Row rows[kMostSide];
+  return std::max({product.m, product.n, product.k}) <= kMostUnplannedSide && product.k > 0 &&
+         (product.n == 1 || (b[1] == element && c[1] == element)) &&
+         types.result == types.accumulator() &&
+         std::all_of(types.format, types.format + 3, is_summed_as_it_is);
+}
+
+void multiply_unplanned(const MatrixProduct& product, const Scalar& alpha, const Scalar& beta) {
+  const Types& types = *product.types;
+  const auto& [a, b, c] = product.strides;
+  Row rows[kMostUnplannedSide];
   for (Int i = 0; i < product.m; ++i) rows[i] = {i * a[0], i * c[0]};
   const StoredKernels& kernels = *family_for(isa(), types.result).stored;
   const Int width = Tiles::width_for(kernels, std::min<Int>(product.m, 4));
@@ -40,7 +43,6 @@ bool multiply_unplanned(const MatrixProduct& product, const Scalar& alpha, const
       .multiply(
           product.data[A], product.data[B], product.data[C], rows, product.m, &terms, 1, product.k,
           {alpha, beta, !is_one(alpha), !is_zero(beta), types.conj[A], types.conj[B]}, nothing);
-  return true;
 }
 
 // A larger operand would push the present product out of L2, and its own plan fetches it ahead.
@@ -105,7 +107,7 @@ class List {
     const double fair = std::max(total / double(threads * kTasksPerThread), kLeastTaskCycles);
     for (Int i = 0; i < Int(products_.size()); ++i) {
       const double cycles = costs[i];
-      if (threads > 1 && cycles > 2 * fair) {
+      if (threads > 1 && cycles > 2 * fair && !needs_no_plan(products_[i])) {
         const int parts = static_cast<int>(std::min<double>(cycles / fair, threads));
         SharedProduct& shared =
             shared_.emplace_back(remembered_product(products_[i], varies_, parts), parts);
@@ -127,7 +129,8 @@ class List {
   }
 
   void run_whole(const MatrixProduct& product, const MatrixProduct* next, Worker& worker) const {
-    if (product.m == 0 || product.n == 0 || multiply_unplanned(product, alpha_, beta_)) return;
+    if (product.m == 0 || product.n == 0) return;
+    if (needs_no_plan(product)) return multiply_unplanned(product, alpha_, beta_);
     Prefetcher ahead;
     if (next) list_if_small(*next, ahead);
     const auto run = [&](const Product& planned) {
