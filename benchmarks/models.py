@@ -18,13 +18,24 @@ import tilemul.torch as tt
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LLAMA, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+MIXTURE = "random/OLMoE"  # two layers of 64 experts, of which each token takes 8
 # A model, its type, and tasks with the shape of their tokens.
 CASES = [
     (ENCODER, "float32", [("infer", 1, 16), ("infer", 16, 64), ("train", 8, 64)]),
-    (LLAMA, "float32", [("prompt", 1, 128), ("next token", 1, 64)]),
+    (LLAMA, "float32", [("prompt", 1, 128), ("prompt", 1, 1024), ("next token", 1, 64)]),
     (LLAMA, "bfloat16", [("prompt", 1, 64), ("next token", 1, 64)]),
     (GPT2, "float32", [("prompt", 1, 32), ("next token", 1, 64)]),
+    (MIXTURE, "float32", [("prompt", 1, 512), ("next token", 1, 64), ("train", 1, 512)]),
 ]
+
+
+def load(name: str, dtype: str) -> Any:
+    if name == MIXTURE:
+        sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 2}
+        config = transformers.OlmoeConfig(vocab_size=20_000, eos_token_id=0, **sizes)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    kind = transformers.AutoModel if name == ENCODER else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(name, dtype=dtype)
 
 
 def step_of(task: str, model: Any, tokens: torch.Tensor) -> Callable[[], object]:
@@ -51,8 +62,7 @@ def best_times(steps: list[Callable[[], object]], seconds: float = 5) -> list[fl
 def main() -> None:
     torch.manual_seed(0)
     for name, dtype, tasks in CASES:
-        kind = transformers.AutoModel if name == ENCODER else transformers.AutoModelForCausalLM
-        eager = kind.from_pretrained(name, dtype=dtype).eval()
+        eager = load(name, dtype).eval()
         models = copy.deepcopy(eager), tt.accelerate(copy.deepcopy(eager))
         for task, *shape in tasks:
             tokens = torch.randint(1000, 20_000, shape)
