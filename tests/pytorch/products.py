@@ -11,7 +11,7 @@ import tilemul.torch as tt
 # Ragged on both sides, with an empty block row and column.
 LAYOUT = tm.Layout([[1, 0, 1], [0, 0, 0], [1, 0, 1]], (2, 3), (5, 7))
 # The middle group is empty. Each row has a 1 for its group.
-OFFSETS, MEMBERS = torch.tensor([3, 3, 4]), torch.eye(3)[[0, 0, 0, 2]]
+ENDS, MEMBERS = [3, 3, 4], torch.eye(3)[[0, 0, 0, 2]]
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": functional.relu,
@@ -108,17 +108,17 @@ CASES = {
         [(5, 2), (2, 7), (5, 1), (1, 7), (4,)],
     ),
     "grouped rows": Case(
-        lambda a, b: tt.grouped_matmul(a, b, OFFSETS),
+        lambda a, b: tt.grouped_matmul(a, b, torch.tensor(ENDS)),
         lambda a, b: torch.einsum("rk,gkn,rg->rn", a, b, MEMBERS.to(a.dtype)),
         [(4, 2), (3, 2, 3)],
     ),
     "grouped rows, transposed": Case(
-        lambda a, b: tt.grouped_matmul(a, b.mT, OFFSETS),
+        lambda a, b: tt.grouped_matmul(a, b.mT, torch.tensor(ENDS)),
         lambda a, b: torch.einsum("rk,gnk,rg->rn", a, b, MEMBERS.to(a.dtype)),
         [(4, 2), (3, 3, 2)],
     ),
     "grouped terms": Case(
-        lambda a, b: tt.grouped_matmul(a, b, OFFSETS),
+        lambda a, b: tt.grouped_matmul(a, b, torch.tensor(ENDS)),
         lambda a, b: torch.einsum("mr,rn,rg->gmn", a, b, MEMBERS.to(a.dtype)),
         [(2, 4), (4, 3)],
     ),
