@@ -33,7 +33,7 @@ class Scatter {
         packed_(blocking.reserve(mover_.bytes())) {}
 
   void clear(Int unit, KeyRange keys) const {
-    if (key_bytes_) std::memset(at(unit, keys.first), 0, (keys.end - keys.first) * key_bytes_);
+    std::fill_n(at(unit, keys.first), (keys.end - keys.first) * key_bytes_, 0);
   }
   bool is_finite(Int unit, KeyRange keys) const {
     return blocking_.family.softmax->is_finite(at(unit, keys.first),
