@@ -76,17 +76,17 @@ def _new_gradients(upstream: Tensor, result: Tensor, statistics: Tensor, *argume
 
 def _in_the_batch(name: str, size: int, dims: Any, *arguments: Any) -> tuple[Tensor, ...]:
     """The axis that `vmap` adds joins the batch."""
-    stacked = [
-        x
-        if not isinstance(x, Tensor)
-        else x.expand(size, *x.shape)
-        if dim is None
-        else x.movedim(dim, 0)
+
+    def stacked(x: Tensor, dim: int | None) -> Tensor:
+        return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+    joined = [
+        stacked(x, dim).flatten(0, 1) if isinstance(x, Tensor) else x
         for x, dim in zip(arguments, dims, strict=True)
     ]
-    joined = [x.flatten(0, 1) if isinstance(x, Tensor) else x for x in stacked]
     results = getattr(torch.ops.tilemul, name).default(*joined)
-    return tuple(result.unflatten(0, stacked[0].shape[:2]) for result in results)
+    sizes = stacked(arguments[0], dims[0]).shape[:2]
+    return tuple(result.unflatten(0, sizes) for result in results)
 
 
 def _flops(q: Tensor, k: Tensor, v: Tensor, by_q: int, by_v: int) -> int:
