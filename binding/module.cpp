@@ -31,6 +31,7 @@ NB_MODULE(_native, module) {
   bind_drafts(module);
   bind_attention(module);
   bind_groups(module);
+  bind_scaled(module);
   bind_hazards(module);
   bind_pairs(module);
   bind_shortcut(module);

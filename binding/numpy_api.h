@@ -71,6 +71,7 @@ void bind_calls(nb::module_& module);
 void bind_call_cache(nb::module_& module);
 void bind_drafts(nb::module_& module);
 void bind_groups(nb::module_& module);
+void bind_scaled(nb::module_& module);
 void bind_hazards(nb::module_& module);
 void bind_openblas(nb::module_& module);
 void bind_pairs(nb::module_& module);

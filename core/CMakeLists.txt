@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
      attention/*.cpp base/*.cpp capi/*.cpp groups/*.cpp kernels/*.cpp pack/*.cpp plan/*.cpp
-     plan/cost/*.cpp run/*.cpp sparse/*.cpp threads/*.cpp)
+     plan/cost/*.cpp run/*.cpp scaled/*.cpp sparse/*.cpp threads/*.cpp)
 
 if(NOT TILEMUL_ISAS)
   set(TILEMUL_ISAS generic)

@@ -11,7 +11,8 @@ namespace {
 template <int Most>
 class Ahead {
  public:
-  TILEMUL_INLINE explicit Ahead(const Sweep& s)
+  template <class AnySweep>
+  TILEMUL_INLINE explicit Ahead(const AnySweep& s)
       : cursor_(s.ahead),
         now_(**s.ahead),
         spacing_((s.lines_per_fetch < Most ? s.lines_per_fetch : Most) * 64 / Most) {}

@@ -219,6 +219,55 @@ struct SoftmaxKernels {
   bool (*is_finite)(const char* data, Int bytes);
 };
 
+// Weights of int8, with a bfloat16 scale for each group of a row.
+constexpr int kScaleGroup = 32, kScalesReadAtOnce = 8;
+constexpr int kMaxScaledRows = 6, kMaxScaledDotRows = 4;
+
+// Some of them. The kernels read whole groups, and whole panels of two vectors' worth of rows.
+struct ScaledBox {
+  const char* values;
+  const char* scales;
+  Int rows, groups, row_bytes, scale_row_bytes;
+};
+// Packed, each group of a tile of inputs has the words of each row, and elsewhere a scale for each.
+struct InputRow {
+  const char* x;
+  char* words;
+  char* scales;
+  Int depth, tile_rows;
+  bool is_for_panels;  // else for dot products
+};
+// Adds to float32 sums, which lie panel by panel and then row by row.
+struct ScaledSweep {
+  const char* words;
+  const char* scales;
+  char* sums;
+  ScaledBox weights;
+  const char* panel;  // the weights, packed
+  Int tiles;
+  Int lines_per_fetch;
+  Run** ahead;
+};
+struct OutputRow {
+  const char* sums;
+  const char* bias;  // or null
+  char* out;
+  Int columns, panel_bytes;
+};
+
+struct ScaledKernels {
+  struct OfType {
+    void (*pack_row)(const InputRow&);
+    void (*write_row)(const OutputRow&);
+  } float32, float16, bfloat16;
+  void (*pack_panel)(const ScaledBox&, char* panel);
+  // By rows - 1. Tiles take one packed panel; dots take one tile, and any panels where they lie.
+  void (*tiles[kMaxScaledRows])(const ScaledSweep&);
+  void (*dots[kMaxScaledDotRows])(const ScaledSweep&);
+  // To float32, in the outer kernel's panels of two vectors, whose steps are the box's rows.
+  void (*widen)(const ScaledBox&, char* panels);
+};
+
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
@@ -238,6 +287,7 @@ struct Family {
   int stored_count;
   const TinyTable* tiny;          // or null
   const SoftmaxKernels* softmax;  // of a real floating-point type's plain family
+  const ScaledKernels* scaled;    // of float32's, and of those of int16 pairs
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
 };

@@ -37,9 +37,13 @@ class PackCache {
   char* get(char* scratch, Int id, const Source* source, char* origin,
             const Int* corner = nullptr) const {
     if (!slots_) return origin;
+    return get(scratch, id, [&](char* packed) { source->pack(origin, corner, packed); });
+  }
+  template <class Pack>
+  char* get(char* scratch, Int id, Pack pack) const {
     char* const packed = slot(scratch, id);
     Int& tag = reinterpret_cast<Int*>(scratch + tags_)[slot_of(id)];
-    if (tag != id) source->pack(origin, corner, packed), tag = id;
+    if (tag != id) pack(packed), tag = id;
     return packed;
   }
 

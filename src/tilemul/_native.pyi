@@ -191,6 +191,14 @@ def problem_axes(
 def plan_grouped(
     a: Strided, b: Strided, offsets: Strided, out: Strided, dtype: np.dtype[Any]
 ) -> Call: ...
+def plan_scaled(
+    out: Strided,
+    rows: int,
+    x_row_bytes: int,
+    weights_shape: Sequence[int],
+    has_bias: bool,
+    is_transposed: bool,
+) -> Call: ...
 def multiply_lists(
     a: tuple[Any, ...], b: tuple[Any, ...], out: Sequence[Any] | None, rules: Callable[..., Any]
 ) -> list[NDArray[Any]] | None: ...

@@ -14,6 +14,16 @@ struct Pairs : OneInstruction<DType::int16, 0> {
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
     return sum;
   }
+  static TILEMUL_INLINE U32 product(U32 a, U32 b) {
+    return (U32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  }
+  // In this order Zen 3 deals them better to its pipes.
+  static TILEMUL_INLINE void step_two(U32 a, const U32 (&b)[2], U32 (&sums)[2]) {
+    U32 product;
+    asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+        : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+x"(a)
+        : "x"(b[0]), "x"(b[1]));
+  }
 };
 
 // It adds two products in 16 bits, with saturation. They fit if the unsigned bytes are below 128.

@@ -27,6 +27,10 @@ struct Quads : OneInstruction<DType::uint8, kAvx512Vnni> {
 struct Pairs : OneInstruction<DType::int16, kAvx512Vnni> {
   static constexpr const char* kName = "vpdpwssd";
   TILEMUL_STEP(U32, vpdpwssd, _mm512_dpwssd_epi32, simde__m512i, simde__m512i)
+  static TILEMUL_INLINE U32 product(U32 a, U32 b) { return step(a, b, U32{}); }
+  static TILEMUL_INLINE void step_two(U32 a, const U32 (&b)[2], U32 (&sums)[2]) {
+    sums[0] = step(a, b[0], sums[0]), sums[1] = step(a, b[1], sums[1]);
+  }
 };
 
 struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kAvx512Bf16> {

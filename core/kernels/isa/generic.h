@@ -25,6 +25,10 @@ inline Halves narrow_float16(F32 v) {
   return Halves{to_float16(v[0]), to_float16(v[1]), to_float16(v[2]), to_float16(v[3])};
 }
 TILEMUL_INLINE U32 extend(Halves h) { return __builtin_convertvector(h, U32); }
+TILEMUL_INLINE U32 extend_bytes(const char* from) {
+  typedef std::uint8_t Bytes __attribute__((vector_size(4)));
+  return __builtin_convertvector(load<Bytes>(from), U32);
+}
 
 }  // namespace
 }  // namespace tilemul

@@ -2,7 +2,10 @@
 
 from tilemul.torch._dense import einsum, linear, matmul
 from tilemul.torch._hugging_face._in_place_of_sdpa import _attention_mark  # noqa: F401
-from tilemul.torch._nn._accelerate import accelerate, densify, report
+from tilemul.torch._nn._accelerate import accelerate, densify
+from tilemul.torch._nn._int8 import _int8_layer  # noqa: F401
+from tilemul.torch._nn._pretrained import from_pretrained
+from tilemul.torch._nn._report import report
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._rewiring import Rewiring
 from tilemul.torch._nn._sparsify import sparsify
@@ -18,6 +21,7 @@ __all__ = [
     "block_scores",
     "densify",
     "einsum",
+    "from_pretrained",
     "grouped_matmul",
     "linear",
     "matmul",

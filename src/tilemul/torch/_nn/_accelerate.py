@@ -3,42 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import importlib
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils.parametrize import is_parametrized
 
 from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
-from tilemul.torch._nn import _accelerated
+from tilemul.torch._nn import _accelerated, _int8, _label
 from tilemul.torch._nn._accelerated import Accelerated
 from tilemul.torch._nn._linear import BlockSparseLinear
-from tilemul.torch._nn._sparsify import reason_to_keep_forward, replace_layers
+from tilemul.torch._nn._survey import Survey, matrix_of, replace_layers
+from tilemul.torch._ops._index import has_data
+from tilemul.torch._ops._scaled import quantize
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_SHOWN_NAMES = 3
-
-
-def _dense_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str | None]]:
-    """Each with its name, and any reason why it cannot be converted."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    modules = dict(model.named_modules())
-    for name, layer in modules.items():
-        if (base := _accelerated.base_of(layer)) is None:
-            continue
-        if isinstance(layer, Accelerated):
-            reason = None
-        elif is_parametrized(layer):
-            reason = "it is parametrized; accelerate it first"
-        elif isinstance(layer, LazyModuleMixin):
-            reason = "it is lazy and has not run yet"
-        else:
-            reason = reason_to_keep_forward(layer, base, modules[name.rpartition(".")[0]])
-        yield name, layer, reason
 
 
 @functools.cache
@@ -48,6 +28,23 @@ def _keep_freed_memory() -> None:
     Once glibc has freed a block of nearly 32 MB, it keeps up to twice that for later ones.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+def _make_int8(survey: Survey, chosen: Sequence[nn.Module], is_labelled: bool) -> None:
+    among, groups = set(chosen), {}
+    for layer in chosen:
+        if not survey.reason_against_int8(layer):
+            sharers = survey.sharers(layer)
+            if all(each in among or isinstance(each, nn.Embedding) for each in sharers):
+                groups[sharers[0]] = sharers
+    for first in groups:
+        weight = matrix_of(first).detach()
+        if has_data(weight) and not torch.stack(weight.aminmax()).float().isfinite().all():
+            name = survey.names[first]
+            raise ValueError(f"the weight of {name} has a NaN or an infinity, which int8 has not")
+    with torch.inference_mode(False):  # a backward pass may have to keep them
+        for first, sharers in groups.items():
+            _int8.convert(sharers, *quantize(matrix_of(first)), is_labelled)
 
 
 def accelerate(
@@ -63,18 +60,25 @@ def accelerate(
     chooses among them, and attention goes with the layers inside it. `report` tells the outcome,
     and `densify` undoes it.
 
-    weights: None, which reads them as they are.
+    weights: None reads them as they are. "int8" replaces them by frozen ones of about a quarter of
+    their float32 size, and so the embeddings that are tied to them.
     """
-    if weights is not None:
-        raise ValueError(f"weights must be None, not {weights!r}")
+    if weights not in (None, "int8"):
+        raise ValueError(f'weights must be None or "int8", not {weights!r}')
+    survey = Survey(model)
     chosen = [
         layer
-        for name, layer, reason in _dense_layers(model)
-        if not (reason or isinstance(layer, Accelerated)) and (not filter or filter(name, layer))
+        for layer, name in survey.dense_layers()
+        if not survey.reason_against_running(layer)
+        and (weights or not isinstance(layer, Accelerated))
+        and (not filter or filter(name, layer))
     ]
+    if weights:
+        _make_int8(survey, chosen, _label.is_of_transformers(model))
     _keep_freed_memory()
     for layer in chosen:
-        layer.__class__ = _accelerated.accelerated_class(type(layer))  # type: ignore[arg-type]
+        if not isinstance(layer, Accelerated):
+            layer.__class__ = _accelerated.accelerated_class(type(layer))
     for module in model.modules():
         if _sdpa.attends_by_sdpa(module) and (
             not filter or any(isinstance(layer, Accelerated) for layer in module.modules())
@@ -86,48 +90,30 @@ def accelerate(
 accelerate.__module__ = "tilemul.torch"  # pickles name it
 
 
-def _as_linear(layer: BlockSparseLinear) -> nn.Linear:
-    dense = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+def _as_dense(layer: BlockSparseLinear) -> nn.Module:
     with torch.no_grad():
-        dense.weight = nn.Parameter(layer.to_dense(), layer.values.requires_grad)
-    dense.register_parameter("bias", layer.bias)
-    return dense.train(layer.training)
+        weight = layer.to_dense()
+    with torch.device("meta"):
+        if layer._was_conv1d:
+            conv1d = importlib.import_module("transformers.pytorch_utils").Conv1D
+            dense, weight = conv1d(*weight.shape), weight.T.contiguous()
+        else:
+            dense = nn.Linear(layer.in_features, layer.out_features)
+    dense.weight, dense.bias = nn.Parameter(weight, layer.values.requires_grad), layer.bias
+    result: nn.Module = dense.train(layer.training)
+    return result
 
 
 def densify(model: nn.Module) -> nn.Module:
-    """Undo `accelerate`, and make each `BlockSparseLinear` an `nn.Linear`.
+    """Undo `accelerate` and `sparsify`: all layers become plain ones that compute the same.
 
-    In place; returns the model.
+    In place; returns the model. What rounding or pruning has lost stays lost.
     """
-    for _, layer, _ in _dense_layers(model):
+    survey = Survey(model)
+    _int8.widen(model)
+    for layer, _ in survey.dense_layers():
         layer.__class__ = _accelerated.plain_class(type(layer))
     for module in model.modules():
         _sdpa.unmark(module)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
-    return replace_layers(model, {layer: _as_linear(layer) for layer in sparse})
-
-
-def _reason_not_to_run(layer: Any) -> str | None:
-    if not isinstance(layer, Accelerated):
-        return "it has not been accelerated"
-    weight = _accelerated.weight_of(layer)
-    if type(weight) not in _accelerated.PLAIN_TENSORS or weight.layout != torch.strided:
-        return "its weight is no plain tensor"
-    if not weight.is_cpu:
-        return f"its weight is on {weight.device.type}"
-    return None if weight.dtype in _accelerated.FLOATS else f"its weight is {weight.dtype}"
-
-
-def report(model: nn.Module) -> str:
-    """How many of a model's dense layers run on tilemul, and why the others do not."""
-    names: dict[str | None, list[str]] = {}
-    for name, layer, reason in _dense_layers(model):
-        names.setdefault(reason or _reason_not_to_run(layer), []).append(name or "the model")
-    total = sum(map(len, names.values()))
-    lines = [f"{len(names.pop(None, []))} of {total} dense layers run on tilemul."]
-    for reason, left in names.items():
-        more = f" and {len(left) - _SHOWN_NAMES} more" if len(left) > _SHOWN_NAMES else ""
-        lines.append(f"Not {', '.join(left[:_SHOWN_NAMES])}{more}: {reason}.")
-    if attending := [_sdpa.is_marked(x) for x in model.modules() if _sdpa.attends_by_sdpa(x)]:
-        lines.append(f"{sum(attending)} of {len(attending)} attention layers do, where it wins.")
-    return "\n".join(lines)
+    return replace_layers(model, {layer: _as_dense(layer) for layer in sparse})

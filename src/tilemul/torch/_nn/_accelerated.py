@@ -100,18 +100,21 @@ def weight_of(layer: nn.Module) -> Any:
     return _experts.first_weight(layer) if isinstance(layer, _Experts) else layer.weight
 
 
+def derive(forward: type[Accelerated], plain: type[nn.Module]) -> type[nn.Module]:
+    """It has the plain one's name, by which libraries choose and initialise layers."""
+    return type(plain.__name__, (forward, plain), {"__module__": "tilemul.torch", "_plain": plain})
+
+
 @functools.cache
 def accelerated_class(plain: type[nn.Module]) -> type[nn.Module]:
-    """It has the plain one's name, by which libraries choose and initialise layers."""
     other = _Experts if _experts.are_stacked_experts(plain) else _Conv1D
-    forward = _Linear if issubclass(plain, nn.Linear) else other
-    return type(plain.__name__, (forward, plain), {"__module__": "tilemul.torch"})
+    return derive(_Linear if issubclass(plain, nn.Linear) else other, plain)
 
 
 def plain_class(kind: type[nn.Module]) -> type[nn.Module]:
     if not issubclass(kind, Accelerated):
         return kind
-    if kind.__bases__[0] in (_Linear, _Conv1D, _Experts):
+    if "_plain" in vars(kind):
         return kind.__bases__[1]
     # A parametrization has derived a class for this one layer.
     return type(kind.__name__, tuple(map(plain_class, kind.__bases__)), dict(vars(kind)))

@@ -21,7 +21,7 @@ from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch import _sparse
 from tilemul.torch._autocast import is_autocasting
-from tilemul.torch._nn import _averages, _initial
+from tilemul.torch._nn import _averages, _initial, _label
 from tilemul.torch._nn._moving import Move, owns_memory, renew
 from tilemul.torch._nn._weight import Weight
 from tilemul.torch._ops._backend import backend_for
@@ -69,6 +69,7 @@ class BlockSparseLinear(nn.Module):
     _direct: _Direct | None = None
     _on_load: weakref.WeakMethod[Callable[..., None]] | None = None  # set by Rewiring
     _lent: int | None = None  # the address of the values in the latest state dict
+    _was_conv1d = False  # which `densify` makes it again
     bias: nn.Parameter | None
     gate: nn.Parameter | None
     gain: nn.Parameter | None
@@ -123,22 +124,24 @@ class BlockSparseLinear(nn.Module):
         """A copy of `linear` that keeps its blocks of largest Frobenius norm."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, not {type(linear).__name__}")
-        weight = linear.weight.detach()
-        if not has_data(weight):
-            raise ValueError("the weight is a meta or fake tensor, so it has no strongest blocks")
-        exact = weight.to("cpu", torch.promote_types(weight.dtype, torch.float32), copy=True)
-        kept = BlockSparse.from_dense(exact.resolve_conj().numpy(), block, density=density)
+        return cls._in_place_of(linear, strongest_blocks(linear.weight, density, block), gated)
+
+    @classmethod
+    def _in_place_of(cls, dense: Any, kept: BlockSparse, gated: bool) -> BlockSparseLinear:
+        """With the bias, type, device and modes of an `nn.Linear` or a `Conv1D`."""
+        weight, bias = dense.weight, dense.bias
         # Made on the meta device, it draws no random numbers only to overwrite them.
         options: dict[str, Any] = {"gated": gated, "device": "meta", "dtype": weight.dtype}
-        layer = cls(*kept.shape[::-1], linear.bias is not None, layout=kept.layout, **options)
-        layer.to_empty(device=weight.device).train(linear.training)
-        layer.values.requires_grad_(linear.weight.requires_grad)
+        layer = cls(*kept.shape[::-1], bias is not None, layout=kept.layout, **options)
+        layer.to_empty(device=weight.device).train(dense.training)
+        layer.values.requires_grad_(weight.requires_grad)
+        layer._was_conv1d = not isinstance(dense, nn.Linear)
         with torch.no_grad():
             layer.values.copy_(torch.from_numpy(kept.values))
             if layer.gate is not None:
                 layer.gate.fill_(1)
             if layer.bias is not None:
-                layer.bias.requires_grad_(linear.bias.requires_grad).copy_(linear.bias)
+                layer.bias.requires_grad_(bias.requires_grad).copy_(bias)
         return layer
 
     @property
@@ -356,12 +359,14 @@ class BlockSparseLinear(nn.Module):
             self.index = self.index.clone()  # writes to a file's memory could not be noticed
         _averages.teach_averaged_model(BlockSparseLinear)
 
-    def _save_to_state_dict(self, *args: Any) -> None:
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         self._lent = _plain_address(self.values)
-        super()._save_to_state_dict(*args)
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        _label.save(self, state, prefix)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
+        _label.discard(state_dict, prefix)
         try:
             layout = self._saved_layout(state_dict, prefix)
         except ValueError as error:
@@ -396,6 +401,17 @@ class BlockSparseLinear(nn.Module):
             if tuple(shape) != self._shape:
                 raise ValueError(f"the state has shape {tuple(shape)} but the layer {self._shape}")
         return copy.copy(pattern_of(index, values.shape[1:], self._shape).layout)
+
+
+def as_array(weight: Tensor) -> Any:
+    if not has_data(weight):
+        raise ValueError("the weight is a meta or fake tensor, so it has no strongest blocks")
+    exact = weight.detach().to("cpu", torch.promote_types(weight.dtype, torch.float32), copy=True)
+    return exact.resolve_conj().numpy()
+
+
+def strongest_blocks(weight: Tensor, density: float, block: PairLike) -> BlockSparse:
+    return BlockSparse.from_dense(as_array(weight), block, density=density)
 
 
 def _plain_address(values: Tensor) -> int | None:

@@ -1,0 +1,187 @@
+#include <cstring>
+#include <utility>
+
+#include "base/refusal.h"
+#include "pack/pack_cache.h"
+#include "run/bands.h"
+#include "run/work.h"
+#include "scaled/scaled.h"
+#include "scaled/weights.h"
+
+namespace tilemul {
+namespace {
+
+// A panel of so many groups stays in L1, and so many rows of them in L2.
+constexpr Int kGroupsOfPanel = 24, kMostRows = 192;
+// Dot products read each row of weights from end to end.
+constexpr Int kGroupsOfDots = 512;
+constexpr Int kMostSumsBytes = 96 << 10;
+
+const Family& fastest_family() {
+  for (const auto& [target, family] : group_families(isa())) {
+    if (target == &isa() && family->scaled) return *family;
+  }
+  return family_for(isa(), DType::float32);
+}
+
+// An item of work is a block of rows times one panel. Those of a task are joined into boxes, whose
+// sums lie in the scratch while they take in one slice of the inputs after the other.
+class ScaledProduct : public Operation {
+ public:
+  explicit ScaledProduct(const ScaledProblem& problem)
+      : problem_(problem),
+        family_(fastest_family()),
+        kernels_(*family_.scaled),
+        of_type_(problem.type == DType::float32   ? kernels_.float32
+                 : problem.type == DType::float16 ? kernels_.float16
+                                                  : kernels_.bfloat16),
+        by_dots_(problem.rows <= kMaxScaledDotRows),
+        step_bytes_(2 * isa().vector_bytes),
+        lanes_(step_bytes_ / 4),
+        group_bytes_(4 * kScaleGroup / family_.k_group),
+        groups_(ScaledWeights::groups_of(problem.inputs)),
+        panels_(ceil_div(problem.outputs, lanes_)),
+        blocks_(ceil_div(problem.rows, kMostRows)) {
+    const Int most = by_dots_ ? kGroupsOfDots : kGroupsOfPanel * family_.k_group / 2;
+    slice_groups_ = round_up(ceil_div(groups_, ceil_div(groups_, most)), kScalesReadAtOnce);
+    slice_groups_ = std::min(slice_groups_, groups_);
+    slices_ = ceil_div(groups_, slice_groups_);
+    const Int rows = ceil_div(problem.rows, blocks_);
+    box_panels_ = std::min(kMostSumsBytes / (rows * step_bytes_), panels_);
+
+    words_bytes_ = rows * slice_groups_ * group_bytes_;
+    const Int slice_bytes = round_up(words_bytes_ + rows * slice_groups_ * 4, 64);
+    const Int slots = std::min(slices_, PackCache::slots_within_budget(slice_bytes));
+    inputs_ = PackCache(slice_bytes, slots, scratch_bytes);
+    const auto take = [&](Int bytes) { return std::exchange(scratch_bytes, scratch_bytes + bytes); };
+    sums_at_ = take(round_up(box_panels_ * rows * step_bytes_, 64));
+    spare_at_ = take(ScaledWeights::spare_bytes(lanes_, slice_groups_));
+    panel_at_ = take(by_dots_ ? 0 : slice_groups_ * (group_bytes_ / 4 + 1) * step_bytes_);
+
+    input_count = 3 + problem.has_bias;
+    flops = 2.0 * double(problem.rows) * double(problem.outputs) * double(problem.inputs);
+    // Two steps a cycle. Fetching and widening the weights takes as long as three more rows.
+    const double steps = double(panels_ * groups_ * (group_bytes_ / 2)) * family_.slots;
+    cycles = steps * double(problem.rows + 3 * blocks_) / 2;
+    table_bytes = sizeof *this;
+  }
+
+  void run(const Arguments& arguments) const override {
+    // A thread that takes over some panels of a block has to pack all its rows.
+    const Work work{blocks_ * panels_, cycles, by_dots_ ? 4 : 16, 2};
+    work.share(arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
+      if (worker.is_new) inputs_.clear(worker.scratch);
+      while (item < end && !worker.should_stop()) {
+        const Int panel = item % panels_, left = std::min(end - item, panels_ - panel);
+        const Int count = ceil_div(left, ceil_div(left, box_panels_));
+        run_box(arguments, item / panels_, panel, count, worker.scratch);
+        item += count;
+      }
+    });
+  }
+
+  std::string describe() const override {
+    return std::string("int8 weights, by ") + (by_dots_ ? "dot products" : "tiles") + " of " +
+           name_of(family_.packed[0]);
+  }
+
+ private:
+  void pack_inputs(const char* x, const Bands& bands, const WeightRange& range, char* to) const {
+    const Int start = range.first_group * kScaleGroup;
+    const Int depth = std::min(range.groups * kScaleGroup, problem_.inputs - start);
+    x += start * size_of(problem_.type);
+    for (const Band& band : bands) {
+      for (Int i = 0; i < band.tiles * band.size; ++i, x += problem_.x_row_bytes) {
+        const Int in_tile = i % band.size, at = (band.first + i - in_tile) * range.groups + in_tile;
+        of_type_.pack_row(
+            {x, to + at * group_bytes_, to + words_bytes_ + at * 4, depth, band.size, !by_dots_});
+      }
+    }
+  }
+
+  void run_box(const Arguments& arguments, Int block, Int first_panel, Int panels,
+               char* scratch) const {
+    const ScaledWeights weights(arguments.inputs[1], arguments.inputs[2], problem_.outputs,
+                                problem_.inputs);
+    const Int first_row = part_start(problem_.rows, blocks_, block);
+    const Int rows = part_start(problem_.rows, blocks_, block + 1) - first_row;
+    const Bands bands = even_bands(rows, kMaxScaledRows);
+    const Int first = first_panel * lanes_, end = first + panels * lanes_;
+    const Int panel_bytes = rows * step_bytes_;
+    const auto range_of = [&](Int output, Int slice) {
+      const Int group = slice * slice_groups_;
+      return WeightRange{output, lanes_, group, std::min(slice_groups_, groups_ - group)};
+    };
+    char* const sums = scratch + sums_at_;
+    std::memset(sums, 0, panels * panel_bytes);
+    Prefetcher ahead;
+    for (Int slice = 0; slice < slices_; ++slice) {
+      const char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
+        pack_inputs(arguments.inputs[0] + first_row * problem_.x_row_bytes, bands,
+                    range_of(0, slice), to);
+      });
+      for (Int output = first; output < end;) {
+        WeightRange range = range_of(output, slice);
+        if (by_dots_) {
+          const Int in_place = std::min(end, weights.rows_read_in_place() / lanes_ * lanes_);
+          range.rows = std::max(in_place - output, lanes_);
+        }
+        ScaledSweep sweep{};
+        sweep.words = inputs, sweep.scales = inputs + words_bytes_;
+        sweep.sums = sums + (output - first) / lanes_ * panel_bytes;
+        sweep.weights = weights.box(range, scratch + spare_at_);
+        output += range.rows;
+        if (by_dots_) {
+          kernels_.dots[rows - 1](sweep);
+          continue;
+        }
+        const bool turns = output == end && slice + 1 < slices_;
+        weights.list(turns ? range_of(first, slice + 1) : range_of(output, output < end ? slice : 0),
+                     ahead);
+        run_tiles(sweep, bands, scratch + panel_at_, ahead);
+      }
+    }
+    const Int element = size_of(problem_.type);
+    const char* const bias = problem_.has_bias ? arguments.inputs[3] + first * element : nullptr;
+    for (Int i = 0; i < rows; ++i) {
+      char* const out = arguments.out + ((first_row + i) * problem_.outputs + first) * element;
+      of_type_.write_row({sums + i * step_bytes_, bias, out,
+                          std::min(end, problem_.outputs) - first, panel_bytes});
+    }
+  }
+
+  void run_tiles(ScaledSweep sweep, const Bands& bands, char* panel, Prefetcher& ahead) const {
+    kernels_.pack_panel(sweep.weights, panel);
+    const Int groups = sweep.weights.groups, fetches = groups * group_bytes_ / 4 / kStepsPerFetch;
+    sweep.panel = panel, sweep.ahead = ahead.cursor();
+    sweep.lines_per_fetch = ahead.lines_per_fetch(fetches * bands[0].tiles);
+    for (const Band& band : bands) {
+      sweep.tiles = band.tiles;
+      kernels_.tiles[band.size - 1](sweep);
+      const Int rows = band.tiles * band.size;
+      sweep.words += rows * groups * group_bytes_, sweep.scales += rows * groups * 4;
+      sweep.sums += rows * step_bytes_;
+    }
+  }
+
+  ScaledProblem problem_;
+  const Family& family_;
+  const ScaledKernels& kernels_;
+  const ScaledKernels::OfType& of_type_;
+  bool by_dots_;
+  Int step_bytes_, lanes_;  // of a panel
+  Int group_bytes_;         // of a packed row
+  Int groups_, panels_, blocks_, slice_groups_, slices_, box_panels_;
+  PackCache inputs_;  // each slice has its words, and then their scales
+  Int words_bytes_, sums_at_, spare_at_, panel_at_;
+};
+
+}  // namespace
+
+SharedOperation scaled_product(const ScaledProblem& problem) {
+  if (accumulator_of(problem.type) != DType::float32)
+    refuse("int8 weights take float32 or a half type, not ", name_of(problem.type));
+  return std::make_shared<ScaledProduct>(problem);
+}
+
+}  // namespace tilemul

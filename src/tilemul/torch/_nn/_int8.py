@@ -1,0 +1,185 @@
+"""Dense layers whose weights are int8, and the embeddings that are tied to them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemul._native import NEEDS_GRADIENT
+from tilemul._planning._calls import CACHE
+from tilemul.torch._autocast import autocast, is_autocasting
+from tilemul.torch._dense import linear
+from tilemul.torch._nn import _label
+from tilemul.torch._nn._accelerated import Accelerated, derive, plain_class
+from tilemul.torch._nn._int8_weight import REFUSAL, Int8Weight
+from tilemul.torch._ops import _checks, _scaled
+from tilemul.torch._ops._derivatives import compute, is_compiling, record
+
+STATE_FORMAT = 1
+BUFFERS = "int8_values", "int8_scales", "int8_format"
+
+_enter, _OPTIONS, _PRODUCT = CACHE.plain_tensors, _scaled.OPTIONS[False], _scaled.Scaled(False)
+
+
+class Int8(Accelerated):
+    """Of the modules that share a weight, the first holds the buffers."""
+
+    _holder: Int8 | None  # None in that one
+    _dtype: torch.dtype  # that its weight reads as
+    _was_trainable: bool
+    _is_transposed = False
+
+    @property
+    def weight(self) -> Tensor:
+        if is_compiling():
+            return self._dense()
+        values = self._weights()[0]
+        shape = values.shape[::-1] if self._is_transposed else values.shape
+        return Int8Weight(self._dense, shape, self, dtype=self._dtype, device=values.device)
+
+    def _weights(self) -> tuple[Any, Any]:
+        buffers = (self if self._holder is None else self._holder)._buffers
+        return buffers["int8_values"], buffers["int8_scales"]
+
+    def _dense(self) -> Tensor:
+        weight = _scaled.dequantize(*self._weights(), self._dtype)
+        return weight.T.contiguous() if self._is_transposed else weight
+
+    def _rows(self, index: Tensor) -> Tensor:
+        values, scales = (nn.functional.embedding(index, table) for table in self._weights())
+        return _scaled.dequantize(values, scales, self._dtype)
+
+    def _linear(self, x: Any, bias: Tensor | None) -> Tensor:
+        values, scales = self._weights()
+        if is_autocasting():
+            x, bias = autocast(x), autocast(bias, True)
+        _checks.check_tensors({"the input": x, "the weight": values, "bias": bias})
+        if x.is_cpu and x.dtype is not torch.float64:
+            return compute(_PRODUCT, x, values, scales, *(() if bias is None else (bias,)))
+        weight = _scaled.dequantize(values, scales, x.dtype)
+        return linear(x, weight, bias) if x.is_cpu else nn.functional.linear(x, weight, bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()} in int8"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)
+        other = getattr(value, "layer", None)  # to tie what is tied changes nothing
+        if not isinstance(other, Int8) or other._weights()[0] is not self._weights()[0]:
+            raise RuntimeError(REFUSAL)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _int8_layer, (plain_class(type(self)),), super().__reduce_ex__(protocol)[2]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def unless_it_converts(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_ours = any(tensor is self._buffers.get(name) for name in BUFFERS)
+            return tensor.to(result.device) if is_ours and result.dtype != tensor.dtype else result
+
+        self._dtype = fn(self._weights()[0].new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(unless_it_converts, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        _label.save(self, state, prefix)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        *_, errors = args
+        _label.discard(state, prefix)
+        if prefix + "weight" in state:
+            errors.append(f"cannot load {prefix}weight into an int8 layer: load it, then accelerate")
+        elif problem := problem_with({name: state.get(prefix + name) for name in BUFFERS}):
+            errors.append(f"cannot load {prefix}int8_values: {problem}")
+        else:
+            super()._load_from_state_dict(state, prefix, *args)
+
+
+def problem_with(saved: dict[str, Any]) -> str | None:
+    """With the buffers of a state, of which None are absent."""
+    version = saved["int8_format"]
+    if version is not None and not version.is_meta and version.tolist() != [STATE_FORMAT]:
+        return f"the state has format {version.tolist()}; tilemul reads [{STATE_FORMAT}]"
+    if len({saved[name] is None for name in BUFFERS}) > 1:
+        return f"the state needs all of {', '.join(BUFFERS)}"
+    return None
+
+
+class _Linear(Int8):
+    def forward(self, input: Tensor) -> Tensor:
+        """Each layer's weight drives the interpreter out of the caches, so every line counts."""
+        named = self._parameters
+        bias: Any = named["bias"] if "bias" in named else self.bias  # noqa: SIM401
+        if not (is_compiling() or is_autocasting() or input.dtype is torch.float64):
+            buffers = (self if self._holder is None else self._holder)._buffers
+            tensors: tuple[Any, ...] = input, buffers["int8_values"], buffers["int8_scales"]
+            if bias is not None:
+                tensors += (bias,)
+            result: Tensor | None = _enter(None, 1, 0, _OPTIONS, *tensors)
+            if result is not None:
+                return record(_PRODUCT, *tensors) if result is NEEDS_GRADIENT else result
+        return self._linear(input, bias)
+
+
+class _Conv1D(Int8):
+    _is_transposed = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Linear.forward(self, x)  # type: ignore[arg-type]
+
+
+class _Embedding(Int8):
+    def forward(self, input: Tensor, *more: Any, **named: Any) -> Any:
+        if super().forward.__func__ is nn.Embedding.forward:  # type: ignore[attr-defined]
+            return self._rows(input)
+        return super().forward(input, *more, **named)
+
+
+@functools.cache
+def _int8_class(plain: type[nn.Module]) -> type[nn.Module]:
+    other = _Embedding if issubclass(plain, nn.Embedding) else _Conv1D
+    return derive(_Linear if issubclass(plain, nn.Linear) else other, plain)
+
+
+def _int8_layer(plain: type[nn.Module]) -> nn.Module:
+    return object.__new__(_int8_class(plain))
+
+
+_int8_layer.__module__ = "tilemul.torch"  # pickles name it
+
+
+def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor, is_labelled: bool) -> None:
+    """Modules that have one weight, in the model's order."""
+    holder = sharers[0]
+    for module in sharers:
+        weight = module._parameters.pop("weight")
+        module.__class__ = _int8_class(plain_class(type(module)))
+        module._dtype, module._was_trainable = weight.dtype, weight.requires_grad
+        vars(module)["_holder"] = None if module is holder else holder  # and not its child
+    version = torch.tensor([STATE_FORMAT], device=values.device)
+    for name, tensor in zip(BUFFERS, (values, scales, version), strict=True):
+        holder.register_buffer(name, tensor)
+    if is_labelled:
+        _label.mark(holder)
+
+
+def widen(model: nn.Module) -> None:
+    """Gives its int8 layers floating-point weights again, tied as they were."""
+    layers = [module for module in model.modules() if isinstance(module, Int8)]
+    made: dict[Int8, nn.Parameter] = {}
+    holders = [layer._holder or layer for layer in layers]
+    for holder in dict.fromkeys(holders):
+        made[holder] = nn.Parameter(holder._dense(), holder._was_trainable)
+    for layer, holder in zip(layers, holders, strict=True):
+        layer.__class__ = plain_class(type(layer))
+        _label.unmark(layer)
+        for name in BUFFERS:
+            layer._buffers.pop(name, None)
+        for name in ("_holder", "_dtype", "_was_trainable"):
+            del vars(layer)[name]
+        layer._parameters = {"weight": made[holder], **layer._parameters}

@@ -1,0 +1,67 @@
+"""What `accelerate` and `sparsify` have made of a model, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
+from tilemul.torch._nn import _accelerated
+from tilemul.torch._nn._int8 import Int8
+from tilemul.torch._nn._linear import BlockSparseLinear
+from tilemul.torch._nn._survey import Survey, some_of
+
+
+def _reason_not_to_run(layer: Any) -> str | None:
+    if not isinstance(layer, _accelerated.Accelerated):
+        return "it has not been accelerated"
+    weight = _accelerated.weight_of(layer)
+    is_plain = type(weight) in _accelerated.PLAIN_TENSORS and weight.layout == torch.strided
+    if not (is_plain or isinstance(layer, Int8)):
+        return "its weight is no plain tensor"
+    if not weight.is_cpu:
+        return f"its weight is on {weight.device.type}"
+    return None if weight.dtype in _accelerated.FLOATS else f"its weight is {weight.dtype}"
+
+
+def _exceptions(
+    layers: Sequence[tuple[nn.Module, str]], reason_of: Callable[[nn.Module], str | None]
+) -> Iterator[str]:
+    names: dict[str, list[str]] = {}
+    for layer, name in layers:
+        if reason := reason_of(layer):
+            names.setdefault(reason, []).append(name)
+    return (f"Not {some_of(left)}: {reason}." for reason, left in names.items())
+
+
+def _lines(survey: Survey) -> Iterator[str]:
+    dense, left_out = survey.dense_layers(), "it was not chosen"
+    if sparse := [layer for layer in survey.names if isinstance(layer, BlockSparseLinear)]:
+        layouts = [layer.layout for layer in sparse]
+        sizes = [layout.shape[0] * layout.shape[1] for layout in layouts]
+        kept = sum(layout.density * size for layout, size in zip(layouts, sizes, strict=True))
+        yield (
+            f"{len(sparse)} of {len(sparse) + len(dense)} layers are block-sparse, "
+            f"at a density of {kept / max(sum(sizes), 1):.2f}."
+        )
+        yield from _exceptions(dense, lambda x: survey.reason_against_pruning(x) or left_out)
+
+    def reason(layer: nn.Module) -> str | None:
+        return survey.reason_against_running(layer) or _reason_not_to_run(layer)
+
+    yield f"{sum(not reason(x) for x, _ in dense)} of {len(dense)} dense layers run on tilemul."
+    yield from _exceptions(dense, reason)
+    if attending := [_sdpa.is_marked(x) for x in survey.names if _sdpa.attends_by_sdpa(x)]:
+        yield f"{sum(attending)} of {len(attending)} attention layers do, where it wins."
+    floats = [(layer, name) for layer, name in dense if not isinstance(layer, Int8)]
+    if len(floats) < len(dense):
+        yield f"{len(dense) - len(floats)} of {len(dense)} dense layers have int8 weights."
+        yield from _exceptions(floats, lambda x: survey.reason_against_int8(x) or left_out)
+
+
+def report(model: nn.Module) -> str:
+    """How many of a model's layers are sparse, run on tilemul or are int8, and why not the rest."""
+    return "\n".join(_lines(Survey(model)))

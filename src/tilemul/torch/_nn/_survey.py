@@ -1,0 +1,116 @@
+"""A model's dense layers, and what stands in the way of converting each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from tilemul.torch._nn._accelerated import FLOATS, Accelerated, base_of, plain_class
+from tilemul.torch._nn._experts import are_stacked_experts
+from tilemul.torch._nn._int8 import Int8
+
+_SHOWN_NAMES = 3
+
+
+def _lies_as_linear(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Linear, nn.Embedding))
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """Its weight, as (outputs, inputs)."""
+    weight: Tensor = layer.weight if _lies_as_linear(layer) else layer.weight.T
+    return weight
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
+    return ", ".join(name or "the model" for name in names[:_SHOWN_NAMES]) + more
+
+
+def replace_layers(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> nn.Module:
+    """Under every name that each has. The model itself may be one of them."""
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if name and layer in replacements:
+            parent_name, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(parent_name), attribute, replacements[layer])
+    return replacements.get(model, model)
+
+
+class Survey:
+    """Each `reason_against_*` is None if there is none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+        self._modules = dict(model.named_modules())
+        self.names = {module: name for name, module in self._modules.items()}
+        self._owners: dict[int, list[nn.Module]] = {}
+        for module in self.names:
+            for parameter in module.parameters(recurse=False):
+                self._owners.setdefault(id(parameter), []).append(module)
+
+    def dense_layers(self) -> list[tuple[nn.Module, str]]:
+        return [(layer, name) for layer, name in self.names.items() if base_of(layer)]
+
+    def sharers(self, layer: nn.Module) -> list[nn.Module]:
+        """All that have its weight, in the model's order."""
+        return self._owners[id(layer.weight)]
+
+    def _reason_to_keep_forward(self, layer: nn.Module) -> str | None:
+        if isinstance(layer, LazyModuleMixin):
+            return "it is lazy and has not run yet"
+        if isinstance(self._modules[self.names[layer].rpartition(".")[0]], nn.MultiheadAttention):
+            return "nn.MultiheadAttention reads the weight directly"
+        base: Any = base_of(layer)
+        if plain_class(type(layer)).forward is not base.forward or "forward" in vars(layer):
+            return "it has a forward of its own"
+        return None
+
+    def reason_against_running(self, layer: nn.Module) -> str | None:
+        if isinstance(layer, Accelerated):
+            return None
+        if is_parametrized(layer):
+            return "it is parametrized; accelerate it first"
+        return self._reason_to_keep_forward(layer)
+
+    def _reason_to_keep_weight(self, layer: nn.Module) -> str | None:
+        if isinstance(layer, Int8):
+            return "its weight is int8 already"
+        if are_stacked_experts(plain_class(type(layer))):
+            return "it is a stack of experts"
+        return self._reason_to_keep_forward(layer)
+
+    def reason_against_int8(self, layer: nn.Module) -> str | None:
+        if reason := self._reason_to_keep_weight(layer):
+            return reason
+        weight = layer._parameters.get("weight")
+        if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+            return "its weight is no plain parameter"
+        if weight.dtype not in FLOATS or not weight.numel():
+            return f"its weight is {weight.dtype if weight.numel() else 'empty'}"
+        if not all(self._can_share_int8(other, layer) for other in self.sharers(layer)):
+            return "its weight is tied to a module that cannot read int8"
+        return None
+
+    def _can_share_int8(self, other: nn.Module, layer: nn.Module) -> bool:
+        if other._parameters.get("weight") is not layer.weight or is_parametrized(other):
+            return False
+        if _lies_as_linear(other) != _lies_as_linear(layer):
+            return False
+        if isinstance(other, nn.Embedding):
+            return other.max_norm is None and "forward" not in vars(other)
+        return base_of(other) is not None and not self._reason_to_keep_forward(other)
+
+    def reason_against_pruning(self, layer: nn.Module) -> str | None:
+        if reason := self._reason_to_keep_weight(layer):
+            return reason
+        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+            return "its hooks would be lost"
+        if any(len(self._owners[id(each)]) > 1 for each in layer.parameters(recurse=False)):
+            return "a parameter is tied to another module's"
+        return None

@@ -1,0 +1,154 @@
+"""The product with int8 weights that have a scale for each group of inputs, and its operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tilemul import _native
+from tilemul._planning._calls import CACHE, Runner
+from tilemul._rules._geometry import dense
+from tilemul.torch._ops import _checks
+from tilemul.torch._ops._cpu import numpy_dtype
+from tilemul.torch._ops._derivatives import Like, Tensors, compute, sum_of
+from tilemul.torch._ops._library import define, one_by_one
+
+GROUP = 32
+TYPES = torch.float32, torch.bfloat16, torch.float16
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The values, shaped as the weight, and a bfloat16 scale for each group of a row."""
+    outputs, inputs = weight.shape
+    values = weight.new_empty(weight.shape, dtype=torch.int8)
+    scales = weight.new_empty((outputs, -(-inputs // GROUP)), dtype=torch.bfloat16)
+    step = _ELEMENTS_AT_ONCE // max(inputs, 1) + 1
+    for first in range(0, outputs, step):
+        rows = slice(first, first + step)
+        groups = nn.functional.pad(weight[rows].detach().float(), (0, -inputs % GROUP))
+        groups = groups.unflatten(1, (-1, GROUP))
+        # Rounded up, so that no value exceeds 127.
+        bits = (groups.abs().amax(2) / 127).view(torch.int32)
+        scales[rows] = scale = ((bits + 0xFFFF) & -0x10000).view(torch.float32)
+        whole = (groups / scale.where(scale > 0, 1)[..., None]).round_()
+        values[rows] = whole.flatten(1)[:, :inputs]
+    return values, scales
+
+
+def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Exact in float32."""
+    factors = scales.float().repeat_interleave(GROUP, -1)[..., : values.shape[-1]]
+    return (values * factors).to(dtype)
+
+
+def _checked_shape(
+    x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, is_transposed: bool
+) -> tuple[int, ...]:
+    """The result's."""
+    if _checks.common_dtype({"the input": x, "bias": bias}) not in TYPES:
+        raise TypeError(f"int8 weights take floating-point inputs, not {x.dtype}")
+    if values.dtype != torch.int8 or scales.dtype != torch.bfloat16:
+        raise TypeError(
+            f"the values must be int8 and the scales bfloat16, not {values.dtype} and {scales.dtype}"
+        )
+    outputs, inputs = values.shape
+    summed, kept = (outputs, inputs) if is_transposed else (inputs, outputs)
+    if x.shape[-1:] != (summed,):
+        raise ValueError(f"the input has shape {tuple(x.shape)}, but needs {summed} features")
+    for name, tensor, shape in (
+        ("the scales", scales, (outputs, -(-inputs // GROUP))),
+        ("the bias", bias, (kept,)),
+    ):
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+    return (*x.shape[:-1], kept)
+
+
+def _row_stride(x: Tensor) -> int | None:
+    """If its rows are gapless, and evenly spaced."""
+    if x.shape[-1] > 1 and x.stride(-1) != 1:
+        return None
+    try:
+        return x.view(-1, x.shape[-1]).stride(0)
+    except RuntimeError:
+        return None
+
+
+def _describe(given: Any, _: None, x: Tensor, *weights: Tensor) -> Runner:
+    """The weights are the values, the scales and any bias."""
+    is_transposed, (values, scales, *bias) = given[1], weights
+    shape = _checked_shape(x, values, scales, bias[0] if bias else None, is_transposed)
+    if 0 in shape or 0 in x.shape:
+        return lambda out, alpha, beta, x, *rest: sum(rest[2:], x.new_zeros(shape))
+    if is_transposed and x.dtype != torch.float32:
+        return lambda out, alpha, beta, x, *rest: CACHE.tensors(
+            None, 1, 0, given, x.float(), *rest
+        ).to(x.dtype)
+    stride = _row_stride(x)
+    if stride is None or not all(tensor.is_contiguous() for tensor in weights):
+        return lambda out, alpha, beta, *tensors: CACHE.tensors(
+            None, 1, 0, given, *[tensor.contiguous() for tensor in tensors]
+        )
+    out, rows = dense(shape, numpy_dtype(x.dtype), range(len(shape))), math.prod(shape[:-1])
+    sides = tuple(values.shape)
+    return _native.plan_scaled(out, rows, stride * x.itemsize, sides, bool(bias), is_transposed)
+
+
+OPTIONS = (_describe, False), (_describe, True)
+
+
+class Scaled(NamedTuple):
+    """Its tensors are x, the values, the scales and any bias. The weights have no derivatives."""
+
+    is_transposed: bool  # x @ weights
+
+    def directly(self, *tensors: Any) -> Any:
+        return CACHE.plain_tensors(None, 1, 0, OPTIONS[self.is_transposed], *tensors)
+
+    def through_operator(self, x: Any, values: Any, scales: Any, bias: Any = None) -> Tensor:  # type: ignore[override]
+        return torch.ops.tilemul.int8_linear.default(x, values, scales, bias, self.is_transposed)  # type: ignore[no-any-return]
+
+    def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return None, *tensors[1:3]
+
+    def gradients(
+        self, tensors: Tensors, likes: Sequence[Like], wanted: Sequence[bool], grad: Tensor
+    ) -> Tensors:
+        d_x = compute(Scaled(not self.is_transposed), grad, *tensors[1:]) if wanted[0] else None
+        d_bias = [grad.sum_to_size(grad.shape[-1]) if wants else None for wants in wanted[3:]]
+        return d_x, None, None, *d_bias
+
+    def tangent(self, tensors: Tensors, tangents: Tensors) -> Tensor | None:
+        of_x = None if tangents[0] is None else compute(self, tangents[0], *tensors[1:3])
+        return sum_of([of_x, *tangents[3:]])
+
+
+def _present(*tensors: Tensor | None) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _run(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, transposed: bool) -> Any:
+    _checks.check_on_cpu("int8_linear", x)
+    return CACHE.tensors(None, 1, 0, OPTIONS[transposed], *_present(x, values, scales, bias))
+
+
+def _batched(size: int, dims: Any, x: Tensor, *others: Any) -> Tensor:
+    if any(dim is not None for dim in dims[1:]):
+        return one_by_one(_operator, size, dims, x, *others)
+    return _operator(x.movedim(dims[0], 0), *others)
+
+
+_operator = define(
+    "int8_linear(Tensor x, Tensor values, Tensor scales, Tensor? bias, bool transposed) -> Tensor",
+    _run,
+    lambda x, *others: x.new_empty(_checked_shape(x, *others)),
+    as_product=lambda *arguments: (Scaled(arguments[4]), _present(*arguments[:4])),
+    batched=_batched,
+    flops=lambda x, values, *_: 2 * math.prod(x.shape[:-1]) * values.numel(),
+)
