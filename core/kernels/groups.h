@@ -2,6 +2,7 @@
 // from then on is packed, broadcast and loaded as any 32-bit element is.
 #pragma once
 
+#include "kernels/scaled.h"
 #include "kernels/stamp.h"
 
 namespace tilemul {

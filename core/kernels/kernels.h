@@ -237,14 +237,19 @@ struct InputRow {
   Int depth, tile_rows;
   bool is_for_panels;  // else for dot products
 };
-// Adds to float32 sums, which lie panel by panel and then row by row.
+// Makes float32 sums, which lie panel by panel and then row by row.
 struct ScaledSweep {
   const char* words;
   const char* scales;
   char* sums;
+  bool resumes;  // it adds to them
   ScaledBox weights;
+  // The rest is for tiles.
   const char* panel;  // the weights, packed
   Int tiles;
+  char* out;         // if not null, the sums go here instead, with any bias
+  const char* bias;  // of float32
+  Int out_row_bytes;
   Int lines_per_fetch;
   Run** ahead;
 };

@@ -14,19 +14,17 @@ typedef std::int16_t I16 __attribute__((vector_size(kVectorBytes)));
 
 TILEMUL_INLINE F32 as_floats(I32 whole) { return __builtin_convertvector(whole, F32); }
 TILEMUL_INLINE F32 read_scale(const char* from) {
-  return (F32)(splat<U32>(std::uint32_t{load<std::uint16_t>(from)}) << 16);
+  return (F32)((U32)splat<I16>(load<std::int16_t>(from)) << 16);
 }
 
 // The lanes, combined by an operation that commutes.
 template <class Combine>
-TILEMUL_INLINE Granule across_granules(F32 lanes, Combine combine) {
+TILEMUL_INLINE float across_lanes(F32 lanes, Combine combine) {
   Granule parts[kGranules];
-  lanes = combine(lanes, shuffle<2, 3, 0, 1>(lanes, lanes));
-  split(combine(lanes, shuffle<1, 0, 3, 2>(lanes, lanes)), parts);
-  F32 all = alone(parts[0]);
-  TILEMUL_UNROLL for (int g = 1; g < kGranules; ++g) all = combine(all, alone(parts[g]));
-  split(all, parts);
-  return parts[0];
+  split(lanes, parts);
+  TILEMUL_UNROLL for (int g = 1; g < kGranules; ++g) parts[0] = combine(parts[0], parts[g]);
+  const Granule all = parts[0], two = combine(all, Granule{all[2], all[3], all[2], all[3]});
+  return combine(two, Granule{two[1], two[1], two[3], two[3]})[0];
 }
 
 constexpr int kVectorsOfGroup = kScaleGroup / kWords;
@@ -66,22 +64,31 @@ struct PairTerms : Instruction {
 
   static TILEMUL_INLINE void pack_group(F32 (&x)[kVectorsOfGroup], bool for_panels, char* words,
                                         char* scale) {
-    const auto larger = [](F32 a, F32 b) { return (F32)((I32)a > (I32)b ? (I32)a : (I32)b); };
+    const auto larger = [](auto a, auto b) {  // as integers, of which a NaN is the largest
+      using Bits = decltype(a < b);
+      return (decltype(a))((Bits)a > (Bits)b ? (Bits)a : (Bits)b);
+    };
     F32 sizes = (F32)((U32)x[0] & 0x7fffffff);
     TILEMUL_UNROLL for (int i = 1; i < kVectorsOfGroup; ++i) {
       sizes = larger(sizes, (F32)((U32)x[i] & 0x7fffffff));
     }
-    const Granule largest = across_granules(sizes, larger);
-    const std::uint32_t bits = load<std::uint32_t>(reinterpret_cast<const char*>(&largest));
+    const float largest = across_lanes(sizes, larger);
+    const I32 bits = splat<I32>(load<std::int32_t>(reinterpret_cast<const char*>(&largest)));
     // One that would round up to 2^15 takes the next exponent.
-    const std::uint32_t wanted = (bits + 0x100) >> 23, exponent = (wanted < 15 ? 15 : wanted) - 14;
-    store(scale, bits >= 0x7f800000 ? 0x7fc00000 : exponent << 23);
-    const F32 inverse = (F32)splat<U32>((254 - exponent) << 23);
-    TILEMUL_UNROLL for (int i = 0; i < kVectorsOfGroup; ++i) {
+    const I32 wanted = (I32)(((U32)bits + 0x100) & 0xff800000), least = splat<I32>(15 << 23);
+    const I32 power = (wanted > least ? wanted : least) - (14 << 23);
+    store(scale, (power | (bits > 0x7f7fffff))[0]);  // all bits set are a NaN
+    const F32 inverse = (F32)((254 << 23) - power);
+    TILEMUL_UNROLL for (F32& vector : x) {
       // Adding this leaves the nearest whole number in the lowest bits.
-      const F32 shifted = multiply_add(x[i], inverse, splat<F32>(0x1.8p23f));
-      const F32 paired = for_panels ? shuffle<0, 2, 1, 3>(shifted, shifted) : shifted;
-      store(words + i * sizeof(Halves), __builtin_convertvector((U32)paired, Halves));
+      vector = multiply_add(vector, inverse, splat<F32>(0x1.8p23f));
+      if (for_panels) vector = shuffle<0, 2, 1, 3>(vector, vector);
+    }
+    typedef std::int32_t Two __attribute__((vector_size(2 * kVectorBytes)));
+    TILEMUL_UNROLL for (int i = 0; i < kVectorsOfGroup; i += 2) {
+      Two two;
+      std::memcpy(&two, &x[i], sizeof two);
+      store(words + i / 2 * kVectorBytes, __builtin_convertvector(two, I16));
     }
   }
   static TILEMUL_INLINE V widen(const char* weights) {
@@ -164,14 +171,25 @@ struct Scaled {
     return multiply_add(Terms::kScalesInputs ? total * load<float>(x_scale) : total, scale, to);
   }
 
-  // The registers hold one group's sums, so those of all groups lie in the cache.
+  // The registers hold one group's sums, so the totals need as many again, or else memory.
   template <int Rows>
   static void tiles(const ScaledSweep& s) {
     Ahead<kLinesPerFetch> ahead(s);
     const char *x = s.words, *x_scales = s.scales;
     const char* const end = s.panel + s.weights.groups * kPanelGroupBytes;
-    char* c = s.sums;
+    char *c = s.sums, *out = s.out;
+    const Int out_row_bytes = s.out_row_bytes;
+    const auto each = [](auto body) __attribute__((always_inline)) {
+      TILEMUL_UNROLL for (int i = 0; i < 2 * Rows; ++i) body(i / 2, i % 2);
+    };
     for (Int tile = 0; tile < s.tiles; ++tile, c += Rows * kStepBytes) {
+      F32 totals[Rows][2];
+      if (s.resumes) {
+        each([&](int i, int j) { totals[i][j] = load<F32>(c + (2 * i + j) * kVectorBytes); });
+      } else {
+        each([&](int i, int j) { totals[i][j] = F32{}; });
+      }
+      for (int i = 0; out && i < Rows; ++i) __builtin_prefetch(out + i * out_row_bytes, 1);
       for (const char* b = s.panel; b != end; b += kStepBytes, x_scales += 4 * Rows) {
         V sums[Rows][2];
         TILEMUL_UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -187,19 +205,29 @@ struct Scaled {
         }
         x += Rows * kGroupBytes, b += kSteps * kStepBytes;
         const F32 scales[2] = {load<F32>(b), load<F32>(b + kVectorBytes)};
-        TILEMUL_UNROLL for (int i = 0; i < 2 * Rows; ++i) {
-          char* const to = c + i * kVectorBytes;
-          store(to, add_group(sums[i / 2][i % 2], x_scales + i / 2 * 4, scales[i % 2],
-                              load<F32>(to)));
-        }
+        if constexpr (kRegisters < 32) asm("" : "+m"(totals));
+        each([&](int i, int j) {
+          totals[i][j] = add_group(sums[i][j], x_scales + 4 * i, scales[j], totals[i][j]);
+        });
+        if constexpr (kRegisters < 32) asm("" : "+m"(totals));
       }
+      if (!out) {
+        each([&](int i, int j) { store(c + (2 * i + j) * kVectorBytes, totals[i][j]); });
+        continue;
+      }
+      const char* const bias = s.bias;
+      each([&](int i, int j) {
+        const F32 added = bias ? load<F32>(bias + j * kVectorBytes) : F32{};
+        store(out + i * out_row_bytes + j * kVectorBytes, totals[i][j] + added);
+      });
+      out += Rows * out_row_bytes;
     }
   }
 
   // With the lanes along the inputs, for `Outputs` rows of weights that lie `apart` rows apart.
   template <int Rows, int Outputs>
   static TILEMUL_INLINE void dot_tile(const ScaledSweep& s, Int output, Int apart) {
-    constexpr int kVectors = kSteps / kWords, kBytesAhead = 1024;
+    constexpr int kVectors = kSteps / kWords, kBytesAhead = 512;
     const ScaledBox& box = s.weights;
     const char *values[Outputs], *scales[Outputs];
     F32 totals[Outputs][Rows] = {};
@@ -227,18 +255,19 @@ struct Scaled {
       }
     }
     TILEMUL_UNROLL for (int j = 0; j < Outputs; ++j) {
-      const Int column = output + j * apart;
+      const std::uint64_t column = output + j * apart;
       char* const c = s.sums + column / (2 * kWords) * Rows * kStepBytes + column % (2 * kWords) * 4;
       TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-        const float total = across_granules(totals[j][i], [](F32 a, F32 b) { return a + b; })[0];
-        store(c + i * kStepBytes, load<float>(c + i * kStepBytes) + total);
+        const float total = across_lanes(totals[j][i], [](Granule a, Granule b) { return a + b; });
+        store(c + i * kStepBytes, s.resumes ? load<float>(c + i * kStepBytes) + total : total);
       }
     }
   }
 
   template <int Rows>
   static void dots(const ScaledSweep& s) {
-    constexpr int kStreams = Rows == 1 ? 4 : 2;
+    // One stream through memory is a tenth slower than four.
+    constexpr int kStreams = Rows <= 2 ? 4 : 2;
     const Int each = s.weights.rows / kStreams;
     for (Int output = 0; output < each; ++output) dot_tile<Rows, kStreams>(s, output, each);
   }

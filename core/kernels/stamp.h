@@ -8,7 +8,6 @@
 #include "kernels/norms.h"
 #include "kernels/outer.h"
 #include "kernels/patch.h"
-#include "kernels/scaled.h"
 #include "kernels/softmax.h"
 #include "kernels/streams.h"
 #include "kernels/tiny.h"
@@ -128,8 +127,6 @@ constexpr Family family_of(const StoredKernels (&stored)[Count], const TinyTable
   if constexpr (is_float) family.scale = scale<Math>;
   if constexpr (is_float && Math::kParts == 1 && !Math::kGroups)
     family.softmax = &Softmax<Math>::kKernels;
-  if constexpr (std::is_same_v<Math, RealMath<float, F32>>)
-    family.scaled = &Scaled<FloatTerms>::kKernels;
   return family;
 }
 

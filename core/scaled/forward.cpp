@@ -1,4 +1,4 @@
-#include <cstring>
+#include <cmath>
 #include <utility>
 
 #include "base/refusal.h"
@@ -11,8 +11,8 @@
 namespace tilemul {
 namespace {
 
-// A panel of so many groups stays in L1, and so many rows of them in L2.
-constexpr Int kGroupsOfPanel = 24, kMostRows = 192;
+// A packed panel of so many groups stays in L2, while so many rows pass it.
+constexpr Int kGroupsOfPanel = 64, kMostRows = 264;
 // Dot products read each row of weights from end to end.
 constexpr Int kGroupsOfDots = 512;
 constexpr Int kMostSumsBytes = 96 << 10;
@@ -22,6 +22,15 @@ const Family& fastest_family() {
     if (target == &isa() && family->scaled) return *family;
   }
   return family_for(isa(), DType::float32);
+}
+
+// Threads that share a block each pack its rows, and those of different blocks each pack the
+// weights. A row costs as much as four outputs.
+Int blocks_for(const ScaledProblem& problem) {
+  constexpr Int kLeastRows = 24;
+  const double even = std::sqrt(4.0 * problem.threads * double(problem.rows) / problem.outputs);
+  const Int wanted = std::min<Int>({std::lround(even), problem.threads, problem.rows / kLeastRows});
+  return std::max(wanted, ceil_div(problem.rows, kMostRows));
 }
 
 // An item of work is a block of rows times one panel. Those of a task are joined into boxes, whose
@@ -41,8 +50,8 @@ class ScaledProduct : public Operation {
         group_bytes_(4 * kScaleGroup / family_.k_group),
         groups_(ScaledWeights::groups_of(problem.inputs)),
         panels_(ceil_div(problem.outputs, lanes_)),
-        blocks_(ceil_div(problem.rows, kMostRows)) {
-    const Int most = by_dots_ ? kGroupsOfDots : kGroupsOfPanel * family_.k_group / 2;
+        blocks_(blocks_for(problem)) {
+    const Int most = by_dots_ ? kGroupsOfDots : kGroupsOfPanel;
     slice_groups_ = round_up(ceil_div(groups_, ceil_div(groups_, most)), kScalesReadAtOnce);
     slice_groups_ = std::min(slice_groups_, groups_);
     slices_ = ceil_div(groups_, slice_groups_);
@@ -67,8 +76,10 @@ class ScaledProduct : public Operation {
   }
 
   void run(const Arguments& arguments) const override {
-    // A thread that takes over some panels of a block has to pack all its rows.
-    const Work work{blocks_ * panels_, cycles, by_dots_ ? 4 : 16, 2};
+    // Each task begins on weights that nothing has fetched.
+    constexpr Int kLeastWorkOfTask = 400 << 10;
+    const Int work_of_item = lanes_ * problem_.inputs * ceil_div(problem_.rows, 4 * blocks_);
+    const Work work{blocks_ * panels_, cycles, 16, ceil_div(kLeastWorkOfTask, work_of_item)};
     work.share(arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
       if (worker.is_new) inputs_.clear(worker.scratch);
       while (item < end && !worker.should_stop()) {
@@ -113,7 +124,14 @@ class ScaledProduct : public Operation {
       return WeightRange{output, lanes_, group, std::min(slice_groups_, groups_ - group)};
     };
     char* const sums = scratch + sums_at_;
-    std::memset(sums, 0, panels * panel_bytes);
+    const Int element = size_of(problem_.type), out_row_bytes = problem_.outputs * element;
+    char* const out = arguments.out + first_row * out_row_bytes;
+    const auto bias_from = [&](Int output) {
+      return problem_.has_bias ? arguments.inputs[3] + output * element : nullptr;
+    };
+    // Tiles store whole panels of float32 themselves, which hides the misses behind their work.
+    const bool tiles_store = !by_dots_ && problem_.type == DType::float32;
+    const Int stored = tiles_store ? std::min(end, problem_.outputs / lanes_ * lanes_) : first;
     Prefetcher ahead;
     for (Int slice = 0; slice < slices_; ++slice) {
       const char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
@@ -130,6 +148,11 @@ class ScaledProduct : public Operation {
         sweep.words = inputs, sweep.scales = inputs + words_bytes_;
         sweep.sums = sums + (output - first) / lanes_ * panel_bytes;
         sweep.weights = weights.box(range, scratch + spare_at_);
+        sweep.resumes = slice > 0;
+        if (slice + 1 == slices_ && output < stored) {
+          sweep.out = out + output * element, sweep.out_row_bytes = out_row_bytes;
+          sweep.bias = bias_from(output);
+        }
         output += range.rows;
         if (by_dots_) {
           kernels_.dots[rows - 1](sweep);
@@ -141,12 +164,10 @@ class ScaledProduct : public Operation {
         run_tiles(sweep, bands, scratch + panel_at_, ahead);
       }
     }
-    const Int element = size_of(problem_.type);
-    const char* const bias = problem_.has_bias ? arguments.inputs[3] + first * element : nullptr;
-    for (Int i = 0; i < rows; ++i) {
-      char* const out = arguments.out + ((first_row + i) * problem_.outputs + first) * element;
-      of_type_.write_row({sums + i * step_bytes_, bias, out,
-                          std::min(end, problem_.outputs) - first, panel_bytes});
+    for (Int i = 0; stored < end && i < rows; ++i) {
+      of_type_.write_row({sums + (stored - first) / lanes_ * panel_bytes + i * step_bytes_,
+                          bias_from(stored), out + i * out_row_bytes + stored * element,
+                          std::min(end, problem_.outputs) - stored, panel_bytes});
     }
   }
 
@@ -161,6 +182,7 @@ class ScaledProduct : public Operation {
       const Int rows = band.tiles * band.size;
       sweep.words += rows * groups * group_bytes_, sweep.scales += rows * groups * 4;
       sweep.sums += rows * step_bytes_;
+      if (sweep.out) sweep.out += rows * sweep.out_row_bytes;
     }
   }
 

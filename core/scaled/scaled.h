@@ -10,6 +10,7 @@ struct ScaledProblem {
   DType type;  // of x, the bias and the result
   Int rows, outputs, inputs, x_row_bytes;
   bool has_bias;
+  int threads;  // to plan for
 };
 
 // x @ weights.T + bias, of float32 or a half type. Its inputs are x, the values, the scales and any
