@@ -124,7 +124,6 @@ constexpr Family group_family(DType a, DType b) {
     family = family_of<FloatGroups<Instruction>>(kBfloat16Pairs<FloatGroups<Instruction>>);
   } else if constexpr (Instruction::kPacked == DType::int16) {
     family = family_of<IntegerGroups<Instruction>>(kInt16Pairs<IntegerGroups<Instruction>>);
-    family.scaled = &Scaled<PairTerms<Instruction>>::kKernels;
   } else {
     family = family_of<IntegerGroups<Instruction>>(kByteQuads<IntegerGroups<Instruction>>);
   }

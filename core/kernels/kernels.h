@@ -230,17 +230,21 @@ struct ScaledBox {
   Int rows, groups, row_bytes, scale_row_bytes;
 };
 // Packed, each group of a tile of inputs has the words of each row, and elsewhere a scale for each.
+struct GroupScale {
+  float scale;
+  std::uint32_t offset;  // that the integer sum starts from
+};
 struct InputRow {
   const char* x;
   char* words;
-  char* scales;
+  GroupScale* scales;
   Int depth, tile_rows;
   bool is_for_panels;  // else for dot products
 };
 // Makes float32 sums, which lie panel by panel and then row by row.
 struct ScaledSweep {
   const char* words;
-  const char* scales;
+  const GroupScale* scales;
   char* sums;
   bool resumes;  // it adds to them
   ScaledBox weights;
@@ -266,7 +270,8 @@ struct ScaledKernels {
     void (*write_row)(const OutputRow&);
   } float32, float16, bfloat16;
   void (*pack_panel)(const ScaledBox&, char* panel);
-  // By rows - 1. Tiles take one packed panel; dots take one tile, and any panels where they lie.
+  // By rows - 1, and null where there is none. Tiles take one packed panel; dots take one tile,
+  // and any panels where they lie.
   void (*tiles[kMaxScaledRows])(const ScaledSweep&);
   void (*dots[kMaxScaledDotRows])(const ScaledSweep&);
   // To float32, in the outer kernel's panels of two vectors, whose steps are the box's rows.
@@ -292,7 +297,7 @@ struct Family {
   int stored_count;
   const TinyTable* tiny;          // or null
   const SoftmaxKernels* softmax;  // of a real floating-point type's plain family
-  const ScaledKernels* scaled;    // of float32's, and of those of int16 pairs
+  const ScaledKernels* scaled;    // or null
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
 };

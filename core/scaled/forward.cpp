@@ -12,14 +12,25 @@ namespace tilemul {
 namespace {
 
 // A packed panel of so many groups stays in L2, while so many rows pass it.
-constexpr Int kGroupsOfPanel = 64, kMostRows = 264;
+constexpr Int kGroupsOfPanel = 64, kMostRows = 270;
 // Dot products read each row of weights from end to end.
 constexpr Int kGroupsOfDots = 512;
 constexpr Int kMostSumsBytes = 96 << 10;
 
-const Family& fastest_family() {
+// Rounding the inputs to 8 bits adds about as much error as the weights have. A small layer would
+// gain little by it. A vocabulary's logits take it badly: GPT-2's predictions move four times as far.
+bool takes_byte_inputs(const ScaledProblem& problem) {
+  constexpr Int kLeastSide = 128, kLeastVocabulary = 8000, kLeastWordsPerInput = 7;
+  const bool is_vocabulary =
+      problem.outputs >= std::max(kLeastVocabulary, kLeastWordsPerInput * problem.inputs);
+  return problem.rows > kMaxScaledDotRows && !is_vocabulary &&
+         std::min(problem.outputs, problem.inputs) >= kLeastSide;
+}
+
+const Family& family_of(const ScaledProblem& problem) {
   for (const auto& [target, family] : group_families(isa())) {
-    if (target == &isa() && family->scaled) return *family;
+    if (target == &isa() && family->scaled && (family->k_group < 4 || takes_byte_inputs(problem)))
+      return *family;
   }
   return family_for(isa(), DType::float32);
 }
@@ -39,7 +50,7 @@ class ScaledProduct : public Operation {
  public:
   explicit ScaledProduct(const ScaledProblem& problem)
       : problem_(problem),
-        family_(fastest_family()),
+        family_(family_of(problem)),
         kernels_(*family_.scaled),
         of_type_(problem.type == DType::float32   ? kernels_.float32
                  : problem.type == DType::float16 ? kernels_.float16
@@ -59,7 +70,7 @@ class ScaledProduct : public Operation {
     box_panels_ = std::min(kMostSumsBytes / (rows * step_bytes_), panels_);
 
     words_bytes_ = rows * slice_groups_ * group_bytes_;
-    const Int slice_bytes = round_up(words_bytes_ + rows * slice_groups_ * 4, 64);
+    const Int slice_bytes = round_up(words_bytes_ + rows * slice_groups_ * sizeof(GroupScale), 64);
     const Int slots = std::min(slices_, PackCache::slots_within_budget(slice_bytes));
     inputs_ = PackCache(slice_bytes, slots, scratch_bytes);
     const auto take = [&](Int bytes) { return std::exchange(scratch_bytes, scratch_bytes + bytes); };
@@ -97,6 +108,10 @@ class ScaledProduct : public Operation {
   }
 
  private:
+  GroupScale* scales_in(char* slice) const {
+    return reinterpret_cast<GroupScale*>(slice + words_bytes_);
+  }
+
   void pack_inputs(const char* x, const Bands& bands, const WeightRange& range, char* to) const {
     const Int start = range.first_group * kScaleGroup;
     const Int depth = std::min(range.groups * kScaleGroup, problem_.inputs - start);
@@ -105,7 +120,7 @@ class ScaledProduct : public Operation {
       for (Int i = 0; i < band.tiles * band.size; ++i, x += problem_.x_row_bytes) {
         const Int in_tile = i % band.size, at = (band.first + i - in_tile) * range.groups + in_tile;
         of_type_.pack_row(
-            {x, to + at * group_bytes_, to + words_bytes_ + at * 4, depth, band.size, !by_dots_});
+            {x, to + at * group_bytes_, scales_in(to) + at, depth, band.size, !by_dots_});
       }
     }
   }
@@ -116,7 +131,7 @@ class ScaledProduct : public Operation {
                                 problem_.inputs);
     const Int first_row = part_start(problem_.rows, blocks_, block);
     const Int rows = part_start(problem_.rows, blocks_, block + 1) - first_row;
-    const Bands bands = even_bands(rows, kMaxScaledRows);
+    const Bands bands = even_bands(rows, kMaxScaledRows - !kernels_.tiles[kMaxScaledRows - 1]);
     const Int first = first_panel * lanes_, end = first + panels * lanes_;
     const Int panel_bytes = rows * step_bytes_;
     const auto range_of = [&](Int output, Int slice) {
@@ -134,7 +149,7 @@ class ScaledProduct : public Operation {
     const Int stored = tiles_store ? std::min(end, problem_.outputs / lanes_ * lanes_) : first;
     Prefetcher ahead;
     for (Int slice = 0; slice < slices_; ++slice) {
-      const char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
+      char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
         pack_inputs(arguments.inputs[0] + first_row * problem_.x_row_bytes, bands,
                     range_of(0, slice), to);
       });
@@ -145,7 +160,7 @@ class ScaledProduct : public Operation {
           range.rows = std::max(in_place - output, lanes_);
         }
         ScaledSweep sweep{};
-        sweep.words = inputs, sweep.scales = inputs + words_bytes_;
+        sweep.words = inputs, sweep.scales = scales_in(inputs);
         sweep.sums = sums + (output - first) / lanes_ * panel_bytes;
         sweep.weights = weights.box(range, scratch + spare_at_);
         sweep.resumes = slice > 0;
@@ -180,7 +195,7 @@ class ScaledProduct : public Operation {
       sweep.tiles = band.tiles;
       kernels_.tiles[band.size - 1](sweep);
       const Int rows = band.tiles * band.size;
-      sweep.words += rows * groups * group_bytes_, sweep.scales += rows * groups * 4;
+      sweep.words += rows * groups * group_bytes_, sweep.scales += rows * groups;
       sweep.sums += rows * step_bytes_;
       if (sweep.out) sweep.out += rows * sweep.out_row_bytes;
     }

@@ -2,5 +2,5 @@
 #include "kernels/scaled.h"
 
 namespace tilemul::TILEMUL_SET {
-extern const ScaledKernels scaled_singles = Scaled<FloatTerms>::kKernels;
+extern const ScaledKernels scaled_singles = Scaled<FloatTerms>::kernels();
 }

@@ -27,10 +27,6 @@ struct Quads : OneInstruction<DType::uint8, kAvx512Vnni> {
 struct Pairs : OneInstruction<DType::int16, kAvx512Vnni> {
   static constexpr const char* kName = "vpdpwssd";
   TILEMUL_STEP(U32, vpdpwssd, _mm512_dpwssd_epi32, simde__m512i, simde__m512i)
-  static TILEMUL_INLINE U32 product(U32 a, U32 b) { return step(a, b, U32{}); }
-  static TILEMUL_INLINE void step_two(U32 a, const U32 (&b)[2], U32 (&sums)[2]) {
-    sums[0] = step(a, b[0], sums[0]), sums[1] = step(a, b[1], sums[1]);
-  }
 };
 
 struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kAvx512Bf16> {
@@ -38,9 +34,9 @@ struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kAvx512Bf16> {
   TILEMUL_STEP(F32, vdpbf16ps, _mm512_dpbf16_ps, simde__m512, simde__m512bh)
 };
 
-constexpr Family kFamilies[] = {group_family<Quads>(DType::uint8, DType::int8),
+constexpr Family kFamilies[] = {with_scaled<QuadTerms<OneByOne<Quads>>>(group_family<Quads>(DType::uint8, DType::int8)),
                                 group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
-                                group_family<Pairs>(DType::int16, DType::int16),
+                                with_scaled<PairTerms<OneByOne<Pairs>>>(group_family<Pairs>(DType::int16, DType::int16)),
                                 group_family<Bfloat16Pairs>(DType::bfloat16, DType::bfloat16)};
 
 }  // namespace
