@@ -1,1 +1,193 @@
-def from_pretrained(): ...
+"""Restoring what `save_pretrained` wrote of a sparse or int8 model.
+
+transformers builds the model and loads its dense parts. Each of our layers it loads as its label,
+so that no dense weight is ever made, and then the layer is built from the files.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemul.torch._nn import _int8, _label
+from tilemul.torch._nn._accelerate import accelerate
+from tilemul.torch._nn._accelerated import base_of
+from tilemul.torch._nn._linear import BlockSparseLinear
+from tilemul.torch._nn._sparsify import install
+from tilemul.torch._nn._survey import Survey, matrix_of
+from tilemul.torch._ops._scaled import GROUP
+
+_METHOD = "tilemul"
+_SPARSE_KEYS = "values", "index", "geometry", "gate", "gain"
+_DOWNLOAD_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only", "proxies"),
+    *("revision", "subfolder", "token"),
+)
+
+State = dict[str, Tensor]
+
+
+def _files(folder: str, options: dict[str, Any]) -> list[str]:
+    find = functools.partial(
+        importlib.import_module("transformers.utils").cached_file,
+        folder,
+        **{name: options[name] for name in _DOWNLOAD_OPTIONS if name in options},
+    )
+    variant = f".{options['variant']}" if options.get("variant") else ""
+    if whole := find(f"model{variant}.safetensors", _raise_exceptions_for_missing_entries=False):
+        return [whole]
+    index = f"model.safetensors.index{variant}.json"
+    if not (found := find(index, _raise_exceptions_for_missing_entries=False)):
+        return []
+    return [*map(find, sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())))]
+
+
+def _saved_layers(files: list[str]) -> dict[str, State]:
+    """By path in the saved model: the label as "weight", and the rest of the layer but its bias."""
+    safe_open = importlib.import_module("safetensors").safe_open
+    where = {key: file for file in (safe_open(name, "pt") for name in files) for key in file.keys()}  # noqa: SIM118
+    layers = {}
+    for key in where:
+        prefix, _, last = key.rpartition(".")
+        if last not in ("geometry", "int8_values"):
+            continue
+        names = ("weight", *(_SPARSE_KEYS if last == "geometry" else _int8.BUFFERS))
+        keys = {name: full for name in names if (full := f"{prefix}.{name}") in where}
+        state = {name: where[full].get_tensor(full).clone() for name, full in keys.items()}
+        if _label.is_label(state.get("weight")):
+            layers[_label.path_in(state["weight"])] = state
+        elif "weight" not in state and {"index", "int8_scales"} & set(state):  # as 0.1.0 saved it
+            layers[prefix] = state
+    return layers
+
+
+def _find(model: Any, path: str) -> Any:
+    """The saved model may have had a head that this one lacks, or the reverse."""
+    modules, base = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix
+    for name in (path, path.removeprefix(f"{base}."), f"{base}.{path}"):
+        if base_of(found := modules.get(name, model)) or isinstance(found, nn.Embedding):
+            return found
+    return None
+
+
+def _check(path: str, state: State, shape: tuple[int, ...]) -> None:
+    if "geometry" in state:
+        saved, missing = state["geometry"][1:].tolist(), {"index", "values"} - set(state)
+        problem = f"it lacks {', '.join(missing)}" if missing else None
+    else:
+        saved = list(state["int8_values"].shape)
+        problem = _int8.problem_with({name: state.get(name) for name in _int8.BUFFERS})
+        if not problem and state["int8_scales"].shape != (saved[0], -(-saved[-1] // GROUP)):
+            problem = "its scales do not fit its values"
+    if not problem and tuple(saved) != shape:
+        problem = f"it has shape {tuple(saved)} but the model's layer {shape}"
+    if problem:
+        raise ValueError(f"cannot load {path}: {problem}")
+
+
+class _Restoration:
+    def __init__(self, saved: dict[str, State]) -> None:
+        self._saved = saved
+        self._layers: dict[Any, State] = {}
+
+    def before_loading(self, model: Any) -> None:
+        ours = "|".join((*_SPARSE_KEYS, *_int8.BUFFERS))
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"\.({ours})$"}
+        for path, state in self._saved.items():
+            if (layer := _find(model, path)) is not None:
+                _check(path, state, tuple(matrix_of(layer).shape))
+                self._layers[layer] = state
+                if "weight" in state:
+                    layer.weight = nn.Parameter(layer.weight.new_empty(state["weight"].shape))
+        if not self._layers:
+            raise ValueError(f"a {type(model).__name__} has none of the folder's sparse or int8 layers")
+
+    def after_loading(self, model: Any) -> None:
+        del model._keys_to_ignore_on_load_unexpected
+        survey, sparse = Survey(model), {}
+        for layer, state in self._layers.items():
+            if "geometry" in state:
+                sparse[layer] = _sparse_layer(layer, state)
+                continue
+            values, scales = (state[name].to(layer.weight.device) for name in _int8.BUFFERS[:2])
+            _int8.convert(survey.sharers(layer), values, scales, is_labelled=True)
+        install(model, sparse, is_labelled=True)
+        if len(sparse) < len(self._layers):
+            accelerate(model)
+
+
+def _sparse_layer(dense: Any, state: State) -> BlockSparseLinear:
+    _, outputs, inputs = state["geometry"].tolist()
+    like = {"device": dense.weight.device, "dtype": dense.weight.dtype}
+    layer = BlockSparseLinear(inputs, outputs, False, density=0, gated="gate" in state, **like)
+    if "gain" in state:
+        layer.weight_norm()
+    layer.load_state_dict(state)
+    layer.bias, layer._was_conv1d = dense.bias, not isinstance(dense, nn.Linear)
+    return layer
+
+
+@functools.cache
+def _request_class() -> Any:
+    """A quantizer is transformers' hook between building a model and loading it."""
+    quantizers = importlib.import_module("transformers.quantizers")
+    mixin = importlib.import_module("transformers.utils.quantization_config")
+
+    @quantizers.register_quantization_config(_METHOD)
+    class Request(mixin.QuantizationConfigMixin):  # type: ignore[misc, name-defined]
+        def __init__(self, before_loading: Any) -> None:
+            # A function, since the configuration is copied.
+            self.quant_method, self.before_loading = _METHOD, lambda model: before_loading(model)
+
+        def to_dict(self) -> dict[str, str]:
+            return {"quant_method": _METHOD}
+
+    @quantizers.register_quantizer(_METHOD)
+    class Quantizer(quantizers.HfQuantizer):  # type: ignore[misc, name-defined]
+        is_trainable = True
+
+        def is_serializable(self, **_: Any) -> bool:
+            return True
+
+        def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+            self.quantization_config.before_loading(model)
+
+        def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+            pass
+
+    return Request
+
+
+def _forget_quantizer(model: nn.Module) -> None:
+    """Its marks would forbid training and casts, and be saved."""
+    for module in model.modules():
+        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+            vars(module).pop(name, None)
+        if hasattr(config := getattr(module, "config", None), "quantization_config"):
+            del config.quantization_config  # type: ignore[union-attr]
+
+
+def from_pretrained(model_class: Any, folder: str | os.PathLike[str], **options: Any) -> Any:
+    """`model_class.from_pretrained(folder, **options)`, for what `save_pretrained` wrote after
+    `sparsify` or `accelerate`. The sparse and the int8 layers come back as they were.
+    """
+    if not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"model_class must be a class of transformers, not {model_class!r}")
+    saved = _saved_layers(_files(os.fspath(folder), options))
+    if not saved:
+        return model_class.from_pretrained(folder, **options)
+    restoration = _Restoration(saved)
+    request = _request_class()(restoration.before_loading)
+    result = model_class.from_pretrained(folder, quantization_config=request, **options)
+    model = result[0] if options.get("output_loading_info") else result
+    _forget_quantizer(model)
+    restoration.after_loading(model)
+    return result

@@ -1,1 +1,158 @@
-def sparsify(): ...
+"""Replacing a model's dense layers by block-sparse ones."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from tilemul._rules._blocks import PairLike, as_block, block_grid, count_at_density
+from tilemul._sparse import _blocks
+from tilemul._sparse._layout import Layout
+from tilemul._sparse._matrix import BlockSparse
+from tilemul.torch._nn import _label, _refit
+from tilemul.torch._nn._calibration import Calibration, Moments, as_batches, stages_of
+from tilemul.torch._nn._linear import BlockSparseLinear, as_array, strongest_blocks
+from tilemul.torch._nn._survey import Survey, matrix_of, replace_layers, some_of
+
+Replacements = dict[nn.Module, BlockSparseLinear]
+
+
+def sparsify(
+    model: nn.Module,
+    density: float,
+    block: PairLike = 32,
+    *,
+    filter: Callable[[str, Any], bool] | None = None,
+    gated: bool = False,
+    calibration: Iterable[Any] | None = None,
+) -> nn.Module:
+    """Replace, in place, each `nn.Linear` and `Conv1D` by a block-sparse layer; return the model.
+
+    `filter(name, layer)` chooses the layers. One that cannot be replaced stays dense, and a
+    warning names it. `report` tells the outcome, and `densify` gives plain layers back.
+
+    calibration: batches of the model's arguments, each a tensor, a tuple or a dict. Each layer then
+    keeps the blocks that these need most, and is refitted to make up for the rest. Without, it
+    keeps those of largest norm, which ruins a trained model until it is trained again.
+    """
+    block = as_block(block)
+    count_at_density(density, block)  # refuse bad arguments even if no layer is chosen
+    batches = None if calibration is None else as_batches(calibration)
+    survey = Survey(model)
+    reasons = {
+        layer: survey.reason_against_pruning(layer)
+        for layer, name in survey.dense_layers()
+        if filter is None or (hasattr(layer, "weight") and filter(name, _with_sides(layer)))
+    }
+    for layer in reasons if batches else ():
+        if not reasons[layer] and matrix_of(layer).is_complex():
+            reasons[layer] = "calibration takes only real weights"
+    layers = [layer for layer, reason in reasons.items() if not reason]
+    if batches and layers:
+        with torch.no_grad(), Calibration(model, layers, batches) as calibrating:
+            sparse = _refitted(calibrating, layers, survey, density, block, gated)
+        reasons |= {x: "calibration never ran it" for x in layers if x not in sparse}
+    else:
+        sparse = {
+            layer: BlockSparseLinear._in_place_of(
+                layer, strongest_blocks(matrix_of(layer), density, block), gated
+            )
+            for layer in layers
+        }
+    for message in _warnings(survey, reasons, sparse, may_ruin=density < 1 and not batches):
+        warnings.warn(message, stacklevel=2)
+    return install(model, sparse, _label.is_of_transformers(model))
+
+
+def _with_sides(layer: Any) -> Any:
+    """A filter may read these of every layer, but only `nn.Linear` has them."""
+    if not hasattr(layer, "in_features"):
+        layer.out_features, layer.in_features = matrix_of(layer).shape
+    return layer
+
+
+def _refitted(
+    calibration: Calibration,
+    layers: Sequence[nn.Module],
+    survey: Survey,
+    density: float,
+    block: tuple[int, int],
+    gated: bool,
+) -> Replacements:
+    sparse: Replacements = {}
+    with tqdm(total=len(layers), desc="sparsify", unit="layer", disable=None) as progress:
+        for stage in stages_of(layers):
+            gathered = calibration.gather(stage)
+            for layer in stage:
+                if (moments := gathered.pop(layer)).count:
+                    name = survey.names[layer]
+                    sparse[layer] = _refit_one(layer, name, moments, density, block, gated)
+                    calibration.replace(layer, sparse[layer])
+                progress.update()
+    return sparse
+
+
+def _refit_one(
+    layer: Any, name: str, moments: Moments, density: float, block: tuple[int, int], gated: bool
+) -> BlockSparseLinear:
+    weight = torch.from_numpy(as_array(matrix_of(layer)))
+    if not (moments.are_finite() and weight.isfinite().all()):
+        raise ValueError(f"the weight or the inputs of {name} have a NaN or an infinity")
+    shape = len(weight), weight.shape[1]
+    count = count_at_density(density, block_grid(shape, block))
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        # A bias can make up for the mean of what is lost.
+        covariance = moments.covariance(is_centred=layer.bias is not None)
+        mask, best = _refit.prune(weight, covariance, block, count)
+    layout = Layout(mask.numpy(), block, shape)
+    kept = BlockSparse(layout, _blocks.gather(_blocks.as_grid(best.numpy(), block), layout))
+    sparse = BlockSparseLinear._in_place_of(layer, kept, gated)
+    if sparse.bias is not None:
+        sparse.bias.add_(((weight - best) * moments.mean()).sum(1).to(sparse.bias))
+    return sparse
+
+
+def _warnings(
+    survey: Survey, reasons: dict[nn.Module, str | None], sparse: Replacements, may_ruin: bool
+) -> Iterable[str]:
+    if not reasons:
+        yield "sparsify found no nn.Linear layer to replace"
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        left = some_of([survey.names[layer] for layer in reasons if reasons[layer] == reason])
+        yield f"sparsify left {left} dense: {reason}. It converted {len(sparse)} of {len(reasons)}"
+    if cut := [survey.names[layer] for layer, new in sparse.items() if _has_empty_row(new.layout)]:
+        yield (
+            f"sparsify left outputs of {some_of(cut)} without any weights: "
+            "give calibration, a higher density or a smaller block"
+        )
+    configs = (getattr(module, "config", None) for module in survey.names)
+    if may_ruin and sparse and any(getattr(each, "name_or_path", "") for each in configs):
+        yield (
+            "sparsify pruned a pretrained model without calibration, which ruins it until it is "
+            "trained again: pass calibration=batches"
+        )
+
+
+def _has_empty_row(layout: Layout) -> bool:
+    return len(set(layout.rows.tolist())) < math.ceil(layout.shape[0] / layout.block[0])
+
+
+def install(model: nn.Module, sparse: Replacements, is_labelled: bool) -> nn.Module:
+    for dense, layer in sparse.items():
+        layer.train(dense.training)
+        if is_labelled:
+            _label.mark(layer)
+    model = replace_layers(model, sparse)
+    for encoder in model.modules():
+        # It looks only at its first layer before it packs a padded batch into a nested tensor.
+        if isinstance(encoder, nn.TransformerEncoder) and any(
+            isinstance(module, BlockSparseLinear) for module in encoder.modules()
+        ):
+            encoder.use_nested_tensor = False
+    return model
