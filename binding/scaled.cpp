@@ -15,7 +15,8 @@ Call plan_scaled(nb::handle out, Int rows, Int x_row_bytes, nb::handle weights_s
   const Ints sides = ints_of(weights_shape);
   if (sides.size() != 2 || sides.contains(0) || rows == 0)
     refuse("there is nothing to plan for ", rows, " rows and weights of the shape ", sides);
-  const ScaledProblem problem{result.type, rows, sides[0], sides[1], x_row_bytes, has_bias, available_threads()};
+  const ScaledProblem problem{result.type, rows,     sides[0],           sides[1],
+                              x_row_bytes, has_bias, available_threads()};
   return {(is_transposed ? transposed_scaled_product : scaled_product)(problem), result};
 }
 

@@ -98,7 +98,8 @@ struct Scaled {
       TILEMUL_UNROLL for (int i = 0; i < 2 * Rows; ++i) body(i / 2, i % 2);
     };
     for (Int tile = 0; tile < s.tiles; ++tile, c += Rows * kStepBytes) {
-      F32 totals[Rows][2];
+      F32 room[Rows][2], (*totals)[2] = room;
+      if constexpr (kRegisters < 32) asm("" : "+r"(totals));
       if (s.resumes) {
         each([&](int i, int j) { totals[i][j] = load<F32>(c + (2 * i + j) * kVectorBytes); });
       } else {
@@ -116,7 +117,8 @@ struct Scaled {
             if constexpr (Terms::kHasOffset) {
               if (step == 0) sums[i][0] = sums[i][1] = splat<V>(x_scales[i].offset);
             } else if (step == 0) {
-              TILEMUL_UNROLL for (int j : {0, 1}) sums[i][j] = Terms::product(a, weights[j]);
+              sums[i][0] = Terms::product(a, weights[0]),
+              sums[i][1] = Terms::product(a, weights[1]);
               continue;
             }
             Terms::step_two(a, weights, sums[i]);
@@ -125,11 +127,12 @@ struct Scaled {
         }
         x += Rows * kGroupBytes, b += kSteps * kStepBytes;
         const F32 scales[2] = {load<F32>(b), load<F32>(b + kVectorBytes)};
-        if constexpr (kRegisters < 32) asm("" : "+m"(totals));
-        each([&](int i, int j) {
-          totals[i][j] = add_group(sums[i][j], x_scales[i], scales[j], totals[i][j]);
-        });
-        if constexpr (kRegisters < 32) asm("" : "+m"(totals));
+        TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+          const GroupScale of_x = x_scales[i];
+          TILEMUL_UNROLL for (int j = 0; j < 2; ++j) {
+            totals[i][j] = add_group(sums[i][j], of_x, scales[j], totals[i][j]);
+          }
+        }
       }
       if (!out) {
         each([&](int i, int j) { store(c + (2 * i + j) * kVectorBytes, totals[i][j]); });
@@ -177,7 +180,8 @@ struct Scaled {
     }
     TILEMUL_UNROLL for (int j = 0; j < Outputs; ++j) {
       const std::uint64_t column = output + j * apart;
-      char* const c = s.sums + column / (2 * kWords) * Rows * kStepBytes + column % (2 * kWords) * 4;
+      char* const c =
+          s.sums + column / (2 * kWords) * Rows * kStepBytes + column % (2 * kWords) * 4;
       TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
         const float total = across_lanes(totals[j][i], [](auto a, auto b) { return a + b; })[0];
         store(c + i * kStepBytes, s.resumes ? load<float>(c + i * kStepBytes) + total : total);

@@ -43,14 +43,17 @@ TILEMUL_INLINE F32 largest_magnitude(const InputGroup& x, bool of_pairs_too) {
 // Adding this leaves the nearest whole number in the lowest bits.
 constexpr float kRounder = 0x1.8p23f;
 
-template <class Narrow>
-TILEMUL_INLINE void store_lowest_bits(char* to, const InputGroup& x) {
-  typedef std::int32_t All __attribute__((vector_size(4 * kScaleGroup)));
-  typedef Narrow Narrowed __attribute__((vector_size(sizeof(Narrow) * kScaleGroup)));
-  All all;
-  std::memcpy(&all, x, sizeof all);
-  const Narrowed narrowed = __builtin_convertvector(all, Narrowed);
-  std::memcpy(to, &narrowed, sizeof narrowed);
+// By halves: in one step to bytes, GCC would move them one by one.
+template <int Bits>
+TILEMUL_INLINE void store_lowest(char* to, const InputGroup& x) {
+  typedef std::int32_t Words __attribute__((vector_size(4 * kScaleGroup)));
+  typedef std::int16_t Shorts __attribute__((vector_size(2 * kScaleGroup)));
+  typedef std::int8_t Bytes __attribute__((vector_size(kScaleGroup)));
+  Words words;
+  std::memcpy(&words, x, sizeof words);
+  const Shorts shorts = __builtin_convertvector(words, Shorts);
+  const Bytes bytes = __builtin_convertvector(shorts, Bytes);
+  std::memcpy(to, Bits == 8 ? static_cast<const void*>(&bytes) : &shorts, Bits * kScaleGroup / 8);
 }
 
 // For an instruction that gives no order to two steps with one input.
@@ -103,7 +106,7 @@ struct PairTerms : Instruction {
       vector = multiply_add(vector, (F32)((254 << 23) - power), splat<F32>(kRounder));
       if (for_panels) vector = shuffle<0, 2, 1, 3>(vector, vector);
     }
-    store_lowest_bits<std::int16_t>(words, x);
+    store_lowest<16>(words, x);
   }
   // The first and third, or the second and fourth.
   static TILEMUL_INLINE V part(U32 quads, int i) { return (V)((I16)(i ? quads : quads << 8) >> 8); }
@@ -131,7 +134,7 @@ struct QuadTerms : Instruction {
       vector = multiply_add(vector, inverse, splat<F32>(kRounder));
       sum += (U32)vector;
     }
-    store_lowest_bits<std::int8_t>(words, x);
+    store_lowest<8>(words, x);
     if constexpr (kHasOffset) {  // the rounder's own bits overflow and vanish
       const auto add = [](Granule a, Granule b) { return (Granule)((FourWords)a + (FourWords)b); };
       group.offset = ((FourWords)across_lanes((F32)sum, add))[0] * -128u;

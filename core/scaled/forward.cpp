@@ -18,7 +18,8 @@ constexpr Int kGroupsOfDots = 512;
 constexpr Int kMostSumsBytes = 96 << 10;
 
 // Rounding the inputs to 8 bits adds about as much error as the weights have. A small layer would
-// gain little by it. A vocabulary's logits take it badly: GPT-2's predictions move four times as far.
+// gain little by it. A vocabulary's logits take it badly: GPT-2's predictions move four times as
+// far.
 bool takes_byte_inputs(const ScaledProblem& problem) {
   constexpr Int kLeastSide = 128, kLeastVocabulary = 8000, kLeastWordsPerInput = 7;
   const bool is_vocabulary =
@@ -73,7 +74,9 @@ class ScaledProduct : public Operation {
     const Int slice_bytes = round_up(words_bytes_ + rows * slice_groups_ * sizeof(GroupScale), 64);
     const Int slots = std::min(slices_, PackCache::slots_within_budget(slice_bytes));
     inputs_ = PackCache(slice_bytes, slots, scratch_bytes);
-    const auto take = [&](Int bytes) { return std::exchange(scratch_bytes, scratch_bytes + bytes); };
+    const auto take = [&](Int bytes) {
+      return std::exchange(scratch_bytes, scratch_bytes + bytes);
+    };
     sums_at_ = take(round_up(box_panels_ * rows * step_bytes_, 64));
     spare_at_ = take(ScaledWeights::spare_bytes(lanes_, slice_groups_));
     panel_at_ = take(by_dots_ ? 0 : slice_groups_ * (group_bytes_ / 4 + 1) * step_bytes_);
@@ -174,8 +177,8 @@ class ScaledProduct : public Operation {
           continue;
         }
         const bool turns = output == end && slice + 1 < slices_;
-        weights.list(turns ? range_of(first, slice + 1) : range_of(output, output < end ? slice : 0),
-                     ahead);
+        weights.list(
+            turns ? range_of(first, slice + 1) : range_of(output, output < end ? slice : 0), ahead);
         run_tiles(sweep, bands, scratch + panel_at_, ahead);
       }
     }

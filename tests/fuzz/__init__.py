@@ -47,6 +47,7 @@ if MODES:
     KINDS[modes.changing] = 0.5
 if importlib.util.find_spec("torch"):
     KINDS[tensors.linear] = 5
+    KINDS[tensors.int8_layer] = 4
     KINDS[attention.backward] = 3
     KINDS[derivatives.against_pytorch] = 5
 _BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}

@@ -1,4 +1,4 @@
-"""tt.linear, and its gradients, against PyTorch's own operators in float64."""
+"""tt.linear and int8 layers, and their gradients, against PyTorch's own operators in float64."""
 
 import math
 
@@ -46,3 +46,41 @@ def linear(draw):
         for x, reference in zip(ours, wide, strict=True):
             if x.requires_grad:
                 torch.testing.assert_close(x.grad, reference.grad.to(dtype), rtol=0, atol=error)
+
+
+def int8_layer(draw):
+    """Against the same layer with its rounded weights, in float64."""
+    import torch
+
+    import tilemul.torch as tt
+
+    torch.manual_seed(draw.getrandbits(60))
+    dtype = draw.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])
+    draw.budget = min(draw.budget, 1 << 18)
+    *samples, inputs, outputs = draw.sizes(draw.choice([2, 3, 3, 3, 4]))
+    least = draw.choice([1, 1, 128])  # from which many rows are rounded to bytes
+    inputs, outputs = inputs + least, outputs + least
+    layer = torch.nn.Linear(inputs, outputs, draw.chance(0.7), dtype=dtype)
+    weight = tt.accelerate(layer, weights="int8").double().weight.clone()
+    bias = 0 if layer.bias is None else layer.bias.detach()
+    layer.to(dtype)
+    step, gap = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
+    x = torch.randn(*samples, inputs * step + gap, dtype=dtype)[..., : inputs * step : step]
+    draw.note(dtype=dtype, x=(x.shape, x.stride()), outputs=outputs)
+
+    wide, result = x.double(), layer(x.requires_grad_())
+    expected = wide @ weight.T + bias
+    # Half a step of each input, where the step may follow the sum of two.
+    has_bytes = min(inputs, outputs) >= 128 and math.prod(samples) > 4
+    error = wide.abs().amax(-1, True) * (1 / 126 if has_bytes else 2**-14)
+    eps = torch.finfo(dtype).eps
+    assert result.dtype == dtype
+    assert result.shape == expected.shape
+    bound = error * weight.abs().sum(1) + eps * expected.abs() + 2e-7
+    assert ((result - expected).abs() <= bound).all()
+    if has_bytes:
+        assert (result - expected).norm() < 0.02 * expected.norm()
+    upstream = torch.randn_like(result)
+    result.backward(upstream)
+    tolerance = {"rtol": eps, "atol": 1e-5 * math.sqrt(outputs / inputs + 1) * 4}
+    torch.testing.assert_close(x.grad, (upstream.double() @ weight).to(dtype), **tolerance)

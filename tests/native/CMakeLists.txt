@@ -1,5 +1,5 @@
 set(groups tiles groups special_cases last_pass cache contractions gemm offsets sparse grouped
-           attention threads shares programs errors)
+           attention scaled threads shares programs errors)
 list(TRANSFORM groups PREPEND test_ OUTPUT_VARIABLE sources)
 list(TRANSFORM sources APPEND .cpp)
 

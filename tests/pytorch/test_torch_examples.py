@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("tqdm")
@@ -57,14 +56,15 @@ def test_an_accelerated_model_writes_the_same_text(tmp_path, words):
     assert "8 of 8 dense layers" in printout
 
 
-def test_distilling_brings_a_pruned_encoder_closer(tmp_path, words):
+def test_int8_is_smallest_and_keeps_the_perplexity(tmp_path, words):
     transformers = pytest.importorskip("transformers")
-    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 2048}
     config = transformers.BertConfig(
-        vocab_size=len(words), hidden_size=64, initializer_range=0.1, **sizes
+        vocab_size=len(words), hidden_size=128, is_decoder=True, **sizes
     )
-    torch.manual_seed(0)
-    transformers.BertModel(config).save_pretrained(tmp_path)
-    table = run("sparsify_minilm.py", "--model", tmp_path, "--steps", "30", "--densities", "0.5")
-    pruned, distilled = map(float, re.findall(r"(\S+\d) /", table))
-    assert pruned < distilled <= 1
+    transformers.BertLMHeadModel(config).save_pretrained(tmp_path)
+    options = "--model", tmp_path, "--densities", "0.5", "--blocks", "32", "--passages", "8"
+    rows = re.findall(r"([\d.]+) +(\d+) +\S+x +\S+x", run("smaller_model.py", *options))
+    dense, int8, calibrated, by_norm = [tuple(map(float, row)) for row in rows]
+    assert int8[0] == pytest.approx(dense[0], rel=0.01)
+    assert int8[1] < calibrated[1] == by_norm[1] < dense[1]

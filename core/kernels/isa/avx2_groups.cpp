@@ -19,10 +19,11 @@ struct Pairs : OneInstruction<DType::int16, 0> {
   }
   // In this order Zen 3 deals them better to its pipes.
   static TILEMUL_INLINE void step_two(U32 a, const U32 (&b)[2], U32 (&sums)[2]) {
-    U32 product;
+    U32 product, first = sums[0], second = sums[1];
     asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-        : "+&x"(sums[0]), "+&x"(sums[1]), "=&x"(product), "+&x"(a)
+        : "+&x"(first), "+&x"(second), "=&x"(product), "+&x"(a)
         : "x"(b[0]), "x"(b[1]));
+    sums[0] = first, sums[1] = second;
   }
 };
 
@@ -40,18 +41,20 @@ struct Quads : OneInstruction<DType::uint8, 0> {
     return sum;
   }
   static TILEMUL_INLINE void step_two(U32 is_signed, const U32 (&b)[2], U32 (&sums)[2]) {
-    U32 product;
+    U32 product, first = sums[0], second = sums[1];
     asm("vpmaddubsw %3, %4, %2\n\tvpmaddubsw %3, %5, %3\n\t"
         "vpmaddwd %6, %2, %2\n\tvpmaddwd %6, %3, %3\n\t"
         "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-        : "+&x"(sums[0]), "+&x"(sums[1]), "=&x"(product), "+&x"(is_signed)
+        : "+&x"(first), "+&x"(second), "=&x"(product), "+&x"(is_signed)
         : "x"(b[0]), "x"(b[1]), "x"(splat<U32>(0x10001u)));
+    sums[0] = first, sums[1] = second;
   }
 };
 
-constexpr Family kFamilies[] = {with_scaled<QuadTerms<Quads>>(group_family<Quads>(DType::uint8, DType::int8)),
-                                group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
-                                with_scaled<PairTerms<Pairs>>(group_family<Pairs>(DType::int16, DType::int16))};
+constexpr Family kFamilies[] = {
+    with_scaled<QuadTerms<Quads>>(group_family<Quads>(DType::uint8, DType::int8)),
+    group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
+    with_scaled<PairTerms<Pairs>>(group_family<Pairs>(DType::int16, DType::int16))};
 
 }  // namespace
 

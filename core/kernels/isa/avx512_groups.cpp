@@ -34,10 +34,11 @@ struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kAvx512Bf16> {
   TILEMUL_STEP(F32, vdpbf16ps, _mm512_dpbf16_ps, simde__m512, simde__m512bh)
 };
 
-constexpr Family kFamilies[] = {with_scaled<QuadTerms<OneByOne<Quads>>>(group_family<Quads>(DType::uint8, DType::int8)),
-                                group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
-                                with_scaled<PairTerms<OneByOne<Pairs>>>(group_family<Pairs>(DType::int16, DType::int16)),
-                                group_family<Bfloat16Pairs>(DType::bfloat16, DType::bfloat16)};
+constexpr Family kFamilies[] = {
+    with_scaled<QuadTerms<OneByOne<Quads>>>(group_family<Quads>(DType::uint8, DType::int8)),
+    group_family<Exchanged<Quads>>(DType::int8, DType::uint8),
+    with_scaled<PairTerms<OneByOne<Pairs>>>(group_family<Pairs>(DType::int16, DType::int16)),
+    group_family<Bfloat16Pairs>(DType::bfloat16, DType::bfloat16)};
 
 }  // namespace
 

@@ -32,7 +32,8 @@ struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kNeonBf16> {
   }
 };
 
-constexpr Family kFamilies[] = {with_scaled<QuadTerms<OneByOne<SignedQuads>>>(group_family<SignedQuads>(DType::int8, DType::int8)),
+constexpr Family kFamilies[] = {with_scaled<QuadTerms<OneByOne<SignedQuads>>>(
+                                    group_family<SignedQuads>(DType::int8, DType::int8)),
                                 group_family<UnsignedQuads>(DType::uint8, DType::uint8),
                                 group_family<Bfloat16Pairs>(DType::bfloat16, DType::bfloat16)};
 

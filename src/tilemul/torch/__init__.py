@@ -4,9 +4,9 @@ from tilemul.torch._dense import einsum, linear, matmul
 from tilemul.torch._hugging_face._in_place_of_sdpa import _attention_mark  # noqa: F401
 from tilemul.torch._nn._accelerate import accelerate, densify
 from tilemul.torch._nn._int8 import _int8_layer  # noqa: F401
+from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._pretrained import from_pretrained
 from tilemul.torch._nn._report import report
-from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._rewiring import Rewiring
 from tilemul.torch._nn._sparsify import sparsify
 from tilemul.torch._plans import plan, tune

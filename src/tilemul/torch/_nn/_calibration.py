@@ -43,9 +43,9 @@ class Moments:
         return self._shift + self._sums / self.count
 
     def covariance(self, is_centred: bool) -> Tensor:
-        """About the mean, or about zero; and damped, the more the fewer the rows."""
+        """About the mean, or about zero; damped, the more the fewer the rows. Once: in place."""
         offset, mean = self._sums / self.count, self.mean()
-        result = (self._products / self.count).addr_(offset, offset, alpha=-1)
+        result = self._products.div_(self.count).addr_(offset, offset, alpha=-1)
         variances = result.diagonal().clamp(min=0)
         if not is_centred:
             result.addr_(mean, mean)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,11 +57,14 @@ class Int8(Accelerated):
         values, scales = self._weights()
         if is_autocasting():
             x, bias = autocast(x), autocast(bias, True)
-        _checks.check_tensors({"the input": x, "the weight": values, "bias": bias})
-        if x.is_cpu and x.dtype is not torch.float64:
+        is_ours = x.is_cpu and x.layout is torch.strided and not x.is_nested
+        if is_ours and x.dtype is not torch.float64:
+            _checks.check_tensors({"the input": x, "the weight": values, "bias": bias})
             return compute(_PRODUCT, x, values, scales, *(() if bias is None else (bias,)))
-        weight = _scaled.dequantize(values, scales, x.dtype)
-        return linear(x, weight, bias) if x.is_cpu else nn.functional.linear(x, weight, bias)
+        weight = _scaled.dequantize(
+            values, scales, x.dtype if x.is_floating_point() else self._dtype
+        )
+        return linear(x, weight, bias) if is_ours else nn.functional.linear(x, weight, bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()} in int8"
@@ -87,26 +90,33 @@ class Int8(Accelerated):
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
-        _label.save(self, state, prefix)
+        _label.save(self, self._weights()[0].shape, state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
         _label.discard(state, prefix)
         if prefix + "weight" in state:
-            errors.append(f"cannot load {prefix}weight into an int8 layer: load it, then accelerate")
-        elif problem := problem_with({name: state.get(prefix + name) for name in BUFFERS}):
+            errors.append(
+                f"cannot load {prefix}weight into an int8 layer: load it, then accelerate"
+            )
+        elif problem := problem_with(state, prefix, self._weights()[0].shape):
             errors.append(f"cannot load {prefix}int8_values: {problem}")
         else:
             super()._load_from_state_dict(state, prefix, *args)
 
 
-def problem_with(saved: dict[str, Any]) -> str | None:
-    """With the buffers of a state, of which None are absent."""
-    version = saved["int8_format"]
-    if version is not None and not version.is_meta and version.tolist() != [STATE_FORMAT]:
+def problem_with(state: Mapping[str, Tensor], prefix: str, shape: Sequence[int]) -> str | None:
+    """With its buffers, if it has any, for a weight of this shape."""
+    saved = [state[prefix + name] for name in BUFFERS if prefix + name in state]
+    if len(saved) < len(BUFFERS):
+        return f"the state needs all of {', '.join(BUFFERS)}" if saved else None
+    values, scales, version = saved
+    if not version.is_meta and version.tolist() != [STATE_FORMAT]:
         return f"the state has format {version.tolist()}; tilemul reads [{STATE_FORMAT}]"
-    if len({saved[name] is None for name in BUFFERS}) > 1:
-        return f"the state needs all of {', '.join(BUFFERS)}"
+    if values.shape != tuple(shape):
+        return f"the state has shape {tuple(values.shape)} but the layer {tuple(shape)}"
+    if scales.shape != _scaled.scales_shape(shape):
+        return f"its scales have shape {tuple(scales.shape)}, which does not fit its values"
     return None
 
 

@@ -1,6 +1,6 @@
 """Restoring what `save_pretrained` wrote of a sparse or int8 model.
 
-transformers builds the model and loads its dense parts. Each of our layers it loads as its label,
+transformers builds the model and loads its dense parts. Each of our layers it loads as its stub,
 so that no dense weight is ever made, and then the layer is built from the files.
 """
 
@@ -13,7 +13,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tilemul.torch._nn import _int8, _label
@@ -22,13 +21,16 @@ from tilemul.torch._nn._accelerated import base_of
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._sparsify import install
 from tilemul.torch._nn._survey import Survey, matrix_of
-from tilemul.torch._ops._scaled import GROUP
 
 _METHOD = "tilemul"
 _SPARSE_KEYS = "values", "index", "geometry", "gate", "gain"
 _DOWNLOAD_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only", "proxies"),
     *("revision", "subfolder", "token"),
+)
+_QUANTIZER_MARKS = (
+    *("hf_quantizer", "is_quantized", "quantization_method"),
+    *("quantization_config", "_pre_quantization_dtype"),
 )
 
 State = dict[str, Tensor]
@@ -50,7 +52,7 @@ def _files(folder: str, options: dict[str, Any]) -> list[str]:
 
 
 def _saved_layers(files: list[str]) -> dict[str, State]:
-    """By path in the saved model: the label as "weight", and the rest of the layer but its bias."""
+    """By path in the saved model, each layer's state but its bias and its stub."""
     safe_open = importlib.import_module("safetensors").safe_open
     where = {key: file for file in (safe_open(name, "pt") for name in files) for key in file.keys()}  # noqa: SIM118
     layers = {}
@@ -58,13 +60,18 @@ def _saved_layers(files: list[str]) -> dict[str, State]:
         prefix, _, last = key.rpartition(".")
         if last not in ("geometry", "int8_values"):
             continue
-        names = ("weight", *(_SPARSE_KEYS if last == "geometry" else _int8.BUFFERS))
+        names = (_label.KEY, *(_SPARSE_KEYS if last == "geometry" else _int8.BUFFERS))
         keys = {name: full for name in names if (full := f"{prefix}.{name}") in where}
-        state = {name: where[full].get_tensor(full).clone() for name, full in keys.items()}
-        if _label.is_label(state.get("weight")):
-            layers[_label.path_in(state["weight"])] = state
-        elif "weight" not in state and {"index", "int8_scales"} & set(state):  # as 0.1.0 saved it
-            layers[prefix] = state
+        state = {name: where[full].get_tensor(full) for name, full in keys.items()}
+        if _label.KEY in state:
+            paths = _label.paths_in(state[_label.KEY])
+        else:  # as 0.1.0 saved it, unless these names are another module's
+            paths = [prefix] if {"index", "int8_scales"} & set(state) else []
+        for part, path in enumerate(paths):
+            layers[path] = {
+                name: tensor.tensor_split(len(paths))[part].clone()
+                for name, tensor in state.items()
+            }
     return layers
 
 
@@ -77,19 +84,13 @@ def _find(model: Any, path: str) -> Any:
     return None
 
 
-def _check(path: str, state: State, shape: tuple[int, ...]) -> None:
-    if "geometry" in state:
-        saved, missing = state["geometry"][1:].tolist(), {"index", "values"} - set(state)
-        problem = f"it lacks {', '.join(missing)}" if missing else None
-    else:
-        saved = list(state["int8_values"].shape)
-        problem = _int8.problem_with({name: state.get(name) for name in _int8.BUFFERS})
-        if not problem and state["int8_scales"].shape != (saved[0], -(-saved[-1] // GROUP)):
-            problem = "its scales do not fit its values"
-    if not problem and tuple(saved) != shape:
-        problem = f"it has shape {tuple(saved)} but the model's layer {shape}"
-    if problem:
-        raise ValueError(f"cannot load {path}: {problem}")
+def _problem_with(state: State, shape: tuple[int, ...]) -> str | None:
+    if "geometry" not in state:
+        return _int8.problem_with(state, "", shape)
+    if missing := {"index", "values"} - set(state):
+        return f"the state lacks {', '.join(missing)}"
+    saved = tuple(state["geometry"][1:].tolist())
+    return None if saved == shape else f"the state has shape {saved} but the layer {shape}"
 
 
 class _Restoration:
@@ -98,20 +99,25 @@ class _Restoration:
         self._layers: dict[Any, State] = {}
 
     def before_loading(self, model: Any) -> None:
-        ours = "|".join((*_SPARSE_KEYS, *_int8.BUFFERS))
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"\.({ours})$"}
+        ours = "|".join((_label.KEY, *_SPARSE_KEYS, *_int8.BUFFERS))
+        ignored = model._keys_to_ignore_on_load_unexpected
+        kind = set if isinstance(ignored, set) else list  # as in transformers 4
+        model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), rf"\.({ours})$"])
         for path, state in self._saved.items():
             if (layer := _find(model, path)) is not None:
-                _check(path, state, tuple(matrix_of(layer).shape))
+                shape = tuple(matrix_of(layer).shape)
+                if problem := _problem_with(state, shape):
+                    raise ValueError(f"cannot load {path}: {problem}")
                 self._layers[layer] = state
-                if "weight" in state:
-                    layer.weight = nn.Parameter(layer.weight.new_empty(state["weight"].shape))
+                if _label.KEY in state:
+                    stub = layer.weight.new_empty(_label.stub_shape(shape))
+                    layer.weight = nn.Parameter(stub)
         if not self._layers:
-            raise ValueError(f"a {type(model).__name__} has none of the folder's sparse or int8 layers")
+            raise ValueError(
+                f"a {type(model).__name__} has none of the folder's sparse or int8 layers"
+            )
 
     def after_loading(self, model: Any) -> None:
-        del model._keys_to_ignore_on_load_unexpected
         survey, sparse = Survey(model), {}
         for layer, state in self._layers.items():
             if "geometry" in state:
@@ -169,10 +175,9 @@ def _request_class() -> Any:
 def _forget_quantizer(model: nn.Module) -> None:
     """Its marks would forbid training and casts, and be saved."""
     for module in model.modules():
-        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-            vars(module).pop(name, None)
-        if hasattr(config := getattr(module, "config", None), "quantization_config"):
-            del config.quantization_config  # type: ignore[union-attr]
+        for owner in module, getattr(module, "config", module):
+            for name in _QUANTIZER_MARKS:
+                getattr(owner, "__dict__", {}).pop(name, None)
 
 
 def from_pretrained(model_class: Any, folder: str | os.PathLike[str], **options: Any) -> Any:

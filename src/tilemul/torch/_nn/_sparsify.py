@@ -124,7 +124,7 @@ def _warnings(
     if not reasons:
         yield "sparsify found no nn.Linear layer to replace"
     for reason in dict.fromkeys(filter(None, reasons.values())):
-        left = some_of([survey.names[layer] for layer in reasons if reasons[layer] == reason])
+        left = ", ".join(survey.names[layer] for layer in reasons if reasons[layer] == reason)
         yield f"sparsify left {left} dense: {reason}. It converted {len(sparse)} of {len(reasons)}"
     if cut := [survey.names[layer] for layer, new in sparse.items() if _has_empty_row(new.layout)]:
         yield (

@@ -23,11 +23,15 @@ TYPES = torch.float32, torch.bfloat16, torch.float16
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
+def scales_shape(shape: Sequence[int]) -> tuple[int, int]:
+    return shape[0], -(-shape[1] // GROUP)
+
+
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The values, shaped as the weight, and a bfloat16 scale for each group of a row."""
     outputs, inputs = weight.shape
     values = weight.new_empty(weight.shape, dtype=torch.int8)
-    scales = weight.new_empty((outputs, -(-inputs // GROUP)), dtype=torch.bfloat16)
+    scales = weight.new_empty(scales_shape(weight.shape), dtype=torch.bfloat16)
     step = _ELEMENTS_AT_ONCE // max(inputs, 1) + 1
     for first in range(0, outputs, step):
         rows = slice(first, first + step)
@@ -62,7 +66,7 @@ def _checked_shape(
     if x.shape[-1:] != (summed,):
         raise ValueError(f"the input has shape {tuple(x.shape)}, but needs {summed} features")
     for name, tensor, shape in (
-        ("the scales", scales, (outputs, -(-inputs // GROUP))),
+        ("the scales", scales, scales_shape(values.shape)),
         ("the bias", bias, (kept,)),
     ):
         if tensor is not None and tensor.shape != shape:

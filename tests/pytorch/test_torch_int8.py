@@ -1,0 +1,240 @@
+"""`tt.accelerate(model, weights="int8")`."""
+
+import copy
+import io
+from pathlib import Path
+
+import fuzz
+import pytest
+import torch
+from exact import Draw
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import tilemul.torch as tt
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+CLOSE = {"rtol": 0, "atol": 3e-4}
+
+
+def int8(model, **options):
+    return tt.accelerate(copy.deepcopy(model), weights="int8", **options)
+
+
+def with_rounded_weights(model):
+    return tt.densify(copy.deepcopy(model))
+
+
+def size_of(model):
+    return sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(50, 40), nn.Linear(40, 40), nn.Tanh(), nn.Linear(40, 50))
+    model[0].weight = model[3].weight
+    return model
+
+
+TOKENS = torch.arange(21).view(3, 7)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("budget", "count"), [(300, 100), (200_000, 30)])
+def test_random_cases(budget, count):
+    for seed in range(count):
+        fuzz.check(fuzz.tensors.int8_layer, Draw(seed, budget))
+
+
+@pytest.mark.parametrize("inputs", [1, 31, 32, 33, 200])
+def test_each_group_is_rounded_on_its_own_scale(inputs):
+    plain = nn.Linear(inputs, 9, bias=False)
+    sizes = (10.0 ** torch.randint(-20, 20, (9, 7))).repeat_interleave(32, 1)[:, :inputs]
+    plain.weight.data *= sizes
+    plain.weight.data[3] = 0
+    found = int8(plain)(torch.eye(inputs)).T
+    for ours, theirs in zip(found.split(32, 1), plain.weight.split(32, 1), strict=True):
+        assert ((ours - theirs).abs() <= theirs.abs().amax(1, True) / 250).all()
+    assert torch.equal(found, with_rounded_weights(int8(plain)).weight)
+
+
+def test_the_size_with_a_tied_embedding():
+    model = nn.Sequential(nn.Embedding(300, 100), nn.Linear(100, 100), nn.Linear(100, 300, False))
+    model[0].weight = model[2].weight
+    assert size_of(int8(model)) < 0.28 * sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("side", [64, 128])
+def test_an_input_disturbs_only_its_own_group_and_row(rows, side):
+    plain = nn.Linear(side, side, bias=False)
+    plain.weight.data[:, :32] = 0
+    layer, x = int8(plain), torch.randn(rows + 1, side)
+    expected = layer(x)
+    x[:, :32] *= 1e30
+    assert torch.equal(layer(x), expected)
+    assert_close(layer(x * 2.0**-90) * 2.0**90, expected)
+    assert not layer(x * 0).any()
+    for bad in torch.nan, torch.inf, -torch.inf:
+        x[0, 40] = bad
+        assert not layer(x)[0].isfinite().any()
+        assert torch.equal(layer(x)[1:], expected[1:])
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(4, 128), (20, 127), (20, 8000)])
+def test_few_rows_small_layers_and_vocabularies_keep_15_bits(rows, outputs):
+    layer, x = int8(nn.Linear(128, outputs)), torch.randn(rows, 128)
+    assert_close(layer(x), with_rounded_weights(layer)(x), **CLOSE)
+
+
+def test_the_bits_do_not_depend_on_the_threads():
+    layer, x, threads = int8(nn.Linear(300, 200)), torch.randn(100, 300), torch.get_num_threads()
+    try:
+        results = [(torch.set_num_threads(count), layer(x))[1] for count in (1, 2, 5)]
+    finally:
+        torch.set_num_threads(threads)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_a_cast_leaves_the_weights_alone(dtype):
+    model = int8(tied())
+    cast = copy.deepcopy(model).to(dtype)
+    assert cast(TOKENS).dtype == cast[0].weight.dtype == dtype
+    assert_close(cast(TOKENS).float(), model(TOKENS), rtol=0, atol=0.02)
+    assert torch.equal(cast.float()[1].weight, model[1].weight)
+
+
+def test_an_adapter_trains_over_it():
+    layer, x = int8(nn.Linear(40, 30)), torch.randn(2, 3, 40)
+    assert [name for name, _ in layer.named_parameters()] == ["bias"]
+    gradients = []
+    for base in layer, with_rounded_weights(layer):
+        adapter = torch.eye(40, requires_grad=True)
+        (slope,) = torch.autograd.grad(base(x @ adapter).tanh().sum(), adapter, create_graph=True)
+        gradients.append([slope, *torch.autograd.grad(slope.square().mean(), [adapter, base.bias])])
+    assert_close(*gradients, rtol=0, atol=3e-3)
+
+
+def test_transforms_tracers_and_autocast():
+    model, x = int8(tied()), torch.randn(5, 40)
+    layer, expected = model[1], model(TOKENS)
+    for jacobian in torch.func.jacfwd, torch.func.jacrev:
+        assert_close(jacobian(layer)(x[0]), layer.weight.clone())
+    assert_close(torch.vmap(layer, 1)(x.T), layer(x))
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS), expected)
+    assert_close(torch.export.export(model, (TOKENS,)).module()(TOKENS), expected)
+    arguments = x.requires_grad_(), layer.int8_values, layer.int8_scales, layer.bias, False
+    torch.library.opcheck(torch.ops.tilemul.int8_linear, arguments)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(model(TOKENS), expected.bfloat16(), rtol=0, atol=0.02)
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def by_state(model, **options):
+    other = int8(tied())
+    other.load_state_dict(pickled(model.state_dict()), **options)
+    return other
+
+
+def onto_meta(model):
+    with torch.device("meta"):
+        other = int8(tied())
+    other.to_empty(device="cpu").load_state_dict(model.state_dict())
+    return other
+
+
+@pytest.mark.parametrize(
+    "restore", [copy.deepcopy, pickled, by_state, onto_meta, lambda x: by_state(x, assign=True)]
+)
+def test_it_comes_back_exactly_and_tied(restore):
+    model = int8(tied())
+    other = restore(model)
+    assert torch.equal(other(TOKENS), model(TOKENS))
+    assert tt.densify(other)[0].weight is other[3].weight
+    assert_close(other(TOKENS), model(TOKENS), **CLOSE)
+    assert [type(layer) for layer in other] == [type(layer) for layer in tied()]
+    assert list(other.state_dict()) == list(tied().state_dict())
+
+
+def test_stored_files_load():
+    saved = torch.load(FORMAT_1 / "int8.pt", weights_only=False)
+    fresh = int8(tied())
+    fresh.load_state_dict(saved["state"])
+    for model in fresh, saved["model"]:
+        assert_close(model(TOKENS), saved["result"], **CLOSE)
+
+
+def test_states_that_do_not_fit():
+    layer = int8(nn.Linear(40, 8))
+    before, state = layer.weight.clone(), int8(nn.Linear(40, 8)).state_dict()
+    for bad, message in [
+        ({**state, "int8_format": torch.tensor([2])}, r"format \[2\]"),
+        ({"int8_values": state["int8_values"]}, "needs all of"),
+        (nn.Linear(40, 8).state_dict(), "load it, then accelerate"),
+        (int8(nn.Linear(41, 8)).state_dict(), r"shape \(8, 41\)"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(bad, strict=False)
+        assert torch.equal(layer.weight, before)
+
+
+def test_a_parent_reads_the_weight_but_cannot_write_it():
+    layer, x = int8(nn.Linear(40, 8)), torch.randn(3, 40)
+    weight = layer.weight
+    assert (weight.shape, weight.dtype, weight.requires_grad) == ((8, 40), torch.float32, False)
+    assert torch.equal(functional.linear(x, weight, layer.bias), layer(x))
+    assert_close(x @ weight.T + layer.bias, layer(x), **CLOSE)
+    assert weight.numpy().tolist() == weight.tolist() == weight.clone().tolist()
+    for write in [
+        weight.zero_,
+        weight.data.zero_,
+        weight[2].zero_,
+        lambda: torch.neg(weight, out=weight),
+        lambda: setattr(weight, "data", weight * 2),
+        lambda: setattr(layer, "weight", nn.Parameter(weight * 2)),
+    ]:
+        with pytest.raises(RuntimeError, match="densify"):
+            write()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_the_fused_path_of_an_encoder_gives_way():
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    model, x = int8(plain, filter=lambda name, _: "1.linear" in name), torch.randn(2, 5, 16)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = with_rounded_weights(model)(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding], **CLOSE)
+
+
+def test_what_stays_as_it_is():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5)), nn.Embedding(4, 4, max_norm=1))
+    model[2].weight, model[4].weight = model[1].weight, model[5].weight
+    tt.accelerate(model, weights="int8", filter=lambda name, _: name != "2")
+    assert tt.report(tt.accelerate(model)).splitlines() == [
+        "5 of 5 dense layers run on tilemul.",
+        "2 of 5 dense layers have int8 weights.",
+        "Not 1, 2: it was not chosen.",
+        "Not 4: its weight is tied to a module that cannot read int8.",
+    ]
+
+
+def test_bad_weights_and_inputs():
+    model = tied()
+    model[1].weight.data[3, 3] = torch.inf
+    with pytest.raises(ValueError, match="weight of 1 has a NaN or an infinity"):
+        tt.accelerate(model, weights="int8")
+    assert tt.report(model).startswith("0 of 2")
+    layer = int8(nn.Linear(40, 8))
+    assert layer(torch.ones(2, 0, 40)).shape == (2, 0, 8)
+    with pytest.raises(ValueError, match=r"shape \(3, 41\), but needs 40 features"):
+        layer(torch.ones(3, 41))
+    with pytest.raises(TypeError, match=r"input is torch\.int64"):
+        layer(torch.ones(3, 40, dtype=torch.int64))
+    with pytest.raises(IndexError):
+        int8(tied())(torch.tensor([50]))
