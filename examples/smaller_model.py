@@ -44,7 +44,7 @@ def saved_and_restored(model: Any) -> tuple[Any, float]:
 
 
 def speedups(model: Any, dense: Any, prompt: Tensor) -> list[float]:
-    """For a prompt, and for one more token. The two take turns, and the best time of each counts."""
+    """For a prompt, and for one more token. The two take turns, and their best times count."""
 
     def jobs(each: Any) -> list[Callable[[], Any]]:
         cache = each(prompt, logits_to_keep=1).past_key_values

@@ -161,6 +161,16 @@ def test_it_comes_back_exactly_and_tied(restore):
     assert list(other.state_dict()) == list(tied().state_dict())
 
 
+def test_one_of_two_tied_layers_is_widened():
+    model = int8(tied())
+    expected = model(TOKENS)
+    with pytest.raises(ValueError, match="densify the whole model"):
+        tt.densify(model[0])
+    assert type(tt.densify(model[3])) is nn.Linear
+    assert_close(model(TOKENS), expected, **CLOSE)
+    assert type(tt.densify(model)[0]) is nn.Embedding
+
+
 def test_stored_files_load():
     saved = torch.load(FORMAT_1 / "int8.pt", weights_only=False)
     fresh = int8(tied())

@@ -78,7 +78,7 @@ def accelerate(
     _keep_freed_memory()
     for layer in chosen:
         if not isinstance(layer, Accelerated):
-            layer.__class__ = _accelerated.accelerated_class(type(layer))
+            layer.__class__ = _accelerated.accelerated_class(type(layer))  # type: ignore[arg-type]
     for module in model.modules():
         if _sdpa.attends_by_sdpa(module) and (
             not filter or any(isinstance(layer, Accelerated) for layer in module.modules())

@@ -23,7 +23,8 @@ class Moments:
         weight = matrix_of(layer)
         features, dtype = weight.shape[1], torch.promote_types(weight.dtype, torch.float32)
         self.count = 0
-        self._shift, self._sums = torch.zeros(2, features, dtype=dtype, device="cpu")
+        self._sums = torch.zeros(features, dtype=dtype, device="cpu")
+        self._shift = self._sums.clone()
         self._products = self._sums.new_zeros(features, features)
 
     def add(self, rows: Tensor) -> None:

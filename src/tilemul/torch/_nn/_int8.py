@@ -29,12 +29,13 @@ class Int8(Accelerated):
     """Of the modules that share a weight, the first holds the buffers."""
 
     _holder: Int8 | None  # None in that one
+    _sharers: int
     _dtype: torch.dtype  # that its weight reads as
     _was_trainable: bool
     _is_transposed = False
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Any:
         if is_compiling():
             return self._dense()
         values = self._weights()[0]
@@ -89,7 +90,7 @@ class Int8(Accelerated):
         return super()._apply(unless_it_converts, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(state, prefix, keep_vars)
         _label.save(self, self._weights()[0].shape, state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
@@ -151,12 +152,12 @@ class _Embedding(Int8):
 
 
 @functools.cache
-def _int8_class(plain: type[nn.Module]) -> type[nn.Module]:
+def _int8_class(plain: Any) -> type[nn.Module]:
     other = _Embedding if issubclass(plain, nn.Embedding) else _Conv1D
     return derive(_Linear if issubclass(plain, nn.Linear) else other, plain)
 
 
-def _int8_layer(plain: type[nn.Module]) -> nn.Module:
+def _int8_layer(plain: Any) -> nn.Module:
     return object.__new__(_int8_class(plain))
 
 
@@ -168,8 +169,10 @@ def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor, is_labelled:
     holder = sharers[0]
     for module in sharers:
         weight = module._parameters.pop("weight")
-        module.__class__ = _int8_class(plain_class(type(module)))
+        plain: Any = plain_class(type(module))
+        module.__class__ = _int8_class(plain)
         module._dtype, module._was_trainable = weight.dtype, weight.requires_grad
+        module._sharers = len(sharers)
         vars(module)["_holder"] = None if module is holder else holder  # and not its child
     version = torch.tensor([STATE_FORMAT], device=values.device)
     for name, tensor in zip(BUFFERS, (values, scales, version), strict=True):
@@ -180,16 +183,20 @@ def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor, is_labelled:
 
 def widen(model: nn.Module) -> None:
     """Gives its int8 layers floating-point weights again, tied as they were."""
-    layers = [module for module in model.modules() if isinstance(module, Int8)]
-    made: dict[Int8, nn.Parameter] = {}
-    holders = [layer._holder or layer for layer in layers]
-    for holder in dict.fromkeys(holders):
-        made[holder] = nn.Parameter(holder._dense(), holder._was_trainable)
-    for layer, holder in zip(layers, holders, strict=True):
-        layer.__class__ = plain_class(type(layer))
-        _label.unmark(layer)
-        for name in BUFFERS:
-            layer._buffers.pop(name, None)
-        for name in ("_holder", "_dtype", "_was_trainable"):
-            del vars(layer)[name]
-        layer._parameters = {"weight": made[holder], **layer._parameters}
+    groups: dict[Int8, list[Any]] = {}
+    for module in model.modules():
+        if isinstance(module, Int8):
+            groups.setdefault(module._holder or module, []).append(module)
+    if any(holder in group and len(group) < holder._sharers for holder, group in groups.items()):
+        raise ValueError(
+            "a layer outside this module shares its int8 weight: densify the whole model"
+        )
+    for holder, group in groups.items():
+        holder._sharers -= len(group)
+        weight = nn.Parameter(holder._dense(), holder._was_trainable)
+        for layer in group:
+            layer.__class__ = plain_class(type(layer))
+            _label.unmark(layer)
+            del layer._holder, layer._sharers, layer._dtype, layer._was_trainable
+            layer._buffers = {name: x for name, x in layer._buffers.items() if name not in BUFFERS}
+            layer._parameters = {"weight": weight, **layer._parameters}

@@ -51,7 +51,7 @@ class Int8Weight(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -64,7 +64,7 @@ class Int8Weight(Tensor):
         result = operator(*args, **kwargs)
         return tree_map_only(Tensor, _read_only, result) if operator.is_view else result
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"from int8: {self.make()!r}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -74,7 +74,7 @@ class Int8Weight(Tensor):
         return self.make().clone()
 
 
-def _read_only(view: Tensor) -> Int8Weight:
+def _read_only(view: Tensor) -> Any:
     like = {"strides": view.stride(), "storage_offset": view.storage_offset()}
     return Int8Weight(lambda: view, view.shape, dtype=view.dtype, device=view.device, **like)
 

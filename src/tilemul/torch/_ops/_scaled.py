@@ -59,7 +59,7 @@ def _checked_shape(
         raise TypeError(f"int8 weights take floating-point inputs, not {x.dtype}")
     if values.dtype != torch.int8 or scales.dtype != torch.bfloat16:
         raise TypeError(
-            f"the values must be int8 and the scales bfloat16, not {values.dtype} and {scales.dtype}"
+            f"values must be int8 and scales bfloat16, not {values.dtype} and {scales.dtype}"
         )
     outputs, inputs = values.shape
     summed, kept = (outputs, inputs) if is_transposed else (inputs, outputs)
@@ -115,7 +115,7 @@ class Scaled(NamedTuple):
     def directly(self, *tensors: Any) -> Any:
         return CACHE.plain_tensors(None, 1, 0, OPTIONS[self.is_transposed], *tensors)
 
-    def through_operator(self, x: Any, values: Any, scales: Any, bias: Any = None) -> Tensor:  # type: ignore[override]
+    def through_operator(self, x: Any, values: Any, scales: Any, bias: Any = None) -> Tensor:
         return torch.ops.tilemul.int8_linear.default(x, values, scales, bias, self.is_transposed)  # type: ignore[no-any-return]
 
     def needed(self, tensors: Tensors, wanted: Sequence[bool]) -> Tensors:
