@@ -108,6 +108,14 @@ def test_a_layer_learns_from_pruned_ones_with_few_statistics_alive(monkeypatch):
     assert_close(means[-1], model(x).mean(0))
 
 
+def test_the_fused_path_of_an_encoder_is_off_meanwhile():
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    x = torch.randn(4, 50, 16)
+    tt.sparsify(model, 0.5, 4, filter=lambda name, _: "linear" in name, calibration=x)
+    assert model.linear2.layout.density == 0.5
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_warnings():
     model = Model()
     model.unused = nn.Linear(16, 16)

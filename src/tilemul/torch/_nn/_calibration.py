@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 from tilemul.torch._dense import matmul
 from tilemul.torch._nn._survey import matrix_of
@@ -102,6 +103,9 @@ class Calibration(contextlib.ExitStack):
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
         model.eval()
+        # The fused path of `nn.Transformer*` would pass the layers by.
+        self.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for layer in layers:
             self._watch(layer)
 
