@@ -18,8 +18,7 @@ constexpr Int kGroupsOfDots = 512;
 constexpr Int kMostSumsBytes = 96 << 10;
 
 // Rounding the inputs to 8 bits adds about as much error as the weights have. A small layer would
-// gain little by it. A vocabulary's logits take it badly: GPT-2's predictions move four times as
-// far.
+// gain little by it. Logits take it badly: GPT-2's predictions would move four times as far.
 bool takes_byte_inputs(const ScaledProblem& problem) {
   constexpr Int kLeastSide = 128, kLeastVocabulary = 8000, kLeastWordsPerInput = 7;
   const bool is_vocabulary =
