@@ -29,6 +29,8 @@ TILEMUL_INLINE U32 extend_bytes(const char* from) {
   typedef std::uint8_t Bytes __attribute__((vector_size(4)));
   return __builtin_convertvector(load<Bytes>(from), U32);
 }
+template <bool Signed>
+U32 widen_bytes(Halves h);  // only dot-product instructions use it
 
 }  // namespace
 }  // namespace tilemul
