@@ -78,7 +78,7 @@ class Int8(Accelerated):
             raise RuntimeError(REFUSAL)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _int8_layer, (plain_class(type(self)),), super().__reduce_ex__(protocol)[2]
+        return _int8_layer, (plain_class(type(self)),), object.__reduce_ex__(self, 2)[2]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def unless_it_converts(tensor: Tensor) -> Tensor:

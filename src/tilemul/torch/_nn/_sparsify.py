@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -140,7 +139,7 @@ def _warnings(
 
 
 def _has_empty_row(layout: Layout) -> bool:
-    return len(set(layout.rows.tolist())) < math.ceil(layout.shape[0] / layout.block[0])
+    return len(set(layout.rows.tolist())) < block_grid(layout.shape, layout.block)[0]
 
 
 def install(model: nn.Module, sparse: Replacements, is_labelled: bool) -> nn.Module:
