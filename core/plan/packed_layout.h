@@ -14,7 +14,7 @@ struct View {
                         // sums of patches
 };
 
-// Boxes at the edges keep the strides of a full one.
+// Boxes at the edges keep the strides of a full one, except among the lanes, which have no gaps.
 View view_of(const Plan& plan, int operand);
 
 }  // namespace tilemul

@@ -199,7 +199,11 @@ void Box::list_lines(const Plan& plan, const View& c, const Extents& extents,
   for (int i = c.panel_bytes ? 1 : 0; i < plan.axes.size(); ++i) {
     if (has(C, plan.axes[i].role) && extents[i] > 1) axes.push_back(i);
   }
-  axes.sort_by([&](int i) { return std::abs(c.stride[i]); });
+  // Packed lanes have no gaps, so in an edge box they lie closer than the view says.
+  auto strides = c.stride;
+  Int lane_bytes = c.element_bytes;
+  for (int i : c.lanes) strides[i] = lane_bytes, lane_bytes *= extents[i];
+  axes.sort_by([&](int i) { return std::abs(strides[i]); });
   const Int bias_bytes = plan.types.bias ? size_of(*plan.types.bias) : 0;
   if (!c.panel_bytes) {
     lines_.push_back({0, 0});
@@ -207,7 +211,7 @@ void Box::list_lines(const Plan& plan, const View& c, const Extents& extents,
     list_lanes_of_panels(plan, extents[0], in_panels);
   }
   for (int i : axes) {
-    const Int stride = c.stride[i], in_bias = plan.axes[i].stride[kBias];
+    const Int stride = strides[i], in_bias = plan.axes[i].stride[kBias];
     if (line_length_ == 1) bias_moves_ = in_bias != 0;
     if (!c.panel_bytes && stride == line_length_ * c.element_bytes &&
         in_bias == bias_moves_ * line_length_ * bias_bytes) {
