@@ -34,6 +34,7 @@ class Request {
   Array read(nb::handle object, Int item_bytes = 0) const {
     Operand operand;
     front_.read(object.ptr(), operand, converted_.emplace_back());
+    check_in_host_memory(operand);
     if (operand.item_bytes != (item_bytes ? item_bytes : size_of(attention.type)))
       throw nb::type_error("an operand of attention has another type than it must");
     return {operand.data, operand.shape, operand.strides};
@@ -111,6 +112,17 @@ nb::tuple gradients_of(const nb::tuple& operands, const nb::tuple& options, nb::
   return result;
 }
 
+// For the GPU's kernels, which have the same rules.
+void check_alone(nb::handle q, nb::handle k, nb::handle v, nb::handle key_mask,
+                 std::optional<double> scale) {
+  const auto shaped = [](nb::handle shape) { return Array{nullptr, ints_of(shape), {}}; };
+  Attention attention;
+  attention.type = DType::float32, attention.scale = scale;
+  attention.q = shaped(q), attention.k = shaped(k), attention.v = shaped(v);
+  if (!key_mask.is_none()) attention.key_mask = shaped(key_mask);
+  attention.check();
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
@@ -126,6 +138,8 @@ void bind_attention(nb::module_& module) {
         return attend_to(true, operands, options, keeps_statistics);
       },
       "operands"_a, "options"_a, "keeps_statistics"_a);
+  module.def("check_attention", check_alone, "q"_a, "k"_a, "v"_a, "key_mask"_a.none(),
+             "scale"_a.none());
   module.def("attention_gradients", gradients_of, "operands"_a, "options"_a, "upstream"_a,
              "statistics"_a, "means"_a);
 }

@@ -4,7 +4,8 @@
 // The options are a tuple, and options[0](options, out, *operands) applies the rules. It returns a
 // Call, or else a function of (out, alpha, beta, *operands). The cache keeps that for these
 // options, types, shapes and strides, so that a repeated call runs no Python. If the Call has a
-// Form, calls of other sizes run none either.
+// Form, calls of other sizes run none either. On a GPU it is always a function, which is also kept
+// apart by each operand's device, and by whether that starts on a vector's boundary.
 #include "base/cache.h"
 #include "overlap.h"
 #include "pair.h"
@@ -19,6 +20,7 @@ namespace tilemul {
 namespace {
 
 constexpr std::size_t kLeadingArguments = 4;
+constexpr std::uintptr_t kGpuVectorBytes = 16;
 
 struct Known {
   nb::object options, value;
@@ -58,7 +60,8 @@ class Lookup {
       : entries_(*cache.entries),
         options_(options),
         options_hash_(PyObject_Hash(options)),
-        passed_(passed) {
+        passed_(passed),
+        is_diverted_(passed.front.diverts()) {
     if (options_hash_ == -1) PyErr_Clear();  // the rules will name the option that is wrong
     if (cache.epoch != current_epoch) cache.epoch = current_epoch, entries_.clear();
   }
@@ -102,6 +105,10 @@ class Lookup {
     signature.add(threads << 32 | Int(passed_.count) << 1 | (passed_.out != nullptr));
     const auto add = [&](const Operand& operand) {
       signature.add(operand.type * 256 + operand.shape.size());
+      if (operand.gpu || is_diverted_) {  // negative, and so unlike any extent
+        const bool is_aligned = std::uintptr_t(operand.data) % kGpuVectorBytes == 0;
+        signature.add(~Int{operand.gpu * 2 + is_aligned});
+      }
       add_sizes(operand);
     };
     std::for_each(passed_.inputs, passed_.inputs + passed_.count, add);
@@ -165,6 +172,8 @@ class Lookup {
     if (std::size_t(call->operation->input_count) != passed_.count) {
       throw nb::value_error("the call was planned for another number of operands");
     }
+    std::for_each(passed_.inputs, passed_.inputs + passed_.count, check_in_host_memory);
+    if (passed_.out) check_in_host_memory(*passed_.out);
     known.native = call;
     return known;
   }
@@ -179,6 +188,7 @@ class Lookup {
   PyObject* const options_;
   const Py_hash_t options_hash_;
   const Passed& passed_;
+  const bool is_diverted_;
   Signature exact_;
   Int age_ = 0;
 };

@@ -11,7 +11,12 @@ struct Operand {
   Int type;  // any number that tells the types of one front apart, and from the other's
   Int item_bytes;
   Ints shape, strides;  // strides in bytes
+  int gpu = 0;          // 0 in host memory, or else 1 + the number of its device
 };
+
+inline void check_in_host_memory(const Operand& operand) {
+  if (operand.gpu) throw nb::type_error("expected a tensor on the CPU");
+}
 
 // The geometry of a result.
 struct Result {
@@ -30,6 +35,9 @@ class Front {
   virtual nb::object allocate(const Result& result, char*& data) const = 0;
   // What the caller gets for a new result that has been written.
   virtual nb::object deliver(nb::object fresh, const Result&) const { return fresh; }
+
+  // Whether operands in host memory go to the GPU's back end too, as they do to test it.
+  virtual bool diverts() const { return false; }
 
   // For an `out` that overlaps an operand. The first is only asked where a quick test cannot tell.
   virtual bool may_overlap(const Operand&, const Operand&) const { return true; }

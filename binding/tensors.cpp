@@ -24,7 +24,7 @@ struct DlExchange {
   void *previous, *allocate, *export_owned, *import_owned;
   int (*view)(void* object, DlTensor* out);
 };
-constexpr std::int32_t kDlCpu = 1;
+constexpr std::int32_t kDlCpu = 1, kDlCuda = 2, kDlRocm = 10;
 constexpr std::uint8_t kDlComplex = 5;
 
 constexpr Int kTensorTypes = Int{1} << 48;  // beyond the numbers of NumPy's types
@@ -70,7 +70,10 @@ class TensorFront final : public Front {
     }
     PyObject* const dual_level = PyDict_GetItem(forward_ad_.ptr(), current_level_.ptr());
     if (!dual_level || PyLong_AsLong(dual_level) >= 0) return true;
-    if (PyLong_AsLong(checked(PyObject_CallNoArgs(mode_count_.ptr())).ptr()) > 0) return true;
+    return PyLong_AsLong(checked(PyObject_CallNoArgs(mode_count_.ptr())).ptr()) > 0;
+  }
+
+  bool diverts() const override {
     const char* const backend = std::getenv("TILEMUL_TORCH_BACKEND");
     return backend && *backend && std::strcmp(backend, "auto") != 0;
   }
@@ -103,7 +106,7 @@ class TensorFront final : public Front {
   void read_out(PyObject* object, Operand& operand) const override {
     bool may_be_complex;
     if (!nb::isinstance(object, plain_types_[0]) || !look(object, operand, may_be_complex)) {
-      throw nb::type_error("expected a tensor on the CPU");
+      throw nb::type_error("expected a tensor on the CPU or a GPU");
     }
     if (has_storage(operand)) return;
     PyErr_Format(PyExc_ValueError, "a tensor of shape %R has had its storage freed",
@@ -139,14 +142,16 @@ class TensorFront final : public Front {
     return static_cast<char*>(PyLong_AsVoidPtr(call_method(object, data_ptr_).ptr()));
   }
 
-  // Returns whether it is on the CPU.
+  // Returns whether it is on the CPU or a GPU.
   bool look(PyObject* object, Operand& operand, bool& may_be_complex) const {
     operand.object = object;
     const nb::handle tensor(object);
     if (view_) {
       DlTensor view;
       if (view_(object, &view) != 0) throw nb::python_error();
-      if (view.device_type != kDlCpu) return false;
+      const bool is_on_gpu = view.device_type == kDlCuda || view.device_type == kDlRocm;
+      if (view.device_type != kDlCpu && !is_on_gpu) return false;
+      operand.gpu = is_on_gpu ? 1 + view.device_id : 0;
       operand.data = static_cast<char*>(view.data) + view.byte_offset;
       operand.type = kTensorTypes + (view.lanes << 16 | view.code << 8 | view.bits);
       operand.item_bytes = view.bits * view.lanes / 8;
@@ -155,7 +160,9 @@ class TensorFront final : public Front {
         operand.shape[i] = view.shape[i], operand.strides[i] = view.strides[i];
       may_be_complex = view.code == kDlComplex;
     } else {  // older versions lack the C interface
-      if (tensor.attr("is_cpu").ptr() != Py_True) return false;
+      const bool is_on_cpu = tensor.attr("is_cpu").ptr() == Py_True;
+      if (!is_on_cpu && tensor.attr("is_cuda").ptr() != Py_True) return false;
+      operand.gpu = is_on_cpu ? 0 : 1 + nb::cast<int>(tensor.attr("get_device")());
       const nb::object dtype = tensor.attr("dtype");
       operand.data = address_of(object);
       operand.type = kTensorTypes + reinterpret_cast<Int>(dtype.ptr());
@@ -216,13 +223,16 @@ OnTorchThreads::OnTorchThreads() {
   outer_limit_ = borrow_openmp(front().team, static_cast<int>(threads));
 }
 
-// Whether each is None or a plain tensor, and nothing watches or records them.
+// Whether each is None or a plain tensor for the CPU's kernels, and nothing watches or records
+// them.
 static bool need_no_operator(const nb::tuple& tensors) {
   Buffer<Operand, 4> operands(tensors.size());
   std::size_t count = 0;
-  if (is_watched()) return false;
+  if (is_watched() || front().diverts()) return false;
   for (nb::handle tensor : tensors) {
-    if (!tensor.is_none() && !read_plain_tensor(tensor.ptr(), operands[count++])) return false;
+    if (tensor.is_none()) continue;
+    Operand& operand = operands[count++];
+    if (!read_plain_tensor(tensor.ptr(), operand) || operand.gpu) return false;
   }
   return !needs_gradient(operands.data(), count);
 }

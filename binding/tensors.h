@@ -1,4 +1,4 @@
-// The front for PyTorch's CPU tensors. It links nothing of PyTorch, which Python introduces to it.
+// The front for PyTorch's tensors. It links nothing of PyTorch, which Python introduces to it.
 #pragma once
 
 #include "front.h"

@@ -208,6 +208,13 @@ def attend_arrays(operands: tuple[Any, ...], options: tuple[Any, ...]) -> NDArra
 def attend_tensors(
     operands: tuple[Any, ...], options: tuple[Any, ...], keeps_statistics: bool
 ) -> Any: ...
+def check_attention(
+    q: Sequence[int],
+    k: Sequence[int],
+    v: Sequence[int],
+    key_mask: Sequence[int] | None,
+    scale: float | None,
+) -> None: ...
 def attention_gradients(
     operands: tuple[Any, ...], options: tuple[Any, ...], upstream: Any, statistics: Any, means: Any
 ) -> tuple[Any, Any, Any]: ...

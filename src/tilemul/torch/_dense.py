@@ -19,8 +19,8 @@ from tilemul._rules import _forms, _options, _subscripts
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._ops import _checks, _contraction
 from tilemul.torch._ops import _dense as _operators
+from tilemul.torch._ops._calls import describe_einsum, describe_linear, describe_matmul
 from tilemul.torch._ops._contraction import Contraction
-from tilemul.torch._ops._cpu import describe_einsum, describe_linear, describe_matmul
 from tilemul.torch._ops._dense_products import AFFINE, Einsum, Linear, Matmul, call_einsum
 from tilemul.torch._ops._derivatives import is_compiling, record
 

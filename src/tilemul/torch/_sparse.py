@@ -15,8 +15,9 @@ from tilemul._sparse._layout import Layout, check_layout
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._ops import _checks
 from tilemul.torch._ops import _sparse as _operators
+from tilemul.torch._ops._constants import index_of, tables_of
 from tilemul.torch._ops._derivatives import compute, is_compiling, record
-from tilemul.torch._ops._index import index_of
+from tilemul.torch._ops._sparse_calls import describe_pair, of_layout
 from tilemul.torch._ops._sparse_products import Apply, Blocks, Sampled
 
 Matrices = Tensor | Sequence[Tensor]
@@ -56,7 +57,7 @@ def apply(
             return result
 
     _checks.check_tensors({"x": x, "values": values, "gate": gate, "bias": bias})
-    (layout, index, shape), axis, transpose = product
+    (layout, index, shape, _), axis, transpose = product
     values_shape = layout._values_shape if index is None else (index.shape[1], *values.shape[1:])  # type: ignore[union-attr]
     _checks.check_applied(x, values, gate, values_shape, shape[::-1] if transpose else shape, axis)
     return product.through_operator(x, values, gate, probe, bias)
@@ -87,6 +88,14 @@ def sampled_matmul(
     and `gate`, unless `out` is given.
     """
     check_layout(layout)
+    if out is None and gate is None and dtype is None and not (is_compiling() or is_autocasting()):
+        cache, source, _ = of_layout(layout)
+        result: Tensor | None = cache.plain_tensors(
+            None, alpha, beta, (describe_pair, source), a, b
+        )
+        if result is not None and result is not NEEDS_GRADIENT:
+            return result
+
     named, shape = _matrices(a, b, out=out, gate=gate)
     _blocks.check_sampled(shape, layout.shape)
     if is_autocasting() and out is None and dtype is None:
@@ -105,7 +114,8 @@ def sampled_matmul(
         return compute(product, *matrices, gate)
     _checks.check_out("sampled_matmul", out, layout._values_shape)
     count, index, target = len(matrices) // 2, index_of(layout, out.device), _checks.plain(out)
-    _operators.sampled_out(matrices[:count], matrices[count:], index, gate, target, alpha, beta)
+    update = target, alpha, beta, tables_of(layout, out.device)
+    _operators.sampled_out(matrices[:count], matrices[count:], index, gate, *update)
     return out if target is out else out.copy_(target)
 
 

@@ -12,8 +12,9 @@ from tilemul._sparse._attention import layouts_of
 from tilemul._sparse._layout import Layout
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._ops import _attention, _checks, _cpu, _groups
+from tilemul.torch._ops._backend import is_for_gpu
+from tilemul.torch._ops._constants import for_attention
 from tilemul.torch._ops._derivatives import compute, is_compiling
-from tilemul.torch._ops._index import index_of
 
 
 def attention(
@@ -40,14 +41,20 @@ def attention(
         given = _cpu.numpy_dtype(dtype), [each._index for each in layouts], *options
         result: Tensor = _native.attend_tensors(operands, given, False)
         return result
-    indices = [index_of(each, q.device) for each in layouts]
+    indices = [for_attention(each, q.device) for each in layouts]
     blocks = [side for each in layouts for side in each._block]
-    return _attention.forward(*operands, indices, blocks, *options)[0]
+    arguments = *operands, indices, blocks, *options
+    if not is_compiling() and is_for_gpu(q.device):
+        direct: Tensor | None = _attention.directly_on_gpu(*arguments)
+        if direct is not None:
+            return direct
+    return _attention.forward(*arguments)[0]
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     """As `tilemul.grouped_matmul` with offsets, which are a tensor. Differentiable in a and b."""
     if is_autocasting():
         a, b = autocast(a), autocast(b)
-    _checks.check_tensors({"a": a, "b": b, "offsets": offsets})
+    _checks.check_tensors({"a": a, "b": b})
+    _checks.check_tensors({"offsets": offsets})
     return compute(_groups.product_of(b), a, b, offsets)

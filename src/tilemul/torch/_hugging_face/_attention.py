@@ -62,7 +62,7 @@ def as_call(
 def _by_elements(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any) -> Tensor:
     """Any other mask is a layout, with blocks of one element, for each entry of the batch."""
     if mask is None:
-        mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool).tril()
+        mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()
     mask = mask[(None,) * (4 - mask.ndim)].expand(len(q), -1, q.shape[2], k.shape[2])
     entries = zip(q.split(1), k.split(1), v.split(1), mask, strict=True)
     results = [

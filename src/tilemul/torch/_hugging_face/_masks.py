@@ -14,7 +14,6 @@ from torch.utils import _pytree as pytree
 
 from tilemul.torch._ops._attention import refuse
 
-_CPU = torch.device("cpu")
 _UNSKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -74,6 +73,10 @@ def masking() -> Any:
     return sys.modules["transformers.masking_utils"]
 
 
+def _device_of(given: dict[str, Any]) -> torch.device:
+    return torch.device(given.get("device", "cpu"))
+
+
 def _options_of(given: dict[str, Any]) -> dict[str, Any] | None:
     """Those of `attention` that mean the mask which `sdpa_mask` would make of these arguments."""
     queries, keys = given.get("q_length", 1), given["kv_length"]
@@ -84,7 +87,7 @@ def _options_of(given: dict[str, Any]) -> dict[str, Any] | None:
     if not torch.compiler.is_compiling() and torch._C._is_tracing():
         return None
     pattern = _pattern_of(given.get("mask_function"), given.get("local_size"))
-    if pattern is None or torch.device(given.get("device", "cpu")).type != "cpu":
+    if pattern is None or _device_of(given).type not in ("cpu", "cuda"):
         return None
     if any(pattern) and first_query + queries != first_key + keys:
         return None
@@ -100,7 +103,9 @@ def _band_of(options: dict[str, Any], dense_mask: Callable[..., Any], given: dic
     shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
     if torch.compiler.is_compiling():
         return TracedBand(options, shape)
-    band: Band = Tensor._make_wrapper_subclass(Band, shape, dtype=torch.bool, device=_CPU)
+    band: Band = Tensor._make_wrapper_subclass(
+        Band, shape, dtype=torch.bool, device=_device_of(given)
+    )
     band.options = options
     band.dense = functools.cache(lambda: dense_mask(**given | _UNSKIPPED).contiguous())
     return band
@@ -125,7 +130,7 @@ def mask_for_tilemul(**given: Any) -> Any:
 
 def mask_for_either(dense_mask: Callable[..., Any], **given: Any) -> Any:
     """What `dense_mask` returns, or a Band where that would be a large tensor."""
-    options = _options_of(given)
+    options = _options_of(given) if _device_of(given).type == "cpu" else None
     if options is None:
         return dense_mask(**given)
     keys, key_mask = given["kv_length"], options["key_mask"]

@@ -14,7 +14,7 @@ from tilemul._planning._calls import CACHE
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._dense import linear
 from tilemul.torch._nn import _experts
-from tilemul.torch._ops._cpu import describe_linear
+from tilemul.torch._ops._calls import describe_linear
 from tilemul.torch._ops._dense_products import AFFINE
 from tilemul.torch._ops._derivatives import is_compiling, record
 
@@ -40,7 +40,7 @@ def _product(layer: Any, x: Any, is_transposed: bool) -> Any:
     weight = named["weight"] if "weight" in named else layer.weight  # noqa: SIM401
     bias = named["bias"] if "bias" in named else layer.bias  # noqa: SIM401
     try:
-        if not (is_compiling() or is_autocasting()):
+        if weight.is_cpu and not (is_compiling() or is_autocasting()):
             matrix = weight.T if is_transposed else weight
             tensors = (x, matrix) if bias is None else (x, matrix, bias)
             result = _enter(None, 1, 0, _OPTIONS, *tensors)

@@ -92,7 +92,8 @@ def teach_averaged_model(kind: type[BlockSparseLinear]) -> None:
         hidden: list[tuple[Any, str, Tensor | None]] = [
             (layer._buffers, name, layer._buffers[name])
             for layer in (*averages, *layers)
-            for name in ("index", "geometry")
+            for name in ("index", "geometry", "_tables")
+            if name in layer._buffers
         ]
         try:
             for buffers, name, _ in hidden:

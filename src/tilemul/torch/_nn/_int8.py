@@ -58,14 +58,18 @@ class Int8(Accelerated):
         values, scales = self._weights()
         if is_autocasting():
             x, bias = autocast(x), autocast(bias, True)
-        is_ours = x.is_cpu and x.layout is torch.strided and not x.is_nested
+        is_ours = (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
         if is_ours and x.dtype is not torch.float64:
             _checks.check_tensors({"the input": x, "the weight": values, "bias": bias})
             return compute(_PRODUCT, x, values, scales, *(() if bias is None else (bias,)))
         weight = _scaled.dequantize(
             values, scales, x.dtype if x.is_floating_point() else self._dtype
         )
-        return linear(x, weight, bias) if is_ours else nn.functional.linear(x, weight, bias)
+        return (
+            linear(x, weight, bias)
+            if is_ours and x.is_cpu
+            else nn.functional.linear(x, weight, bias)
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()} in int8"

@@ -24,7 +24,8 @@ from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._nn import _averages, _initial, _label
 from tilemul.torch._nn._moving import Move, owns_memory, renew
 from tilemul.torch._nn._weight import Weight
-from tilemul.torch._ops._backend import backend_for
+from tilemul.torch._ops import _sparse_calls, _tables
+from tilemul.torch._ops._backend import backend_for, is_for_gpu
 from tilemul.torch._ops._derivatives import is_compiling, record
 from tilemul.torch._ops._index import (
     Sighting,
@@ -38,6 +39,7 @@ from tilemul.torch._ops._index import (
 from tilemul.torch._ops._sparse_products import Apply, Blocks
 
 STATE_FORMAT = 1
+TABLES = "_tables"
 
 
 class _Direct(NamedTuple):
@@ -172,6 +174,12 @@ class BlockSparseLinear(nn.Module):
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
+    @property
+    def _gpu_tables(self) -> Tensor | None:
+        """On a GPU, a buffer outside the state. There, blocks move within the memory that they
+        have, so that a CUDA graph follows them."""
+        return self._buffers.get(TABLES)
+
     def forward(self, input: Tensor) -> Tensor:
         # A module's own way to a parameter takes as long as a small product.
         named = self._parameters
@@ -209,14 +217,19 @@ class BlockSparseLinear(nn.Module):
         index, direct = self.index, None if is_compiling() else self._direct
         if direct is not None and direct.tensor is index and direct.address == address_of(index):
             return direct.product
+        if self._gpu_tables is not None:
+            return Apply(Blocks(None, index, self._shape, self._gpu_tables), -1, True)
         sighting = None if is_compiling() else sighting_of(index)
         if sighting is None or sighting.pattern.layout.shape != self._shape:
             return Apply(Blocks(None, index, self._shape), -1, True)
         layout = sighting.pattern.layout
         product = Apply(Blocks(layout, index, self._shape), -1, True)
-        options = product.options(layout, gated=False), product.options(layout, gated=True)
+        cache, reference, _ = _sparse_calls.of_layout(layout)
+        options = tuple(
+            (_sparse_calls.describe_apply, reference, -1, True, x) for x in (False, True)
+        )
         self._direct = _Direct(
-            index, sighting.mark, sighting, product, layout._calls.plain_tensors, options
+            index, sighting.mark, sighting, product, cache.plain_tensors, options
         )
         return product
 
@@ -303,15 +316,24 @@ class BlockSparseLinear(nn.Module):
         ]
         self._make_room_for(layout)
         for parameter, data, grad in moved:
-            parameter.copy_(data).grad = grad
+            parameter.copy_(data).grad = self._in_place(parameter.grad, grad)
         return move
+
+    def _in_place(self, old: Tensor | None, new: Tensor | None) -> Tensor | None:
+        """`new`, but on a GPU in the memory of `old`, if it fits."""
+        if self._gpu_tables is None or old is None or new is None or old.shape != new.shape:
+            return new
+        return old.detach().copy_(new)
 
     def _make_room_for(self, layout: Layout) -> None:
         """Whoever holds the index and the values, as objects or as a state dict's memory, must find
         the old layer or the new one. So the objects stay, and both get new memory, or neither."""
         parameters, index = self._block_parameters(), new_index(layout, self.index.device)
         is_alike = layout._values_shape == self.values.shape
-        stays = is_alike and not all(has_data(x) and owns_memory(x) for x, _ in parameters)
+        is_free = self._gpu_tables is None and all(
+            has_data(x) and owns_memory(x) for x, _ in parameters
+        )
+        stays = is_alike and not is_free
         if not stays:
             for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
                 renew(parameter, layout._values_shape[:rank], start)
@@ -328,10 +350,19 @@ class BlockSparseLinear(nn.Module):
 
     def _note_layout(self, layout: Layout) -> None:
         self._layout, self._direct = layout, None
-        if has_data(self.index) and self.index.is_cuda:  # a CUDA graph cannot capture the upload
-            backend_for(self.index.device).tables_of(
-                pattern_of(self.index, layout.block, layout.shape)
-            )
+        if not self._is_on_gpu():
+            self._buffers.pop(TABLES, None)
+        elif not _tables.refilled(self._gpu_tables, self.index, layout):
+            _tables.vouch(self.index, self._new_tables(), layout)
+
+    def _is_on_gpu(self) -> bool:
+        return has_data(self.index) and is_for_gpu(self.index.device)
+
+    def _new_tables(self) -> Tensor:
+        device = self.index.device
+        tables: Tensor = backend_for(device).new_tables(self._layout, device, False)
+        self.register_buffer(TABLES, tables, persistent=False)
+        return tables
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> BlockSparseLinear:
         layout, index = self.layout, self.index
@@ -344,6 +375,7 @@ class BlockSparseLinear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
+        state["_buffers"] = {name: x for name, x in self._buffers.items() if name != TABLES}
         return {name: x for name, x in state.items() if name not in ("_on_load", "_lent")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> BlockSparseLinear:
@@ -357,6 +389,8 @@ class BlockSparseLinear(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if self.index.is_cpu and not self.index.is_shared():
             self.index = self.index.clone()  # writes to a file's memory could not be noticed
+        if self._is_on_gpu():
+            self._new_tables()  # which their first use checks against the index
         _averages.teach_averaged_model(BlockSparseLinear)
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
@@ -382,6 +416,8 @@ class BlockSparseLinear(nn.Module):
             self._make_room_for(layout)
         self._probe = None
         super()._load_from_state_dict(state_dict, prefix, *args)
+        if self._gpu_tables is not None or self._is_on_gpu():  # the index may be another tensor
+            self._note_layout(layout)
         _averages.watch(self)
         if self._on_load and (tell_rewiring := self._on_load()):
             tell_rewiring(self, old)

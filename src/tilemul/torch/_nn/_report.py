@@ -22,7 +22,7 @@ def _reason_not_to_run(layer: Any) -> str | None:
     is_plain = type(weight) in _accelerated.PLAIN_TENSORS and weight.layout == torch.strided
     if not (is_plain or isinstance(layer, Int8)):
         return "its weight is no plain tensor"
-    if not weight.is_cpu:
+    if not (weight.is_cpu or (weight.is_cuda and isinstance(layer, Int8))):
         return f"its weight is on {weight.device.type}"
     return None if weight.dtype in _accelerated.FLOATS else f"its weight is {weight.dtype}"
 

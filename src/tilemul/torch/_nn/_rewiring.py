@@ -32,6 +32,7 @@ class _Record:
     layer: BlockSparseLinear
     first_count: int
     scores: Tensor | None = None
+    probe: Tensor | None = None  # kept while unused too: a CUDA graph may still write its gradient
 
 
 class Rewiring:
@@ -142,7 +143,7 @@ class Rewiring:
             # A gradient scaler overflows now and then, on purpose.
             scores = layer._probe.grad.nan_to_num(0, 0, 0)
             record.scores = scores if record.scores is None else record.scores.to(scores) + scores
-            layer._probe.grad = None
+            layer._probe.grad.zero_()
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's position and the scores so far, for a checkpoint."""
@@ -185,9 +186,9 @@ class Rewiring:
 
     def _after_load(self, layer: BlockSparseLinear, old: Layout) -> None:
         """Our state and the optimizer's follow a checkpoint's blocks, or else start again."""
-        for record in self._records.values():
-            if record.layer is layer and layer.layout.block != old.block:
-                record.first_count, record.scores = layer.layout.nblocks, None
+        record = next(record for record in self._records.values() if record.layer is layer)
+        if layer.layout.block != old.block:
+            record.first_count, record.scores = layer.layout.nblocks, None
 
         def refitted(entry: Tensor, fill: float, parameter: Tensor) -> Tensor:
             # A factored moment has size 1 where the parameter has not.
@@ -200,7 +201,7 @@ class Rewiring:
             self._move_state(layer, old, Move(old, layer.layout))
         else:
             self._change_state(layer, old.nblocks, refitted)
-        self._set_probe(layer)
+        self._set_probe(record)
 
     def _optimizer_state(self) -> dict[Tensor, Any]:
         holder: torch.optim.Optimizer = getattr(self._optimizer, "optim", self._optimizer)  # ZeRO's
@@ -227,14 +228,15 @@ class Rewiring:
                 if per_block and len(entry) == count:
                     # Rprop multiplies its step sizes, so one that started at zero would stay there.
                     fill = self._learning_rates()[parameter] if key == "step_size" else 0
-                    state[key] = change(entry, float(fill), parameter)
+                    state[key] = layer._in_place(entry, change(entry, float(fill), parameter))
 
     def _set_probes(self) -> None:
         for record in self._records.values():
-            self._set_probe(record.layer)
+            self._set_probe(record)
 
-    def _set_probe(self, layer: BlockSparseLinear) -> None:
-        """Have it report a checkpoint, and scores for as long as a change is still to come."""
+    def _set_probe(self, record: _Record) -> None:
+        """Have a layer report a checkpoint, and scores for as long as a change is still to come."""
+        layer = record.layer
         if layer._on_load is None or layer._on_load() != self._after_load:
             layer._on_load = weakref.WeakMethod(self._after_load)
         next_change = (self._steps // self._every + 1) * self._every
@@ -242,10 +244,14 @@ class Rewiring:
         if not wanted or (self._until is not None and next_change > self._until):
             layer._probe = None
         elif layer._probe is None:
-            dtype = real_dtype(layer.values.dtype)
-            with torch.inference_mode(False):
-                layer._probe = layer.values.new_zeros(layer.layout._grid, dtype=dtype)
-            layer._probe.requires_grad_()
+            old, dtype = record.probe, real_dtype(layer.values.dtype)
+            like = layer.layout._grid, dtype, layer.values.device
+            if old is None or (old.shape, old.dtype, old.device) != like:
+                with torch.inference_mode(False):
+                    record.probe = layer.values.new_zeros(like[0], dtype=dtype).requires_grad_()
+            elif old.grad is not None:
+                old.grad.zero_()
+            layer._probe = record.probe
 
     def _scheduled_count(self, record: _Record, layout: Layout) -> int:
         if self._target is None:

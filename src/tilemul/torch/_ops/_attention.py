@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from tilemul import _native
+from tilemul._planning._calls import CACHE
 from tilemul._rules._blocks import Pair
 from tilemul._sparse._layout import Layout
-from tilemul.torch._ops import _checks, _cpu
+from tilemul.torch._ops import _calls, _checks, _cpu
+from tilemul.torch._ops._attention_options import Options, with_operands
+from tilemul.torch._ops._backend import backend_for, is_for_gpu
 from tilemul.torch._ops._index import pattern_of
 from tilemul.torch._ops._library import define
 
@@ -40,7 +43,6 @@ def _native_options(
 ) -> tuple[Any, ...]:
     q, k = operands[:2]
     dtype = _checks.check_attention(*operands)
-    _checks.check_on_cpu("attention", q)
     layouts = [
         _layout_of(index, tuple(blocks[2 * i : 2 * i + 2]), (q.shape[2], k.shape[2]))._index
         for i, index in enumerate(indices)
@@ -48,8 +50,30 @@ def _native_options(
     return _cpu.numpy_dtype(dtype), layouts, *others
 
 
+def _describe_forward(given: Any, _: None, *operands: Tensor) -> Any:
+    q, k, v = operands[:3]
+    _checks.check_attention(q, k, v, given[1].masks(operands)[0])
+    return backend_for(q.device).attention(*given[1:], *operands)
+
+
+def directly_on_gpu(*arguments: Any) -> Any:
+    """With the operator's arguments. None if it takes the operator."""
+    options, operands = with_operands(*arguments)
+    result = CACHE.plain_tensors(None, 1, 0, (_describe_forward, options, False), *operands)
+    if result is not _native.NEEDS_GRADIENT:
+        return result
+    by = functools.partial(_with_statistics, options, operands)
+    return _record(arguments[4:], by, *arguments[:4])[0]
+
+
+def _with_statistics(options: Options, operands: Sequence[Tensor]) -> Any:
+    return CACHE.tensors(None, 1, 0, (_describe_forward, options, True), *operands)
+
+
 def _run_forward(*arguments: Any) -> Any:
     operands = arguments[:4]
+    if is_for_gpu(operands[0].device):
+        return _with_statistics(*with_operands(*arguments))
     return _native.attend_tensors(operands, _native_options(operands, *arguments[4:]), True)
 
 
@@ -58,15 +82,21 @@ def _new_results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tens
     return q.new_empty((*q.shape[:-1], v.shape[-1])), statistics
 
 
+def _describe_backward(given: Any, _: None, *tensors: Tensor) -> Any:
+    return backend_for(tensors[0].device).attention_gradients(given[1], *tensors)
+
+
 def _run_backward(upstream: Tensor, result: Tensor, statistics: Tensor, *arguments: Any) -> Any:
     operands = arguments[:4]
-    options = _native_options(operands, *arguments[4:])
     _checks.common_dtype({"q": operands[0], "the upstream gradient": upstream})
     rows, columns = upstream[..., None, :], result[..., None]
-    means = _cpu.matmul(rows, columns, statistics.dtype, "C", None, 1, 0)[..., 0]
-    gradients = _native.attention_gradients(
-        operands, options, upstream, statistics.contiguous(), means
-    )
+    means = _calls.matmul(rows, columns, statistics.dtype, "C", None, 1, 0)[..., 0]
+    sums = upstream, statistics.contiguous(), means
+    if is_for_gpu(upstream.device):
+        given, tensors = with_operands(*arguments)
+        return CACHE.tensors(None, 1, 0, (_describe_backward, given), *sums, *tensors)
+    options = _native_options(operands, *arguments[4:])
+    gradients = _native.attention_gradients(operands, options, *sums)
     return tuple(gradient.to(result.dtype) for gradient in gradients)
 
 
@@ -115,6 +145,9 @@ class TilemulAttention(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         refuse("forward-mode derivatives")
+
+
+_record: Any = super(torch.autograd.Function, TilemulAttention).apply
 
 
 class TilemulAttentionGradients(torch.autograd.Function):

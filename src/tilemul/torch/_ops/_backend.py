@@ -1,22 +1,30 @@
-"""Which kernels serve a device. `_cpu` and `_triton._backend` have the same functions."""
+"""Which kernels serve a device. `_cpu` and `_triton._backend` plan by functions of one name."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from tilemul.torch._ops import _cpu
+from tilemul.torch._ops import _checks, _cpu
 
 
-def backend_for(device: torch.device) -> Any:
+def is_for_gpu(device: torch.device) -> bool:
+    """Whether the Triton kernels take its tensors."""
+    if device.type != "cpu":
+        return device.type == "cuda"
     choice = os.environ.get("TILEMUL_TORCH_BACKEND") or "auto"
     if choice not in ("auto", "triton"):
         raise ValueError(f"TILEMUL_TORCH_BACKEND must be 'auto' or 'triton', not {choice!r}")
+    return choice == "triton"
+
+
+def backend_for(device: torch.device) -> Any:
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"tilemul runs on cpu and cuda tensors, not on {device}")
-    if device.type == "cpu" and choice == "auto":
+    if not is_for_gpu(device):
         return _cpu
     try:
         from tilemul.torch._triton import _backend
@@ -25,3 +33,9 @@ def backend_for(device: torch.device) -> Any:
             raise
         raise ImportError("tilemul's GPU kernels need Triton: install the 'gpu' extra") from error
     return _backend
+
+
+def backend_of(named: Mapping[str, Any]) -> Any:
+    """Of tensors that must be on one device."""
+    _checks.check_tensors(named)
+    return backend_for(next(iter(named.values())).device)

@@ -12,7 +12,7 @@ from tilemul._rules import _attention, _blocks, _forms, _groups, _options
 from tilemul._rules._geometry import Geometry
 from tilemul._rules._operands import refuse_sparse
 
-_OPTIONAL = ("out", "gate", "bias", "key_mask")
+_OPTIONAL = ("out", "gate", "bias", "key_mask", "tables")
 
 
 def check_tensors(named: Mapping[str, Tensor | None]) -> None:
@@ -159,14 +159,11 @@ def check_applied(
     return _blocks.applied_shape(tuple(x.shape), axis, sides[0], sides[1])[1]
 
 
-def check_on_cpu(name: str, tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise NotImplementedError(f"tilemul's {name} runs on cpu tensors, not on {tensor.device}")
-
-
 def check_grouped(a: Tensor, b: Tensor, offsets: Tensor) -> _forms.Shape:
     """Returns the result's shape."""
     common_dtype({"a": a, "b": b})
+    if not offsets.is_cpu:  # where they may stay, to be checked
+        check_tensors({"a": a, "offsets": offsets})
     _groups.check_offsets(tuple(offsets.shape), offsets.dtype, _kind(offsets.dtype) == 1)
     return _groups.grouped_shape(tuple(a.shape), tuple(b.shape), offsets.shape[0])
 

@@ -13,7 +13,6 @@ from tilemul._einsum._slicing import Slices
 from tilemul._rules import _forms, _subscripts
 from tilemul._rules._options import axes_in, check_beta
 from tilemul._rules._subscripts import Equation
-from tilemul.torch._ops._activations import ACTIVATIONS
 
 
 class Contraction(NamedTuple):
@@ -36,13 +35,15 @@ class Contraction(NamedTuple):
         sizes = _subscripts.label_sizes(equation, [operand.shape for operand in operands])
         return [sizes[label] for label in equation.output]
 
-    def new_result(self, operands: Sequence[Tensor]) -> Tensor:
+    def new_result(self, operands: Sequence[Tensor], device: str | None = None) -> Tensor:
         shape = self.shape(operands)
         axes = list(axes_in(self.order or "C", len(shape)))
-        return torch.empty_permuted(shape, axes, dtype=self.dtype, device=operands[0].device)
+        return torch.empty_permuted(
+            shape, axes, dtype=self.dtype, device=device or operands[0].device
+        )
 
 
-# out = alpha * contraction + beta * out, as each back end has it. Returns `out`, or a new tensor.
+# out = alpha * contraction + beta * out. Returns `out`, or a new tensor.
 Contract = Callable[[Contraction, Sequence[Tensor], Tensor | None, Any, Any], Tensor]
 
 
@@ -52,14 +53,6 @@ def of_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, order: str) -> Contracti
 
 def of_linear(x: Tensor, weight: Tensor) -> Contraction:
     return Contraction(_forms.linear_labels(x.ndim, weight.ndim).subscripts(), None, x.dtype)
-
-
-def linear_in_passes(
-    contract: Contract, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
-) -> Tensor:
-    """Where the kernels have no last pass."""
-    result = contract(of_linear(x, weight), (x, weight), None, 1, 0)
-    return ACTIVATIONS[activation](result if bias is None else result.add_(bias))
 
 
 def in_slices(

@@ -1,10 +1,11 @@
-"""The CPU back end. Tensors enter the native cache as they are; on a miss it asks `describe_*`."""
+"""The CPU back end. Each function plans for one signature, and returns what the cache calls."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import importlib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 import tilemul as tm
 from tilemul import _native
+from tilemul._einsum._slicing import Slices
 from tilemul._planning import _forms as _planning
 from tilemul._planning import _groups, _tune
 from tilemul._planning._calls import CACHE, Runner
@@ -24,9 +26,7 @@ from tilemul._rules import _forms
 from tilemul._rules._geometry import Geometry, dense
 from tilemul._sparse import _norms, _products
 from tilemul._sparse._layout import Layout
-from tilemul.torch._ops import _checks, _contraction
 from tilemul.torch._ops._contraction import Contraction
-from tilemul.torch._ops._index import Pattern
 
 
 def _openmp_entry() -> int:
@@ -80,36 +80,23 @@ def _without_kernels(contraction: Contraction) -> Runner:
     return run
 
 
-def _checked(
-    given: Contraction, out: Tensor | None, operands: Sequence[Tensor]
-) -> tuple[Contraction, Einsum]:
-    dtype = _checks.result_dtype(_checks.numbered(operands), given.dtype, out, given.casting)
-    order = _checks.result_order(given.order, operands, follows_operands=True)
-    if out is not None:
-        _checks.check_out("einsum", out, given.shape(operands))
-    options = Options(
-        given.subscripts, numpy_dtype(dtype), "unsafe", order, given.strategy, given.conj
-    )
-    einsum = Einsum(options, _optional(out), [_geometry(operand) for operand in operands])
-    return given._replace(dtype=dtype, order=order), einsum
-
-
-def describe_einsum(given: Sequence[Any], out: Tensor | None, *operands: Tensor) -> Runner:
-    contraction, checked = _checked(Contraction(*given[1:]), out, operands)
-    if checked.needs_numpy:
-        return _without_kernels(contraction)
-    if checked.slices:
-        return functools.partial(_contraction.in_slices, einsum, contraction, checked.slices)
-    if contraction.candidate is not None:
-        return PlannedEinsum(checked, contraction.candidate).call()
-    return checked.for_any_size(stretches_out=False)
+def _einsum(contraction: Contraction, out: Tensor | None, operands: Sequence[Tensor]) -> Einsum:
+    subscripts, conj, dtype, _, order, strategy, _ = contraction
+    options = Options(subscripts, numpy_dtype(dtype), "unsafe", order, strategy, conj)
+    return Einsum(options, _optional(out), [_geometry(operand) for operand in operands])
 
 
 def einsum(
-    contraction: Contraction, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any
-) -> Tensor:
-    result: Tensor = CACHE.tensors(out, alpha, beta, (describe_einsum, *contraction), *operands)
-    return result
+    contraction: Contraction, out: Tensor | None, operands: Sequence[Tensor]
+) -> Runner | Slices:
+    checked = _einsum(contraction, out, operands)
+    if checked.needs_numpy:
+        return _without_kernels(contraction)
+    if checked.slices:
+        return checked.slices
+    if contraction.candidate is not None:
+        return PlannedEinsum(checked, contraction.candidate).call()
+    return checked.for_any_size(stretches_out=False)
 
 
 def plan(
@@ -119,7 +106,7 @@ def plan(
     tuning: tuple[float, bool] | None,
 ) -> PlannedEinsum:
     def make() -> PlannedEinsum:
-        planned = PlannedEinsum(_checked(contraction, out, operands)[1], contraction.candidate)
+        planned = PlannedEinsum(_einsum(contraction, out, operands), contraction.candidate)
         if tuning is not None:
             _tune.tune(planned, False, *tuning)
         return planned
@@ -127,134 +114,97 @@ def plan(
     return _native.on_torch_threads(make)
 
 
-def describe_matmul(given: Sequence[Any], out: Tensor | None, a: Tensor, b: Tensor) -> Runner:
-    _, dtype, casting, order = given
-    form = _forms.matmul(tuple(a.shape), tuple(b.shape))
-    dtype = _checks.result_dtype({"a": a, "b": b}, dtype, out, casting)
-    contraction = _contraction.of_matmul(a, b, dtype, order := _checks.result_order(order, (a, b)))
-    if out is not None:
-        _checks.check_out("matmul", out, contraction.shape((a, b)))
-    if dtype == torch.bool:
+def matmul(
+    form: _forms.Form, contraction: Contraction, out: Tensor | None, a: Tensor, b: Tensor
+) -> Runner:
+    if contraction.dtype == torch.bool:
         return _without_kernels(contraction)
-    operands = _geometry(a), _geometry(b)
-    step = _planning.plan(form, operands, _optional(out), numpy_dtype(dtype), order)
+    operands, dtype = (_geometry(a), _geometry(b)), numpy_dtype(contraction.dtype)
+    step = _planning.plan(form, operands, _optional(out), dtype, contraction.order or "C")
     return _planning.for_any_size(form, step, stretches_out=False)
 
 
-def matmul(
-    a: Tensor, b: Tensor, dtype: torch.dtype, order: str, out: Tensor | None, alpha: Any, beta: Any
-) -> Tensor:
-    options = describe_matmul, dtype, "unsafe", order
-    result: Tensor = CACHE.tensors(out, alpha, beta, options, a, b)
-    return result
-
-
-def describe_linear(
-    given: Sequence[Any], _: None, x: Tensor, weight: Tensor, *others: Tensor
+def linear(
+    form: _forms.Form, activation: str | None, keeps_input: bool, *tensors: Tensor
 ) -> Runner:
-    """The others are any bias, and then, if it `keeps_input`, the tensor for that."""
-    _, activation, keeps_input = given
-    bias = others[0] if len(others) > keeps_input else None
-    form = _checks.check_linear(x, weight, bias, activation)
-    if not x.is_floating_point():
-        return lambda out, alpha, beta, x, weight, bias=None: _contraction.linear_in_passes(
-            einsum, x, weight, bias, None
-        )
-    operands = tuple(_geometry(tensor) for tensor in (x, weight, bias) if tensor is not None)
+    operands = tuple(map(_geometry, tensors))
     step = _planning.plan(form, operands, None, operands[0].dtype, "C", activation, keeps_input)
     return _planning.for_any_size(form, step, stretches_out=False)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    operands = (x, weight) if bias is None else (x, weight, bias)
-    result: Tensor = CACHE.tensors(None, 1, 0, (describe_linear, activation, False), *operands)
-    return result
+def _row_stride(x: Tensor) -> int | None:
+    """If its rows are gapless, and evenly spaced."""
+    if x.shape[-1] > 1 and x.stride(-1) != 1:
+        return None
+    try:
+        return x.view(-1, x.shape[-1]).stride(0)
+    except RuntimeError:
+        return None
 
 
-def describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tensor) -> Runner:
-    """The others are any gate and any bias."""
-    _, index, axis, transpose, gated = given
-    gate, bias = (*others, None)[:2] if gated else (None, *others, None)[:2]
-    sides = index.shape[::-1] if transpose else index.shape
-    axis = _checks.check_applied(x, values, gate, index.values_shape, sides, axis)
-    if bias is not None and not _suits_last_pass(bias, x.dtype, sides[1]):
-        unbiased = _native.CallCache(1 << 16).tensors
-        return lambda out, alpha, beta, *tensors: unbiased(
-            out, alpha, beta, given, *tensors[:-1]
-        ).add_(tensors[-1])
-    options = None, index, not transpose, False, axis, (numpy_dtype(x.dtype), "same_kind", "C")
+def _describe_scaled(given: Any, _: None, *tensors: Tensor) -> Runner:
+    return scaled(given[1], given[2], *tensors)
+
+
+def scaled(shape: tuple[int, ...], is_transposed: bool, x: Tensor, *weights: Tensor) -> Runner:
+    """`shape` is the result's. The weights are the values, the scales and any bias."""
+    again = _describe_scaled, shape, is_transposed
+    if 0 in shape or 0 in x.shape:
+        return lambda out, alpha, beta, x, *rest: sum(rest[2:], x.new_zeros(shape))
+    if is_transposed and x.dtype != torch.float32:
+        return lambda out, alpha, beta, x, *rest: CACHE.tensors(
+            None, 1, 0, again, x.float(), *rest
+        ).to(x.dtype)
+    stride = _row_stride(x)
+    if stride is None or not all(tensor.is_contiguous() for tensor in weights):
+        return lambda out, alpha, beta, *tensors: CACHE.tensors(
+            None, 1, 0, again, *[tensor.contiguous() for tensor in tensors]
+        )
+    out, rows = dense(shape, numpy_dtype(x.dtype), range(len(shape))), math.prod(shape[:-1])
+    sides, has_bias = tuple(weights[0].shape), len(weights) > 2
+    return _native.plan_scaled(out, rows, stride * x.itemsize, sides, has_bias, is_transposed)
+
+
+def grouped(shape: tuple[int, ...], *operands: Tensor) -> Runner:
+    return _groups.describe((None, None), None, *map(_geometry, operands))
+
+
+def apply(
+    layout: Layout,
+    axis: int,
+    transpose: bool,
+    values: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+) -> Runner:
+    rules = numpy_dtype(x.dtype), "same_kind", "C"
+    options = None, layout._index, not transpose, False, axis, rules
     return _products.describe(
         options, None, _geometry(values), _geometry(x), _optional(gate), _optional(bias)
     )
 
 
-def _suits_last_pass(bias: Tensor, dtype: torch.dtype, features: int) -> bool:
-    are_real = dtype.is_floating_point and bias.is_floating_point()
-    sums_alike = _checks.real_dtype(bias.dtype) == _checks.real_dtype(dtype)
-    return are_real and sums_alike and bias.shape == (features,)
-
-
-def apply(
-    pattern: Pattern,
-    axis: int,
-    transpose: bool,
-    x: Tensor,
-    values: Tensor,
-    gate: Tensor | None,
-    bias: Tensor | None,
-) -> Tensor:
-    layout, others = pattern.layout, [tensor for tensor in (gate, bias) if tensor is not None]
-    options = describe_apply, layout._index, axis, transpose, gate is not None
-    result: Tensor = layout._calls.tensors(None, 1, 0, options, values, x, *others)
-    return result
-
-
-def sampled_arguments(
-    layout: Layout, a: Sequence[Tensor], b: Sequence[Tensor], gate: Tensor | None, dtype: Any
-) -> tuple[Any, ...]:
-    """The options and the operands."""
-    matrices = [matrix for pair in zip(a, b, strict=True) for matrix in pair]
-    options = _describe_sampled, layout._index, dtype
-    return options, *matrices, *(() if gate is None else (gate,))
-
-
-def _describe_sampled(given: Any, out: Tensor | None, *operands: Tensor) -> Runner:
-    _, index, dtype = given
+def sampled(layout: Layout, dtype: torch.dtype, out: Tensor | None, *operands: Tensor) -> Runner:
     matrices = operands[: len(operands) // 2 * 2]
-    dtype = dtype if out is None else out.dtype
     widest = functools.reduce(torch.promote_types, [matrix.dtype for matrix in matrices], dtype)
-    values = _optional(out) or dense(index.values_shape, numpy_dtype(dtype), range(3))
-    options = None, index, numpy_dtype(widest)
+    values = _optional(out) or dense(layout._values_shape, numpy_dtype(dtype), range(3))
+    options = None, layout._index, numpy_dtype(widest)
     return _products.describe_sampled(options, values, *map(_geometry, operands))
-
-
-def sampled(
-    pattern: Pattern,
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
-    gate: Tensor | None,
-    out: Tensor,
-    alpha: Any,
-    beta: Any,
-) -> None:
-    layout = pattern.layout
-    layout._calls.tensors(out, alpha, beta, *sampled_arguments(layout, a, b, gate, out.dtype))
-
-
-def describe_grouped(given: Any, _: None, a: Tensor, b: Tensor, offsets: Tensor) -> Runner:
-    _checks.check_grouped(a, b, offsets)
-    return _groups.describe(given, None, _geometry(a), _geometry(b), _geometry(offsets))
 
 
 def _describe_norms(given: Any, _: None, x: Tensor) -> Runner:
     return _norms.describe(given, None, _geometry(x))
 
 
-def block_norms(x: Tensor, block: int, norm: str) -> Tensor:
-    """The norm of each block of rows of a matrix, for each column."""
-    x = x.abs() if x.is_complex() else x if x.is_floating_point() else x.float()
+def block_norms(_: Tensor, block: int, norm: str) -> Runner:
     options = _describe_norms, block, norm
-    if x.stride(0) == 1:
-        return CACHE.tensors(None, 1, 0, options, x.T[..., None])[..., 0].T  # type: ignore[no-any-return]
-    is_readable = x.stride(1) == 1 and x.shape[1] > 1
-    return CACHE.tensors(None, 1, 0, options, (x if is_readable else x.contiguous())[None])[0]  # type: ignore[no-any-return]
+
+    def run(out: None, alpha: Any, beta: Any, x: Tensor) -> Any:
+        x = x.abs() if x.is_complex() else x if x.is_floating_point() else x.float()
+        if x.stride(0) == 1:
+            return CACHE.tensors(None, 1, 0, options, x.T[..., None])[..., 0].T
+        is_readable = x.stride(1) == 1 and x.shape[1] > 1
+        return CACHE.tensors(None, 1, 0, options, (x if is_readable else x.contiguous())[None])[0]
+
+    return run

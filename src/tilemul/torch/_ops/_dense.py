@@ -10,9 +10,8 @@ from torch import Tensor
 
 from tilemul._einsum import _path, _steps
 from tilemul._rules import _forms, _subscripts
-from tilemul.torch._ops import _checks, _contraction, _cpu
+from tilemul.torch._ops import _calls, _checks, _contraction
 from tilemul.torch._ops._activations import ACTIVATIONS
-from tilemul.torch._ops._backend import backend_for
 from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._dense_products import Einsum, Linear, Matmul, call_einsum
 from tilemul.torch._ops._library import define, define_writing
@@ -75,7 +74,7 @@ def _einsum(
 
 def _run_einsum(*arguments: Any) -> Any:
     contraction, operands, alpha = _einsum(*arguments)
-    return backend_for(operands[0].device).einsum(contraction, operands, None, alpha, 0)
+    return _calls.einsum(contraction, operands, None, alpha, 0)
 
 
 def _einsum_product(*arguments: Any) -> tuple[Einsum, Sequence[Tensor]]:
@@ -111,7 +110,7 @@ def _check_einsum_out(*arguments: Any) -> None:
 
 define_writing(
     f"einsum_out({_EINSUM}, Tensor(a!) out, Scalar alpha, Scalar beta, {_ROUTE}) -> ()",
-    lambda *arguments: backend_for(arguments[5].device).einsum(*_einsum_out(*arguments)),
+    lambda *arguments: _calls.einsum(*_einsum_out(*arguments)),
     _check_einsum_out,
     lambda *arguments: _flops(*_einsum_out(*arguments)),
 )
@@ -122,7 +121,7 @@ def _order(fortran: bool) -> str:
 
 
 def _run_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: Any, fortran: bool) -> Any:
-    return backend_for(a.device).matmul(a, b, dtype, _order(fortran), None, alpha, 0)
+    return _calls.matmul(a, b, dtype, _order(fortran), None, alpha, 0)
 
 
 def _new_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: Any, fortran: bool) -> Tensor:
@@ -132,7 +131,7 @@ def _new_matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: Any, fortran: b
 def _matmul_product(
     a: Tensor, b: Tensor, dtype: torch.dtype, alpha: Any, fortran: bool
 ) -> tuple[Matmul, Sequence[Tensor]]:
-    return Matmul((_cpu.describe_matmul, dtype, "unsafe", _order(fortran)), alpha), (a, b)
+    return Matmul((_calls.describe_matmul, dtype, "unsafe", _order(fortran)), alpha), (a, b)
 
 
 def _ranks(tensors: Sequence[Tensor], dims: Dims) -> list[int]:
@@ -166,7 +165,7 @@ def _check_matmul_out(a: Tensor, b: Tensor, dtype: torch.dtype, *update: Any) ->
 
 def _run_matmul_out(a: Tensor, b: Tensor, dtype: torch.dtype, *update: Any) -> None:
     _check_matmul_out(a, b, dtype, *update)
-    backend_for(a.device).matmul(a, b, dtype, "C", *update)
+    _calls.matmul(a, b, dtype, "C", *update)
 
 
 matmul_out = define_writing(
@@ -213,7 +212,7 @@ def _batched_linear(
 
 linear = define(
     "linear(Tensor x, Tensor weight, Tensor? bias, str? activation) -> Tensor",
-    lambda x, *others: backend_for(x.device).linear(x, *others),
+    _calls.linear,
     lambda x, weight, *_: _contraction.of_linear(x, weight).new_result((x, weight)),
     as_product=_linear_product,
     batched=_batched_linear,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilemul._planning._calls import CACHE
 from tilemul._rules import _forms, _subscripts
-from tilemul.torch._ops import _cpu
+from tilemul.torch._ops import _calls
 from tilemul.torch._ops._activations import Activated, chain
 from tilemul.torch._ops._contraction import Contraction
 from tilemul.torch._ops._derivatives import (
@@ -69,7 +69,7 @@ class Einsum(NamedTuple):
 
     @staticmethod
     def of(contraction: Contraction, alpha: Any) -> Einsum:
-        return Einsum((_cpu.describe_einsum, *contraction), alpha)
+        return Einsum((_calls.describe_einsum, *contraction), alpha)
 
     def contraction(self, ranks: Sequence[int]) -> tuple[Contraction, Any]:
         return Contraction(*self.options[1:]), self.alpha
@@ -136,7 +136,7 @@ class Linear(NamedTuple):
         return Contraction(_forms.linear_labels(*ranks).subscripts()), 1
 
     def directly(self, *tensors: Tensor) -> Any:
-        return _enter(None, 1, 0, (_cpu.describe_linear, self.activation, False), *tensors)
+        return _enter(None, 1, 0, (_calls.describe_linear, self.activation, False), *tensors)
 
     def through_operator(self, *tensors: Tensor) -> Tensor:
         x, weight, bias = (*tensors, None)[:3]
@@ -145,7 +145,7 @@ class Linear(NamedTuple):
 
     def record_activated(self, *tensors: Tensor) -> Tensor:
         """For plain tensors. One pass writes the activation's input and its result."""
-        options, results = (_cpu.describe_linear, self.activation, True), []
+        options, results = (_calls.describe_linear, self.activation, True), []
 
         def both(x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
             kept = x.new_empty(x.shape[:-1] + weight.shape[:-1])

@@ -10,11 +10,17 @@ from torch import Tensor
 
 from tilemul._planning._calls import CACHE
 from tilemul.torch._ops import _checks
-from tilemul.torch._ops._cpu import describe_grouped
+from tilemul.torch._ops._backend import backend_of
 from tilemul.torch._ops._derivatives import Like, Tensors, compute, tangent_of_factors
 from tilemul.torch._ops._library import define
 
-_OPTIONS = describe_grouped, None
+
+def _describe(given: Any, _: None, a: Tensor, b: Tensor, offsets: Tensor) -> Any:
+    backend = backend_of({"a": a, "b": b})
+    return backend.grouped(_checks.check_grouped(a, b, offsets), a, b, offsets)
+
+
+_OPTIONS = (_describe,)
 
 
 class Grouped(NamedTuple):
@@ -58,7 +64,6 @@ def product_of(b: Tensor) -> Grouped:
 
 
 def _run(a: Tensor, b: Tensor, offsets: Tensor) -> Any:
-    _checks.check_on_cpu("grouped_matmul", a)
     return CACHE.tensors(None, 1, 0, _OPTIONS, a, b, offsets)
 
 

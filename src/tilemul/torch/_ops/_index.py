@@ -18,25 +18,21 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilemul._sparse._layout import Layout, Packed, coordinates_of
+from tilemul._sparse._layout import Layout
 
 # Unlike `data_ptr`, it does not count as a write.
 address_of: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 class Pattern:
-    """A checked index, with its tables for the CPU (in `layout`) and for the GPU."""
+    """A checked index. The lookup tables hang on its `layout`."""
 
-    def __init__(
-        self, places: bytes, block: tuple[int, ...], shape: tuple[int, ...], device: torch.device
-    ) -> None:
+    def __init__(self, places: bytes, block: tuple[int, ...], shape: tuple[int, ...]) -> None:
         self.places = places
         rows, cols = np.frombuffer(places, np.int64).reshape(2, -1)
         self.layout = Layout.from_blocks(rows, cols, block, shape=shape)
         if not np.array_equal((rows, cols), self.layout._coordinates()):
             raise ValueError("the index does not list its blocks in row-major order")
-        self.device = device
-        self.tables: Any = None  # the GPU back end's
 
 
 class Sighting(NamedTuple):
@@ -50,15 +46,18 @@ class Sighting(NamedTuple):
 
 
 _known: dict[int, Sighting] = {}  # by id(storage)
-_indices: dict[int, dict[torch.device, Tensor]] = {}  # by id(layout)
 # An index may be written without being changed, as DistributedDataParallel does at each step, or be
 # a fresh copy each time, as when saved tensors are offloaded.
 _recent = functools.lru_cache(maxsize=16)(Pattern)
 
 
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _mark_of(index: Tensor) -> int | None:
     # Reading a GPU's index would stall the host, so there its version has to do.
-    return address_of(index) if index.is_cpu else 0 if index.is_inference() else index._version
+    return address_of(index) if index.is_cpu else version_of(index)
 
 
 def _witness_of(index: Tensor) -> Tensor | None:
@@ -92,9 +91,7 @@ def pattern_of(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Pat
         places = index.to("cpu", copy=True).numpy().tobytes()
         witness = _witness_of(index) if index.is_cpu else None
     is_unchanged = known is not None and known.view == view and places == known.pattern.places
-    pattern = (
-        known.pattern if known and is_unchanged else _recent(places, block, shape, index.device)
-    )
+    pattern = known.pattern if known and is_unchanged else _recent(places, block, shape)
     mark = None if index.is_cpu and witness is None else _mark_of(index)
     _known[id(storage)] = Sighting(pattern, weakref.ref(index), view, mark, witness)
     return pattern
@@ -117,39 +114,6 @@ def has_data(tensor: Tensor) -> bool:
 def new_index(layout: Layout, device: torch.device | str | None) -> Tensor:
     with torch.inference_mode(False):  # or it could not be saved for a later backward pass
         return torch.tensor(np.stack(layout._coordinates()), device=device)
-
-
-def _shared_index(layout: Layout, device: torch.device) -> Tensor:
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
-        return new_index(layout, device)
-    if id(layout) not in _indices:
-        weakref.finalize(layout, _indices.pop, id(layout), None)
-    by_device = _indices.setdefault(id(layout), {})
-    if device not in by_device:
-        with torch._C._DisableFuncTorch():
-            index = new_index(layout, device)
-        if type(index) is not Tensor:  # a tracer's stand-in
-            return index
-        by_device[device] = index
-    return by_device[device]
-
-
-def _constant_index(packed: Packed, grid: tuple[int, int], device: torch.device) -> tuple[Tensor]:
-    """In a tuple, since the compiler would give all bare tensors from here one name."""
-    places = np.stack(coordinates_of(packed, grid))
-    with torch.inference_mode(False):
-        return (torch.tensor(places, device=device),)
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler.
-_constant_index._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def index_of(layout: Layout, device: torch.device) -> Tensor:
-    """The index of a layout, shared by all calls that use it. A compiled graph holds its own."""
-    if torch.compiler.is_dynamo_compiling():
-        return _constant_index(layout._packed, layout._grid, device)[0]
-    return _shared_index(layout, device)
 
 
 def inside(index: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tilemul import _native
-from tilemul._planning._calls import CACHE, Runner
-from tilemul._rules._geometry import dense
+from tilemul._planning._calls import CACHE
 from tilemul.torch._ops import _checks
-from tilemul.torch._ops._cpu import numpy_dtype
+from tilemul.torch._ops._backend import backend_of
 from tilemul.torch._ops._derivatives import Like, Tensors, compute, sum_of
 from tilemul.torch._ops._library import define, one_by_one
 
@@ -74,34 +72,12 @@ def _checked_shape(
     return (*x.shape[:-1], kept)
 
 
-def _row_stride(x: Tensor) -> int | None:
-    """If its rows are gapless, and evenly spaced."""
-    if x.shape[-1] > 1 and x.stride(-1) != 1:
-        return None
-    try:
-        return x.view(-1, x.shape[-1]).stride(0)
-    except RuntimeError:
-        return None
-
-
-def _describe(given: Any, _: None, x: Tensor, *weights: Tensor) -> Runner:
-    """The weights are the values, the scales and any bias."""
-    is_transposed, (values, scales, *bias) = given[1], weights
-    shape = _checked_shape(x, values, scales, bias[0] if bias else None, is_transposed)
-    if 0 in shape or 0 in x.shape:
-        return lambda out, alpha, beta, x, *rest: sum(rest[2:], x.new_zeros(shape))
-    if is_transposed and x.dtype != torch.float32:
-        return lambda out, alpha, beta, x, *rest: CACHE.tensors(
-            None, 1, 0, given, x.float(), *rest
-        ).to(x.dtype)
-    stride = _row_stride(x)
-    if stride is None or not all(tensor.is_contiguous() for tensor in weights):
-        return lambda out, alpha, beta, *tensors: CACHE.tensors(
-            None, 1, 0, given, *[tensor.contiguous() for tensor in tensors]
-        )
-    out, rows = dense(shape, numpy_dtype(x.dtype), range(len(shape))), math.prod(shape[:-1])
-    sides = tuple(values.shape)
-    return _native.plan_scaled(out, rows, stride * x.itemsize, sides, bool(bias), is_transposed)
+def _describe(
+    given: Any, _: None, x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Any:
+    backend = backend_of({"the input": x, "the weight": values, "the scales": scales, "bias": bias})
+    shape = _checked_shape(x, values, scales, bias, given[1])
+    return backend.scaled(shape, given[1], *_present(x, values, scales, bias))
 
 
 OPTIONS = (_describe, False), (_describe, True)
@@ -138,7 +114,6 @@ def _present(*tensors: Tensor | None) -> list[Tensor]:
 
 
 def _run(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None, transposed: bool) -> Any:
-    _checks.check_on_cpu("int8_linear", x)
     return CACHE.tensors(None, 1, 0, OPTIONS[transposed], *_present(x, values, scales, bias))
 
 

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from tilemul._rules._blocks import block_grid
-from tilemul.torch._ops import _checks
-from tilemul.torch._ops._backend import backend_for
+from tilemul.torch._ops import _calls, _checks, _sparse_calls
 from tilemul.torch._ops._derivatives import Tensors
-from tilemul.torch._ops._index import pattern_of
 from tilemul.torch._ops._library import define, define_writing, one_by_one
 from tilemul.torch._ops._sparse_products import Apply, Blocks, Sampled
 
@@ -33,9 +31,11 @@ def _run_apply(
     gate: Tensor | None,
     probe: Tensor | None,
     bias: Tensor | None = None,
+    tables: Tensor | None = None,
 ) -> Any:
-    pattern = pattern_of(index, values.shape[1:], shape)
-    return backend_for(x.device).apply(pattern, axis, transpose, x, values, gate, bias)
+    source = _sparse_calls.of_index(index, tables, values.shape[1:], shape)
+    arguments = _sparse_calls.apply_arguments(source, axis, transpose, x, values, gate, bias)
+    return source[0].tensors(None, 1, 0, *arguments)
 
 
 def _new_applied(
@@ -60,7 +60,9 @@ def _apply_product(
     transpose: bool,
     *others: Any,
 ) -> tuple[Apply, Tensors]:
-    return Apply(Blocks(None, index, shape), axis, transpose), (x, values, *others, None)[:5]
+    gate, probe, bias, tables = (*others, None, None)[:4]
+    product = Apply(Blocks(None, index, shape, tables), axis, transpose)
+    return product, (x, values, gate, probe, bias)
 
 
 def _batched_apply(size: int, dims: Any, x: Tensor, *others: Any) -> Tensor:
@@ -74,10 +76,11 @@ def _apply_flops(x: Tensor, values: Tensor, index: Tensor, shape: Any, axis: int
     return 2 * values.numel() * math.prod(x.shape[:axis] + x.shape[axis + 1 :])
 
 
-# The axis is not negative. There can only be a bias if it is the last.
+# The axis is not negative. There can only be a bias if it is the last. The tables are the GPU's.
 apply = define(
     "sparse_matmul(Tensor x, Tensor values, Tensor index, SymInt[] shape, SymInt axis, "
-    "bool transpose, Tensor? gate, Tensor? probe, Tensor? bias=None) -> Tensor",
+    "bool transpose, Tensor? gate, Tensor? probe, Tensor? bias=None, "
+    "Tensor? tables=None) -> Tensor",
     _run_apply,
     _new_applied,
     as_product=_apply_product,
@@ -91,10 +94,18 @@ def _shape_of(a: Matrices, b: Matrices) -> tuple[int, int]:
 
 
 def _sample_into(
-    a: Matrices, b: Matrices, index: Tensor, gate: Tensor | None, out: Tensor, *factors: Any
+    a: Matrices,
+    b: Matrices,
+    index: Tensor,
+    gate: Tensor | None,
+    out: Tensor,
+    alpha: Any,
+    beta: Any,
+    tables: Tensor | None = None,
 ) -> None:
-    pattern = pattern_of(index, out.shape[1:], _shape_of(a, b))
-    backend_for(out.device).sampled(pattern, a, b, gate, out, *factors)
+    source = _sparse_calls.of_index(index, tables, out.shape[1:], _shape_of(a, b))
+    arguments = _sparse_calls.sampled_arguments(source, out.dtype, a, b, gate)
+    source[0].tensors(out, alpha, beta, *arguments)
 
 
 def _new_blocks(
@@ -117,9 +128,10 @@ def _run_sampled(
     block: Sequence[int],
     dtype: torch.dtype,
     alpha: Any = 1,
+    tables: Tensor | None = None,
 ) -> Tensor:
     out = _new_blocks(a, b, index, gate, block, dtype)
-    _sample_into(a, b, index, gate, out, alpha, 0)
+    _sample_into(a, b, index, gate, out, alpha, 0, tables)
     return out
 
 
@@ -131,8 +143,10 @@ def _sampled_product(
     block: Sequence[int],
     dtype: torch.dtype,
     alpha: Any = 1,
+    tables: Tensor | None = None,
 ) -> tuple[Sampled, Tensors]:
-    return Sampled(Blocks(None, index, _shape_of(a, b)), block, dtype, alpha), (*a, *b, gate)
+    product = Sampled(Blocks(None, index, _shape_of(a, b), tables), block, dtype, alpha)
+    return product, (*a, *b, gate)
 
 
 def _sampled_flops(a: Matrices, elements: int) -> int:
@@ -141,14 +155,16 @@ def _sampled_flops(a: Matrices, elements: int) -> int:
 
 _SAMPLED = "Tensor[] a, Tensor[] b, Tensor index, Tensor? gate"
 define(
-    f"sampled_matmul({_SAMPLED}, SymInt[] block, ScalarType dtype, Scalar alpha=1) -> Tensor",
+    f"sampled_matmul({_SAMPLED}, SymInt[] block, ScalarType dtype, Scalar alpha=1, "
+    "Tensor? tables=None) -> Tensor",
     _run_sampled,
     _new_blocks,
     as_product=_sampled_product,
     flops=lambda a, b, index, gate, block, *_: _sampled_flops(a, index.shape[1] * math.prod(block)),
 )
 sampled_out = define_writing(
-    f"sampled_matmul_out({_SAMPLED}, Tensor(a!) out, Scalar alpha, Scalar beta) -> ()",
+    f"sampled_matmul_out({_SAMPLED}, Tensor(a!) out, Scalar alpha, Scalar beta, "
+    "Tensor? tables=None) -> ()",
     _sample_into,
     lambda *_: None,
     lambda a, b, index, gate, out, *_: _sampled_flops(a, out.numel()),
@@ -169,16 +185,16 @@ def _score_into(
     alpha: float,
     beta: float,
 ) -> None:
-    backend, dtype = backend_for(out.device), _scores_dtype(a, b)
+    dtype = _scores_dtype(a, b)
 
     def norms(matrices: Matrices, side: int, blocks: int) -> Tensor:
         if alpha == 0:  # which skips the work
             return out.new_empty((blocks, 0), dtype=dtype)
-        parts = [backend.block_norms(matrix, side, norm) for matrix in matrices]
+        parts = [_sparse_calls.block_norms(matrix, side, norm) for matrix in matrices]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     left, right = norms(a, block[0], out.shape[0]), norms([x.T for x in b], block[1], out.shape[1])
-    backend.matmul(left, right.T, dtype, "C", out, alpha, beta)
+    _calls.matmul(left, right.T, dtype, "C", out, alpha, beta)
 
 
 def _new_scores(a: Matrices, b: Matrices, block: Sequence[int], *_: Any) -> Tensor:
@@ -222,5 +238,4 @@ define(
 def block_norms(blocks: Tensor) -> Tensor:
     """The Frobenius norm of each of (nblocks, rows, columns). It has no derivative."""
     columns = blocks.detach().flatten(1).T
-    norms: Tensor = backend_for(blocks.device).block_norms(columns, len(columns), "l2")
-    return norms[0]
+    return _sparse_calls.block_norms(columns, len(columns), "l2")[0]

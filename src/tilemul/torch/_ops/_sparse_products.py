@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilemul._native import NEEDS_GRADIENT
 from tilemul._sparse._layout import Layout
-from tilemul.torch._ops import _cpu, _index
+from tilemul.torch._ops import _constants, _index, _sparse_calls, _tables
 from tilemul.torch._ops._derivatives import (
     Like,
     Tensors,
@@ -33,12 +33,28 @@ class Blocks(NamedTuple):
     layout: Layout | None
     tensor: Tensor | None  # the index
     shape: Sequence[int]
+    tables: Tensor | None = None  # the index's, on a GPU
+
+    def source(self) -> _sparse_calls.Source | None:
+        """Unless it takes an operator to read the index."""
+        if self.layout is not None:
+            return _sparse_calls.of_layout(self.layout)
+        if self.tensor is None or self.tables is None:
+            return None
+        sizes = _tables.sizes_if_current(self.tensor, self.tables)
+        return sizes and _sparse_calls.of_tables(self.tables, sizes)
+
+    def tables_on(self, device: torch.device) -> Tensor | None:
+        if self.tensor is not None:
+            return self.tables
+        assert self.layout is not None
+        return _constants.tables_of(self.layout, device)
 
     def index_on(self, device: torch.device) -> Tensor:
         if self.tensor is not None:
             return self.tensor
         assert self.layout is not None
-        return _index.index_of(self.layout, device)
+        return _constants.index_of(self.layout, device)
 
 
 def _as_samples(x: Tensor, axis: int) -> Tensor:
@@ -69,18 +85,14 @@ class Apply(NamedTuple):
     axis: int
     transpose: bool
 
-    def options(self, layout: Layout, gated: bool) -> tuple[Any, ...]:
-        return _cpu.describe_apply, layout._index, self.axis, self.transpose, gated
-
     def directly(self, x: Any, values: Any, gate: Any, probe: Any, bias: Any) -> Any:
-        layout = self.blocks.layout
-        if layout is None:
+        source = self.blocks.source()
+        if source is None:
             return None
-        options = self.options(layout, gate is not None)
-        tensors = (values, x) if gate is None else (values, x, gate)
-        if bias is not None:
-            tensors += (bias,)
-        result = layout._calls.plain_tensors(None, 1, 0, options, *tensors)
+        arguments = _sparse_calls.apply_arguments(
+            source, self.axis, self.transpose, x, values, gate, bias
+        )
+        result = source[0].plain_tensors(None, 1, 0, *arguments)
         if probe is not None and result is not None and torch.is_grad_enabled():
             return NEEDS_GRADIENT
         return result
@@ -88,8 +100,9 @@ class Apply(NamedTuple):
     def through_operator(self, *tensors: Any) -> Tensor:
         x, values, *others = tensors
         index, shape = self.blocks.index_on(x.device), list(self.blocks.shape)
+        tables = self.blocks.tables_on(x.device)
         result: Tensor = _operators.sparse_matmul.default(
-            x, values, index, shape, self.axis % x.ndim, self.transpose, *others
+            x, values, index, shape, self.axis % x.ndim, self.transpose, *others, tables
         )
         return result
 
@@ -139,17 +152,17 @@ class Sampled(NamedTuple):
     alpha: Any
 
     def directly(self, *tensors: Any) -> Any:
-        layout = self.blocks.layout
-        if layout is None:
+        source = self.blocks.source()
+        if source is None:
             return None
-        arguments = _cpu.sampled_arguments(layout, *_split(tensors), self.dtype)
-        return layout._calls.plain_tensors(None, self.alpha, 0, *arguments)
+        arguments = _sparse_calls.sampled_arguments(source, self.dtype, *_split(tensors))
+        return source[0].plain_tensors(None, self.alpha, 0, *arguments)
 
     def through_operator(self, *tensors: Any) -> Tensor:
         a, b, gate = _split(tensors)
-        index = self.blocks.index_on(a[0].device)
+        index, tables = self.blocks.index_on(a[0].device), self.blocks.tables_on(a[0].device)
         result: Tensor = _operators.sampled_matmul.default(
-            a, b, index, gate, list(self.block), self.dtype, self.alpha
+            a, b, index, gate, list(self.block), self.dtype, self.alpha, tables
         )
         return result
 

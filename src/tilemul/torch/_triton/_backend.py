@@ -1,88 +1,106 @@
-"""The GPU back end: guards in front of the launchers in this package."""
+"""The GPU back end. Each function plans for one signature, and returns what the cache calls."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilemul import _native
 from tilemul._einsum import _path, _slicing
-from tilemul.torch._ops import _checks, _contraction
+from tilemul._planning._calls import Runner
+from tilemul._rules import _forms
+from tilemul._sparse._layout import Layout
+from tilemul.torch._ops import _checks
+from tilemul.torch._ops._attention_options import Options
 from tilemul.torch._ops._contraction import Contraction
-from tilemul.torch._ops._index import Pattern
-from tilemul.torch._triton import _device, _sparse
+from tilemul.torch._triton import _attention, _device, _layers, _sparse, _tables
 from tilemul.torch._triton._einsum import Description, Einsum
-from tilemul.torch._triton._tables import Tables
 from tilemul.torch._triton._walks import Footprint
 
 _DEFAULT_CAP = 1 << 28  # elements; a smaller slice would not hide the launching of its kernels
+_REAL = int, float
+
+Planner = Callable[..., Any]  # takes `out` and the tensors, and returns a function for the cache
 
 
-def _end(tensor: Tensor) -> int:
-    span = tensor.numel() if tensor.is_contiguous() else Footprint.of(tensor).span
-    return tensor.data_ptr() + span * tensor.element_size()
+def _for_each_precision(plan: Planner, out: Tensor | None, *tensors: Tensor) -> Runner:
+    """PyTorch's flag for TF32 is no part of a signature, so any call that it bears on reads it."""
+    runners = {_device.allows_tf32(): plan(out, *tensors)}
+    if {x.dtype for x in tensors if x.is_floating_point()} in ({torch.float16}, {torch.bfloat16}):
+        return runners.popitem()[1]  # type: ignore[no-any-return]
+
+    def run(out: Tensor | None, alpha: Any, beta: Any, *tensors: Tensor) -> Any:
+        if (allowed := _device.allows_tf32()) not in runners:
+            runners[allowed] = plan(out, *tensors)
+        return runners[allowed](out, alpha, beta, *tensors)
+
+    return run
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+def _factors(out: Tensor | None, alpha: Any, beta: Any) -> tuple[float, float | None]:
+    """As the kernels take them."""
+    if type(alpha) not in _REAL or type(beta) not in _REAL or (beta and out is None):
+        alpha, beta = _checks.check_update(out, alpha, beta, ())
+        _checks.check_factors(torch.float32, alpha, beta)
+    return float(alpha.real), float(beta.real) or None
 
 
-@contextlib.contextmanager
-def _writing(out: Tensor, *inputs: Tensor | None) -> Iterator[Tensor]:
-    """Check the types, and give `out`, or a stand-in for it if it overlaps an input."""
-    _device.check(out, *inputs)
-    if not out.is_contiguous() and _native.overlaps_itself(out.shape, out.stride(), 1):
-        raise ValueError("the elements of out share memory")
-    if any(tensor is not None and _overlap(tensor, out) for tensor in inputs):
-        separate = out.clone()
-        yield separate
-        out.copy_(separate)
-    else:
-        yield out
+def _result(contraction: Contraction, out: Tensor | None, operands: Sequence[Tensor]) -> Tensor:
+    """`out`, or a meta tensor like the new result."""
+    _device.check(out, *operands)
+    _device.check_dtype(contraction.dtype)
+    return contraction.new_result(operands, "meta") if out is None else out
 
 
-def _steps(contraction: Contraction, operands: Sequence[Tensor], out: Tensor) -> Einsum:
-    # A narrower `dtype` rounds the operands first, as on the CPU. A wider one needs no copy.
-    dtype = contraction.dtype
-    rounded = [x if dtype.itemsize > x.dtype.itemsize else x.to(dtype) for x in operands]
-    strategy = contraction.strategy or _path.DEFAULT
-    return Einsum(contraction.equation(operands), strategy, rounded, out, contraction.candidate)
+def _rounded(dtype: torch.dtype, operands: Sequence[Tensor]) -> list[Tensor]:
+    """A narrower `dtype` rounds the operands first, as on the CPU. A wider one needs no copy."""
+    return [x if dtype.itemsize > x.dtype.itemsize else x.to(dtype) for x in operands]
 
 
-def _slices(
-    contraction: Contraction, operands: Sequence[Tensor], out: Tensor
-) -> _slicing.Slices | None:
-    def strides() -> list[tuple[int, ...]]:
-        return [x.stride() for x in (*operands, out)]
+def _steps(contraction: Contraction, result: Tensor, operands: Sequence[Tensor]) -> Einsum:
+    how = contraction.equation(operands), contraction.strategy or _path.DEFAULT, contraction.dtype
+    rounded = _rounded(contraction.dtype, operands)
+    return Einsum(*how, rounded, result, operands[0].device, contraction.candidate)
 
-    shapes = [operand.shape for operand in operands]
-    equation, strategy = contraction.equation(operands), contraction.strategy or _path.DEFAULT
-    return _slicing.within_limit(equation, shapes, strides, strategy, _DEFAULT_CAP)
+
+def _contractor(contraction: Contraction, out: Tensor | None, *operands: Tensor) -> Runner:
+    result = _result(contraction, out, operands)
+    contract = _steps(contraction, result, operands).runner()
+    shape, strides = result.shape, result.stride()
+    dtype, device = contraction.dtype, operands[0].device
+    rounds = any(x.dtype != dtype and x.itemsize >= dtype.itemsize for x in operands)
+
+    def run(out: Tensor | None, alpha: Any, beta: Any, *operands: Tensor) -> Tensor:
+        factors = _factors(out, alpha, beta)
+        if out is None:
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        contract(_rounded(dtype, operands) if rounds else operands, out, *factors)
+        return out
+
+    return run
 
 
 def einsum(
-    contraction: Contraction, operands: Sequence[Tensor], out: Tensor | None, alpha: Any, beta: Any
-) -> Tensor:
-    out = contraction.new_result(operands) if out is None else out
-    _checks.check_factors(out.dtype, alpha, beta)
-    with _writing(out, *operands) as target:
-        if slices := _slices(contraction, operands, target):
-            _contraction.in_slices(einsum, contraction, slices, target, alpha, beta, *operands)
-        else:
-            _steps(contraction, operands, target).run(alpha.real, beta.real)
-    return out
+    contraction: Contraction, out: Tensor | None, operands: Sequence[Tensor]
+) -> Runner | _slicing.Slices:
+    def strides() -> list[tuple[int, ...]]:
+        return [x.stride() for x in (*operands, _result(contraction, out, operands))]
+
+    shapes = [operand.shape for operand in operands]
+    equation, strategy = contraction.equation(operands), contraction.strategy or _path.DEFAULT
+    slices = _slicing.within_limit(equation, shapes, strides, strategy, _DEFAULT_CAP)
+    return slices or _for_each_precision(
+        functools.partial(_contractor, contraction), out, *operands
+    )
 
 
-def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, order: str, *update: Any) -> Tensor:
-    return einsum(_contraction.of_matmul(a, b, dtype, order), (a, b), *update)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return _contraction.linear_in_passes(einsum, x, weight, bias, activation)
+def matmul(
+    form: _forms.Form, contraction: Contraction, out: Tensor | None, a: Tensor, b: Tensor
+) -> Runner:
+    return _for_each_precision(functools.partial(_contractor, contraction), out, a, b)
 
 
 def plan(
@@ -91,53 +109,107 @@ def plan(
     out: Tensor | None,
     tuning: tuple[float, bool] | None,
 ) -> Description:
-    target = contraction.new_result(operands) if out is None else out
-    if out is not None and tuning is not None:  # which writes results
-        target = out.new_empty_strided(out.shape, out.stride())
-    _device.check(target, *operands)
-    steps = _steps(contraction, operands, target)
+    result = _result(contraction, out, operands)
+    steps = _steps(contraction, result, operands)
     if tuning is not None:
-        steps.tune(*tuning)
+        written = operands[0].new_empty_strided(result.shape, result.stride(), dtype=result.dtype)
+        steps.tune(_rounded(contraction.dtype, operands), written, *tuning)
     return steps.describe()
 
 
-def tables_of(pattern: Pattern) -> Tables:
-    if pattern.tables is None:
-        pattern.tables = Tables(pattern.layout, pattern.device)
-    tables: Tables = pattern.tables
-    return tables
+def linear(
+    form: _forms.Form, activation: str | None, keeps_input: bool, *operands: Tensor
+) -> Runner:
+    """The operands are x, the weight and any bias."""
+    has_bias = len(operands) > 2
+
+    def plan(_: None, x: Tensor, weight: Tensor, *others: Tensor) -> Runner:
+        return _layers.linear(x, weight, others[0] if has_bias else None, activation, keeps_input)
+
+    return _for_each_precision(plan, None, *operands)
+
+
+def scaled(shape: tuple[int, ...], is_transposed: bool, *operands: Tensor) -> Runner:
+    def plan(_: None, x: Tensor, values: Tensor, scales: Tensor, bias: Any = None) -> Runner:
+        return _layers.scaled(shape, is_transposed, x, values, bias)
+
+    return _for_each_precision(plan, None, *operands)
+
+
+def grouped(shape: tuple[int, ...], *operands: Tensor) -> Runner:
+    return _for_each_precision(lambda _, *each: _layers.grouped(shape, *each), None, *operands)
+
+
+def attention(options: Options, keeps_statistics: bool, *operands: Tensor) -> Runner:
+    return _for_each_precision(
+        lambda _, *each: _attention.forward(options, keeps_statistics, each), None, *operands
+    )
+
+
+def attention_gradients(options: Options, upstream: Tensor, *tensors: Tensor) -> Runner:
+    return _for_each_precision(
+        lambda _, u, *each: _attention.backward(options, u, each[2:]), None, upstream, *tensors
+    )
+
+
+new_tables = _tables.new
+
+
+def refill(tables: Tensor, layout: Layout) -> bool:
+    """Whether its length suits the layout. Only then is it written."""
+    contents = _tables.contents_of(len(tables), layout._values_shape, layout.shape)
+    if contents is not None:
+        tables.copy_(_tables.filled(layout, contents, torch.device("cpu")))
+    return contents is not None
+
+
+def _contents(tables: Tensor, values: Sequence[int], sides: Sequence[int]) -> _tables.Contents:
+    contents = _tables.contents_of(len(tables), tuple(values), tuple(sides))
+    assert contents is not None, "the tables were filled for these sizes"
+    return contents
 
 
 def apply(
-    pattern: Pattern,
+    sides: tuple[int, ...],
+    shape: tuple[int, ...],
     axis: int,
     transpose: bool,
-    x: Tensor,
-    values: Tensor,
-    gate: Tensor | None,
-    bias: Tensor | None,
-) -> Tensor:
-    _device.check(x, values, gate)
-    features = pattern.layout.shape[not transpose]
-    out = x.new_empty((*x.shape[:axis], features, *x.shape[axis + 1 :]))
-    _sparse.apply(x, values, tables_of(pattern), axis, transpose, gate, out)
-    return out if bias is None else out.add_(bias)
+    gated: bool,
+    *operands: Tensor,
+) -> Runner:
+    """`sides` are the matrix's, and `shape` the result's. The last operand is the tables."""
+
+    def plan(_: None, values: Tensor, x: Tensor, *others: Tensor) -> Runner:
+        contents = _contents(others[-1], values.shape, sides)
+        gate, bias = others[0] if gated else None, others[-2] if len(others) > 1 + gated else None
+        return _sparse.apply(contents, shape, axis, transpose, values, x, gate, bias)
+
+    return _for_each_precision(plan, None, *operands)
 
 
 def sampled(
-    pattern: Pattern,
-    a: Sequence[Tensor],
-    b: Sequence[Tensor],
-    gate: Tensor | None,
-    out: Tensor,
-    alpha: complex,
-    beta: complex,
-) -> None:
-    with _writing(out, *a, *b, gate) as target:
-        pairs = list(zip(a, b, strict=True))
-        _sparse.sampled(pairs, tables_of(pattern), gate, target, alpha.real, beta.real)
+    values: tuple[int, ...],
+    sides: tuple[int, ...],
+    dtype: torch.dtype,
+    out: Tensor | None,
+    *operands: Tensor,
+) -> Runner:
+    """`values` is the result's shape. The operands are each a and b, any gate, and the tables."""
+
+    def plan(out: Tensor | None, *operands: Tensor) -> Runner:
+        *matrices, tables = operands
+        gate = matrices.pop() if len(matrices) % 2 else None
+        result = Footprint.dense(values, dtype) if out is None else Footprint.of(out)
+        sample: Any = _sparse.sampled(_contents(tables, values, sides), result, matrices, gate)
+
+        def run(out: Tensor | None, alpha: Any, beta: Any, *operands: Tensor) -> Any:
+            factors = _factors(out, alpha, beta)
+            out = operands[0].new_empty(values, dtype=dtype) if out is None else out
+            return sample(out, *factors, *operands)
+
+        return run
+
+    return _for_each_precision(plan, out, *operands)
 
 
-def block_norms(x: Tensor, block: int, norm: str) -> Tensor:
-    _device.check(x)
-    return _sparse.block_norms(x, block, norm)
+block_norms = _sparse.norms

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilemul.torch._triton import _dense_kernels, _device, _tiles
-from tilemul.torch._triton._device import Launch, power_of_two
+from tilemul.torch._triton._chips import power_of_two
+from tilemul.torch._triton._device import Launch
 from tilemul.torch._triton._tiles import Tile
 from tilemul.torch._triton._walks import (
     VECTOR_BYTES,
@@ -26,52 +25,53 @@ from tilemul.torch._triton._walks import (
     walks,
 )
 
-A, B, C = range(3)
+A, B, C, BIAS = range(4)
 ROLES = ("batch", "m", "n", "k")
-ProblemAxis = tuple[str, int, int, int, int]  # role, extent, and the strides in a, b and out
+ProblemAxis = tuple[Any, ...]  # role, extent, and the strides in a, b, out and any bias
+# Takes a, b, out, alpha and beta, which is None for 0. Then come as many as there are of the bias,
+# a tensor for the activation's input, the scales and the groups' ends.
+Run = Callable[..., None]
 
 
 class Problem(NamedTuple):
-    """All that a plan depends on."""
+    """All that a plan for out = alpha * activation(sum(a * b) + bias) + beta * out depends on."""
 
     axes: tuple[ProblemAxis, ...]
-    dtypes: tuple[torch.dtype, ...]  # of a, b and out
+    dtypes: tuple[torch.dtype, ...]  # of a, b, out and any bias
     mode: str  # see `dot_mode`; "sum" when there is no b
     aligned: bool  # both operands start on a vector boundary
+    activation: str = ""
+    scaled: str = ""  # the role along which the elements of an int8 a share their scales
+    ragged: str = ""  # the role that groups divide; they are the batch
 
 
-def product_of(
-    axes: Iterable[ProblemAxis],
-    a: Tensor,
-    b: Tensor | None,
-    out: Tensor,
-    device: torch.device | None = None,
-) -> Product:
-    """The plan for out = alpha * sum(a * b) + beta * out over `axes`; without b, for a sum of a."""
-    mode = "sum" if b is None else _device.dot_mode(a.dtype, b.dtype)
-    b = a if b is None else b
-    aligned = (a.data_ptr() | b.data_ptr()) % VECTOR_BYTES == 0
-    problem = Problem(tuple(axes), (a.dtype, b.dtype, out.dtype), mode, aligned)
-    return cached_product(problem, device or out.device)
+def are_aligned(*tensors: Tensor) -> bool:
+    return not any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors)
 
 
 class Product:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
         self.chip = _device.chip_of(device)
-        self.batch, m, n, self.k = (
+        self.batch, m, n, self.k = self._groups = [
             tuple(Axis(axis[1], axis[2:]) for axis in problem.axes if axis[0] == role)
             for role in ROLES
-        )
-        # The tiles are wide, not tall, so a tall product is computed as its transpose.
-        self.left, self.right = (B, A) if size_of(m) > size_of(n) else (A, B)
-        self.m, self.n = (m, n) if self.left == A else (n, m)
+        ]
         self.outputs = self.batch + m + n
         axes = self.outputs + self.k
         self.sizes = [size_of([axis for axis in axes if axis.strides[i]]) for i in (A, B, C)]
         self.larger = A if self.sizes[A] >= self.sizes[B] or problem.mode == "sum" else B
-        spans = [sum((axis.extent - 1) * axis.strides[i] for axis in axes) for i in (A, B, C)]
+        spans = [
+            sum((axis.extent - 1) * axis.strides[i] for axis in axes)
+            for i in range(len(problem.dtypes))
+        ]
         self.index = index_type(*spans, size_of(self.outputs), size_of(self.k))
+
+        # The tiles are wide, not tall, so a tall product is computed as its transpose.
+        is_fixed = problem.scaled or problem.ragged or self._can_skew(m, n, B)
+        is_turned = not is_fixed and (size_of(m) > size_of(n) or self._can_skew(n, m, A))
+        self.left, self.right, self.m, self.n = (B, A, n, m) if is_turned else (A, B, m, n)
+        is_aligned = [problem.aligned and self._has_vectors(which) for which in (A, B, C)]
         self.shape = _tiles.Shape(
             max(1, size_of(self.batch)),
             max(1, size_of(self.m)),
@@ -80,73 +80,79 @@ class Product:
             itemsize=max(problem.dtypes[A].itemsize, problem.dtypes[B].itemsize),
             mode=problem.mode,
             along_k=any(axis.strides[self.larger] == 1 for axis in self.k),
-            vectors=problem.aligned and all(self._has_vectors(which) for which in (A, B, C)),
-            describable=self._is_matrix(self.left, self.m) and self._is_matrix(self.right, self.n),
+            loads_vectors=is_aligned[A] and is_aligned[B],
+            stores_vectors=is_aligned[C],
+            describable=self._is_stack(self.left, self.m) and self._is_stack(self.right, self.n),
+            skew=self._can_skew(self.m, self.n, self.right) * self._vector(C),
+            scaled=bool(problem.scaled),
+            ragged=problem.ragged,
         )
         self.candidates = _tiles.candidates(self.shape, self.chip)
-        self._launches: dict[Tile, tuple[Launch, int]] = {}  # and the operand that goes first
 
-    def run(
-        self,
-        a: Tensor,
-        b: Tensor | None,
-        out: Tensor,
-        tile: Tile | None = None,
-        alpha: float = 1,
-        beta: float = 0,
-    ) -> None:
-        if out.numel() == 0:
-            return
+    def runner(self, tile: Tile | None = None) -> Run:
         tile = tile or self.candidates[0]
+        if size_of(self.outputs) == 0:
+            return lambda *_: None
         if tile.splits == 1:
-            self._launch(tile, (a, b), out, alpha, beta)
-            return
-        parts = out.new_empty((tile.splits, out.numel()), dtype=torch.float32)
-        partial, steps = self._into_parts
-        partial._launch(tile, (a, b), parts, 1, 0)
-        add_parts(parts, steps, out, alpha, beta)
+            return self._reduce(tile) if tile.kernel == "reduce" else self._gemm(tile)
 
-    @functools.cached_property
-    def _into_parts(self) -> tuple[Product, list[tuple[int, int]]]:
-        """This product into a float32 part, which is laid out as `out` is, less its gaps."""
-        axes = sorted(self.problem.axes, key=lambda axis: axis[4])
+        # A part is laid out as `out` is, less its gaps.
         packed, steps, inner = [], [], 1
-        for role, extent, in_a, in_b, in_out in axes:
+        for role, extent, in_a, in_b, *in_out in sorted(self.problem.axes, key=lambda x: x[2 + C]):
             packed.append((role, extent, in_a, in_b, 0 if role == "k" else inner))
             if role != "k":
-                steps.append((extent, in_out))
+                steps.append((extent, *in_out))
                 inner *= extent
         dtypes = (*self.problem.dtypes[:C], torch.float32)
-        return Product(self.problem._replace(axes=tuple(packed), dtypes=dtypes), self.device), steps
+        into_parts = self.problem._replace(axes=tuple(packed), dtypes=dtypes, activation="")
+        partial = Product(into_parts, self.device)
+        multiply = partial._reduce(tile) if tile.kernel == "reduce" else partial._gemm(tile)
+        last = self.problem.dtypes[C:], self.problem.activation
+        add, shape = adder(tile.splits, steps, self.device, *last), (tile.splits, inner)
+
+        def run(a: Tensor, b: Tensor, out: Tensor, alpha: float, beta: Any, *more: Any) -> None:
+            parts = out.new_empty(shape, dtype=torch.float32)
+            multiply(a, b, parts, 1.0, None, None, None, *more[2:])
+            add(parts, None, out, alpha, beta, *more[:2])
+
+        return run
+
+    def _vector(self, which: int) -> int:
+        return VECTOR_BYTES // self.problem.dtypes[which].itemsize
 
     def _has_vectors(self, which: int) -> bool:
-        axes = sorted(self.outputs + self.k, key=lambda axis: axis.strides[which] or math.inf)
-        grain: int = self._walks(which, tuple(axes))[0].grain.value
+        groups = [
+            tuple(sorted(group, key=lambda axis: axis.strides[which] or math.inf))
+            for group in self._groups
+        ]
+        grain: int = self._walks(which, *groups, scalar=1)[0].grain.value
         return grain >= 4
 
-    def _is_matrix(self, which: int, side: Group) -> bool:
-        if self.batch or len(side) != 1 or len(self.k) != 1 or self.index != tl.int32:
+    def _is_stack(self, which: int, side: Group) -> bool:
+        """Of aligned matrices, as a tensor descriptor needs."""
+        if len(self.batch) > 1 or len(side) != 1 or len(self.k) != 1 or self.index != tl.int32:
             return False
         inner, outer = sorted(side + self.k, key=lambda axis: axis.strides[which])
+        # A tile must start on a vector's boundary along the inner axis, and a group may not.
+        ragged = {"m": self.m, "k": self.k}.get(self.problem.ragged, ())
         return (
             self.problem.aligned
+            and inner not in ragged
             and inner.strides[which] == 1
             and outer.strides[which] >= inner.extent > 1
-            and outer.strides[which] * self.problem.dtypes[which].itemsize % VECTOR_BYTES == 0
+            and not any(axis.strides[which] % self._vector(which) for axis in (outer, *self.batch))
         )
 
-    def _launch(
-        self, tile: Tile, operands: Sequence[Any], out: Tensor, alpha: float, beta: float
-    ) -> None:
-        if tile not in self._launches:
-            self._launches[tile] = (self._reduce if tile.kernel == "reduce" else self._gemm)(tile)
-        launch, first = self._launches[tile]
-        a, b = operands[first], operands[B - first]
-        if tile.kernel == "gemm-tma":
-            _device.bind_context(self.device)
-            a = _describe(a, launch.fixed["a_walks"][1:], (tile.rows, tile.depth))
-            b = _describe(b, launch.fixed["b_walks"][1:], (tile.depth, tile.cols))
-        launch(a, b, out, float(alpha), float(beta) if beta else None)
+    def _can_skew(self, m: Group, n: Group, right: int) -> bool:
+        """Whether the result's rows are misaligned, and a tile may start at any column."""
+        if self.batch or self.problem.scaled or self.problem.ragged or not len(m) == len(n) == 1:
+            return False
+        return (
+            n[0].strides[C] == 1
+            and not self._has_vectors(C)
+            and n[0].strides[right] != 1
+            and min(m[0].extent, n[0].extent) >= _tiles.LEAST_SKEWED_SIDE
+        )
 
     def _walks(self, which: int, *groups: Group, scalar: int = 0) -> tuple[Walk, ...]:
         return walks(self.problem.dtypes[which], which, *groups, scalar=scalar)
@@ -154,36 +160,77 @@ class Product:
     def _prepare(self, kernel: Any, tile: Tile, **own: Any) -> Launch:
         return Launch(
             kernel,
-            _tiles.programs(tile, self.shape),
+            _tiles.programs(tile, self.shape, self.chip),
             self.device,
             chunk=_tiles.steps(tile, self.shape) * tile.depth,
             split_stride=size_of(self.outputs) if tile.splits > 1 else 0,
             ROWS=tile.rows,
             DEPTH=tile.depth,
             INDEX=self.index,
+            ACTIVATION=self.problem.activation,
             num_warps=tile.warps,
             num_stages=tile.stages,
             **own,
         )
 
-    def _gemm(self, tile: Tile) -> tuple[Launch, int]:
+    def _gemm(self, tile: Tile) -> Run:
+        cols = 1 << tile.cols.bit_length() - 1
         m = arrange(self.m, (self.left, C), self.sizes, tile.rows)
-        n = arrange(self.n, (self.right, C), self.sizes, tile.cols)
+        n = arrange(self.n, (self.right, C), self.sizes, tile.cols - cols or cols)
         k = arrange(self.k, (self.left, self.right), self.sizes, tile.depth)
+        sides = (
+            self._walks(self.left, self.batch, m.first, k.first, scalar=1),
+            self._walks(self.right, self.batch, k.second, n.first, scalar=1),
+        )
+        of_bias: dict[str, Any] = {}
+        if len(self.problem.dtypes) > BIAS:
+            down, across = (any(x.strides[BIAS] for x in side) for side in (self.m, self.n))
+            of_bias["bias_walks"] = self._walks(BIAS, m.second, n.second)
+            of_bias["BIAS_VARIES"] = "cols" if not down else "both" if across else "rows"
         launch = self._prepare(
             _dense_kernels.gemm,
             tile,
-            a_walks=self._walks(self.left, self.batch, m.first, k.first, scalar=1),
-            b_walks=self._walks(self.right, self.batch, k.second, n.first, scalar=1),
+            a_walks=sides[0],
+            b_walks=sides[1],
             c_walks=self._walks(C, self.batch, m.second, n.second, scalar=1),
-            COLS=tile.cols,
+            COLS=cols,
+            MORE_COLS=tile.cols - cols,
             SWAPS=m.swap + n.swap + k.swap,
-            DESCRIPTORS=tile.kernel == "gemm-tma",
+            DESCRIPTORS=tile.copies,
+            PERSISTENT=tile.kernel == "gemm-persistent",
+            SKEW=self.shape.skew if tile.kernel == "gemm-skewed" else 0,
+            RAGGED=self.problem.ragged,
+            INPUTS_AXIS=int(self.problem.scaled != "m"),
             MODE=self.shape.mode,
+            **of_bias,
         )
-        return launch, self.left
+        is_turned, describers = self.left == B, []
+        if tile.copies:
+            describers = [
+                _describer(self.problem.dtypes[self.left], sides[0], (tile.rows, tile.depth)),
+                _describer(self.problem.dtypes[self.right], sides[1], (tile.depth, cols)),
+            ]
 
-    def _reduce(self, tile: Tile) -> tuple[Launch, int]:
+        def run(
+            a: Any,
+            b: Any,
+            out: Tensor,
+            alpha: float,
+            beta: float | None,
+            bias: Tensor | None = None,
+            kept: Tensor | None = None,
+            scales: Tensor | None = None,
+            ends: Tensor | None = None,
+        ) -> None:
+            if is_turned:
+                a, b = b, a
+            if describers:
+                a, b = describers[0](a), describers[1](b)
+            launch(a, b, out, alpha, beta, bias, kept, scales, ends)
+
+        return run
+
+    def _reduce(self, tile: Tile) -> Run:
         first, second = self.larger, B - self.larger
         lead = first if self.sizes[first] > self.sizes[C] else C
         rows = tuple(sorted(self.outputs, key=lambda axis: axis.strides[lead] or math.inf))
@@ -194,37 +241,49 @@ class Product:
             a_walks=self._walks(first, rows, k),
             b_walks=self._walks(second, rows, k),
             c_walk=self._walks(C, rows)[0],
+            bias_walk=self._walks(BIAS, rows)[0] if len(self.problem.dtypes) > BIAS else None,
             B_IS_VECTOR=self.shape.mode != "sum" and not any(axis.strides[second] for axis in rows),
         )
-        return launch, first
+
+        def run(
+            a: Any, b: Any, out: Tensor, alpha: float, beta: Any, bias: Any = None, kept: Any = None
+        ) -> None:
+            launch(*((a, b) if first == A else (b, a)), out, alpha, beta, bias, kept)
+
+        return run
 
 
-cached_product = functools.lru_cache(maxsize=1024)(Product)
+def adder(
+    count: int,
+    steps: Sequence[tuple[int, ...]],
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+    activation: str = "",
+) -> Run:
+    """Adds `count` dense float32 parts, as operand a, in a fixed order.
 
-
-def add_parts(
-    parts: Tensor, steps: Sequence[tuple[int, int]], out: Tensor, alpha: float, beta: float
-) -> None:
-    """out = alpha * parts.sum(0) + beta * out, added in a fixed order.
-
-    Each part is dense; `steps` are its extents, innermost first, with their strides in `out`.
+    `steps` are a part's extents, innermost first, each with its strides in out and any bias, which
+    have these `dtypes`.
     """
-    axes = [("k", len(parts), parts.stride(0), 0, 0)]
-    inner = 1
-    for extent, stride in steps:
-        axes.append(("m", extent, inner, 0, stride))
+    axes, inner = [], 1
+    for extent, *strides in steps:
+        axes.append(("m", extent, inner, 0, *strides))
         inner *= extent
-    depth = power_of_two(len(parts), 1, 16)
-    tile = Tile("reduce", min(512, 2048 // depth), 1, depth, 4, 1)
-    product_of(axes, parts, None, out).run(parts, None, out, tile, alpha, beta)
+    axes.append(("k", count, inner, 0, *[0] * len(dtypes)))
+    problem = Problem(tuple(axes), (torch.float32, torch.float32, *dtypes), "sum", True, activation)
+    depth = power_of_two(count, 1, 16)
+    return Product(problem, device).runner(Tile("reduce", min(512, 2048 // depth), 1, depth, 4, 1))
 
 
-def _describe(tensor: Tensor, sides: Sequence[Walk], tile: Sequence[int]) -> Any:
-    """A descriptor of a matrix, with its unit stride last."""
-    order = (0, 1) if sides[1].unit else (1, 0)
-    return TensorDescriptor(
-        tensor,
+def _describer(
+    dtype: torch.dtype, sides: tuple[Walk, ...], tile: tuple[int, int]
+) -> Callable[[Tensor], Any]:
+    """With the unit stride last, and no axis for a batch that the operand does not have."""
+    order = [1, 2] if sides[2].unit else [2, 1]
+    order = [0, *order] if sides[0].strides[0] else order
+    return _device.describer(
+        dtype,
         [sides[i].size for i in order],
         [sides[i].strides[0] for i in order],
-        [tile[i] for i in order],
+        [(1, *tile)[i] for i in order],
     )

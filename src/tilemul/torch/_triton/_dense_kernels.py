@@ -9,10 +9,13 @@ elements, part s is written `s * split_stride` elements further on, for a second
 import triton
 import triton.language as tl
 
-from tilemul.torch._triton._tile_ops import inside, locate, multiply_add, offsets, store
+from tilemul.torch._triton._last_pass import biased, write, write_skewed
+from tilemul.torch._triton._tile_ops import inside, locate, multiply_add, offsets
 
 # Neighbouring programs cover this many rows of tiles, so that they share operands in L2.
-_GROUP_ROWS = tl.constexpr(8)
+_BAND_ROWS = tl.constexpr(8)
+_GROUPS_AT_ONCE = tl.constexpr(128)
+_INPUTS_PER_SCALE = tl.constexpr(32)
 
 
 @triton.jit
@@ -27,12 +30,105 @@ def _swap_rows(tile: tl.tensor, inner: tl.constexpr, outer: tl.constexpr) -> tl.
 
 
 @triton.jit
+def _tile_of(tile: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    band_start = tile // cols // _BAND_ROWS * _BAND_ROWS
+    band_rows = tl.minimum(rows - band_start, _BAND_ROWS)
+    in_band = tile - band_start * cols
+    return band_start + in_band % band_rows, in_band // band_rows
+
+
+@triton.jit
+def _group_of(
+    ends: tl.tensor, groups: tl.tensor, rows: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's group, first row and end, and whether `ends` make sense. A spare tile is empty.
+
+    Each group has a tile for every ROWS rows, or just one if ROWS is 0.
+    """
+    group, first, end, passed = tile * 0, tile * 0, tile * 0, tile * 0
+    is_valid = tl.load(ends + groups - 1).to(tl.int64) == rows
+    for base in range(0, groups, _GROUPS_AT_ONCE):
+        each = base + tl.arange(0, _GROUPS_AT_ONCE)
+        starts = tl.load(ends + tl.minimum(each, groups) - 1, each > 0, other=0).to(tl.int64)
+        stops = tl.load(ends + tl.minimum(each, groups - 1)).to(tl.int64)
+        is_valid &= tl.max((stops < starts).to(tl.int32)) == 0
+        starts, stops = starts.to(tile.dtype), stops.to(tile.dtype)
+        tiles = (stops - starts + ROWS - 1) // ROWS if ROWS else each * 0 + 1
+        within = tile - passed - (tl.cumsum(tiles, 0) - tiles)
+        is_mine = (within >= 0) & (within < tiles)
+        group += tl.sum(tl.where(is_mine, each, 0))
+        first += tl.sum(tl.where(is_mine, starts + within * ROWS, 0))
+        end += tl.sum(tl.where(is_mine, stops, 0))
+        passed += tl.sum(tiles)
+    return group, first, end, is_valid
+
+
+@triton.jit
+def _copied(
+    descriptor: tl.tensor, walks: tl.tuple, batch: tl.tensor, row: tl.tensor, col: tl.tensor
+) -> tl.tensor:
+    """A tile by the copy engine, which wants the unit stride last."""
+    outer, inner = (row, col) if walks[2].unit else (col, row)
+    if len(descriptor.block_shape) == 3:
+        tile = descriptor.load([batch, outer, inner])
+        tile = tl.reshape(tile, (tile.shape[1], tile.shape[2]))
+    else:
+        tile = descriptor.load([outer, inner])
+    return tile if walks[2].unit else tile.T
+
+
+@triton.jit
+def _loaded(
+    base: tl.tensor,
+    walks: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    wanted: tl.tensor,  # None, or a further mask
+) -> tl.tensor:
+    at, mask = locate(base + offsets(walks[0], batch), walks[1], row, walks[2], col)
+    if wanted is not None:
+        mask &= wanted
+    return tl.load(at, mask, other=0)
+
+
+@triton.jit
+def _scaled(
+    values: tl.tensor,  # a tile of int8 weights, as (outputs, inputs) or as its transpose
+    scales: tl.tensor,  # gapless
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    first_output: tl.tensor,
+    first_input: tl.tensor,
+    INPUTS_AXIS: tl.constexpr,
+) -> tl.tensor:
+    ROWS: tl.constexpr = values.shape[0]
+    COLS: tl.constexpr = values.shape[1]
+    RUN: tl.constexpr = min(values.shape[INPUTS_AXIS], _INPUTS_PER_SCALE)
+    output = first_output + tl.arange(0, values.shape[1 - INPUTS_AXIS])
+    group = first_input // _INPUTS_PER_SCALE + tl.arange(0, values.shape[INPUTS_AXIS] // RUN)
+    groups = (inputs + _INPUTS_PER_SCALE - 1) // _INPUTS_PER_SCALE
+    if INPUTS_AXIS == 1:
+        output, group = output[:, None, None], group[None, :, None]
+        values = tl.reshape(values, (ROWS, COLS // RUN, RUN))
+    else:
+        output, group = output[None, None, :], group[:, None, None]
+        values = tl.reshape(values, (ROWS // RUN, RUN, COLS))
+    factors = tl.load(scales + output * groups + group, (output < outputs) & (group < groups), 0.0)
+    return tl.reshape(values.to(tl.float32) * factors.to(tl.float32), (ROWS, COLS))
+
+
+@triton.jit
 def gemm(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    bias: tl.tensor,  # this and the next three may be None
+    kept: tl.tensor,  # for the activation's input
+    scales: tl.tensor,  # of an int8 a
+    ends: tl.tensor,  # of groups, which take the place of the batch
     a_walks: tl.tuple,  # batch, M, K
     b_walks: tl.tuple,  # batch, K, N
     c_walks: tl.tuple,  # batch, M, N
@@ -41,52 +137,101 @@ def gemm(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SWAPS: tl.constexpr,  # `Order.swap` of M, N and K, one after the other
-    DESCRIPTORS: tl.constexpr,  # a and b are tensor descriptors, for Hopper's copy engine
     MODE: tl.constexpr,
     INDEX: tl.constexpr,
+    bias_walks: tl.tuple = None,  # M, N
+    MORE_COLS: tl.constexpr = 0,  # of a second tile beside it, since sides are powers of two
+    SWAPS: tl.constexpr = (1, 1, 1, 1, 1, 1),  # `Order.swap` of M, N and K, one after the other
+    DESCRIPTORS: tl.constexpr = False,  # a and b are tensor descriptors, for Hopper's copy engine
+    PERSISTENT: tl.constexpr = False,  # a program loads its next tile while it writes the last
+    SKEW: tl.constexpr = 0,  # the elements in a vector of c, if its rows are not aligned to them
+    RAGGED: tl.constexpr = "",  # whether groups divide "m" or "k"
+    INPUTS_AXIS: tl.constexpr = 1,  # the one of a along which elements share a scale
+    BIAS_VARIES: tl.constexpr = "cols",
+    ACTIVATION: tl.constexpr = "",
 ) -> None:
-    tile_rows = (c_walks[1].size + ROWS - 1) // ROWS
-    tile_cols = (c_walks[2].size + COLS - 1) // COLS
-    program = tl.program_id(0).to(INDEX)
-    tile = program % (tile_rows * tile_cols)
-    batch = program // (tile_rows * tile_cols) % c_walks[0].size
-    split = program // (tile_rows * tile_cols) // c_walks[0].size
+    height, width, depth = c_walks[1].size, c_walks[2].size, a_walks[2].size
+    batches = c_walks[0].size
+    tile_rows = (height + ROWS - 1) // ROWS
+    tile_cols = (width + COLS + MORE_COLS - 1) // (COLS + MORE_COLS)
+    if SKEW:
+        tile_rows = (tile_rows + SKEW - 1) // SKEW * SKEW
+        tile_cols = (width + SKEW + COLS - 2) // COLS
+    if RAGGED == "m":  # the most that any groups need
+        tile_rows, batches = tl.minimum(height, (height + batches * (ROWS - 1)) // ROWS), 1
+    tiles = tile_rows * tile_cols
+    turns = (tiles * batches - tl.program_id(0) - 1) // tl.num_programs(0) + 1 if PERSISTENT else 1
 
-    group_start = tile // tile_cols // _GROUP_ROWS * _GROUP_ROWS
-    group_rows = tl.minimum(tile_rows - group_start, _GROUP_ROWS)
-    in_group = tile - group_start * tile_cols
-    first_row = (group_start + in_group % group_rows) * ROWS
-    first_col = in_group // group_rows * COLS
-    row = first_row + tl.arange(0, ROWS)
-    col = first_col + tl.arange(0, COLS)
-
-    first_step = split * (chunk // DEPTH)
-    steps = tl.minimum(chunk // DEPTH, (a_walks[2].size + DEPTH - 1) // DEPTH - first_step)
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for step in range(steps):
-        first_k = (first_step + step) * DEPTH
-        if DESCRIPTORS:
-            left = (
-                a.load([first_row, first_k]) if a_walks[2].unit else a.load([first_k, first_row]).T
+    for turn in tl.range(turns, flatten=PERSISTENT):
+        program = tl.program_id(0).to(INDEX) + turn * tl.num_programs(0)
+        tile_row, tile_col = _tile_of(program % tiles, tile_rows, tile_cols)
+        batch, split = program // tiles % batches, 0 if PERSISTENT else program // tiles // batches
+        first_row, first_col = tile_row * ROWS, tile_col * (COLS + MORE_COLS)
+        first_k = split * (chunk // DEPTH) * DEPTH
+        steps = (tl.minimum(chunk, depth - first_k) + DEPTH - 1) // DEPTH
+        if RAGGED == "m":
+            batch, first_row, end, is_valid = _group_of(
+                ends, c_walks[0].size, height, tile_row, ROWS
             )
-            right = (
-                b.load([first_k, first_col]) if b_walks[2].unit else b.load([first_col, first_k]).T
-            )
-        else:
-            k = first_k + tl.arange(0, DEPTH)
-            at, mask = locate(a + offsets(a_walks[0], batch), a_walks[1], row, a_walks[2], k)
-            left = tl.load(at, mask, other=0.0)
-            at_b, mask_b = locate(b + offsets(b_walks[0], batch), b_walks[1], k, b_walks[2], col)
-            right = _swap_rows(tl.load(at_b, mask_b, other=0.0), SWAPS[5], SWAPS[4])
-        total = multiply_add(total, left, right, MODE)
+            steps, batch = tl.where(is_valid & (first_row < end), steps, 0), batch * is_valid
+            first_row = tl.where(is_valid, first_row, tile_row * ROWS)
+            end = tl.where(is_valid, end, height)
+        elif RAGGED == "k":
+            _, first_k, end, is_valid = _group_of(ends, batches, depth, batch, 0)
+            first_k, end = first_k * is_valid, end * is_valid
+            steps = (end - first_k + DEPTH - 1) // DEPTH
+        row = first_row + tl.arange(0, ROWS)
+        if SKEW:
+            # Rows that are SKEW apart are misaligned alike, so a tile of them can shift as one.
+            row = (tile_row // SKEW * ROWS + tl.arange(0, ROWS)) * SKEW + tile_row % SKEW
+            first_col -= tile_row % SKEW * c_walks[1].strides[0] % SKEW
+        col = first_col + tl.arange(0, COLS)
 
-    total = _swap_rows(total, SWAPS[0], SWAPS[1])
-    if SWAPS[2] > 1:
-        total = _swap_rows(total.T, SWAPS[2], SWAPS[3]).T
-    c += split * split_stride + offsets(c_walks[0], batch)
-    at_c, mask_c = locate(c, c_walks[1], row, c_walks[2], col)
-    store(at_c, mask_c, total, alpha, beta)
+        total = tl.zeros((ROWS, COLS), tl.float32)
+        if MORE_COLS:
+            more_col = first_col + COLS + tl.arange(0, MORE_COLS)
+            more = tl.zeros((ROWS, MORE_COLS), tl.float32)
+        # With a way around the loop, ptxas may wait for each instruction of the tensor cores.
+        for step in range(tl.maximum(steps, 1)):
+            next_k = first_k + step * DEPTH
+            k = next_k + tl.arange(0, DEPTH)
+            if DESCRIPTORS:
+                left = _copied(a, a_walks, batch, first_row, next_k)
+                right = _copied(b, b_walks, batch, next_k, first_col)
+            elif RAGGED == "k":
+                left = _loaded(a, a_walks, batch, row, k, (k < end)[None, :])
+                right = _loaded(b, b_walks, batch, k, col, (k < end)[:, None])
+            else:
+                left = _loaded(a, a_walks, batch, row, k, None)
+                right = _loaded(b, b_walks, batch, k, col, (col >= 0)[None, :] if SKEW else None)
+                right = _swap_rows(right, SWAPS[5], SWAPS[4])
+            if scales is not None:
+                if INPUTS_AXIS == 1:
+                    left = _scaled(left, scales, height, depth, first_row, next_k, 1)
+                else:
+                    left = _scaled(left, scales, depth, height, next_k, first_row, 0)
+                left = left.to(right.dtype) if MODE == "half" else left
+            total = multiply_add(total, left, right, MODE)
+            if MORE_COLS:
+                beside = _loaded(b, b_walks, batch, k, more_col, None)
+                more = multiply_add(more, left, _swap_rows(beside, SWAPS[5], SWAPS[4]), MODE)
+
+        start = split * split_stride + offsets(c_walks[0], batch)
+        for part in tl.static_range(2 if MORE_COLS else 1):
+            sums, cols = (more, more_col) if part else (total, col)
+            sums = _swap_rows(sums, SWAPS[0], SWAPS[1])
+            if SWAPS[2] > 1:
+                sums = _swap_rows(sums.T, SWAPS[2], SWAPS[3]).T
+            sums = biased(sums, bias, bias_walks, row, cols, BIAS_VARIES)
+            places, mask = locate(start, c_walks[1], row, c_walks[2], cols)
+            if RAGGED != "":  # the host cannot refuse bad ends without waiting for them
+                sums = tl.where(is_valid, sums, float("nan"))
+            if RAGGED == "m":
+                mask &= (row < end)[:, None]
+            if SKEW:
+                write_skewed(c, kept, c_walks, row, first_col, sums, alpha, beta, SKEW, ACTIVATION)
+            else:
+                write(c, kept, places, mask, sums, alpha, beta, ACTIVATION)
 
 
 @triton.jit
@@ -96,6 +241,8 @@ def reduce(
     c: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
+    bias: tl.tensor,
+    kept: tl.tensor,
     a_walks: tl.tuple,  # all axes of the result, K
     b_walks: tl.tuple,
     c_walk: tl.tuple,
@@ -105,6 +252,8 @@ def reduce(
     DEPTH: tl.constexpr,
     B_IS_VECTOR: tl.constexpr,  # the same for every row, so it is loaded once
     INDEX: tl.constexpr,
+    bias_walk: tl.tuple = None,
+    ACTIVATION: tl.constexpr = "",
 ) -> None:
     tiles = (c_walk.size + ROWS - 1) // ROWS
     program = tl.program_id(0).to(INDEX)
@@ -127,5 +276,8 @@ def reduce(
             terms *= tl.load(at_b, mask_b, other=0.0).to(tl.float32)
         total += terms
 
-    at_c = c + split * split_stride + offsets(c_walk, row)
-    store(at_c, inside(c_walk, row), tl.sum(total, 1), alpha, beta)
+    sums, is_there = tl.sum(total, 1), inside(c_walk, row)
+    if bias is not None:
+        sums += tl.load(bias + offsets(bias_walk, row), is_there).to(tl.float32)
+    places = split * split_stride + offsets(c_walk, row)
+    write(c, kept, places, is_there, sums, alpha, beta, ACTIVATION)

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tilemul.torch._triton._chips import H100, Chip
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
+_FLAGS = torch.backends.cuda.matmul
+_HAS_NEWER_FLAG = hasattr(_FLAGS, "fp32_precision")
 
 # Triton reads TRITON_INTERPRET when a kernel is defined, so later changes to it mean nothing.
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
@@ -22,16 +30,6 @@ if (
     raise ImportError(
         "the interpreter of Triton 3.6 fails with NumPy 2.4: install Triton 3.7 or later"
     )
-
-
-class Chip(NamedTuple):
-    name: str
-    capability: int
-    multiprocessors: int
-    shared_bytes: int  # the most that one program may use
-
-
-H100 = Chip("H100", 90, 132, 227 * 1024)
 
 
 @functools.cache
@@ -47,15 +45,17 @@ def chip_of(device: torch.device) -> Chip:
     )
 
 
-def check(*tensors: torch.Tensor | None) -> None:
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"tilemul's GPU kernels take float16, bfloat16 and float32, not {dtype}")
+
+
+def check(*tensors: Tensor | None) -> None:
     """Refuse tensors that the kernels cannot serve."""
     for tensor in tensors:
         if tensor is None:
             continue
-        if tensor.dtype not in DTYPES:
-            raise TypeError(
-                f"tilemul's GPU kernels take float16, bfloat16 and float32, not {tensor.dtype}"
-            )
+        check_dtype(tensor.dtype)
         if tensor.is_cpu and not INTERPRETED:
             raise RuntimeError(
                 "TILEMUL_TORCH_BACKEND=triton runs CPU tensors only in Triton's interpreter: "
@@ -63,65 +63,68 @@ def check(*tensors: torch.Tensor | None) -> None:
             )
 
 
+def allows_tf32() -> bool:
+    # From PyTorch 2.9, reading allow_tf32 raises once the newer flag has been set.
+    return bool(_FLAGS.fp32_precision == "tf32" if _HAS_NEWER_FLAG else _FLAGS.allow_tf32)
+
+
 def dot_mode(a: torch.dtype, b: torch.dtype) -> str:
     """How tiles are multiplied: as they are ("half"), or as float32 ("tf32" or "ieee")."""
     if a == b != torch.float32:
         # The interpreter's tl.dot misreads bfloat16; in float32 the products are the same.
         return "ieee" if INTERPRETED and a == torch.bfloat16 else "half"
-    flags = torch.backends.cuda.matmul
-    # From PyTorch 2.9, reading allow_tf32 raises once the newer flag has been set.
-    allowed = (
-        flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
-    )
-    return "tf32" if allowed else "ieee"
+    return "tf32" if allows_tf32() else "ieee"
 
 
 class Launch:
-    """A kernel with all its arguments but the leading ones: the tensors and the scales."""
+    """A kernel with all its arguments but the leading ones: the tensors and the factors."""
 
     def __init__(self, kernel: Any, programs: int, device: torch.device, **fixed: Any) -> None:
         if programs >= 2**31:
             raise ValueError(f"the product needs {programs} tiles, too many for one GPU launch")
         self.kernel, self.grid = kernel, (programs, 1, 1)
         self.fixed: dict[str, Any] = fixed | _OPTIONS
-        self._device = device.index if device.type == "cuda" else -1
-        self._trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self._device = device.index if device.type == "cuda" else None
+        self._has_descriptors = fixed.get("DESCRIPTORS") and self._device is not None
+        self._trailing = [fixed.get(name, default) for name, default in _parameters(kernel)]
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *leading: Any) -> None:
         """Queue the kernel on the device's current stream."""
+        if self._device is not None and self._device != torch.cuda.current_device():
+            with torch.cuda.device(self._device):
+                return self(*leading)
+        if self._has_descriptors:
+            # The driver encodes them only on a thread that has a context, and autograd's may have
+            # none yet. Any runtime call binds one, and a graph allows this one.
+            torch.cuda.is_current_stream_capturing()
         # Triton takes longer to look up a kernel by its arguments than a small one takes to run.
-        variant = tuple(map(_variant, leading))
-        with torch.cuda.device(self._device):
-            if variant in self._compiled:
-                self._compiled[variant](*leading, *self._trailing)
-                return
+        variant = tuple(
+            [(x.dtype, x.data_ptr() % 16) if isinstance(x, Tensor) else type(x) for x in leading]
+        )
+        if compiled := self._compiled.get(variant):
+            compiled(*leading, *self._trailing[len(leading) :])
+        elif self.grid[0]:
             compiled = self.kernel[self.grid](*leading, **self.fixed)
             if not torch.version.hip:  # AMD's variants depend on more
                 self._compiled[variant] = (self.kernel if INTERPRETED else compiled)[self.grid]
 
 
-def _variant(argument: Any) -> Any:
-    """All that Triton compiles into a kernel of a tensor, a descriptor, a float or None."""
-    if isinstance(argument, torch.Tensor):
-        return argument.dtype, argument.data_ptr() % 16 == 0
-    return type(argument)
+@functools.cache
+def _parameters(kernel: Any) -> list[tuple[str, Any]]:
+    return [(x.name, x.default) for x in inspect.signature(kernel.fn).parameters.values()]
 
 
-def bind_context(device: torch.device) -> None:
-    """The driver encodes a tensor descriptor only on a thread that has a CUDA context.
+def describer(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], tile: Sequence[int]
+) -> Callable[[Tensor], Any]:
+    """Makes the copy engine's descriptors for aligned tensors, without Triton's checks of each."""
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    fields = vars(TensorDescriptor(empty, list(shape), list(strides), list(tile)))
 
-    Autograd's thread may have none yet. Any runtime call binds one, and a graph allows this one.
-    """
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.is_current_stream_capturing()
+    def describe(tensor: Tensor) -> Any:
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(fields, base=tensor)
+        return descriptor
 
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def power_of_two(extent: int, least: int, most: int) -> int:
-    """The smallest power of two that covers `extent`, kept within bounds."""
-    return max(least, min(most, 1 << max(extent - 1, 0).bit_length()))
+    return describe

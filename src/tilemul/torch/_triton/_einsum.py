@@ -15,11 +15,13 @@ from tilemul import _native
 from tilemul._einsum import _path, _steps
 from tilemul._rules._subscripts import Equation
 from tilemul._tuning import _contest, _store
-from tilemul.torch._triton._dense import Product, product_of
+from tilemul.torch._triton import _device
+from tilemul.torch._triton._dense import Problem, Product, are_aligned
 from tilemul.torch._triton._tiles import Tile
+from tilemul.torch._triton._timing import graph_timer
 
 _TUNED_CANDIDATES = 10  # each costs a compilation
-_CALLS_PER_SAMPLE = 8
+_ARITHMETIC = {"half": "half precision", "tf32": "TF32", "ieee": "float32", "sum": "float32"}
 
 
 class Description(NamedTuple):
@@ -30,20 +32,15 @@ class Description(NamedTuple):
         return self.text
 
 
-class _Bound(NamedTuple):
+class _Step(NamedTuple):
+    reads: tuple[int, ...]  # results are numbered on from the operands
+    shape: tuple[int, ...]  # of its result
     product: Product
-    tensors: tuple[Tensor, Tensor | None, Tensor]
     tile: Tile
 
 
-@functools.lru_cache(maxsize=1024)
-def _axes(labels: Any, shapes: Any, strides: Any) -> tuple[Any, ...]:
-    return tuple(map(tuple, _native.problem_axes(labels, shapes, strides)))
-
-
-@functools.lru_cache(maxsize=1024)
 def _key(product: Product) -> str:
-    return repr(tuple(product.problem))
+    return repr(product.problem[:4])
 
 
 def _chosen(product: Product) -> Tile:
@@ -57,107 +54,102 @@ def _flops(product: Product) -> int:
 
 
 class Einsum:
-    """`candidate` forces the tile of the step with the most arithmetic."""
+    """It keeps no tensors. `candidate` forces the tile of the step with the most arithmetic."""
 
     def __init__(
         self,
         equation: Equation,
         strategy: _path.Strategy,
+        dtype: torch.dtype,
         operands: Sequence[Tensor],
         out: Tensor,
+        device: torch.device,
         candidate: int | None,
     ) -> None:
-        self._operands, self._out = operands, out
-        self._steps = _steps.lower(equation, [operand.shape for operand in operands], strategy)
-        self._forced: dict[int, Tile] = {}
-        if candidate is not None:
-            number, product = self._costliest()
-            if not 0 <= candidate < len(product.candidates):
-                raise ValueError(
-                    f"candidate {candidate} is out of range: there are {len(product.candidates)}"
-                )
-            self._forced[number] = product.candidates[candidate]
-
-    def _bound(self, allocate: bool = True) -> Iterator[_Bound]:
-        """Step by step, so that a temporary is freed after its reader."""
-        live = dict(enumerate(self._operands))
-        for number, step in enumerate(self._steps):
-            a, b = live.pop(step.reads[0]), live.pop(step.reads[-1], None)
-            result = self._out
-            if number < len(self._steps) - 1:
-                device = result.device if allocate else "meta"
-                result = torch.empty(step.shape, dtype=torch.float32, device=device)
-            live[len(self._operands) + number] = result
-            axes = _axes(
+        # Intermediates of half types keep those types' precision, to stay on the tensor cores.
+        # Those of float16 could overflow, so they are float32, and multiplied as TF32.
+        between = dtype if dtype == torch.bfloat16 else torch.float32
+        lowered = _steps.lower(equation, [operand.shape for operand in operands], strategy)
+        tensors, self._steps = list(operands), []
+        for step in lowered:
+            is_last = step is lowered[-1]
+            result = out if is_last else torch.empty(step.shape, dtype=between, device="meta")
+            a, b = tensors[step.reads[0]], tensors[step.reads[-1]]
+            is_sum = len(step.reads) == 1
+            axes = _native.problem_axes(
                 (*(*step.equation.inputs, ())[:2], step.equation.output),
-                (a.shape, () if b is None else b.shape, result.shape),
-                (a.stride(), () if b is None else b.stride(), result.stride()),
+                (a.shape, () if is_sum else b.shape, result.shape),
+                (a.stride(), () if is_sum else b.stride(), result.stride()),
             )
-            product = product_of(axes, a, b, result, self._out.device)
-            yield _Bound(product, (a, b, result), self._forced.get(number) or _chosen(product))
+            mode = "sum" if is_sum else _device.dot_mode(a.dtype, b.dtype)
+            if mode == "ieee" and dtype == torch.float16:
+                mode = "tf32"
+            dtypes = a.dtype, b.dtype, result.dtype
+            product = Product(Problem(tuple(axes), dtypes, mode, are_aligned(a, b)), device)
+            self._steps.append(_Step(step.reads, tuple(result.shape), product, _chosen(product)))
+            tensors.append(result)
 
-    def _costliest(self) -> tuple[int, Product]:
-        products = [bound.product for bound in self._bound(allocate=False)]
-        return max(enumerate(products), key=lambda entry: _flops(entry[1]))
+        if candidate is not None:
+            forced = self._costliest()
+            tiles = forced.product.candidates
+            if not 0 <= candidate < len(tiles):
+                raise ValueError(f"candidate {candidate} is out of range: there are {len(tiles)}")
+            self._steps[self._steps.index(forced)] = forced._replace(tile=tiles[candidate])
 
-    def run(self, alpha: float, beta: float) -> None:
-        for product, tensors, tile in self._bound():
-            scales = (alpha, beta) if tensors[2] is self._out else (1, 0)
-            product.run(*tensors, tile, *scales)
+    def _costliest(self) -> _Step:
+        return max(self._steps, key=lambda step: _flops(step.product))
 
-    def tune(self, budget: float, progress: bool) -> None:
+    def _tensors(self, operands: Sequence[Tensor], out: Tensor) -> Iterator[tuple[Any, ...]]:
+        """Step by step, so that a temporary is freed after its reader."""
+        live = dict(enumerate(operands))
+        for number, step in enumerate(self._steps, len(operands)):
+            a, b = live.pop(step.reads[0]), live.pop(step.reads[-1], None)
+            dtype, is_last = step.product.problem.dtypes[2], step is self._steps[-1]
+            live[number] = out if is_last else out.new_empty(step.shape, dtype=dtype)
+            yield a, b, live[number]
+
+    def runner(self) -> Callable[[Sequence[Tensor], Tensor, float, float | None], None]:
+        runs = [step.product.runner(step.tile) for step in self._steps]
+        if len(runs) == 1 and self._steps[0].reads == (0, 1):
+            return lambda operands, out, alpha, beta: runs[0](*operands, out, alpha, beta)
+
+        def run(operands: Sequence[Tensor], out: Tensor, alpha: float, beta: float | None) -> None:
+            for each, (a, b, result) in zip(runs, self._tensors(operands, out), strict=True):
+                each(a, b, result, *((alpha, beta) if result is out else (1.0, None)))
+
+        return run
+
+    def tune(self, operands: Sequence[Tensor], out: Tensor, budget: float, progress: bool) -> None:
         """`budget` is the seconds of timing; compiling the candidates comes on top."""
         count = len(self._steps)
         with _contest.progress_bar(progress) as bar:
-            for number, (product, tensors, _) in enumerate(self._bound()):
+            for number, tensors in enumerate(self._tensors(operands, out)):
+                product = self._steps[number].product
                 tiles, samplers = product.candidates[:_TUNED_CANDIDATES], []
                 for i, tile in enumerate(tiles):
                     bar.set_description_str(str(tile), refresh=False)
                     bar.update((number + i / len(tiles)) / count - bar.n)
-                    call = functools.partial(product.run, *tensors, tile)
+                    call = functools.partial(product.runner(tile), *tensors, 1.0, None)
                     samplers.append(_sampler(call, product.device))
                 best = tiles[_contest.winner(samplers, budget / count)]
+                self._steps[number] = self._steps[number]._replace(tile=best)
                 _store.record(product.chip.name, _key(product), str(best))
+                _native.forget_calls()
 
     def describe(self) -> Description:
         lines = []
-        for number, (product, (*_, result), tile) in enumerate(self._bound(allocate=False)):
+        for number, (reads, shape, product, tile) in enumerate(self._steps):
             batch, m, n, k = product.shape[:4]
-            buffers = (tile.splits if tile.splits > 1 else 0) + (result is not self._out)
+            scratch = 4 * tile.splits if tile.splits > 1 else 0
+            scratch += product.problem.dtypes[2].itemsize if number < len(self._steps) - 1 else 0
             lines += [
-                f"step {number} on {product.chip.name}: operands {self._steps[number].reads}, "
+                f"step {number} on {product.chip.name}: operands {reads}, "
                 f"batch {batch}, M {m}, N {n}, K {k}",
-                f"  kernel {tile}; operands read in place",
-                f"  {_flops(product)} flops, {4 * buffers * result.numel()} scratch bytes",
+                f"  kernel {tile}; {_ARITHMETIC[product.shape.mode]}; operands read in place",
+                f"  {_flops(product)} flops, {scratch * math.prod(shape)} scratch bytes",
             ]
-        return Description("\n".join(lines), tuple(map(str, self._costliest()[1].candidates)))
-
-
-def graph_timer(call: Callable[[], Any], device: torch.device) -> Callable[[int], float]:
-    """A function that gives the device's seconds per call, over at least so many calls.
-
-    It replays a CUDA graph, since Python takes longer to launch a small kernel than that runs.
-    """
-    call()  # compiles, and uploads tables
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream):
-        for _ in range(_CALLS_PER_SAMPLE):
-            call()
-
-    def seconds(calls: int) -> float:
-        replays = -(-calls // _CALLS_PER_SAMPLE)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        with torch.cuda.device(device):
-            graph.replay()  # keeps the device busy while the timed replays are queued
-            start.record()
-            for _ in range(replays):
-                graph.replay()
-            end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / (replays * _CALLS_PER_SAMPLE)
-
-    return seconds
+        candidates = tuple(map(str, self._costliest().product.candidates))
+        return Description("\n".join(lines), candidates)
 
 
 def _sampler(call: Callable[[], None], device: torch.device) -> _contest.Sampler:

@@ -1,32 +1,26 @@
-"""Launches the block-sparse products and the block norms."""
+"""Plans and launches the block-sparse products and the block norms."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from tilemul._planning._calls import Runner
 from tilemul.torch._triton import _device, _sparse_kernels
-from tilemul.torch._triton._dense import add_parts
-from tilemul.torch._triton._device import Launch, ceil_div, power_of_two
-from tilemul.torch._triton._tables import Tables
+from tilemul.torch._triton._chips import ceil_div, power_of_two
+from tilemul.torch._triton._dense import adder
+from tilemul.torch._triton._device import Launch
+from tilemul.torch._triton._tables import Contents
 from tilemul.torch._triton._tiles import MOST_PARTIAL_ELEMENTS
-from tilemul.torch._triton._walks import Axis, Footprint, Walk, index_type, size_of, walks
+from tilemul.torch._triton._walks import Axis, Footprint, axis_walks, index_type, size_of, walks
 
 _STAGES = 3
 _DEPTHS = {"half": 64, "tf32": 32, "ieee": 16}
-
-
-def _axis_walks(tensor: Footprint, *dims: int, scalar: int = 0) -> tuple[Walk, ...]:
-    groups = ((Axis(tensor.shape[dim], (tensor.strides[dim],)),) for dim in dims)
-    return walks(tensor.dtype, 0, *groups, scalar=scalar)
-
-
-def _index_type(tensors: Sequence[Footprint], *sizes: int) -> Any:
-    return index_type(*sizes, *(max(t.span, math.prod(t.shape)) for t in tensors))
+_BUNDLED_ROWS = 128  # with fewer, x is not most of what a step loads
 
 
 def _tile_side(block_side: int, mode: str) -> int:
@@ -34,58 +28,65 @@ def _tile_side(block_side: int, mode: str) -> int:
 
 
 def apply(
-    x: torch.Tensor,
-    values: torch.Tensor,
-    tables: Tables,
+    contents: Contents,
+    shape: tuple[int, ...],
     axis: int,
-    transpose: bool,
-    gate: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    """Contract `axis` of x with the matrix's rows, or with its columns if `transpose`."""
-    if out.numel() == 0:
-        return
-    if tables.layout.nblocks == 0:
-        out.zero_()
-        return
-    lines = tables.lines[transpose]
+    summed: int,
+    values: Tensor,
+    x: Tensor,
+    gate: Tensor | None,
+    bias: Tensor | None,
+) -> Runner:
+    """Contracts `axis` of x with axis `summed` of the matrix. `shape` is the result's.
+
+    The runner's tensors are those of these four that are given, and then the tables.
+    """
+    _device.check(x, values, gate)
+    gated, has_bias = gate is not None, bias is not None
+    y = Footprint.dense(shape, x.dtype)
     multiply, join, parts_shape = _plan_apply(
-        *map(Footprint.of, (x, values, out)),
-        *(axis, transpose, gate is not None),
-        (lines.segments.shape[0], lines.cuts.shape[0], lines.parts),
-        _device.dot_mode(x.dtype, values.dtype),
-        out.device,
+        contents, Footprint.of(x), Footprint.of(values), y, axis, summed, gated, x.device
     )
-    parts = out.new_empty(parts_shape, dtype=torch.float32) if lines.parts else None
-    gate = None if gate is None else gate.contiguous()
-    multiply(x, values, gate, out, parts, lines.segments, lines.entries)
-    if parts is not None:
-        join(parts, out, lines.cuts)
+
+    def run(_: None, alpha: Any, beta: Any, values: Tensor, x: Tensor, *others: Tensor) -> Tensor:
+        gate = others[0].contiguous() if gated else None
+        bias = others[-2].contiguous() if has_bias else None
+        y = x.new_empty(shape)
+        parts = None if join is None else y.new_empty(parts_shape, dtype=torch.float32)
+        multiply(x, values, gate, bias, y, parts, others[-1])
+        if join is not None:
+            join(parts, bias, y, others[-1])
+        return y
+
+    return run
 
 
-@functools.lru_cache(maxsize=1024)
 def _plan_apply(
+    contents: Contents,
     x: Footprint,
     values: Footprint,
     y: Footprint,
     axis: int,
     summed: int,
     gated: bool,
-    counts: tuple[int, int, int],
-    mode: str,
     device: torch.device,
-) -> tuple[Launch, Launch, tuple[int, ...]]:
-    segments, cuts, parts = counts
+) -> tuple[Launch, Launch | None, tuple[int, ...]]:
+    mode = _device.dot_mode(x.dtype, values.dtype)
     height, width = values.shape[1 + summed], values.shape[2 - summed]
     others = [Axis(n, (x.strides[d], y.strides[d])) for d, n in enumerate(x.shape) if d != axis]
     others.sort(key=lambda other: other.strides[0] or math.inf)
     samples = size_of(others)
 
-    chip = _device.chip_of(device)
+    chip, lines = _device.chip_of(device), contents.lines[summed]
     cols = _tile_side(width, mode)
     # A gated kernel holds two accumulators.
     rows = power_of_two(samples, 16, 64 if gated or mode == "ieee" else 128)
     col_tiles = ceil_div(width, cols)
+    if contents.bundles and mode == "half" and not gated and rows >= _BUNDLED_ROWS:
+        bundles = contents.bundles[summed]
+        if ceil_div(samples, rows) * bundles.segments.rows >= chip.multiprocessors:
+            lines = bundles
+    segments = lines.segments.rows
     while rows > 32 and ceil_div(samples, rows) * col_tiles * segments < chip.multiprocessors:
         rows //= 2
     tiles = ceil_div(samples, rows) * col_tiles
@@ -95,113 +96,126 @@ def _plan_apply(
         "ROWS": rows,
         "COLS": cols,
         "WIDTH": width,
-        "INDEX": _index_type(
-            (x, values, y), parts * samples * width, 4 * (segments + values.shape[0])
-        ),
+        "INDEX": index_type(x.reach, values.reach, y.reach, contents.parts * samples * width),
     }
     multiply = Launch(
         _sparse_kernels.apply,
         tiles * segments,
         device,
+        entries_start=lines.entries.start,
+        segments_start=lines.segments.start,
         x_walks=walks(x.dtype, 0, tuple(others), (Axis(x.shape[axis], (x.strides[axis],)),)),
-        value_walks=_axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1),
+        value_walks=axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1),
+        LINES=lines.width,
         DEPTH=depth,
         HEIGHT=height,
         PITCH=ceil_div(height, depth) * depth if gated else height,
         MODE=mode,
-        num_warps=8 if rows * cols >= 128 * 128 else 4,
+        num_warps=8 if rows * cols * lines.width >= 128 * 128 else 4,
         # The index loads take up stages of their own, ahead of the tiles that they address.
         num_stages=5 if chip.shared_bytes >= 160 * 1024 else _STAGES,
         **shared,
     )
-    join = Launch(_sparse_kernels.join, tiles * cuts, device, num_warps=8, **shared)
-    return multiply, join, (parts, samples, width)
+    cuts = lines.cuts
+    join = Launch(
+        _sparse_kernels.join,
+        tiles * cuts.rows,
+        device,
+        cuts_start=cuts.start,
+        num_warps=8,
+        **shared,
+    )
+    return multiply, join if cuts.rows else None, (contents.parts, samples, width)
 
 
 def sampled(
-    pairs: Sequence[tuple[torch.Tensor, torch.Tensor]],
-    tables: Tables,
-    gate: torch.Tensor | None,
-    out: torch.Tensor,
-    alpha: float,
-    beta: float,
-) -> None:
-    """out = alpha * gate * (the sum of a @ b over `pairs`, at the stored blocks) + beta * out."""
-    if out.numel() == 0:
-        return
-    runs = tables.runs.shape[0]
-    wanted = 2 * _device.chip_of(out.device).multiprocessors
-    longest = max(a.shape[1] for a, _ in pairs)
-    splits = max(1, min(wanted // runs, longest // 256, MOST_PARTIAL_ELEMENTS // out.numel()))
-    direct = splits == 1 and len(pairs) == 1
-    parts = out[None] if direct else out.new_empty((splits, *out.shape), dtype=torch.float32)
-    gate = None if gate is None else gate.contiguous()
-    for number, (a, b) in enumerate(pairs):
-        mode = _device.dot_mode(a.dtype, b.dtype)
-        geometry = map(Footprint.of, (a, b, parts))
-        launch = _plan_sampled(*geometry, runs, tables.run_length, mode, out.device)
-        scale, keep = (alpha, beta) if direct else (1, number > 0)
-        launch(a, b, gate, parts, tables.runs, tables.cols, float(scale), float(keep) or None)
-    if not direct:
-        add_parts(parts, list(zip(out.shape, out.stride(), strict=True))[::-1], out, alpha, beta)
+    contents: Contents, out: Footprint, matrices: Sequence[Tensor], gate: Tensor | None
+) -> Runner:
+    """out = alpha * gate * (the sum of each a @ b, at the stored blocks) + beta * out.
+
+    The runner's tensors are each a with its b, any gate, and the tables. It needs an `out`.
+    """
+    _device.check(*matrices, gate)
+    _device.check_dtype(out.dtype)
+    device, gated, elements = matrices[0].device, gate is not None, math.prod(out.shape)
+    if elements == 0:
+        return lambda out, *_: out
+    wanted = 2 * _device.chip_of(device).multiprocessors // contents.runs.rows
+    longest = max(a.shape[1] for a in matrices[::2])
+    splits = max(1, min(wanted, longest // 256, MOST_PARTIAL_ELEMENTS // elements))
+    is_direct = splits == 1 and len(matrices) == 2
+    parts = Footprint.dense((splits, *out.shape), torch.float32)
+    if is_direct:
+        parts = Footprint(parts.shape, (0, *out.strides), out.dtype)
+    launches = [
+        _plan_sampled(contents, a, b, parts)
+        for a, b in zip(matrices[::2], matrices[1::2], strict=True)
+    ]
+    add = adder(splits, list(zip(out.shape, out.strides, strict=True))[::-1], device, [out.dtype])
+
+    def run(out: Tensor, alpha: float, beta: float | None, *tensors: Tensor) -> Tensor:
+        gate, tables = tensors[-2].contiguous() if gated else None, tensors[-1]
+        if is_direct:
+            launches[0](tensors[0], tensors[1], gate, out, tables, alpha, beta)
+            return out
+        sums = out.new_empty(parts.shape, dtype=torch.float32)
+        for i, launch in enumerate(launches):
+            launch(tensors[2 * i], tensors[2 * i + 1], gate, sums, tables, 1.0, 1.0 if i else None)
+        add(sums, None, out, alpha, beta)
+        return out
+
+    return run
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan_sampled(
-    a: Footprint,
-    b: Footprint,
-    parts: Footprint,
-    runs: int,
-    run_length: int,
-    mode: str,
-    device: torch.device,
-) -> Launch:
-    splits, blocks, height, width = parts.shape
+def _plan_sampled(contents: Contents, left: Tensor, right: Tensor, parts: Footprint) -> Launch:
+    a, b, mode = Footprint.of(left), Footprint.of(right), _device.dot_mode(left.dtype, right.dtype)
+    splits, _, height, width = parts.shape
     rows, cols, depth = _tile_side(height, mode), _tile_side(width, mode), _DEPTHS[mode]
     return Launch(
         _sparse_kernels.sampled,
-        runs * ceil_div(height, rows) * ceil_div(width, cols) * splits,
-        device,
-        a_walks=_axis_walks(a, 0, 1),
-        b_walks=_axis_walks(b, 0, 1),
-        out_walks=_axis_walks(parts, 1, 2, 3, scalar=1),
-        run_count=runs,
+        contents.runs.rows * ceil_div(height, rows) * ceil_div(width, cols) * splits,
+        left.device,
+        a_walks=axis_walks(a, 0, 1),
+        b_walks=axis_walks(b, 0, 1),
+        out_walks=axis_walks(parts, 1, 2, 3, scalar=1),
+        runs_start=contents.runs.start,
+        run_count=contents.runs.rows,
         chunk=ceil_div(ceil_div(a.shape[1], depth), splits) * depth,
         split_stride=parts.strides[0] if splits > 1 else 0,
         ROWS=rows,
         COLS=cols,
-        RUN=run_length,
+        RUN=contents.run_length,
         DEPTH=depth,
         HEIGHT=height,
         WIDTH=width,
         MODE=mode,
-        INDEX=_index_type((a, b, parts), 3 * blocks),
+        INDEX=index_type(a.reach, b.reach, parts.reach),
         num_warps=8 if rows == 128 else 4,
         num_stages=_STAGES,
     )
 
 
-def block_norms(x: torch.Tensor, side: int, norm: str) -> torch.Tensor:
-    """The norm of each block of rows of a matrix, for each column."""
-    out = x.new_empty((ceil_div(x.shape[0], side), x.shape[1]), dtype=torch.float32)
-    if x.numel():
-        _plan_norms(Footprint.of(x), Footprint.of(out), side, norm, x.device)(x, out)
-    return out
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan_norms(x: Footprint, out: Footprint, side: int, norm: str, device: torch.device) -> Launch:
+def norms(x: Tensor, side: int, norm: str) -> Runner:
+    """Of each block of rows of a matrix, for each column."""
+    _device.check(x)
+    out = Footprint.dense((ceil_div(x.shape[0], side), x.shape[1]), torch.float32)
     rows = power_of_two(side, 1, 128)
     cols = min(512, 4096 // rows)
-    return Launch(
+    launch = Launch(
         _sparse_kernels.norms,
         out.shape[0] * ceil_div(x.shape[1], cols),
-        device,
-        x_walks=_axis_walks(x, 0, 1),
+        x.device,
+        x_walks=axis_walks(Footprint.of(x), 0, 1),
         out_stride=out.strides[0],
         ROWS=rows,
         COLS=cols,
         SIDE=side,
         L2=norm == "l2",
-        INDEX=_index_type((x, out)),
+        INDEX=index_type(Footprint.of(x).reach, out.reach),
     )
+
+    def run(_: None, alpha: Any, beta: Any, x: Tensor) -> Tensor:
+        launch(x, result := x.new_empty(out.shape, dtype=torch.float32))
+        return result
+
+    return run

@@ -5,7 +5,15 @@
 import triton
 import triton.language as tl
 
-from tilemul.torch._triton._tile_ops import inside, locate, multiple, multiply_add, offsets, store
+from tilemul.torch._triton._tile_ops import (
+    has_nan,
+    inside,
+    locate,
+    multiple,
+    multiply_add,
+    offsets,
+    store,
+)
 
 
 @triton.jit
@@ -18,49 +26,33 @@ def _features(
 
 
 @triton.jit
-def apply(
+def _line_product(
     x: tl.tensor,
     values: tl.tensor,
-    gate: tl.tensor,  # or None
-    y: tl.tensor,
-    parts: tl.tensor,  # float32 (part, row, WIDTH); None if no line is cut
-    segments: tl.tensor,  # see `Lines`
-    entries: tl.tensor,
-    x_walks: tl.tuple,  # the other axes, the features
-    value_walks: tl.tuple,  # blocks, along x's features, along y's features
-    y_walks: tl.tuple,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    gate: tl.tensor,
+    sources: tl.tensor,  # the first entry
+    blocks: tl.tensor,  # the first of its numbers that is wanted
+    length: tl.tensor,
+    x_walks: tl.tuple,
+    value_walks: tl.tuple,
+    row: tl.tensor,
+    col: tl.tensor,  # within its block
+    col_inside: tl.tensor,
+    STRIDE: tl.constexpr,  # of the entries
+    LINES: tl.constexpr,
     DEPTH: tl.constexpr,
-    HEIGHT: tl.constexpr,  # a block is HEIGHT of x's features by WIDTH of y's
-    WIDTH: tl.constexpr,
-    PITCH: tl.constexpr,  # HEIGHT; with gates, rounded up so that a step stays in one block
+    HEIGHT: tl.constexpr,
+    PITCH: tl.constexpr,
     MODE: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> None:
-    """One tile of y, from one segment of a line of blocks.
-
-    The segment's blocks count as one long K, so that a step spans several small blocks, or a part
-    of a large one, and the tensor cores get the same deep steps whatever the block.
-    """
-    col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    row_tiles = (y_walks[0].size + ROWS - 1) // ROWS
-    program = tl.program_id(0).to(INDEX)
-    # Segments vary fastest: programs that run together then share their rows of x in L2.
-    count = tl.num_programs(0) // (col_tiles * row_tiles)
-    col = program % col_tiles * COLS + tl.arange(0, COLS)
-    segment = segments + program // col_tiles % count * 4
-    row = program // col_tiles // count * ROWS + tl.arange(0, ROWS)
-    line, first, length = tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
-
+) -> tl.tensor:
+    """The entries' blocks count as one long K, so that a step spans several small blocks, or a part
+    of a large one, and the tensor cores get the same deep steps whatever the block."""
+    COLS: tl.constexpr = col.shape[0]
     x_rows = x + offsets(x_walks[0], row)[:, None]
     row_inside = inside(x_walks[0], row)[:, None]
-    y_cols, col_inside = _features(y_walks[1], line.to(INDEX), col, WIDTH)
-    value_cols = values + offsets(value_walks[2], col)[None, :]
-    entries += first.to(INDEX) * 2
-
-    total = tl.zeros((ROWS, COLS), tl.float32)
-    for step in range((length.to(INDEX) * PITCH + DEPTH - 1) // DEPTH):
+    value_cols = values + offsets(value_walks[2], col.to(row.dtype))[None, :]
+    total = tl.zeros((row.shape[0], COLS), tl.float32)
+    for step in range((length * PITCH + DEPTH - 1) // DEPTH):
         if PITCH % DEPTH == 0:
             entry = step // (PITCH // DEPTH)
             within = step % (PITCH // DEPTH) * DEPTH + tl.arange(0, DEPTH)
@@ -68,41 +60,129 @@ def apply(
             k = step * DEPTH + tl.arange(0, DEPTH)
             entry = tl.minimum(k // PITCH, length - 1)
             within = k % PITCH
-        source = tl.load(entries + entry * 2).to(INDEX)
-        block = tl.load(entries + entry * 2 + 1).to(INDEX)
+        source = tl.load(sources + entry * STRIDE).to(row.dtype)
         x_cols, k_inside = _features(x_walks[1], source, within, HEIGHT)
         if PITCH % DEPTH != 0:
             k_inside &= k // PITCH < length
-        if gate is not None:
-            scale = tl.load(gate + block).to(tl.float32)
-            k_inside &= tl.full((DEPTH,), scale, tl.float32) != 0
-        value_rows = offsets(value_walks[0], block) + offsets(value_walks[1], within)
+        if LINES == 1:
+            block = tl.load(blocks + entry * STRIDE).to(row.dtype)
+            if STRIDE > 2:  # one line of a bundle
+                k_inside &= block >= 0
+            if gate is not None:
+                scale = tl.load(gate + block).to(tl.float32)
+                k_inside &= tl.full((DEPTH,), scale, tl.float32) != 0
+            places = (offsets(value_walks[0], block) + offsets(value_walks[1], within))[:, None]
+            mask = k_inside[:, None] & col_inside[None, :]
+        else:
+            block = tl.full((DEPTH, COLS), -1, row.dtype)
+            for i in tl.static_range(DEPTH // PITCH):
+                at = blocks + tl.minimum(step * (DEPTH // PITCH) + i, length - 1) * STRIDE
+                is_entry = (tl.arange(0, DEPTH) // PITCH == i)[:, None]
+                for line in tl.static_range(LINES):
+                    is_line = (tl.arange(0, COLS) // (COLS // LINES) == line)[None, :]
+                    block = tl.where(is_entry & is_line, tl.load(at + line), block)
+            places = offsets(value_walks[0], block) + offsets(value_walks[1], within)[:, None]
+            mask = k_inside[:, None] & col_inside[None, :] & (block >= 0)
         left = tl.load(x_rows + x_cols[None, :], row_inside & k_inside[None, :], other=0.0)
-        mask = k_inside[:, None] & col_inside[None, :]
-        right = tl.load(value_cols + value_rows[:, None], mask, other=0.0)
+        right = tl.load(value_cols + places, mask, other=0.0)
         if gate is None:
             total = multiply_add(total, left, right, MODE)
         else:
             # Scaling the block instead would round it to half precision a second time.
             total += scale * multiply_add(tl.zeros_like(total), left, right, MODE)
-
-    whole = True
-    if parts is not None:
-        part = tl.load(segment + 3).to(INDEX)
-        whole = part < 0
-        if part >= 0:
-            at_part = parts + (part * y_walks[0].size + row)[:, None] * WIDTH + col[None, :]
-            tl.store(at_part, total, row_inside & (col < WIDTH)[None, :])
-    if whole:
-        at = y + offsets(y_walks[0], row)[:, None] + y_cols[None, :]
-        store(at, inside(y_walks[0], row)[:, None] & col_inside[None, :], total, 1.0, None)
+    return total
 
 
 @triton.jit
+def _write(
+    y: tl.tensor,
+    bias: tl.tensor,  # gapless, or None
+    y_walks: tl.tuple,
+    row: tl.tensor,
+    line: tl.tensor,
+    col: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    y_cols, col_inside = _features(y_walks[1], line, col, WIDTH)
+    if bias is not None:
+        total += tl.load(bias + line * WIDTH + col, col_inside).to(tl.float32)[None, :]
+    at = y + offsets(y_walks[0], row)[:, None] + y_cols[None, :]
+    store(at, inside(y_walks[0], row)[:, None] & col_inside[None, :], total, 1.0, None)
+
+
+@triton.jit(do_not_specialize=["entries_start", "segments_start"])
+def apply(
+    x: tl.tensor,
+    values: tl.tensor,
+    gate: tl.tensor,  # or None
+    bias: tl.tensor,  # or None
+    y: tl.tensor,
+    parts: tl.tensor,  # float32 (part, row, WIDTH); None if no line is cut
+    tables: tl.tensor,
+    entries_start: tl.tensor,  # see `Lines`
+    segments_start: tl.tensor,
+    x_walks: tl.tuple,  # the other axes, the features
+    value_walks: tl.tuple,  # blocks, along x's features, along y's features
+    y_walks: tl.tuple,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,  # of each line
+    LINES: tl.constexpr,  # that lie side by side in a tile, and share their loads of x
+    DEPTH: tl.constexpr,
+    HEIGHT: tl.constexpr,  # a block is HEIGHT of x's features by WIDTH of y's
+    WIDTH: tl.constexpr,
+    PITCH: tl.constexpr,  # HEIGHT; with gates, rounded up so that a step stays in one block
+    MODE: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """One tile of y, from one segment of a line of blocks, or of a bundle of lines."""
+    col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    row_tiles = (y_walks[0].size + ROWS - 1) // ROWS
+    program = tl.program_id(0).to(INDEX)
+    # Segments vary fastest: programs that run together then share their rows of x in L2.
+    count = tl.num_programs(0) // (col_tiles * row_tiles)
+    segment = tables + segments_start + program // col_tiles % count * 4
+    row = program // col_tiles // count * ROWS + tl.arange(0, ROWS)
+    first_line, length = tl.load(segment).to(INDEX) * LINES, tl.load(segment + 2).to(INDEX)
+    sources = tables + entries_start + tl.load(segment + 1) * (1 + LINES)
+    col = program % col_tiles * COLS + tl.arange(0, LINES * COLS) % COLS
+    line = first_line + tl.arange(0, LINES * COLS) // COLS if LINES > 1 else first_line
+
+    _, col_inside = _features(y_walks[1], line, col, WIDTH)
+    total = _line_product(
+        x, values, gate, sources, sources + 1, length, x_walks, value_walks, row, col, col_inside,
+        1 + LINES, LINES, DEPTH, HEIGHT, PITCH, MODE,
+    )  # fmt: skip
+    is_final = True
+    if parts is not None:
+        part = tl.load(segment + 3).to(INDEX)
+        is_final = part < 0
+        if part >= 0:
+            at_part = parts + (part * y_walks[0].size + row)[:, None] * WIDTH + col[None, :]
+            tl.store(at_part, total, inside(y_walks[0], row)[:, None] & col_inside[None, :])
+    if LINES > 1:
+        # A NaN may have come from an infinite x and the zeros of an absent block.
+        is_final = not has_nan(total)
+    if is_final:
+        _write(y, bias, y_walks, row, line, col, total, WIDTH)
+    elif LINES > 1:
+        own_col = tl.arange(0, COLS)
+        for slot in range(LINES):
+            own_inside = _features(y_walks[1], first_line + slot, own_col, WIDTH)[1]
+            own = _line_product(
+                x, values, gate, sources, sources + 1 + slot, length, x_walks, value_walks, row,
+                own_col, own_inside, 1 + LINES, 1, DEPTH, HEIGHT, PITCH, MODE,
+            )  # fmt: skip
+            _write(y, bias, y_walks, row, first_line + slot, own_col, own, WIDTH)
+
+
+@triton.jit(do_not_specialize=["cuts_start"])
 def join(
     parts: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
-    cuts: tl.tensor,  # see `Lines`
+    tables: tl.tensor,
+    cuts_start: tl.tensor,  # see `Lines`
     y_walks: tl.tuple,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -115,31 +195,31 @@ def join(
     program = tl.program_id(0).to(INDEX)
     col = program % col_tiles * COLS + tl.arange(0, COLS)
     row = program // col_tiles % row_tiles * ROWS + tl.arange(0, ROWS)
-    cut = cuts + program // col_tiles // row_tiles * 3
-    y_cols, col_inside = _features(y_walks[1], tl.load(cut).to(INDEX), col, WIDTH)
+    cut = tables + cuts_start + program // col_tiles // row_tiles * 3
+    line, first = tl.load(cut).to(INDEX), tl.load(cut + 1).to(INDEX)
+    _, col_inside = _features(y_walks[1], line, col, WIDTH)
     mask = inside(y_walks[0], row)[:, None] & col_inside[None, :]
 
-    first = tl.load(cut + 1).to(INDEX)
     total = tl.zeros((ROWS, COLS), tl.float32)
     for step in range(tl.load(cut + 2)):
         at = parts + ((first + step) * y_walks[0].size + row)[:, None] * WIDTH + col[None, :]
         total += tl.load(at, mask, other=0.0)
-    store(y + offsets(y_walks[0], row)[:, None] + y_cols[None, :], mask, total, 1.0, None)
+    _write(y, bias, y_walks, row, line, col, total, WIDTH)
 
 
-@triton.jit(do_not_specialize=["run_count"])
+@triton.jit(do_not_specialize=["runs_start", "run_count"])
 def sampled(
     a: tl.tensor,
     b: tl.tensor,
     gate: tl.tensor,  # or None
     out: tl.tensor,
-    runs: tl.tensor,  # see `Tables`
-    block_cols: tl.tensor,
+    tables: tl.tensor,  # which start with the blocks' columns
     alpha: tl.tensor,
     beta: tl.tensor,
     a_walks: tl.tuple,  # M, K
     b_walks: tl.tuple,  # K, N
     out_walks: tl.tuple,  # blocks, their rows, their columns
+    runs_start: tl.tensor,  # see `Contents`
     run_count: tl.tensor,
     chunk: tl.tensor,  # K is split as in the dense kernels
     split_stride: tl.tensor,
@@ -159,18 +239,19 @@ def sampled(
     col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
     row_tiles: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
     program = tl.program_id(0).to(INDEX)
-    run = runs + program // (col_tiles * row_tiles) % run_count * 3
+    run = tables + runs_start + program // (col_tiles * row_tiles) % run_count * 3
     split = program // (col_tiles * row_tiles) // run_count
     row = program // col_tiles % row_tiles * ROWS + tl.arange(0, ROWS)
     col = program % col_tiles * COLS + tl.arange(0, RUN * COLS) % COLS
     slot, length = tl.arange(0, RUN * COLS) // COLS, tl.load(run + 2)
-    block = tl.load(run + 1).to(INDEX) + tl.minimum(slot, length - 1)
+    block = tl.load(run + 1).to(INDEX) + tl.minimum(slot, tl.maximum(length - 1, 0))
     a_rows, row_inside = _features(a_walks[0], tl.load(run).to(INDEX), row, HEIGHT)
-    b_cols, col_inside = _features(b_walks[1], tl.load(block_cols + block).to(INDEX), col, WIDTH)
+    b_cols, col_inside = _features(b_walks[1], tl.load(tables + block).to(INDEX), col, WIDTH)
     col_inside &= slot < length
 
     first_step = split * (chunk // DEPTH)
     steps = tl.minimum(chunk // DEPTH, (a_walks[1].size + DEPTH - 1) // DEPTH - first_step)
+    steps = tl.where(length > 0, steps, 0)
     if gate is not None:
         scale = tl.load(gate + block).to(tl.float32)
         col_inside &= scale != 0

@@ -46,20 +46,36 @@ def locate(
 
 
 @triton.jit
+def _nearest_tf32(tile: tl.tensor) -> tl.tensor:
+    """The tensor cores would cut the last 13 bits off, which makes every product too small."""
+    if tile.dtype == tl.float32:
+        bits = (tile.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        tile = tl.where(tile == tile, bits.to(tl.float32, bitcast=True), float("nan"))
+    return tile.to(tl.float32)
+
+
+@triton.jit
 def multiply_add(total: tl.tensor, a: tl.tensor, b: tl.tensor, mode: tl.constexpr) -> tl.tensor:
     if mode == "half":
         total = tl.dot(a, b, total)
+    elif mode == "tf32":
+        total = tl.dot(_nearest_tf32(a), _nearest_tf32(b), total, input_precision="tf32")
     else:
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=mode)
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def has_nan(tile: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max((tile != tile).to(tl.int32), 1), 0) != 0
 
 
 @triton.jit
 def store(
     pointers: tl.tensor, mask: tl.tensor, total: tl.tensor, alpha: tl.tensor, beta: tl.tensor
 ) -> None:
-    """Write alpha * total + beta * out, rounded once. `beta` is None where out is not read."""
+    """Write alpha * total + beta * out, rounded once. Out is not read if `beta` is None or 0."""
     total *= alpha
     if beta is not None:
-        total += beta * tl.load(pointers, mask).to(tl.float32)
+        total += beta * tl.load(pointers, mask & (beta != 0), other=0.0).to(tl.float32)
     tl.store(pointers, total.to(pointers.dtype.element_ty), mask)

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilemul.torch._triton._device import Chip, ceil_div, power_of_two
+from tilemul.torch._triton._chips import Chip, ceil_div, power_of_two
 
 
 class Tile(NamedTuple):
-    kernel: str  # "gemm", "gemm-tma" (loads by tensor descriptor) or "reduce"
+    # "reduce", "gemm", or a gemm that is "-tma" (loads by tensor descriptor), "-persistent" (that
+    # too, with one program on each multiprocessor) or "-skewed" (aligns the result's rows).
+    kernel: str
     rows: int
     cols: int
     depth: int
     warps: int
     stages: int
     splits: int = 1
+
+    @property
+    def copies(self) -> bool:
+        """Whether it loads by Hopper's copy engine."""
+        return self.kernel in ("gemm-tma", "gemm-persistent")
 
     def __str__(self) -> str:
         return (
@@ -24,7 +31,7 @@ class Tile(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All that the ranking knows of a product. M is the shorter side of the result."""
+    """All that the ranking knows of a product. M is usually the shorter side of the result."""
 
     batch: int
     m: int
@@ -32,9 +39,13 @@ class Shape(NamedTuple):
     k: int
     itemsize: int
     mode: str  # see `dot_mode`; "sum" for one operand
-    along_k: bool  # the larger operand's unit stride lies on K
-    vectors: bool  # all three tensors can be moved several elements at a time
-    describable: bool  # both operands are aligned matrices, as tensor descriptors need
+    along_k: bool = False  # the larger operand's unit stride lies on K
+    loads_vectors: bool = True  # both operands can be moved several elements at a time
+    stores_vectors: bool = True
+    describable: bool = False  # both operands are stacks of aligned matrices
+    skew: int = 0  # the elements in a vector of the result, if skewed tiles can align its rows
+    scaled: bool = False  # the left operand is int8
+    ragged: str = ""  # "m" or "k", if the batch is of groups that share that side among them
 
     @property
     def outputs(self) -> int:
@@ -50,53 +61,83 @@ GEMM_TILES = (
     Tile("gemm", 64, 64, 64, 4, 5),
     Tile("gemm", 64, 128, 64, 4, 4),
     Tile("gemm", 128, 128, 64, 8, 3),
+    # So that a result of little more than a tile for each multiprocessor needs no second round.
+    Tile("gemm", 128, 144, 64, 8, 4),
+    Tile("gemm", 128, 160, 64, 8, 4),
+    Tile("gemm", 128, 192, 64, 8, 4),
     Tile("gemm", 128, 256, 64, 8, 4),
+    Tile("gemm-skewed", 64, 128, 64, 4, 4),
+    Tile("gemm-skewed", 128, 128, 64, 8, 3),
+    Tile("gemm-skewed", 128, 256, 64, 8, 4),
     Tile("gemm-tma", 128, 128, 64, 4, 3),
     Tile("gemm-tma", 128, 256, 64, 8, 4),
+    Tile("gemm-persistent", 128, 256, 64, 8, 3),
 )
+# Only the left operand goes from registers to the tensor cores, so int8 weights stand there.
+SCALED_TILES = (
+    Tile("gemm", 64, 16, 128, 4, 4),
+    Tile("gemm", 64, 32, 128, 4, 4),
+    Tile("gemm", 64, 64, 64, 4, 4),
+    Tile("gemm", 64, 128, 64, 4, 4),
+    Tile("gemm", 128, 128, 64, 8, 3),
+    Tile("gemm", 128, 256, 64, 8, 3),
+)
+LEAST_SKEWED_SIDE = 512  # wider than any tile, and tall enough to fill eight
 
 # Rough rates of one multiprocessor, from the H100's data sheet. Only their ratios matter.
 _FLOPS_PER_NS = {"half": 6000, "tf32": 2500, "ieee": 350}
 _L2_BYTES_PER_NS = 60
 _LOAD_NS = 500  # from asking for data to having it
 _LAUNCH_NS = 2500
+_SCALAR_STORES = 4  # how much longer than whole vectors they take
 _REGISTERS = 65536  # of one multiprocessor
 _OTHER_REGISTERS = 56  # what a thread holds beside its accumulators, by the compiler's reports
 
 MOST_PARTIAL_ELEMENTS = 2**22  # 16 MiB of scratch
 
 
-def family(chip: Chip, itemsize: int, mode: str) -> list[Tile]:
-    """The GEMM tiles, fitted to an element size and to the chip's shared memory."""
+def family(chip: Chip, shape: Shape) -> list[Tile]:
+    """The GEMM tiles that suit a product, fitted to its elements and the chip's shared memory."""
     tiles = []
-    for tile in GEMM_TILES:
-        if tile.kernel == "gemm-tma" and (chip.capability < 90 or itemsize > 2):
-            continue
-        # Without tensor cores, the operands' fragments crowd a large tile out of the registers.
-        if itemsize > 2 and tile.rows * tile.cols > 128 * (64 if mode == "ieee" else 128):
-            continue
-        depth = tile.depth * 2 // itemsize
-        if mode == "ieee":
+    for tile in SCALED_TILES if shape.scaled else GEMM_TILES:
+        depth = tile.depth * 2 // shape.itemsize
+        if shape.mode == "ieee":
             depth = max(16, depth // 2)
-        stage_bytes = (tile.rows + tile.cols) * depth * itemsize
+        stage_bytes = (tile.rows + tile.cols) * depth * shape.itemsize
         stages = min(tile.stages, chip.shared_bytes // stage_bytes)
-        if stages >= 2:
+        if stages >= 2 and _suits(tile, shape, chip):
             tiles.append(tile._replace(depth=depth, stages=stages))
     return tiles
 
 
+def _suits(tile: Tile, shape: Shape, chip: Chip) -> bool:
+    is_skewed, is_in_two = tile.kernel == "gemm-skewed", tile.cols.bit_count() > 1
+    if tile.copies and not (shape.describable and chip.capability >= 90 and shape.itemsize == 2):
+        return False
+    if (is_skewed and not shape.skew) or (tile.copies and shape.ragged == "k"):
+        return False
+    if shape.ragged and (is_in_two or tile.kernel == "gemm-persistent"):
+        return False
+    # Beside an address for each element, or operands that pass through the registers, the
+    # accumulators of a large tile would spill.
+    has_vectors = shape.loads_vectors and (shape.stores_vectors or is_skewed)
+    widest = 64 if shape.mode == "ieee" else 256 if has_vectors and shape.itemsize == 2 else 128
+    return tile.rows * tile.cols <= 128 * widest and (has_vectors or not tile.copies)
+
+
 def candidates(shape: Shape, chip: Chip) -> tuple[Tile, ...]:
     """Every way to run a product, the most promising first."""
-    reductions = _reductions(shape, chip)
+    reductions = [] if shape.scaled or shape.ragged else _reductions(shape, chip)
     if shape.mode == "sum":
         return tuple(reductions)
     gemms = []
-    for tile in family(chip, shape.itemsize, shape.mode):
-        if tile.kernel == "gemm-tma" and not shape.describable:
-            continue
-        if shape.k <= 2 * tile.depth:  # idle stages would only keep other programs off the chip
-            tile = tile._replace(depth=power_of_two(shape.k, 16, tile.depth), stages=2)
-        gemms += _with_splits(tile, shape, chip.multiprocessors)
+    for tile in family(chip, shape):
+        if shape.k <= 2 * tile.depth:
+            tile = tile._replace(depth=power_of_two(shape.k, 16, tile.depth))
+            if tile.kernel != "gemm-persistent":  # idle stages would only keep others off the chip
+                tile = tile._replace(stages=2)
+        is_whole = shape.ragged or tile.kernel in ("gemm-persistent", "gemm-skewed")
+        gemms += [tile] if is_whole else _with_splits(tile, shape, chip.multiprocessors)
     gemms.sort(key=lambda tile: _estimate_ns(tile, shape, chip))
     thin = shape.m == 1 or shape.m * shape.n < 64 or shape.k < 4
     return tuple(reductions + gemms if thin else gemms + reductions[:1])
@@ -118,10 +159,22 @@ def _reductions(shape: Shape, chip: Chip) -> list[Tile]:
     return sorted(dict.fromkeys(tiles), key=lambda tile: _estimate_ns(tile, shape, chip))
 
 
-def programs(tile: Tile, shape: Shape) -> int:
+def _count(tile: Tile, shape: Shape) -> int:
+    """Of tiles, as the kernels count them."""
     if tile.kernel == "reduce":
         return ceil_div(shape.outputs, tile.rows) * tile.splits
-    return shape.batch * ceil_div(shape.m, tile.rows) * ceil_div(shape.n, tile.cols) * tile.splits
+    rows, cols = ceil_div(shape.m, tile.rows), ceil_div(shape.n, tile.cols)
+    if tile.kernel == "gemm-skewed":
+        rows = ceil_div(rows, shape.skew) * shape.skew
+        cols = ceil_div(shape.n + shape.skew - 1, tile.cols)
+    if shape.ragged == "m":
+        return min(shape.m, (shape.m + shape.batch * (tile.rows - 1)) // tile.rows) * cols
+    return shape.batch * rows * cols * tile.splits
+
+
+def programs(tile: Tile, shape: Shape, chip: Chip) -> int:
+    count = _count(tile, shape)
+    return min(count, chip.multiprocessors) if tile.kernel == "gemm-persistent" else count
 
 
 def steps(tile: Tile, shape: Shape) -> int:
@@ -132,37 +185,54 @@ def steps(tile: Tile, shape: Shape) -> int:
 def _with_splits(tile: Tile, shape: Shape, wanted: int) -> list[Tile]:
     """The tile whole, and with K split so as to come near `wanted` programs."""
     most = min(steps(tile, shape) // 4, MOST_PARTIAL_ELEMENTS // shape.outputs)
-    counts = {min(most, share // programs(tile, shape)) for share in (wanted // 2, wanted)}
+    counts = {min(most, share // _count(tile, shape)) for share in (wanted // 2, wanted)}
     return [tile._replace(splits=count) for count in sorted(counts | {1}) if count]
 
 
-def _estimate_ns(tile: Tile, shape: Shape, chip: Chip) -> float:
+class Pace(NamedTuple):
     """A program is busy, and it waits; those that share a multiprocessor overlap in both."""
-    count = steps(tile, shape)
+
+    step_ns: float
+    store_ns: float
+    wait_ns: float
+    together: int
+
+
+def pace(tile: Tile, shape: Shape, chip: Chip) -> Pace:
     if tile.kernel == "reduce":
         accumulators = tile.rows * tile.depth
         step_bytes, arithmetic = accumulators * shape.itemsize, 0.0
-        waiting = (count + 1) * _LOAD_NS
+        waiting = (steps(tile, shape) + 1) * _LOAD_NS
     else:
         accumulators = tile.rows * tile.cols
-        step_bytes = (tile.rows + tile.cols) * tile.depth * shape.itemsize
+        left_itemsize = 1 if shape.scaled else shape.itemsize
+        step_bytes = (tile.rows * left_itemsize + tile.cols * shape.itemsize) * tile.depth
         # Hopper's widest tensor-core instruction needs 64 rows.
         rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else 0.6)
+        if shape.mode == "ieee":  # reading shared memory takes turns with the multiply-adds
+            rate /= 1 + 7 / tile.rows + 7 / tile.cols
         arithmetic = 2 * accumulators * tile.depth / rate
         waiting = 2 * _LOAD_NS  # to fill the pipeline and to write the tile
     registers = accumulators + 32 * tile.warps * _OTHER_REGISTERS
-    queue = ceil_div(programs(tile, shape), chip.multiprocessors)
-    together = min(queue, _REGISTERS // registers, chip.shared_bytes // (tile.stages * step_bytes))
-    loop = count * max(arithmetic, step_bytes / _L2_BYTES_PER_NS)
-    stores = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
-    busy = max(loop, stores) if together > 1 else loop + stores
-    if not shape.vectors and accumulators > 64 * 32 * tile.warps:
-        busy *= 2  # beside an address for each element, so many accumulators spill
-    extra = 0.0
-    if tile.kernel == "gemm-tma":
+    together = min(_REGISTERS // registers, chip.shared_bytes // (tile.stages * step_bytes))
+    storing = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
+    if not (shape.stores_vectors or tile.kernel == "gemm-skewed"):
+        storing *= _SCALAR_STORES
+    return Pace(max(arithmetic, step_bytes / _L2_BYTES_PER_NS), storing, waiting, max(1, together))
+
+
+def _estimate_ns(tile: Tile, shape: Shape, chip: Chip) -> float:
+    step_ns, store_ns, wait_ns, together = pace(tile, shape, chip)
+    queue, count = ceil_div(_count(tile, shape), chip.multiprocessors), steps(tile, shape)
+    loop = step_ns * (ceil_div(count, shape.batch) if shape.ragged == "k" else count)
+    busy = max(loop, store_ns) if min(queue, together) > 1 else loop + store_ns
+    waits, extra = ceil_div(queue, together), 0.0
+    if tile.copies:
         # No address arithmetic in the loop, but descriptors to build at each launch.
         busy, extra = 0.9 * busy, _LAUNCH_NS
+    if tile.kernel == "gemm-persistent":  # one wait, and a stage less to hide the loads behind
+        busy, waits = 1.01 * busy, 1
     if tile.splits > 1:
         partial_bytes = 8 * tile.splits * shape.outputs
         extra += _LAUNCH_NS + partial_bytes / (_L2_BYTES_PER_NS * chip.multiprocessors)
-    return queue * busy + ceil_div(queue, max(1, together)) * waiting + extra
+    return queue * busy + waits * wait_ns + extra

@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
 import triton.language as tl
+
+if TYPE_CHECKING:
+    import torch
 
 VECTOR_BYTES = 16
 
@@ -45,8 +47,8 @@ def walks(dtype: torch.dtype, which: int, *groups: Group, scalar: int = 0) -> tu
 
     A tile takes a single index of the first `scalar` groups, so no vector runs along them.
     """
-    steps = [[(axis.extent, axis.strides[which]) for axis in group] for group in groups]
-    steps = [_fuse(group) for group in steps]
+    alone = [[Axis(axis.extent, (axis.strides[which],)) for axis in group] for group in groups]
+    steps = [[(extent, stride) for extent, (stride,) in fused(x)] or [(1, 0)] for x in alone]
     unit = next((group for group in steps[scalar:] if group[0][1] == 1), None)
     grain = 1
     if unit is not None:
@@ -64,17 +66,23 @@ def walks(dtype: torch.dtype, which: int, *groups: Group, scalar: int = 0) -> tu
     )
 
 
-def _fuse(steps: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Join neighbours that one tensor crosses at a single stride; each axis costs a division."""
-    if any(extent == 0 for extent, _ in steps):
-        return [(0, 0)]
-    fused: list[tuple[int, int]] = []
-    for extent, stride in steps:
-        if fused and stride == fused[-1][0] * fused[-1][1]:
-            fused[-1] = (fused[-1][0] * extent, fused[-1][1])
-        elif extent > 1:
-            fused.append((extent, stride))
-    return fused or [(1, 0)]
+def fused(group: Sequence[Axis]) -> list[Axis]:
+    """Join neighbours that every tensor crosses at a single stride; each axis costs a division."""
+    if any(axis.extent == 0 for axis in group):
+        return [Axis(0, (0,) * len(group[0].strides))]
+    axes: list[Axis] = []
+    for axis in group:
+        if axes and axis.strides == _beyond(axes[-1], axes[-1].extent).strides:
+            axes[-1] = Axis(axes[-1].extent * axis.extent, axes[-1].strides)
+        elif axis.extent > 1:
+            axes.append(axis)
+    return axes
+
+
+def axis_walks(tensor: Footprint, *dims: int, scalar: int = 0) -> tuple[Walk, ...]:
+    """One walk for each of these axes."""
+    groups = ((Axis(tensor.shape[dim], (tensor.strides[dim],)),) for dim in dims)
+    return walks(tensor.dtype, 0, *groups, scalar=scalar)
 
 
 def index_type(*reaches: int) -> tl.dtype:
@@ -94,10 +102,17 @@ class Footprint(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> Footprint:
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype) -> Footprint:
+        """In C order."""
+        strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        return cls(tuple(shape), tuple(strides), dtype)
+
     @property
-    def span(self) -> int:
-        """How many elements lie from the first to the last."""
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+    def reach(self) -> int:
+        """No offset of an element, and no flat index, is as large."""
+        span = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return max(span, math.prod(self.shape))
 
 
 class Order(NamedTuple):

@@ -1,0 +1,73 @@
+"""The tensors that stand for a `Layout`. They are shared by all calls, and live as long as it."""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from tilemul._rules._blocks import Pair, block_grid
+from tilemul._sparse._layout import Layout, Packed, coordinates_of
+from tilemul.torch._ops._backend import backend_for, is_for_gpu
+from tilemul.torch._ops._index import new_index
+
+Constant = tuple[Tensor, ...]  # one or none; the compiler would give all bare tensors one name
+
+_known: dict[int, dict[tuple[str, torch.device, bool], Constant]] = {}  # by id(layout)
+
+
+def _new(kind: str, layout: Layout, device: torch.device) -> Constant:
+    if kind == "index" or not is_for_gpu(device):
+        return () if kind == "tables" else (new_index(layout, device),)
+    if kind == "tables":
+        return (backend_for(device).new_tables(layout, device, True),)
+    with torch.inference_mode(False):
+        return (torch.tensor(layout.mask, device=device),)
+
+
+def _shared(kind: str, layout: Layout, device: torch.device) -> Constant:
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return _new(kind, layout, device)
+    if id(layout) not in _known:
+        weakref.finalize(layout, _known.pop, id(layout), None)
+    known, key = _known.setdefault(id(layout), {}), (kind, device, is_for_gpu(device))
+    if key not in known:
+        with torch._C._DisableFuncTorch():
+            constant = _new(kind, layout, device)
+        if any(type(x) is not Tensor for x in constant):  # a tracer's stand-in
+            return constant
+        known[key] = constant
+    return known[key]
+
+
+def _compiled(
+    kind: str, packed: Packed, block: Pair, shape: Pair, device: torch.device
+) -> Constant:
+    places = coordinates_of(packed, block_grid(shape, block))
+    return _new(kind, Layout.from_blocks(*places, block, shape), device)
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the compiler.
+_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _constant(kind: str, layout: Layout, device: torch.device) -> Constant:
+    if torch.compiler.is_dynamo_compiling():  # a compiled graph holds its own
+        return _compiled(kind, layout._packed, layout._block, layout._shape, device)
+    return _shared(kind, layout, device)
+
+
+def index_of(layout: Layout, device: torch.device) -> Tensor:
+    return _constant("index", layout, device)[0]
+
+
+def tables_of(layout: Layout, device: torch.device) -> Tensor | None:
+    """For the GPU's products. The CPU has none."""
+    tables = _constant("tables", layout, device)
+    return tables[0] if tables else None
+
+
+def for_attention(layout: Layout, device: torch.device) -> Tensor:
+    """The index, or for the GPU a bool for each block."""
+    return _constant("mask", layout, device)[0]

@@ -1,0 +1,201 @@
+"""Plans and launches attention and its gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilemul import _native
+from tilemul._planning._calls import Runner
+from tilemul.torch._ops._attention_options import Options
+from tilemul.torch._triton import _attention_kernels, _device
+from tilemul.torch._triton._chips import Chip, ceil_div, power_of_two
+from tilemul.torch._triton._device import Launch
+from tilemul.torch._triton._walks import Footprint, Walk, axis_walks, index_type
+
+MOST_FEATURES = 256
+_LEAST_FACTOR = 2.0**-100  # a hidden score, which is -inf, must stay so
+
+
+class Sight(NamedTuple):
+    """A kernel argument: which tokens of the other side each of a program's own side sees."""
+
+    owns: int
+    others: int
+    least: int  # of the other's number less one's own
+    most: int
+    mask_strides: tuple[int, ...]  # of the key mask
+    own_block: int
+    other_block: int
+    block_strides: tuple[int, ...]  # by head, own block, other block
+    lists: int  # the layouts
+
+    def turned(self) -> Sight:
+        head, own, other = self.block_strides
+        band = self.others, self.owns, -self.most, -self.least, self.mask_strides
+        return Sight(*band, self.other_block, self.own_block, (head, other, own), self.lists)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+
+
+# The largest that keep their sums in registers, by the features. For the forward pass, the queries'
+# gradient and the keys'.
+_HALF_TILES = {
+    64: (_Tile(128, 64, 8), _Tile(128, 64, 8), _Tile(128, 32, 8)),
+    128: (_Tile(128, 64, 8), _Tile(128, 32, 8), _Tile(128, 16, 8)),
+    256: (_Tile(64, 32, 4), _Tile(64, 16, 4), _Tile(32, 16, 8)),
+}
+_SINGLE_TILES = {
+    64: (_Tile(64, 32, 8), _Tile(64, 16, 8), _Tile(32, 16, 8)),
+    128: (_Tile(32, 16, 8),) * 3,
+    256: (_Tile(16, 16, 8),) * 3,
+}
+FORWARD, OF_QUERIES, OF_KEYS = range(3)
+
+
+def _fitted(chip: Chip, is_half: bool, features: int, owns: int, kind: int) -> tuple[_Tile, int]:
+    """And its stages."""
+    tile = (_HALF_TILES if is_half else _SINGLE_TILES)[max(features, 64)][kind]
+    rows = power_of_two(owns, 16, tile.rows)
+    warps = max(4, tile.warps * rows // tile.rows) if is_half else tile.warps
+    tokens = chip.shared_bytes // (features * (2 if is_half else 4))
+    stages = (tokens - (1 if kind == FORWARD else 2) * rows) // (2 * tile.cols)
+    return _Tile(rows, tile.cols, warps), min(stages, 3 if is_half else 2)
+
+
+def _walks(x: Footprint) -> tuple[Walk, ...]:
+    return axis_walks(x, 0, 1, 2, 3, scalar=2)
+
+
+class _Attention:
+    """What both passes know. Its operands are q, k, v, any key mask, and any layouts' blocks."""
+
+    def __init__(self, options: Options, operands: Sequence[Tensor], *others: Tensor) -> None:
+        q, k, v = operands[:3]
+        key_mask, blocks = options.masks(operands)
+        mask_shape = None if key_mask is None else key_mask.shape
+        _native.check_attention(q.shape, k.shape, v.shape, mask_shape, options.scale)
+        _device.check(q)
+        self.features = max(q.shape[3], v.shape[3])
+        if self.features > MOST_FEATURES:
+            raise NotImplementedError(
+                f"on a GPU, attention takes up to {MOST_FEATURES} features, not {self.features}"
+            )
+        queries, keys = q.shape[2], k.shape[2]
+        behind = min(options.window or math.inf, queries + keys) - 1
+        shift, ahead = keys - queries, 0 if options.causal else behind
+        self.sight = Sight(
+            *(queries, keys, int(shift - behind), int(shift + ahead)),
+            (0, 0) if key_mask is None else key_mask.stride(),
+            *(options.block or (1, 1)),
+            (0, 0, 0) if blocks is None else blocks.expand(q.shape[1], -1, -1).stride(),
+            1 if blocks is None else blocks.shape[:-2].numel(),
+        )
+        self.scale = max(q.shape[3], 1) ** -0.5 if options.scale is None else options.scale
+        self.factor = max(abs(self.scale) * math.log2(math.e), _LEAST_FACTOR)
+        self.device, self.has_layouts = q.device, blocks is not None
+        self.group, self.mode = q.shape[1] // max(k.shape[1], 1), _device.dot_mode(q.dtype, q.dtype)
+        hides = options.causal or options.window or len(operands) > 3
+        reaches = [Footprint.of(x).reach for x in (*operands, *others)]
+        lists = self.sight.lists * ceil_div(queries, 16) * ceil_div(keys, 8) * self.has_layouts
+        self.shared = {
+            "DEPTH": power_of_two(q.shape[3], 16, MOST_FEATURES),
+            "WIDTH": power_of_two(v.shape[3], 16, MOST_FEATURES),
+            "GROUP": self.group,
+            "NEGATES": self.scale < 0,
+            "PASSES": 2 if hides else 1,
+            "MODE": self.mode,
+            "INDEX": index_type(
+                *reaches, lists, q.shape[:3].numel() * max(v.shape[3], 2), 2 * (queries + keys)
+            ),
+        }
+
+    def launch(
+        self, kernel: Any, sight: Sight, stacks: int, owns: int, kind: int, **own: Any
+    ) -> tuple[Launch, Callable[[Any], Tensor | None]]:
+        """And what lists its tiles from the layouts' blocks, anew in each call."""
+        features = power_of_two(self.features, 16, MOST_FEATURES)
+        # A tile that is taller than a layout's blocks skips less.
+        tallest = min(owns, max(sight.own_block, 64)) if self.has_layouts else owns
+        chip = _device.chip_of(self.device)
+        tile, stages = _fitted(chip, self.mode == "half", features, tallest, kind)
+        tiles = ceil_div(owns, tile.rows)
+        sides = {"sight": sight, "ROWS": tile.rows, "COLS": tile.cols}
+        own |= sides | self.shared | {"num_warps": tile.warps, "num_stages": stages}
+        launch = Launch(kernel, stacks * tiles, self.device, **own)
+        if not self.has_layouts:
+            return launch, lambda _: None
+        span = power_of_two(ceil_div(tile.cols - 1, sight.other_block) + 1, 1, tile.cols)
+        count = sight.lists * tiles
+        list_tiles = Launch(_attention_kernels.list_tiles, count, self.device, SPAN=span, **sides)
+        shape = count, 2 * ceil_div(sight.others, tile.cols) + 1
+
+        def listed(blocks: Tensor) -> Tensor:
+            list_tiles(blocks, lists := blocks.new_empty(shape, dtype=torch.int32))
+            return lists
+
+        return launch, listed
+
+
+def forward(options: Options, keeps_statistics: bool, operands: Sequence[Tensor]) -> Runner:
+    attention, (q, k, v) = _Attention(options, operands), map(Footprint.of, operands[:3])
+    out = Footprint.dense((*q.shape[:3], v.shape[3]), q.dtype)
+    # Few queries would leave a tile empty, and load each key once for every head.
+    packed = attention.group if q.shape[2] < 64 and not attention.has_layouts else 1
+    launch, listed = attention.launch(
+        _attention_kernels.forward,
+        attention.sight,
+        q.shape[0] * q.shape[1] // max(packed, 1),
+        q.shape[2] * packed,
+        FORWARD,
+        PACKED=packed,
+        **{f"{name}_walks": _walks(x) for name, x in (("q", q), ("k", k), ("v", v), ("out", out))},
+    )
+
+    def run(_: None, alpha: Any, beta: Any, *operands: Tensor) -> Any:
+        result, (key_mask, blocks) = operands[0].new_empty(out.shape), options.masks(operands)
+        statistics = None
+        if keeps_statistics:
+            statistics = result.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+        launch(
+            *operands[:3], key_mask, blocks, listed(blocks), result, statistics, attention.factor
+        )
+        return (result, statistics) if keeps_statistics else result
+
+    return run
+
+
+def backward(options: Options, upstream: Tensor, operands: Sequence[Tensor]) -> Runner:
+    """The runner takes the upstream gradient, the statistics, the means and the operands."""
+    attention = _Attention(options, operands, upstream)
+    q, k, v, u = map(Footprint.of, (*operands[:3], upstream))
+    d_q, d_k, d_v = (Footprint.dense(x.shape, x.dtype) for x in (q, k, v))
+
+    def of_side(sight: Sight, kind: int, *tensors: Footprint) -> Any:
+        names = "own_a", "own_b", "other_a", "other_b", "d_a", "d_b"
+        given = {f"{name}_walks": _walks(x) for name, x in zip(names, tensors, strict=True)}
+        stacks = tensors[0].shape[0] * tensors[0].shape[1]
+        kernel = _attention_kernels.backward
+        return attention.launch(kernel, sight, stacks, sight.owns, kind, **given)
+
+    by_queries, query_lists = of_side(attention.sight, OF_QUERIES, q, u, k, v, d_q, d_q)
+    by_keys, key_lists = of_side(attention.sight.turned(), OF_KEYS, k, v, q, u, d_k, d_v)
+    factors = attention.factor, float(attention.scale)
+
+    def run(_: None, alpha: Any, beta: Any, upstream: Tensor, *tensors: Tensor) -> Any:
+        (q, k, v), sums, (key_mask, blocks) = tensors[2:5], tensors[:2], options.masks(tensors[2:])
+        d_q, d_k, d_v = (x.new_empty(x.shape) for x in (q, k, v))
+        masks = key_mask, blocks, query_lists(blocks)
+        by_queries(q, upstream, k, v, *masks, *sums, d_q, None, *factors)
+        by_keys(k, v, q, upstream, key_mask, blocks, key_lists(blocks), *sums, d_k, d_v, *factors)
+        return d_q, d_k, d_v
+
+    return run

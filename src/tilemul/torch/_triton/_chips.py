@@ -1,0 +1,26 @@
+"""What the rules for tiles know of a GPU, and their arithmetic. It needs no PyTorch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Chip(NamedTuple):
+    name: str
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+
+H100 = Chip("H100", 90, 132, 227 * 1024)
+# Those that kernels are compiled for without a GPU.
+CHIPS = {80: Chip("A100", 80, 108, 163 * 1024), 89: Chip("L40", 89, 142, 99 * 1024), 90: H100}
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(extent: int, least: int, most: int) -> int:
+    """The smallest power of two that covers `extent`, kept within bounds."""
+    return max(least, min(most, 1 << max(extent - 1, 0).bit_length()))

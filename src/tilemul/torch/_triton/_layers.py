@@ -1,0 +1,115 @@
+"""The products of models as dense problems: `linear`, int8 weights and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import tilemul as tm
+from tilemul._planning._calls import Runner
+from tilemul.torch._triton import _device
+from tilemul.torch._triton._dense import Problem, ProblemAxis, Product, Run, are_aligned
+from tilemul.torch._triton._walks import Axis, Footprint, fused
+
+
+def _axes(role: str, shape: Sequence[int], *strides: Sequence[int]) -> list[ProblemAxis]:
+    """The strides are each tensor's, for these axes. Empty ones are zeros."""
+    columns = zip(*[each or [0] * len(shape) for each in strides], strict=True)
+    axes = [Axis(extent, column) for extent, column in zip(shape, columns, strict=True)]
+    return [(role, axis.extent, *axis.strides) for axis in fused(axes[::-1])]
+
+
+def _runner(
+    axes: Sequence[ProblemAxis], a: Tensor, b: Tensor, bias: Tensor | None, **options: str
+) -> Run:
+    dtypes = (a.dtype, b.dtype, b.dtype, *(() if bias is None else (bias.dtype,)))
+    axes = tuple(axis[: 2 + len(dtypes)] for axis in axes)
+    mode = _device.dot_mode(b.dtype, b.dtype)
+    return Product(Problem(axes, dtypes, mode, are_aligned(a, b), **options), b.device).runner()
+
+
+def _strides(shape: Sequence[int], bias: Tensor | None) -> tuple[Sequence[int], Sequence[int]]:
+    """Of a new result, and of its bias."""
+    out = Footprint.dense(shape, torch.float32).strides
+    return out, () if bias is None else bias.expand(shape).stride()
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, keeps_input: bool
+) -> Runner:
+    _device.check(x)
+    shape, rank, has_bias = x.shape[:-1] + weight.shape[:-1], x.ndim - 1, bias is not None
+    out, of_bias = _strides(shape, bias)
+    axes = [
+        *_axes("m", shape[:rank], x.stride()[:-1], (), out[:rank], of_bias[:rank]),
+        *_axes("n", shape[rank:], (), weight.stride()[:-1], out[rank:], of_bias[rank:]),
+        *_axes("k", x.shape[-1:], x.stride()[-1:], weight.stride()[-1:], (), ()),
+    ]
+    multiply = _runner(axes, x, weight, bias, activation=activation or "")
+
+    def run(_: None, alpha: Any, beta: Any, x: Tensor, weight: Tensor, *others: Tensor) -> Tensor:
+        result, kept = x.new_empty(shape), others[-1] if keeps_input else None
+        multiply(x, weight, result, 1.0, None, others[0] if has_bias else None, kept)
+        return result
+
+    return run
+
+
+def scaled(
+    shape: tuple[int, ...], is_transposed: bool, x: Tensor, values: Tensor, bias: Tensor | None
+) -> Runner:
+    """`shape` is the result's."""
+    _device.check(x)
+    out, of_bias = _strides(shape, bias)
+    made, summed = values.stride()[::-1] if is_transposed else values.stride()
+    axes = [
+        *_axes("m", shape[-1:], [made], (), out[-1:], of_bias[-1:]),
+        *_axes("n", shape[:-1], (), x.stride()[:-1], out[:-1], ()),
+        *_axes("k", x.shape[-1:], [summed], x.stride()[-1:], (), ()),
+    ]
+    multiply = _runner(axes, values, x, bias, scaled="m" if is_transposed else "k")
+
+    def run(
+        _: None, alpha: Any, beta: Any, x: Tensor, values: Tensor, scales: Tensor, bias: Any = None
+    ) -> Tensor:
+        result = x.new_empty(shape)
+        multiply(values, x, result, 1.0, None, bias, None, scales.contiguous())
+        return result
+
+    return run
+
+
+def _check_ends(ends: NDArray[Any], rows: int) -> None:
+    """By the CPU's rules, on a product without columns."""
+    tm.grouped_matmul(np.empty((rows, 0)), np.empty((len(ends), 0, 0)), ends)
+
+
+def grouped(shape: tuple[int, ...], a: Tensor, b: Tensor, offsets: Tensor) -> Runner:
+    """`shape` is the result's."""
+    _device.check(a)
+    divides_m, out = b.ndim == 3, _strides(shape, None)[0]
+    rows, groups = a.shape[not divides_m], offsets.shape
+    if not len(offsets):
+        _check_ends(np.empty(0, int), rows)
+    axes = [
+        *_axes("batch", groups, (), b.stride()[:-2], out[:-2]),
+        *_axes("m", a.shape[:1], a.stride()[:1], (), out[-2:-1]),
+        *_axes("n", shape[-1:], (), b.stride()[-1:], out[-1:]),
+        *_axes("k", a.shape[1:], a.stride()[1:], b.stride()[-2:-1], ()),
+    ]
+    multiply = _runner(axes, a, b, None, ragged="m" if divides_m else "k")
+
+    def run(_: None, alpha: Any, beta: Any, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+        if offsets.is_cpu:
+            _check_ends(offsets.numpy(), rows)
+            offsets = offsets.to(a.device)
+        result = a.new_empty(shape)
+        multiply(a, b, result, 1.0, None, None, None, None, offsets.contiguous())
+        return result
+
+    return run
