@@ -1,4 +1,6 @@
 // GEMM as a contraction, whose plan each thread remembers for a while; and lists of them.
+#include "capi/gemm.h"
+
 #include <optional>
 
 #include "base/cache.h"
@@ -92,6 +94,11 @@ void with_plan(const Gemm& gemm, Use use) {
 }
 
 }  // namespace
+
+void tilemul::check_gemm(tilemul_dtype dtype, tilemul_order order, tilemul_op op_a, tilemul_op op_b,
+                         const tilemul_gemm_item& item) {
+  product_of(item, {dtype, order, {op_a, op_b}, 0, 0, 0, {}, {}, 1, 1}, Types{});
+}
 
 tilemul_status tilemul_gemm_batched(tilemul_dtype dtype, tilemul_order order, tilemul_op op_a,
                                     tilemul_op op_b, int64_t m, int64_t n, int64_t k,
