@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 Call = Callable[[], Any]
 
 HALF_TYPES = ("float16", "bfloat16")
+EAGER = "-eager"  # ends the name of a contestant whose time is shown, but not ranked
 
 
 def as_dtype(name: str) -> np.dtype[Any]:
@@ -260,6 +261,7 @@ class Grouped:
     n: int
     backward: bool = False
     dtype: str = "float32"
+    multiple: int = 1  # of each group's rows
 
     @property
     def name(self) -> str:
@@ -278,7 +280,8 @@ class Grouped:
 
     def routings(self) -> NDArray[np.int32]:
         rng = np.random.default_rng(0)
-        counts = rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 2), 200))
+        shares = rng.dirichlet(np.full(self.groups, 2), 200)
+        counts = self.multiple * rng.multinomial(self.rows // self.multiple, shares)
         return counts.cumsum(1, np.int32)
 
     def operands(self) -> list[NDArray[Any]]:

@@ -1,27 +1,30 @@
-"""The GPU side of `tilemul bench`: tilemul beside cuBLAS, `torch.einsum` and PyTorch's BSR.
+"""The GPU side of `tilemul bench`: its suites, and how it times a call.
 
-Calls are timed as replays of a CUDA graph, so the figures are the kernels' and not Python's.
+Calls are timed as replays of a CUDA graph, so the figures are the kernels' and not Python's. The
+contestants that end in "-eager" are timed as a program calls them.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-import tilemul.torch as tt
-from tilemul._bench import _suites
-from tilemul._bench._cases import Call, Case, Einsum, Matmul, Sparse
-from tilemul._sparse._matrix import BlockSparse
+from tilemul._bench import _cuda_products, _suites
+from tilemul._bench._cases import EAGER, Attention, Call, Case, Grouped, Matmul, Sparse
 
 _DEVICE = "cuda"
 _DTYPE = "bfloat16"
+_LEAST_CALLS = 8  # that are timed together
+_MOST_COPIES = 256  # a case that these leave in the cache takes less time than a launch
 
 
 def _in_half(suite: str, every: int = 1) -> list[Case]:
@@ -35,19 +38,38 @@ def _large() -> list[Case]:
 def _sparse() -> list[Case]:
     return [
         Sparse(f"block{block}", product, 4096, 4096, block, 0.2, dtype=_DTYPE)
-        for block in (32, 128)
+        for block in (32, 64, 128)
         for product in ("W@x", "x@W.T", "x.T@dy")
     ]
 
 
+def _experts() -> list[Case]:
+    # torch._grouped_mm asserts, on the device, that groups are aligned.
+    sizes = [(2048, 32, 1024, 512, False), (16384, 8, 2048, 2048, False)]
+    sizes.append((16384, 8, 2048, 2048, True))
+    return [Grouped("experts", *each, _DTYPE, multiple=16) for each in sizes]
+
+
+def _attention() -> list[Case]:
+    sizes = [(32, 4096, 128, None), (16, 8192, 64, 1024)]
+    return [Attention("attention", *x, passes, _DTYPE) for x in sizes for passes in (False, True)]
+
+
+def _every(deepbench: int, tccg: int) -> list[Case]:
+    dense = _large() + _in_half("deepbench", deepbench) + _in_half("tccg", tccg)
+    return dense + _sparse() + _experts() + _attention()
+
+
 SUITES: dict[str, Callable[[], list[Case]]] = {
     # Compilation takes a few seconds a case, so the default is a sample of each kind.
-    "quick": lambda: _large() + _in_half("deepbench", 3) + _in_half("tccg", 2) + _sparse(),
+    "quick": functools.partial(_every, deepbench=3, tccg=2),
     "large": _large,
     "deepbench": functools.partial(_in_half, "deepbench"),
     "tccg": functools.partial(_in_half, "tccg"),
     "sparse": _sparse,
-    "all": lambda: _large() + _in_half("deepbench") + _in_half("tccg") + _sparse(),
+    "experts": _experts,
+    "attention": _attention,
+    "all": functools.partial(_every, deepbench=1, tccg=1),
 }
 DEFAULT_SUITE = "quick"
 
@@ -59,58 +81,40 @@ def describe() -> str:
 
 
 def contestants(case: Case) -> list[str]:
-    if not isinstance(case, Sparse):
-        return ["torch", "tilemul"]
-    peers = ["torch-gather", "torch"] if case.product == "x.T@dy" else ["torch", "torch-bsr"]
-    return [*peers, "tilemul-dense", "tilemul"]
+    others = ["torch", "flex"] if isinstance(case, Attention) else ["torch"]
+    if isinstance(case, Sparse):
+        peers = ["torch-gather", "torch"] if case.product == "x.T@dy" else ["torch", "torch-bsr"]
+        others = [*peers, "tilemul-dense"]
+    return [*others, "tilemul", f"torch{EAGER}", f"tilemul{EAGER}"]
 
 
-def _tensor(array: NDArray[Any], case: Case) -> Tensor:
-    return torch.from_numpy(array).to(_DEVICE).to(getattr(torch, case.dtype))
+class _Rotation:
+    """A call on copies of its operands in turn, so that none finds its memory in the cache."""
+
+    def __init__(
+        self, function: Callable[..., Any], operands: Sequence[Tensor], copies: int, is_eager: bool
+    ) -> None:
+        self.is_eager, self.calls = is_eager, copies * math.ceil(_LEAST_CALLS / copies)
+        self._function, self._turn = function, -1
+        self._operands = [operands, *([x.clone() for x in operands] for _ in range(copies - 1))]
+        self._results: list[Any] = [None] * copies  # kept, or the next would take the same memory
+
+    def __call__(self) -> Any:
+        self._turn = turn = (self._turn + 1) % len(self._results)
+        self._results[turn] = result = self._function(*self._operands[turn])
+        return result
 
 
-def _operands(case: Case) -> list[NDArray[Any]]:
-    """In a type that NumPy has by itself; the device rounds them."""
-    return (dataclasses.replace(case, dtype="float32") if case.dtype == _DTYPE else case).operands()
-
-
-def _gradient_call(case: Sparse, contestant: str, library: Any) -> Call:
-    layout, (x, dy) = case.layout(), (_tensor(array, case) for array in _operands(case))
-    if contestant == "tilemul":
-        return lambda: tt.sampled_matmul(x.T, dy, layout)
-    if contestant == "torch-gather":
-        rows, cols = (torch.tensor(places, device=_DEVICE) for places in (layout.rows, layout.cols))
-        left, right = (t.view(len(t), -1, case.block).transpose(0, 1) for t in (x, dy))
-        return lambda: left[rows].mT @ right[cols]
-    return lambda: library.matmul(x.T, dy)
-
-
-def _sparse_call(case: Sparse, contestant: str, library: Any) -> Call:
-    layout, arrays = case.layout(), _operands(case)
-    values, x = (_tensor(array, case) for array in arrays)
-    axis, transpose = 0 if case.product == "W@x" else 1, case.product != "x@W"
-    if contestant == "tilemul":
-        return lambda: tt.sparse_matmul(x, values, layout, axis=axis, transpose=transpose)
-    w = _tensor(BlockSparse(layout, arrays[0]).to_dense(), case)
-    w = w if transpose else w.T
-    if contestant == "torch-bsr":
-        bsr = w.contiguous().to_sparse_bsr(layout.block)
-        return (lambda: bsr @ x) if axis == 0 else (lambda: torch.nn.functional.linear(x, bsr))
-    return (lambda: library.matmul(w, x)) if axis == 0 else (lambda: library.matmul(x, w.T))
+def _cache_bytes() -> int:
+    return int(torch.cuda.get_device_properties(_DEVICE).L2_cache_size)
 
 
 def prepare(case: Case, contestant: str) -> Call:
     """Put the operands on the device, and return a call that allocates and computes the result."""
-    library: Any = tt if contestant.startswith("tilemul") else torch
-    if isinstance(case, Sparse):
-        build = _gradient_call if case.product == "x.T@dy" else _sparse_call
-        return build(case, contestant, library)
-    operands = [_tensor(array, case) for array in _operands(case)]
-    if not isinstance(case, Einsum):
-        return lambda: library.matmul(*operands)
-    if case.order == "C":
-        return lambda: library.einsum(case.subscripts, *operands).contiguous()
-    return lambda: library.einsum(case.subscripts, *operands)
+    product = _cuda_products.product(case, contestant.removesuffix(EAGER), _DEVICE)
+    # Between two turns of one copy, the others move twice the cache.
+    copies = min(1 + math.ceil(2 * _cache_bytes() / max(case.nbytes, 1)), _MOST_COPIES)
+    return _Rotation(*product, copies, contestant.endswith(EAGER))
 
 
 _timers: weakref.WeakKeyDictionary[Call, Callable[[int], float]] = weakref.WeakKeyDictionary()
@@ -125,17 +129,33 @@ def _refuse_synchronising(call: Call) -> None:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def seconds(call: Call, repeats: int) -> float:
-    """The device's time for `repeats` calls together."""
-    from tilemul.torch._triton._einsum import graph_timer
+def _eager_seconds(call: Call, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
 
+
+def seconds(call: Call, repeats: int) -> float:
+    """The time for `repeats` calls together."""
+    from tilemul.torch._triton._timing import graph_timer
+
+    is_eager, calls = (
+        (call.is_eager, call.calls) if isinstance(call, _Rotation) else (False, _LEAST_CALLS)
+    )
+    if is_eager:
+        return _eager_seconds(call, max(repeats, calls)) * repeats
     if call not in _timers:
         _refuse_synchronising(call)
-        _timers[call] = graph_timer(call, torch.device(_DEVICE))
+        _timers[call] = graph_timer(call, torch.device(_DEVICE), calls)
     return _timers[call](repeats) * repeats
 
 
-def to_numpy(result: Tensor) -> NDArray[Any]:
+def to_numpy(result: Tensor | list[Tensor]) -> NDArray[Any]:
+    if isinstance(result, list):
+        result = torch.cat([x.flatten() for x in result])
     return (result.float() if result.element_size() == 2 else result).cpu().numpy()
 
 
@@ -150,6 +170,6 @@ def peak_flops(dtype: str) -> float:
 
 
 def bandwidth(nbytes: int) -> float:
-    """Bytes a second when reading and writing this much, over and over."""
-    source, target = torch.zeros(2, max(nbytes, 2**24) // 8, device=_DEVICE)
+    """Bytes a second to and from memory, where a case of any size finds its operands."""
+    source, target = torch.zeros(2, max(nbytes, 8 * _cache_bytes()) // 8, device=_DEVICE)
     return 2 * int(source.nbytes) / _best_seconds(lambda: torch.neg(source, out=target))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._bench._cases import Attention, Case, Sparse, load_device
+from tilemul._bench._cases import EAGER, Attention, Case, Sparse, load_device
 from tilemul._bench._worker import Worker, WorkerError
 
 Result = dict[str, Any]  # one entry of the JSON report
@@ -126,13 +126,16 @@ class Race:
 
     def run(self, case: Case) -> Result:
         times, failures = self.times(case)
+        eager = {library_of(n): times.pop(n) for n in list(times) if n.endswith(EAGER)}
         result: Result = {"group": case.group, "name": case.name, "dtype": case.dtype}
         result |= {"flops": case.flops, "bytes": case.nbytes, "seconds": times, "failed": failures}
+        if eager:
+            result["eager_seconds"] = eager
         if isinstance(case, Sparse):
             result["density"] = case.layout().density
         if isinstance(case, Attention):
             result["tokens"] = case.tokens
-        if "tilemul" not in times:
+        if "tilemul" not in times or set(map(library_of, times)) == {"tilemul"}:
             return result
         ours = times["tilemul"]
         floors = self._floors(case)

@@ -55,6 +55,8 @@ def row(result: Result, width: int) -> str:
         )
     if "share_of_dense_rate" in result:
         lines[0] += f"; {result['share_of_dense_rate']:.0%} of our dense rate"
+    if eager := result.get("eager_seconds"):
+        lines[0] += f"; eager: {', '.join(f'{n} {duration(eager[n])}' for n in sorted(eager))}"
     lines += [f"  {name} FAILED: {reason}" for name, reason in result["failed"].items()]
     return "\n".join(lines)
 

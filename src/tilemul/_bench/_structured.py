@@ -1,4 +1,4 @@
-"""How each library runs attention and grouped products on a CPU."""
+"""How each library runs attention and grouped products."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _numpy_attention(q: Any, k: Any, v: Any, mask: Any) -> Any:
     return weights @ v / weights.sum(3, keepdims=True)
 
 
-def _attention(case: Attention, library: str, variant: str, ours: Any) -> Callable[..., Any]:
+def attention(case: Attention, library: str, variant: str, ours: Any) -> Callable[..., Any]:
     if library == "tilemul":
         return functools.partial(ours.attention, causal=True, window=case.window)
     module = importlib.import_module(library)
@@ -64,8 +64,8 @@ def _attention(case: Attention, library: str, variant: str, ours: Any) -> Callab
     )
 
 
-def _grouped(case: Grouped, library: str, variant: str, ours: Any) -> Callable[..., Any]:
-    module = importlib.import_module("torch" if case.backward or library == "torch" else "numpy")
+def grouped(case: Grouped, library: str, variant: str, ours: Any) -> Callable[..., Any]:
+    module = importlib.import_module("numpy" if ours is tm and library != "torch" else "torch")
     routings = itertools.cycle(module.asarray(case.routings()))
 
     def loop(x: Any, w: Any, ends: Any) -> Any:
@@ -90,9 +90,9 @@ def prepare(case: Structured, library: str, variant: str) -> Call:
     on_tensors = case.backward or library == "torch"
     ours = importlib.import_module("tilemul.torch") if case.backward else tm
     if isinstance(case, Attention):
-        function = _attention(case, library, variant, ours)
+        function = attention(case, library, variant, ours)
     else:
-        function = _grouped(case, library, variant, ours)
+        function = grouped(case, library, variant, ours)
     if not on_tensors:
         return lambda: function(*operands)
     torch = importlib.import_module("torch")

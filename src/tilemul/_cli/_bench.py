@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -63,12 +64,29 @@ def _check_options(options: argparse.Namespace) -> None:
             raise UsageError(f"{options.plot} needs the suffix of an image, such as .png or .svg")
 
 
+def _is_plain_file(path: str | None) -> bool:
+    return path is not None and path != "-" and (os.path.isfile(path) or not os.path.exists(path))
+
+
+def _write(report: dict[str, Any], path: str | None) -> None:
+    if path == "-":
+        print(json.dumps(report, indent=1))
+    elif path:
+        Path(path).write_text(json.dumps(report, indent=1))
+
+
 def _measure(cases: list[Case], options: argparse.Namespace, hardware: str) -> dict[str, Any]:
     table = sys.stderr if options.json == "-" else sys.stdout
     threads = options.threads or tm.get_num_threads()
     width = max(len(case.name) for case in cases)
     results: list[Result] = []
     race = Race(options.device, threads, options.rounds, options.seconds)
+    report: dict[str, Any] = {
+        "tilemul_bench": FORMAT_VERSION,
+        "hardware": hardware,
+        "threads": threads,
+    }
+    report |= {"versions": installed_versions(), "peak_flops": race.peaks}
     with contextlib.closing(race):
         peak, bandwidth = race.peak_flops(cases[0].dtype) / 1e9, race.bandwidth() / 1e9
         print(f"{hardware}, threads: {threads}", file=table)
@@ -82,16 +100,13 @@ def _measure(cases: list[Case], options: argparse.Namespace, hardware: str) -> d
             results.append(race.run(case))
             tqdm.write(_report.row(results[-1], width), file=table)
             table.flush()
+            report |= {"bandwidth_by_size": dict(sorted(race.bandwidths.items()))}
+            report |= {"results": results}
+            # A run that is cut short leaves what it has. A pipe takes one report, at the end.
+            if len(results) == len(cases) or _is_plain_file(options.json):
+                _write(report, options.json)
     print(f"\n{_report.summary(results)}", file=table)
-    return {
-        "tilemul_bench": FORMAT_VERSION,
-        "hardware": hardware,
-        "threads": threads,
-        "versions": installed_versions(),
-        "peak_flops": race.peaks,
-        "bandwidth_by_size": dict(sorted(race.bandwidths.items())),
-        "results": results,
-    }
+    return report
 
 
 def run(options: argparse.Namespace) -> int:
@@ -103,11 +118,6 @@ def run(options: argparse.Namespace) -> int:
     cases = _cases(options, device)
     _check_options(options)
     report = _measure(cases, options, device.describe())
-    if options.json == "-":
-        print(json.dumps(report, indent=1))
-    elif options.json:
-        with open(options.json, "w") as file:
-            json.dump(report, file, indent=1)
     finished = ["speedup" in result for result in report["results"]]
     if options.plot and any(finished):
         from tilemul._bench import _charts
