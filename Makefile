@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= build/venv
 COUNT ?= 100000
 SEED ?= 0
+RESULTS ?= build/gpu-results
 
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Each worker loads PyTorch and starts threads of its own, so many would only crowd each other.
+PYTEST := $(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 # Folders count too: their times change when a file is removed.
 SOURCES := CMakeLists.txt pyproject.toml \
            $(shell find binding core src -name __pycache__ -prune -o -print)
-C_FILES := $(shell find benchmarks binding core examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
+C_FILES := $(shell find benchmarks binding core cuda examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .PHONY: demo test test-slow fuzz lint gpu clean
 .NOTPARALLEL:
@@ -18,10 +21,10 @@ demo: $(VENV)/has-tilemul
 	$(BIN)/tilemul demo
 
 test: $(VENV)/has-tools $(VENV)/has-tilemul
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/has-tools $(VENV)/has-tilemul
-	$(BIN)/python -m pytest -q -m slow
+	$(PYTEST) -m slow
 
 fuzz: $(VENV)/has-tools $(VENV)/has-tilemul
 	cd tests && $(BIN)/python -m fuzz --count $(COUNT) --seed $(SEED)
@@ -32,12 +35,8 @@ lint: $(VENV)/has-tools
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
-# Downloads nothing: PYTHON must have PyTorch, Triton, pytest and pyproject.toml's requirements.
 gpu:
-	rm -rf build/gpu
-	$(PYTHON) -m pip install --no-build-isolation --no-deps --no-index --target build/gpu .
-	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m pytest -q -m "not slow" tests/gpu
-	PYTHONPATH=$(CURDIR)/build/gpu $(PYTHON) -m tilemul bench --device cuda
+	bash .ci/gpu "$(PYTHON)" "$(RESULTS)"
 
 clean:
 	rm -rf build dist

@@ -73,6 +73,19 @@ def test_bench_of_own_subscripts(capsys, numpy_only):
     assert result["share_of_limit"] > 0
 
 
+def test_a_bench_that_is_cut_short_leaves_its_results(tmp_path, monkeypatch, numpy_only):
+    cases = [Matmul("small", (4, 5), (5, n)) for n in (6, 7)]
+    run = _race.Race.run
+    monkeypatch.setitem(_cpu.SUITES, "small", lambda: cases)
+    monkeypatch.setattr(
+        _race.Race, "run", lambda race, x: run(race, x) if x.b[1] == 6 else sys.exit()
+    )
+    with pytest.raises(SystemExit):
+        main(["bench", "small", *QUICKLY, "--json", str(tmp_path / "r.json")])
+    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert result["name"] == cases[0].name
+
+
 def test_bench_of_suites_with_a_chart(capsys, tmp_path, monkeypatch, numpy_only):
     pytest.importorskip("matplotlib")
     cases = [Sparse("density", "W@x", 128, 8, 16, density) for density in (0.25, 0.5)]

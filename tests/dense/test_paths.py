@@ -33,7 +33,6 @@ def flops(*arguments, **options):
         opt_einsum.DynamicProgramming(),
         opt_einsum.paths.greedy,
     ],
-    ids=lambda optimize: str(optimize)[:24],
 )
 def test_each_form_of_optimize(optimize):
     operands = small_integers(*RING_SHAPES)

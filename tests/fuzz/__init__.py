@@ -61,9 +61,9 @@ def check(kind, draw):
         raise AssertionError(f"{kind.__name__}: {error!r}\n{draw.story()}") from error
 
 
-def run_case(seed, number):
+def run_case(seed, number, kinds=KINDS):
     chooser = random.Random(seed << 40 | number)
-    (kind,) = chooser.choices(list(KINDS), KINDS.values())
+    (kind,) = chooser.choices(list(kinds), kinds.values())
     (budget,) = chooser.choices(list(_BUDGETS), _BUDGETS.values())
     tm.set_num_threads(chooser.choice([1, 2, 3, 8]))
     check(kind, Draw(chooser.getrandbits(60), budget, guarded=chooser.random() < 0.2))

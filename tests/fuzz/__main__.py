@@ -3,28 +3,32 @@
 import argparse
 import faulthandler
 import multiprocessing
+import os
 import sys
 
 from threadpoolctl import threadpool_limits
 
-from fuzz import run_case
+from fuzz import KINDS, gpu, run_case
 
 MAX_FAILURES = 10
 
 
-def report(seed, number, what):
-    print(f"case {number}: {what}", flush=True)
-    print(f"  replay: python -m fuzz --seed {seed} --first {number} --count 1", flush=True)
+def report(options, number, what):
+    flags = f"{'--gpu ' * options.gpu}--seed {options.seed} --first {number} --count 1"
+    print(f"case {number}: {what}\n  replay: python -m fuzz {flags}", flush=True)
 
 
-def work(seed, end, current, failures):
+def work(options, end, current, failures):
     faulthandler.enable()
+    if options.gpu:
+        os.environ["TILEMUL_TORCH_BACKEND"] = "triton"
+        gpu.device()
     threadpool_limits(1, user_api="blas")
     while current.value < end and failures.value < MAX_FAILURES:
         try:
-            run_case(seed, current.value)
+            run_case(options.seed, current.value, gpu.KINDS if options.gpu else KINDS)
         except AssertionError as error:
-            report(seed, current.value, error)
+            report(options, current.value, error)
             failures.value += 1
         current.value += 1
         if current.value % 50_000 == 0:
@@ -36,16 +40,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--gpu", action="store_true", help="try the Triton kernels instead")
     options = parser.parse_args()
     context = multiprocessing.get_context("fork")
     current, failures = context.RawValue("q", options.first), context.RawValue("q", 0)
     end = options.first + options.count
     while current.value < end and failures.value < MAX_FAILURES:
-        child = context.Process(target=work, args=(options.seed, end, current, failures))
+        child = context.Process(target=work, args=(options, end, current, failures))
         child.start()
         child.join()
         if child.exitcode:
-            report(options.seed, current.value, f"the process ended with {child.exitcode}")
+            report(options, current.value, f"the process ended with {child.exitcode}")
             failures.value += 1
             current.value += 1
     print(f"{current.value - options.first} cases, {failures.value} failed")

@@ -32,7 +32,7 @@ def _options(draw, batch, heads, queries, keys):
     return options
 
 
-def _problem(draw):
+def problem(draw):
     """q, k, v, an upstream gradient, and the options."""
     draw.budget = min(draw.budget * 30, 20_000_000)
     batch, key_heads, group = (draw.choice([1, 1, 1, 2, 3]) for _ in range(3))
@@ -53,7 +53,7 @@ def _problem(draw):
     return arrays, options
 
 
-def _taint(draw, arrays, options):
+def taint(draw, arrays, options):
     """Puts NaN in some tokens. Returns the queries, and the keys, whose results it may reach."""
     q, k, v, upstream = arrays
     sees, group = visibility(q.shape, k.shape, **options), q.shape[1] // k.shape[1]
@@ -77,9 +77,9 @@ def _assert_close(found, expected, tainted, dtype, terms=1):
 
 
 def forward(draw):
-    arrays, options = _problem(draw)
+    arrays, options = problem(draw)
     expected = reference(*arrays[:3], **options)
-    tainted, _ = _taint(draw, arrays, options)
+    tainted, _ = taint(draw, arrays, options)
     placed = [draw.placed(x) if draw.chance(0.6) else x for x in arrays[:3]]
     if "key_mask" in options:
         options["key_mask"] = draw.placed(options["key_mask"])
@@ -100,9 +100,9 @@ def backward(draw):
         stored = torch.tensor(wide(array).transpose(order).copy()).to(getattr(torch, dtype.name))
         return stored.permute(*np.argsort(order).tolist())
 
-    arrays, options = _problem(draw)
+    arrays, options = problem(draw)
     dtype, expected = arrays[0].dtype, reference(*arrays, **options)
-    queries, keys = _taint(draw, arrays, options)
+    queries, keys = taint(draw, arrays, options)
     if "key_mask" in options:
         options["key_mask"] = torch.tensor(options["key_mask"])
     *inputs, upstream = map(as_tensor, arrays)

@@ -39,7 +39,7 @@ def as_dense(layout, values):
     return padded[: layout.shape[0], : layout.shape[1]]
 
 
-def _as_blocks(layout, dense):
+def as_blocks(layout, dense):
     padded, tiles = _tiles(layout, dense.dtype)
     padded[: layout.shape[0], : layout.shape[1]] = dense
     return tiles[layout.rows, layout.cols]
@@ -49,7 +49,7 @@ def random_matrix(draw, layout, dtype):
     """It has NaN beyond its shape, where the type allows."""
     values = draw.values((layout.nblocks, *layout.block), dtype)
     if dtype.kind not in "iu":
-        values[~_as_blocks(layout, np.ones(layout.shape, bool))] = np.nan
+        values[~as_blocks(layout, np.ones(layout.shape, bool))] = np.nan
     values = draw.placed(values)
     draw.note(values=values)
     return tm.BlockSparse(layout, values)
@@ -139,7 +139,7 @@ def pairs(draw, dtypes=None):
     if draw.chance(0.5):
         result = tm.matmul(a, b, alpha=alpha)
         assert np.array_equal(result.layout.mask, a.layout.mask @ b.layout.mask)
-        return assert_same(result.values, _as_blocks(result.layout, alpha * (left @ right)), dtype)
+        return assert_same(result.values, as_blocks(result.layout, alpha * (left @ right)), dtype)
 
     layout = random_layout(draw, (m, n), (down, across))
     values = draw.target((layout.nblocks, down, across), dtype, beta)
@@ -149,7 +149,7 @@ def pairs(draw, dtypes=None):
     if draw.chance(0.3):
         out, a, b = out.T, b.T, a.T
     assert tm.matmul(a, b, out, alpha=alpha, beta=beta) is out
-    assert_same(values, _as_blocks(layout, alpha * (left @ right) + before))
+    assert_same(values, as_blocks(layout, alpha * (left @ right) + before))
     assert_surroundings_untouched(values)
 
 
@@ -170,7 +170,7 @@ def sampled(draw, dtypes=None):
     gate = _gate(draw, layout) if dtype.kind not in "iu" and draw.chance(0.4) else None
     alpha, beta = draw.factors(dtype)
     total = sum(wide(a) @ wide(b) for a, b in zip(lefts, rights, strict=True))
-    expected = alpha * _as_blocks(layout, total) * (1 if gate is None else gate[:, None, None])
+    expected = alpha * as_blocks(layout, total) * (1 if gate is None else gate[:, None, None])
     draw.note(alpha=alpha, beta=beta)
     if draw.chance(0.4):
         result = tm.sampled_matmul(lefts, rights, layout, alpha=alpha, gate=gate)
@@ -179,7 +179,7 @@ def sampled(draw, dtypes=None):
     values = draw.target(expected.shape, dtype, beta)
     draw.note(out=values)
     if beta:
-        expected = expected + beta * _as_blocks(layout, as_dense(layout, wide(values)))
+        expected = expected + beta * as_blocks(layout, as_dense(layout, wide(values)))
     out = tm.BlockSparse(layout, values)
     if draw.chance(0.3):
         out, lefts, rights = out.T, [x.T for x in rights], [x.T for x in lefts]

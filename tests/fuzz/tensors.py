@@ -3,6 +3,15 @@
 import math
 
 
+def reference_linear(x, weight, *bias, activation):
+    from torch.nn import functional
+
+    sums = x @ weight.T + sum(bias)
+    if activation == "gelu_tanh":
+        return functional.gelu(sums, approximate="tanh")
+    return sums if activation is None else getattr(functional, activation)(sums)
+
+
 def linear(draw):
     import torch
 
@@ -30,11 +39,7 @@ def linear(draw):
     draw.note(dtype=dtype, activation=name, tensors=[(x.shape, x.stride()) for x in ours])
 
     wide = [x.detach().double().requires_grad_(x.requires_grad) for x in ours]
-    expected = wide[0] @ wide[1].T + sum(wide[2:])
-    if name == "gelu_tanh":
-        expected = torch.nn.functional.gelu(expected, approximate="tanh")
-    elif name is not None:
-        expected = getattr(torch.nn.functional, name)(expected)
+    expected = reference_linear(*wide, activation=name)
     result = tt.linear(*ours, activation=name)
     error = 0 if name in (None, "relu") else 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(result, expected.to(dtype), rtol=error, atol=error)

@@ -1,16 +1,16 @@
 """These tests run on a GPU where there is one, and in Triton's interpreter elsewhere."""
 
 import importlib.util
-import os
 
 import pytest
+from fuzz import gpu
+
+from tilemul import _native
 
 if importlib.util.find_spec("torch") and importlib.util.find_spec("triton"):
     import torch
 
-    DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    if DEVICE == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    DEVICE = gpu.device()
 else:
     collect_ignore_glob = ["*"]
 
@@ -21,10 +21,32 @@ def triton_backend(monkeypatch, tmp_path):
 
     monkeypatch.setenv("TILEMUL_TORCH_BACKEND", "triton")
     monkeypatch.setenv("TILEMUL_CACHE_DIR", str(tmp_path))
-    _store.forget()
+    _store.forget(), _native.forget_calls()
     torch.manual_seed(0)
     yield
-    _store.forget()
+    _store.forget(), _native.forget_calls()
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch from now on, with its leading arguments."""
+    from tilemul.torch._triton._device import Launch
+
+    seen, run = [], Launch.__call__
+
+    def recorded(launch, *leading):
+        seen.append((launch, leading))
+        run(launch, *leading)
+
+    monkeypatch.setattr(Launch, "__call__", recorded)
+    return seen
 
 
 @pytest.fixture

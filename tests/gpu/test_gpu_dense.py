@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
+import tilemul as tm
 import tilemul.torch as tt
-from tilemul.torch._triton import _dense, _device, _tiles, _walks
+from tilemul.torch._triton import _chips, _dense, _device, _tiles, _walks
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def exact(subscripts, *operands):
@@ -42,25 +42,55 @@ def test_matmul_and_its_gradients(draw, check, a, b, dtype):
         check(ours.grad, reference.grad)
 
 
-@pytest.mark.parametrize("tile", _tiles.GEMM_TILES, ids=str)
+def forced(tile, subscripts, *operands, **options):
+    """A plan with the tile whose name starts so."""
+    plan = functools.partial(tt.plan, subscripts, *operands, **options)
+    wants_copies = "tma" in tile or "persistent" in tile
+    if wants_copies and _device.chip_of(operands[0].device).capability < 90:
+        pytest.skip("needs Hopper")
+    chosen = plan(candidate=[text.startswith(tile) for text in plan().candidates].index(True))
+    assert tile in str(chosen)
+    return chosen
+
+
+def tiles(is_skewed):
+    wanted = [x for x in _tiles.GEMM_TILES if (x.kernel == "gemm-skewed") == is_skewed]
+    return pytest.mark.parametrize("tile", wanted, ids=str)
+
+
+@tiles(is_skewed=False)
 def test_every_tile_with_ragged_edges(draw, check, tile):
     m, n, k = tile.rows + 8, tile.cols + 8, 2 * tile.depth + 8
     a, b, out = draw(m, k), draw(n, k).T, draw(m, n)
-    plan = functools.partial(tt.plan, "ij,jk->ik", a, b, alpha=2, beta=-1)
-    names = [text.split(",")[0] for text in plan().candidates]
-    if tile.kernel == "gemm-tma" and _device.chip_of(a.device).capability < 90:
-        pytest.skip("needs Hopper")
-    forced = plan(candidate=names.index(str(tile).split(",")[0]))
-    assert str(tile).split(",")[0] in str(forced)
+    plan = forced(str(tile).split(",")[0], "ij,jk->ik", a, b, alpha=2, beta=-1)
     expected = 2 * exact("ij,jk->ik", a, b) - out.cpu()
-    check(forced(a, b, out=out), expected)
+    check(plan(a, b, out=out), expected)
+
+
+@tiles(is_skewed=True)
+def test_skewed_tiles_write_rows_of_any_alignment(draw, check, tile):
+    width = 2 * tile.rows + tile.cols + 257  # so that the last tile is nearly empty
+    a, b, buffer = draw(515, 16), draw(width, 16).T, draw(517, width + tile.warps // 2)
+    expected, out = buffer.cpu().double(), buffer[:515, :width]
+    expected[:515, :width] -= exact("ij,jk->ik", a, b)
+    name = f"gemm-skewed {tile.rows}x{tile.cols}"
+    forced(name, "ij,jk->ik", a, b, out=out, alpha=-1, beta=1)(a, b, out=out)
+    check(buffer, expected)
 
 
 def test_tiles_in_several_groups(draw, check):
     a, b = draw(170, 16), draw(16, 180)
-    names = tt.plan("ij,jk", a, b).candidates
-    short = next(i for i, name in enumerate(names) if name.startswith("gemm 16x64"))
-    check(tt.plan("ij,jk", a, b, candidate=short)(a, b), exact("ij,jk", a, b))
+    check(forced("gemm 16x64", "ij,jk", a, b)(a, b), exact("ij,jk", a, b))
+
+
+@pytest.mark.parametrize("tile", ["gemm-tma", "gemm-persistent"])
+@pytest.mark.parametrize("subscripts", ["bij,bjk->bik", "bji,kbj->bik"])
+def test_the_copy_engine_serves_batches(draw, check, monkeypatch, tile, subscripts):
+    chip = _device.chip_of(draw(1).device)._replace(multiprocessors=4)  # so they take turns
+    monkeypatch.setattr(_device, "chip_of", lambda _: chip)
+    size = {"b": 3, "i": 136, "j": 72, "k": 264}
+    a, b = (draw(*map(size.get, term)) for term in subscripts[:7].split(","))
+    check(forced(tile, subscripts, a, b)(a, b), exact(subscripts, a, b))
 
 
 @pytest.mark.parametrize("flip_a", [False, True])
@@ -68,10 +98,7 @@ def test_tiles_in_several_groups(draw, check):
 def test_tensor_descriptors_in_each_orientation(draw, check, flip_a, flip_b):
     a = draw(72, 136).T if flip_a else draw(136, 72)
     b = draw(40, 72).T if flip_b else draw(72, 40)
-    tiles = [i for i, text in enumerate(tt.plan("ij,jk", a, b).candidates) if "tma" in text]
-    if _device.chip_of(a.device).capability < 90:
-        pytest.skip("needs Hopper")
-    check(tt.plan("ij,jk", a, b, candidate=tiles[0])(a, b), exact("ij,jk", a, b))
+    check(forced("gemm-tma", "ij,jk", a, b)(a, b), exact("ij,jk", a, b))
     assert not any("tma" in text for text in tt.plan("ij,jk", a[1:, 1:], b[1:]).candidates)
 
 
@@ -123,8 +150,8 @@ def test_random_contractions_at_random_strides(draw, check, seed):
     a, b, out = (shuffled(draw(*(size[x] for x in term), dtype=dtype), rng) for term in terms)
     expected = exact(subscripts, a, b) - out.cpu()
     count = len(tt.plan(subscripts, a, b, out=out).candidates)
-    forced = tt.plan(subscripts, a, b, out=out, beta=-1, candidate=rng.randrange(count))
-    check(forced(a, b, out=out), expected)
+    plan = tt.plan(subscripts, a, b, out=out, beta=-1, candidate=rng.randrange(count))
+    check(plan(a, b, out=out), expected)
 
 
 def test_half_accumulates_in_float32(draw, check):
@@ -146,24 +173,44 @@ def test_out_may_overlap_an_operand(draw, check):
     check(tt.matmul(a.T, b, out=a), expected)
 
 
-def test_float32_is_exact_unless_tf32_is_allowed(draw, check):
-    a = draw(128, 128, dtype=torch.float32).fill_(1 + 2**-15)
+def test_float32_is_exact_until_tf32_is_allowed_and_then_rounded(draw, check, request):
+    a = draw(128, 128, dtype=torch.float32).fill_(1 + 2**-11 + 2**-15)
+    a[::2] *= -1
     identity = torch.eye(128, device=a.device)
     check(tt.matmul(a, identity), a)
-    assert _device.dot_mode(a.dtype, a.dtype) == "ieee"
-    torch.set_float32_matmul_precision("high")
-    try:
-        assert _device.dot_mode(a.dtype, a.dtype) == "tf32"
-        torch.testing.assert_close(tt.matmul(a, identity), a, rtol=2**-10, atol=0)
-    finally:
-        torch.set_float32_matmul_precision("highest")
+    request.getfixturevalue("tf32")
+    for product in (tt.matmul(a, identity), tt.matmul(identity, a.T).T):
+        check(product, a.sign() * (1 + 2**-10))
+
+
+def test_tf32_keeps_what_is_not_finite(draw, check, tf32):
+    a = draw(32, 32, dtype=torch.float32).fill_(0)
+    a.view(torch.int32)[:4, 0] = torch.tensor([0x7F800000, 0x7F800001, 0x7FFFFFFF, -1])
+    column = tt.matmul(a, torch.ones_like(a))[:5, 0]
+    check(column.nan_to_num(1, 2), torch.tensor([2, 1, 1, 1, 0]))
+
+
+@pytest.mark.parametrize(("dtype", "later"), [(DTYPES[0], "TF32"), (DTYPES[1], "half precision")])
+def test_a_chain_of_halves_stays_on_the_tensor_cores(draw, monkeypatch, dtype, later):
+    monkeypatch.setattr(_device, "INTERPRETED", False)  # which multiplies bfloat16 as float32
+    monkeypatch.setattr(_device, "check", lambda *_: None)
+    text = str(tt.plan("ij,jk,kl,lm", *[draw(64, 64, dtype=dtype)] * 4))
+    arithmetic = re.findall("; (.*); operands", text)
+    assert set(arithmetic) == {"half precision", later}
+    assert arithmetic[-1] == later
+
+
+def test_an_intermediate_of_float16_does_not_overflow(draw, check):
+    large, small = draw(32, 32).fill_(256), draw(32, 64).fill_(2**-14)
+    result = tt.einsum("ij,jk,kl", large, large, small, optimize=[(0, 1), (0, 1)])
+    check(result, torch.full((32, 64), 4096))
 
 
 def test_offsets_beyond_32_bits(draw, check):
     b = draw(16, 24)
     # Only the pages that are written get memory on a CPU.
     a = b.new_empty(2**31 + 2**28 + 16).as_strided((10, 16), (2**28, 1)).copy_(draw(10, 16))
-    assert _walks.Footprint.of(a).span > 2**31
+    assert _walks.Footprint.of(a).reach > 2**31
     check(tt.matmul(a, b), exact("ij,jk", a, b))
     check(tt.matmul(a, b[:, 0]), exact("ij,j", a, b[:, 0]))
     check(tt.matmul(b[:10], b.T, out=a), exact("ij,kj", b[:10], b))
@@ -198,7 +245,8 @@ def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("m", "k", "n", "choice"),
     [
-        (8192, 8192, 8192, r"gemm-tma 128x256.* K in 1$"),
+        (8192, 8192, 8192, r"gemm-(tma|persistent) 128x256.* K in 1$"),
+        (1464, 1464, 1464, r"gemm 128x144.* K in 1$"),
         (4097, 4097, 4097, r"gemm 128x128"),
         (16, 1024, 4096, r"gemm 16x.* K in 1$"),
         (16, 500_000, 16, r"gemm 16x.* K in 132$"),
@@ -206,7 +254,7 @@ def test_tuning_is_stored_and_followed(draw, check, monkeypatch, tmp_path):
     ],
 )
 def test_the_rule_suits_the_tile_to_the_shape(monkeypatch, m, k, n, choice):
-    monkeypatch.setattr(_device, "chip_of", lambda device: _device.H100)
+    monkeypatch.setattr(_device, "chip_of", lambda device: _chips.H100)
     axes = (("m", m, k, 0, n), ("n", n, 0, 1, 1), ("k", k, 1, n, 0))
     problem = _dense.Problem(axes, (torch.float16,) * 3, "half", True)
     assert re.match(choice, str(_dense.Product(problem, torch.device("cpu")).candidates[0]))
@@ -220,22 +268,17 @@ def test_a_kept_launch_follows_its_tensors_and_scales(draw, check):
         check(tt.matmul(a, b, out, alpha=alpha, beta=beta), expected)
 
 
-@needs_gpu
-def test_a_cuda_graph_captures_a_training_step(draw, check):
-    layer = tt.BlockSparseLinear(256, 256, density=0.3, device="cuda", dtype=torch.float16)
-    x, w = draw(64, 256), draw(256, 256)
-
-    def step():
-        return torch.autograd.grad(layer(tt.matmul(x, w)).sum(), layer.values)[0]
-
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = step()
-    x.copy_(draw(64, 256))
-    graph.replay()
-    check(captured, step())
+def test_a_signature_is_planned_once(draw, monkeypatch):
+    x, layout = draw(32, 32), tm.Layout([[1, 0], [1, 1]], 16)
+    calls = [
+        lambda: tt.matmul(x, x),
+        lambda: tt.einsum("ij,jk,kl", x, x, x),
+        lambda: tt.linear(x, x, x[0], activation="gelu"),
+        lambda: tt.sparse_matmul(x, x.view(4, 16, 16)[:3], layout),
+        lambda: tt.sampled_matmul(x, x, layout),
+        lambda: tt.grouped_matmul(x, x, torch.tensor([5, 32])),
+        lambda: tt.attention(*[x[None, None]] * 3, layout),
+    ]
+    before = [call() for call in calls]
+    monkeypatch.setattr(_device.Launch, "__init__", None)
+    assert all(torch.equal(call(), result) for call, result in zip(calls, before, strict=True))

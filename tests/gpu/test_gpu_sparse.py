@@ -1,30 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from blocks import blocks_of, masked
 
 import tilemul as tm
 import tilemul.torch as tt
-from tilemul.torch._triton._tables import Tables
+from tilemul.torch._triton import _chips, _device, _tables
 
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
-
-
-def tiles_of(matrix, layout):
-    (height, width), (rows, cols) = layout.block, layout.shape
-    padded = torch.nn.functional.pad(matrix, (0, -cols % width, 0, -rows % height))
-    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).transpose(1, 2)
-
-
-def blocks_of(matrix, layout):
-    return tiles_of(matrix, layout)[layout.rows.tolist(), layout.cols.tolist()]
-
-
-def masked(matrix, layout, gate=None):
-    """The dense matrix that the blocks of `matrix` make."""
-    factors = matrix.new_zeros(layout.mask.shape)
-    factors[layout.rows.tolist(), layout.cols.tolist()] = 1 if gate is None else gate
-    factors = factors.repeat_interleave(layout.block[0], 0).repeat_interleave(layout.block[1], 1)
-    return matrix * factors[: len(matrix), : matrix.shape[1]]
 
 
 def holed(shape, block):
@@ -74,17 +57,41 @@ def test_the_three_training_products(draw, check, block, shape, dtype, axis, tra
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-def test_a_hub_is_cut_into_segments(draw, check, transpose):
+def test_a_hub_is_cut_into_segments(draw, check, launches, transpose):
     mask = np.zeros((50, 6), bool)
     mask[:, 2] = mask[3:44, 5] = mask[7, 0] = True
     layout = tm.Layout(mask.T if transpose else mask, 32, (170, 1590) if transpose else (1590, 170))
-    lines = Tables(layout, torch.device("cpu")).lines[transpose]
-    assert len(lines.cuts) == 2
-    assert lines.segments[:, 2].max() <= 32
     dense, x = draw(*layout.shape), draw(20, 1590)
     weight = masked(dense.double(), layout)
     result = tt.sparse_matmul(x, blocks_of(dense, layout), layout, transpose=transpose)
     check(result, x.double() @ (weight.T if transpose else weight))
+    assert [launch.kernel.fn.__name__ for launch, _ in launches] == ["apply", "join"]
+
+    tables = launches[0][1][-1]
+    lines = _tables.contents_of(len(tables), layout._values_shape, layout.shape).lines[transpose]
+    cuts = tables[lines.cuts.start :][: 3 * lines.cuts.rows].view(-1, 3)
+    segments = tables[lines.segments.start :][: 4 * lines.segments.rows].view(-1, 4)
+    assert cuts[:, 2].count_nonzero() == 2
+    assert segments[:, 2].max() <= 32
+
+
+@pytest.mark.parametrize(("block", "transpose"), [(16, False), (32, True), ((64, 32), True)])
+def test_neighbouring_lines_share_their_loads(draw, check, launches, monkeypatch, block, transpose):
+    monkeypatch.setattr(_device, "chip_of", lambda _: _chips.H100._replace(multiprocessors=1))
+    layout = holed((200, 200), block)
+    dense, x = draw(200, 200), draw(130, 200)
+    weight, values = masked(dense.double(), layout), blocks_of(dense, layout)
+    weight = weight.T if transpose else weight
+    check(tt.sparse_matmul(x, values, layout, transpose=transpose), x.double() @ weight)
+    assert launches[0][0].fixed["LINES"] > 1
+
+    # The zeros of a neighbour's absent block must not meet an infinity.
+    expected, is_stored = x.double() @ weight, masked(torch.ones_like(dense), layout) != 0
+    x[3, 70] = torch.inf
+    reached = is_stored[:, 70] if transpose else is_stored[70]
+    expected[3, reached] = torch.inf * weight[70, reached]
+    result = tt.sparse_matmul(x, values, layout, transpose=transpose)
+    check(result.nan_to_num(99, 98, 97), expected.nan_to_num(99, 98, 97))
 
 
 def test_nan_in_absent_or_closed_blocks_stays_out(draw, check):
@@ -120,6 +127,13 @@ def test_sampled_sums_lists_into_out(draw, check, lengths):
     product = blocks_of(torch.cat(a, 1).double() @ torch.cat(b).double(), layout)
     expected = 2 * gate[:, None, None] * product + out
     check(tt.sampled_matmul(a, b, layout, out, alpha=2, beta=1, gate=gate), expected)
+
+
+def test_sampled_pair_takes_each_calls_factor(draw, check):
+    layout, a, b = holed((50, 40), 16), draw(50, 19), draw(19, 40)
+    expected = blocks_of(a.double() @ b.double(), layout)
+    for alpha in (1, -2):
+        check(tt.sampled_matmul(a, b, layout, alpha=alpha), alpha * expected)
 
 
 def test_a_closed_gate_keeps_nan_out_beside_open_ones(draw, check):

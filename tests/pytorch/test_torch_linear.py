@@ -1,5 +1,7 @@
 """tt.linear, and the last pass that it shares with the block-sparse layer."""
 
+import itertools
+
 import fuzz
 import pytest
 import torch
@@ -108,6 +110,28 @@ def test_expanded_operands_keep_their_bias_apart():
     x, weight = torch.ones(1, 1, 3).expand(2, 5, 3), torch.ones(1, 3).expand(4, 3)
     bias = torch.arange(4.0)
     assert torch.equal(tt.linear(x, weight, bias), (bias + 3).expand(2, 5, 4))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "features"),
+    [
+        ((441, 2, 2), 65),
+        ((251, 49, 20), 30),
+        ((67, 5, 64), 44),
+        ((5, 44, 64), 44),
+        ((4, 293, 64), 26),
+    ],
+)
+def test_the_last_pass_reaches_lanes_of_two_axes_in_edge_boxes(dtype, shape, features):
+    weight, bias = whole(features, shape[2], dtype=dtype), whole(features, dtype=dtype)
+    for order in itertools.permutations(range(3)):
+        room = whole(*(shape[axis] + 1 for axis in order), dtype=dtype)
+        sliced = room.permute([order.index(axis) for axis in range(3)])[1:, 1:, 1:]
+        for x in sliced, sliced.clone(), sliced[:1].expand(shape), sliced[:, :1].expand(shape):
+            expected = (x.double() @ weight.double().T + bias.double()).relu()
+            assert torch.equal(tt.linear(x, weight, bias, activation="relu"), expected.to(dtype))
 
 
 def test_the_bits_do_not_depend_on_the_threads():

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilemul as tm
 import tilemul.torch as tt
-from tilemul.torch._ops import _index
+from tilemul.torch._ops import _constants, _index
 
 # Ragged on both sides, with an empty block row and column.
 LAYOUT = tm.Layout([[1, 0, 1], [0, 0, 0], [1, 0, 1]], (2, 3), (5, 7))
@@ -85,6 +85,17 @@ def test_sampled_matmul_of_lists(dtype):
     torch.testing.assert_close(out, 2 * values)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_sampled_matmul_of_one_pair_takes_each_calls_factor(dtype):
+    a, b = torch.randn(5, 3, dtype=dtype), torch.randn(3, 7, dtype=dtype)
+    stored = dense(torch.ones(4, 2, 3, dtype=dtype), LAYOUT)
+    for alpha in (1, -2):
+        values = tt.sampled_matmul(a, b, LAYOUT, alpha=alpha)
+        torch.testing.assert_close(dense(values, LAYOUT), alpha * (a @ b) * stored)
+    with pytest.raises(ValueError, match="needs out"):
+        tt.sampled_matmul(a, b, LAYOUT, beta=1)
+
+
 def test_block_scores():
     a, b = leaves(torch.float32, (6, 4), (4, 8))
     expected = a.view(3, 2, 4).abs().amax(1) @ b.view(4, 2, 4).abs().amax(2)
@@ -143,7 +154,7 @@ def test_tables_die_with_their_layout():
     layout = tm.layouts.random(64, 0.5, block=8, seed=0)
     tt.sparse_matmul(torch.ones(64), torch.ones(32, 8, 8), layout)
     pattern = weakref.ref(
-        _index.pattern_of(_index.index_of(layout, torch.device("cpu")), (8, 8), (64, 64))
+        _index.pattern_of(_constants.index_of(layout, torch.device("cpu")), (8, 8), (64, 64))
     )
     _index._recent.cache_clear()
     assert pattern() is not None
@@ -165,6 +176,7 @@ def test_tables_die_with_their_layout():
         (lambda x, v: tt.sparse_matmul(x, v, None), TypeError, "Layout"),
         (lambda x, v: tt.sampled_matmul(x.T, x, LAYOUT), ValueError, r"\(5, 5\).*\(5, 7\)"),
         (lambda x, v: tt.sampled_matmul(x, x, LAYOUT), ValueError, "5 columns.*2 rows"),
+        (lambda x, v: tt.sampled_matmul(x.T, x.new_ones(2, 7).half(), LAYOUT), TypeError, "32.*16"),
         (lambda x, v: tt.sampled_matmul([x.T], [x, x], LAYOUT), ValueError, "1 matrices.*2"),
         (lambda x, v: tt.block_scores(x.T, x, norm="l1"), ValueError, "l1"),
     ],

@@ -1,0 +1,97 @@
+"""What the fuzzer seldom meets of `linear`, int8 weights, groups and attention."""
+
+import pytest
+import torch
+from softmax import reference
+
+import tilemul as tm
+import tilemul.torch as tt
+
+F = torch.nn.functional
+
+
+def test_bias_and_activation_need_no_launch_of_their_own(draw, check, launches):
+    x, weight, bias = draw(40, 64), draw(48, 64), draw(48)
+    expected = F.linear(x.double(), weight.double(), bias.double()).relu()
+    check(tt.linear(x, weight, bias, activation="relu"), expected)
+    assert len(launches) == 1
+
+
+def test_a_split_sum_gets_its_bias_and_activation_once(draw, check, launches):
+    ours = [x.requires_grad_() for x in (draw(16, 6000), draw(24, 6000), draw(24))]
+    wide = [x.detach().double().requires_grad_() for x in ours]
+    result, expected = tt.linear(*ours, activation="relu"), F.linear(*wide).relu()
+    assert len(launches) == 2
+    check(result, expected)
+    check(torch.autograd.grad(result.sum(), ours[2])[0], (expected > 0).sum(0))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+def test_activations_far_from_zero(draw, activation):
+    x = draw(6, 1, dtype=torch.float32)
+    x[:, 0] = torch.tensor([-1e30, -200, 200, 1e30, torch.inf, torch.nan])
+    result = tt.linear(x, torch.ones_like(x[:1]), activation=activation)
+    torch.testing.assert_close(result, x.relu(), equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_an_int8_layer(draw, check, launches, rows):
+    x = draw(rows, 96, dtype=torch.float32).requires_grad_()
+    layer = torch.nn.Linear(96, 80, device=x.device)
+    weight = tt.accelerate(layer, weights="int8").weight.double()
+    result = layer(x)
+    torch.testing.assert_close(result, F.linear(x.double(), weight, layer.bias.double()).float())
+    result.sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(0).float().expand(rows, -1))
+    assert [leading[0].dtype for _, leading in launches] == [torch.int8] * 2
+
+
+def test_more_groups_than_a_program_reads_at_once(draw, check):
+    counts = torch.randint(0, 40, (140,)) // 13
+    a, b = draw(int(counts.sum()), 16), draw(140, 16, 16)
+    expected = torch.cat([x @ w for x, w in zip(a.split(counts.tolist()), b, strict=True)])
+    check(tt.grouped_matmul(a, b, counts.cumsum(0).to(a.device)), expected)
+
+
+@pytest.mark.parametrize("ends", [[30, 20, 50], [10, 20, 40], [-5, 20, 50], [10, 2**32 + 20, 50]])
+@pytest.mark.parametrize("b", [(3, 50, 16), (50, 16)])
+def test_bad_offsets(draw, monkeypatch, ends, b):
+    a, b, offsets = draw(50, 50), draw(*b), torch.tensor(ends)
+    with pytest.raises(ValueError, match="offset"):
+        tt.grouped_matmul(a, b, offsets)
+    # On the device, the host cannot read them without waiting.
+    monkeypatch.setattr("tilemul.torch._triton._layers._check_ends", lambda *_: None)
+    assert tt.grouped_matmul(a, b, offsets.to(a.device)).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (200, 200, {"causal": True}),
+        (1, 300, {"causal": True, "window": 100}),
+        (150, 260, {"layout": tm.layouts.random((150, 260), 0.3, block=(32, 64), seed=0)}),
+        (20, 2200, {"layout": tm.layouts.random((20, 2200), 0.02, block=8, seed=0)}),
+    ],
+    ids=["causal", "decoding", "layout", "long list"],
+)
+def test_attention_over_several_tiles(draw, queries, keys, options):
+    shapes = (1, 2, queries, 16), (1, 1, keys, 16), (1, 1, keys, 24), (1, 2, queries, 24)
+    *inputs, upstream = (draw(*shape).normal_() for shape in shapes)
+    expected = reference(*(x.cpu().numpy() for x in (*inputs, upstream)), **options)
+    result = tt.attention(*[x.requires_grad_() for x in inputs], **options)
+    found = result, *torch.autograd.grad(result, inputs, upstream)
+    for ours, right in zip(found, map(torch.tensor, expected), strict=True):
+        torch.testing.assert_close(ours.cpu().double(), right, rtol=4e-3, atol=4e-3)
+
+
+def test_a_hidden_nan_stays_out_of_attention_and_a_seen_one_shows(draw):
+    q, k, v = (draw(1, 1, 40, 16) for _ in range(3))
+    expected = tt.attention(q, k, v, causal=True)
+    v[0, 0, 25, 3] = expected[0, 0, 25:, 3] = torch.nan
+    torch.testing.assert_close(tt.attention(q, k, v, causal=True), expected, equal_nan=True)
+
+
+def test_attention_names_its_limit_of_features(draw):
+    q = draw(1, 1, 4, 264)
+    with pytest.raises(NotImplementedError, match="up to 256 features, not 264"):
+        tt.attention(q, q, q)
