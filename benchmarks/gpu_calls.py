@@ -48,6 +48,7 @@ def calls() -> dict[str, Callable[[], Any]]:
         "attention": lambda: tt.attention(q, q, q, causal=True),
         "attention, for a gradient": lambda: tt.attention(queries, q, q, causal=True),
         "attention, layout": lambda: tt.attention(q, q, q, layout),
+        "attention, layouts by head": lambda: tt.attention(q, q, q, [layout] * 4),
     }
 
 

@@ -1,5 +1,8 @@
 """What the fuzzer seldom meets of `linear`, int8 weights, groups and attention."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from softmax import reference
@@ -89,6 +92,36 @@ def test_a_hidden_nan_stays_out_of_attention_and_a_seen_one_shows(draw):
     expected = tt.attention(q, k, v, causal=True)
     v[0, 0, 25, 3] = expected[0, 0, 25:, 3] = torch.nan
     torch.testing.assert_close(tt.attention(q, k, v, causal=True), expected, equal_nan=True)
+
+
+def test_alike_calls_of_attention_keep_their_own_layouts(draw):
+    q = draw(1, 2, 64, 16).normal_()
+    first, second = (tm.layouts.random(64, 0.5, block=16, seed=seed) for seed in (0, 1))
+    for layout in [first, second, None, [first, second], [second, first]] * 2:
+        expected = reference(*[q.cpu().numpy()] * 4, layout=layout)[0]
+        result = tt.attention(q, q, q, layout).cpu().double()
+        torch.testing.assert_close(result, torch.tensor(expected), rtol=4e-3, atol=4e-3)
+    watched = weakref.ref(first)
+    del first, layout
+    gc.collect()
+    assert watched() is None
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_attention_applies_its_rules_after_a_good_call(draw, needs_gradient):
+    q = draw(1, 2, 32, 16).requires_grad_(needs_gradient)
+    layout, short = tm.layouts.random(32, 0.5, block=16, seed=0), q[:, :, :16]
+    tt.attention(q, q, q, layout)
+    for error, message, arguments, key_mask in [
+        (ValueError, "the layout has shape", (q, short, short, layout), None),
+        (ValueError, "3 layouts for 2 heads", (q, q, q, [layout] * 3), None),
+        (TypeError, "Layout", (q, q, q, layout.mask), None),
+        (TypeError, "k must be a tensor", (q, None, q, layout), None),
+        (TypeError, "float32", (q, q, q.float(), layout), None),
+        (TypeError, "key_mask must hold bools", (q, q, q, layout), draw(1, 32)),
+    ]:
+        with pytest.raises(error, match=message):
+            tt.attention(*arguments, key_mask=key_mask)
 
 
 def test_attention_names_its_limit_of_features(draw):

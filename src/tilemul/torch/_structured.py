@@ -13,7 +13,6 @@ from tilemul._sparse._layout import Layout
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._ops import _attention, _checks, _cpu, _groups
 from tilemul.torch._ops._backend import is_for_gpu
-from tilemul.torch._ops._constants import for_attention
 from tilemul.torch._ops._derivatives import compute, is_compiling
 
 
@@ -31,24 +30,22 @@ def attention(
     """As `tilemul.attention`. Differentiable once in q, k and v, in memory like theirs."""
     if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    operands = q, k, v, key_mask
-    is_plain = not is_compiling() and _native.need_no_operator(operands)
+    operands, options = (q, k, v, key_mask), checked_options(causal, window, scale)
+    is_eager = not is_compiling()
+    is_plain = is_eager and _native.need_no_operator(operands)
     if not is_plain or q is None or k is None or v is None:
+        if is_eager and isinstance(q, Tensor) and is_for_gpu(q.device):
+            direct: Tensor | None = _attention.directly_on_gpu(operands, layout, options)
+            if direct is not None:
+                return direct
         _checks.check_tensors({"q": q, "k": k, "v": v, "key_mask": key_mask})
     dtype = _checks.check_attention(*operands)
-    layouts, options = layouts_of(layout, q.shape, k.shape), checked_options(causal, window, scale)
     if is_plain:
-        given = _cpu.numpy_dtype(dtype), [each._index for each in layouts], *options
+        indices = [each._index for each in layouts_of(layout, q.shape, k.shape)]
+        given = _cpu.numpy_dtype(dtype), indices, *options
         result: Tensor = _native.attend_tensors(operands, given, False)
         return result
-    indices = [for_attention(each, q.device) for each in layouts]
-    blocks = [side for each in layouts for side in each._block]
-    arguments = *operands, indices, blocks, *options
-    if not is_compiling() and is_for_gpu(q.device):
-        direct: Tensor | None = _attention.directly_on_gpu(*arguments)
-        if direct is not None:
-            return direct
-    return _attention.forward(*arguments)[0]
+    return _attention.forward(*operands, *_attention.as_arguments(layout, q, k), *options)[0]
 
 
 def grouped_matmul(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:

@@ -13,12 +13,15 @@ from torch import Tensor
 from tilemul import _native
 from tilemul._planning._calls import CACHE
 from tilemul._rules._blocks import Pair
+from tilemul._sparse._attention import layouts_of
 from tilemul._sparse._layout import Layout
 from tilemul.torch._ops import _calls, _checks, _cpu
 from tilemul.torch._ops._attention_options import Options, with_operands
 from tilemul.torch._ops._backend import backend_for, is_for_gpu
+from tilemul.torch._ops._constants import for_attention
 from tilemul.torch._ops._index import pattern_of
 from tilemul.torch._ops._library import define
+from tilemul.torch._ops._sparse_calls import of_layout
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_mask"
 # Each layout is an index or a mask of bools, and two numbers among `blocks`.
@@ -56,24 +59,53 @@ def _describe_forward(given: Any, _: None, *operands: Tensor) -> Any:
     return backend_for(q.device).attention(*given[1:], *operands)
 
 
-def directly_on_gpu(*arguments: Any) -> Any:
-    """With the operator's arguments. None if it takes the operator."""
-    options, operands = with_operands(*arguments)
-    result = CACHE.plain_tensors(None, 1, 0, (_describe_forward, options, False), *operands)
+def as_arguments(layout: Any, q: Tensor, k: Tensor) -> tuple[list[Tensor], list[int]]:
+    """The operator's `indices` and `blocks`, from a user's layout or layouts."""
+    if layout is None:
+        return [], []
+    layouts = layouts_of(layout, q.shape, k.shape)
+    indices = [for_attention(each, q.device) for each in layouts]
+    return indices, [side for each in layouts for side in each._block]
+
+
+def _for_gpu(
+    layout: Any, others: Sequence[Any], q: Tensor, k: Tensor, v: Tensor, key_mask: Any = None
+) -> tuple[Options, list[Tensor]]:
+    _checks.check_tensors({"q": q, "k": k, "v": v, "key_mask": key_mask})
+    return with_operands(q, k, v, key_mask, *as_arguments(layout, q, k), *others)
+
+
+def _describe_call(given: Any, _: None, *tensors: Tensor) -> Any:
+    """A user's q, k, v and any key mask, which no rule has seen yet."""
+    _, reference, others, keeps_statistics = given
+    options, operands = _for_gpu(reference and reference(), others, *tensors)
+    run = _describe_forward((_describe_forward, options, keeps_statistics), None, *operands)
+    blocks = operands[len(tensors) :]
+    return lambda *arguments: run(*arguments, *blocks)
+
+
+def directly_on_gpu(operands: Sequence[Any], layout: Any, others: tuple[Any, ...]) -> Any:
+    """None if it takes the operator."""
+    given: tuple[Any, ...]
+    if layout is None or isinstance(layout, Layout):
+        cache, reference = (CACHE, None) if layout is None else of_layout(layout)[:2]
+        given = _describe_call, reference, others
+        tensors = operands[:3] if operands[3] is None else operands
+    else:  # the heads' masks are stacked anew: a CUDA graph could outlive a cached stack
+        options, tensors = _for_gpu(layout, others, *operands)
+        cache, given = CACHE, (_describe_forward, options)
+    result = cache.plain_tensors(None, 1, 0, (*given, False), *tensors)
     if result is not _native.NEEDS_GRADIENT:
         return result
-    by = functools.partial(_with_statistics, options, operands)
-    return _record(arguments[4:], by, *arguments[:4])[0]
-
-
-def _with_statistics(options: Options, operands: Sequence[Tensor]) -> Any:
-    return CACHE.tensors(None, 1, 0, (_describe_forward, options, True), *operands)
+    by = functools.partial(cache.tensors, None, 1, 0, (*given, True), *tensors)
+    return _record((*as_arguments(layout, *operands[:2]), *others), by, *operands)[0]
 
 
 def _run_forward(*arguments: Any) -> Any:
     operands = arguments[:4]
     if is_for_gpu(operands[0].device):
-        return _with_statistics(*with_operands(*arguments))
+        options, tensors = with_operands(*arguments)
+        return CACHE.tensors(None, 1, 0, (_describe_forward, options, True), *tensors)
     return _native.attend_tensors(operands, _native_options(operands, *arguments[4:]), True)
 
 
