@@ -224,12 +224,10 @@ class BlockSparseLinear(nn.Module):
             return Apply(Blocks(None, index, self._shape), -1, True)
         layout = sighting.pattern.layout
         product = Apply(Blocks(layout, index, self._shape), -1, True)
-        cache, reference, _ = _sparse_calls.of_layout(layout)
-        options = tuple(
-            (_sparse_calls.describe_apply, reference, -1, True, x) for x in (False, True)
-        )
+        source = _sparse_calls.of_layout(layout)
+        options = tuple(_sparse_calls.apply_options(source, -1, True, x) for x in (False, True))
         self._direct = _Direct(
-            index, sighting.mark, sighting, product, cache.plain_tensors, options
+            index, sighting.mark, sighting, product, source[0].plain_tensors, options
         )
         return product
 

@@ -56,7 +56,7 @@ def _suits_last_pass(bias: Tensor, dtype: torch.dtype, features: int) -> bool:
     return are_real and sums_alike and bias.shape == (features,)
 
 
-def describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tensor) -> Any:
+def _describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tensor) -> Any:
     """The others are any gate, any bias, and any tables."""
     _, source, axis, transpose, gated = given
     layout = None if isinstance(source, Sizes) else source()
@@ -79,6 +79,10 @@ def describe_apply(given: Any, _: None, values: Tensor, x: Tensor, *others: Tens
     return _cpu.apply(layout, axis, transpose, values, x, gate, bias)
 
 
+def apply_options(source: Source, axis: int, transpose: bool, gated: bool) -> tuple[Any, ...]:
+    return _describe_apply, source[1], axis, transpose, gated
+
+
 def apply_arguments(
     source: Source,
     axis: int,
@@ -89,7 +93,7 @@ def apply_arguments(
     bias: Tensor | None,
 ) -> tuple[Any, ...]:
     """The options and the operands."""
-    options = describe_apply, source[1], axis, transpose, gate is not None
+    options = apply_options(source, axis, transpose, gate is not None)
     tensors = (values, x) if gate is None else (values, x, gate)
     return options, *tensors, *(() if bias is None else (bias,)), *source[2]
 
