@@ -7,9 +7,9 @@ set(nanobind_DIR ${nanobind_ROOT})  # not the cached one: an isolated build's fo
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arrays.cpp attention.cpp call.cpp call_cache.cpp drafts.cpp groups.cpp
-                    hazards.cpp module.cpp numpy_api.cpp overlap.cpp pair.cpp patterns.cpp
-                    scaled.cpp shortcut.cpp sparse.cpp tensors.cpp
+                    aligned_arrays.cpp arrays.cpp attention.cpp call.cpp call_cache.cpp drafts.cpp
+                    groups.cpp hazards.cpp module.cpp numpy_api.cpp overlap.cpp pair.cpp
+                    patterns.cpp scaled.cpp shortcut.cpp sparse.cpp tensors.cpp
                     accelerate/array_memory.cpp accelerate/openblas.cpp accelerate/request.cpp
                     accelerate/take_over.cpp accelerate/weigh.cpp)
 target_include_directories(_native PRIVATE .)

@@ -1,4 +1,5 @@
 // The front for NumPy's arrays, and for whatever converts to one.
+#include "aligned_arrays.h"
 #include "front.h"
 
 namespace tilemul {
@@ -45,11 +46,7 @@ class ArrayFront final : public Front {
   }
 
   nb::object allocate(const Result& result, char*& data) const override {
-    static_assert(sizeof(npy_intp) == sizeof(Int));
-    nb::object array = checked(PyArray_NewFromDescr(
-        &PyArray_Type, reinterpret_cast<PyArray_Descr*>(result.dtype.inc_ref().ptr()),
-        result.shape.size(), reinterpret_cast<const npy_intp*>(result.shape.begin()),
-        reinterpret_cast<const npy_intp*>(result.strides.begin()), nullptr, 0, nullptr));
+    nb::object array = new_array(result.dtype, result.shape, result.strides.begin());
     data = PyArray_BYTES(reinterpret_cast<PyArrayObject*>(array.ptr()));
     return array;
   }

@@ -10,6 +10,7 @@
 #include <cmath>
 #include <optional>
 
+#include "aligned_arrays.h"
 #include "run/program.h"
 #include "threads/pool.h"
 
@@ -71,8 +72,8 @@ bool signal_raised() {
 void execute(const Operation& operation, Arguments arguments) {
   nb::object workspace;
   if (operation.workspace_bytes > 0) {  // from NumPy, which asks for huge pages
-    npy_intp bytes = operation.workspace_bytes + 64;
-    workspace = checked(PyArray_SimpleNew(1, &bytes, NPY_UINT8));
+    const nb::object byte = checked(reinterpret_cast<PyObject*>(PyArray_DescrFromType(NPY_UINT8)));
+    workspace = new_array(byte, {operation.workspace_bytes + 64}, nullptr);
     char* const start = PyArray_BYTES(as_array(workspace));
     arguments.workspace = start + (-reinterpret_cast<std::uintptr_t>(start) & 63);
   }
@@ -130,9 +131,10 @@ void without_gil(const std::function<void()>& work) {
 }
 
 nb::object run(const Operation& operation, const Result& result, const Passed& passed) {
+  static PyObject *const one = PyLong_FromLong(1), *const zero = PyLong_FromLong(0);
   Arguments arguments{};
-  arguments.alpha = scalar_of("alpha", passed.alpha, result.scalar_dtype);
-  arguments.beta = scalar_of("beta", passed.beta, result.scalar_dtype);
+  if (!passed.alpha.is(one)) arguments.alpha = scalar_of("alpha", passed.alpha, result.scalar_dtype);
+  if (!passed.beta.is(zero)) arguments.beta = scalar_of("beta", passed.beta, result.scalar_dtype);
   if (!passed.out && !is_zero(arguments.beta)) {
     throw nb::value_error("beta scales what out holds, so a non-zero beta needs out");
   }

@@ -1,64 +1,99 @@
 // Stands in for a Python function whose frame would outweigh a tiny product, and takes its usual
-// calls to the cache without it.
+// calls to the cache without it. Written on CPython's own interface, as only a vector call builds
+// no tuple and no dict.
+#include <cstddef>
+
 #include "numpy_api.h"
 
 namespace tilemul {
 namespace {
 
-struct Shortcut {
+constexpr Py_ssize_t kMostOptions = 8, kMostOperands = 12;
+
+class Way {
+ public:
   nb::object function, enter;
   nb::tuple defaults;     // the options of a call without keywords
-  nb::dict places;        // of the keywords that are only options, among them
+  nb::tuple keywords;     // the one that only replaces each option, and that of `out`; or None
   bool takes_subscripts;  // first, as option 1, and then any number of arrays; else it takes two
-  nb::int_ one{1}, zero{0};
 
-  // The options, or nothing if the call is not a usual one.
-  nb::object options_of(PyObject* args, PyObject* keywords) const {
-    const Py_ssize_t count = PyTuple_GET_SIZE(args);
-    if (takes_subscripts ? count < 2 || !PyUnicode_CheckExact(PyTuple_GET_ITEM(args, 0))
-                         : count != 2)
-      return {};
-    for (Py_ssize_t i = takes_subscripts; i < count; ++i) {
-      if (!PyArray_CheckExact(PyTuple_GET_ITEM(args, i))) return {};
+  // Returns false if the call is not a usual one.
+  bool run(PyObject* const* args, Py_ssize_t count, PyObject* names, PyObject*& result) {
+    const Py_ssize_t operands = count - takes_subscripts;
+    if (takes_subscripts ? operands < 1 || operands > kMostOperands || !PyUnicode_CheckExact(*args)
+                         : operands != 2) {
+      return false;
     }
-    if (!takes_subscripts && !keywords) return defaults;
-
-    nb::object options = checked(PyTuple_New(defaults.size()));
-    const auto set = [&](Py_ssize_t place, PyObject* value) {
-      if (PyTuple_SetItem(options.ptr(), place, Py_NewRef(value)) < 0) throw nb::python_error();
-    };
-    for (std::size_t i = 0; i < defaults.size(); ++i) {
-      PyTuple_SET_ITEM(options.ptr(), i, Py_NewRef(PyTuple_GET_ITEM(defaults.ptr(), i)));
+    PyObject* passed[4 + kMostOperands];
+    passed[0] = Py_None, passed[1] = one_.ptr(), passed[2] = zero_.ptr();
+    for (Py_ssize_t i = 0; i < operands; ++i) {
+      if (!PyArray_CheckExact(passed[4 + i] = args[takes_subscripts + i])) return false;
     }
-    if (takes_subscripts) set(1, PyTuple_GET_ITEM(args, 0));
-    PyObject *name, *value;
-    for (Py_ssize_t position = 0; keywords && PyDict_Next(keywords, &position, &name, &value);) {
-      PyObject* const place = PyDict_GetItem(places.ptr(), name);
-      if (!place) return {};
-      set(PyLong_AsSsize_t(place), value);
+    nb::object options = defaults;
+    if (takes_subscripts || names) {
+      PyObject* items[kMostOptions];
+      std::copy_n(&PyTuple_GET_ITEM(defaults.ptr(), 0), size(), items);
+      if (takes_subscripts) items[1] = *args;
+      if (names && !read_keywords(args + count, names, items, passed[0])) return false;
+      options = tuple_with(items);
     }
-    return options;
+    passed[3] = options.ptr();
+    result = PyObject_Vectorcall(enter.ptr(), passed, 4 + operands, nullptr);
+    return true;
   }
+
+ private:
+  Py_ssize_t size() const { return PyTuple_GET_SIZE(defaults.ptr()); }
+
+  // Names in source code are interned. Any other spelling goes to the function.
+  bool read_keywords(PyObject* const* values, PyObject* names, PyObject** items,
+                     PyObject*& out) const {
+    PyObject* const* const known = &PyTuple_GET_ITEM(keywords.ptr(), 0);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
+      PyObject* const name = PyTuple_GET_ITEM(names, i);
+      if (const auto place = std::find(known, known + size(), name) - known; place < size()) {
+        items[place] = values[i];
+      } else if (name == known[size()] && PyArray_CheckExact(values[i])) {
+        out = values[i];
+      } else {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  // A loop repeats its options, and the cache knows the same tuple sooner than an equal one.
+  nb::object tuple_with(PyObject* const* items) {
+    if (latest_.is_valid() && std::equal(items, items + size(), &PyTuple_GET_ITEM(latest_.ptr(), 0)))
+      return latest_;
+    const nb::object fresh = checked(PyTuple_New(size()));
+    for (Py_ssize_t i = 0; i < size(); ++i) PyTuple_SET_ITEM(fresh.ptr(), i, Py_NewRef(items[i]));
+    latest_ = fresh;
+    return fresh;
+  }
+
+  nb::object latest_;
+  nb::int_ one_{1}, zero_{0};
 };
 
-PyObject* call(PyObject* object, PyObject* args, PyObject* keywords) {
-  constexpr Py_ssize_t kMostArguments = 12;
-  const Shortcut& self = *nb::inst_ptr<Shortcut>(object);
-  nb::object options;
+// Never destroyed, like the function that it stands for.
+struct Shortcut {
+  PyObject_HEAD vectorcallfunc call;
+  PyObject *attributes, *weak_references;
+  Way* way;
+};
+
+Way& way_of(PyObject* self) { return *reinterpret_cast<Shortcut*>(self)->way; }
+
+PyObject* call(PyObject* self, PyObject* const* args, std::size_t count, PyObject* names) {
   try {
-    if (PyTuple_GET_SIZE(args) <= kMostArguments) options = self.options_of(args, keywords);
+    if (PyObject* result; way_of(self).run(args, PyVectorcall_NARGS(count), names, result))
+      return result;
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
   }
-  if (!options.is_valid()) return PyObject_Call(self.function.ptr(), args, keywords);
-  PyObject* arguments[4 + kMostArguments] = {Py_None, self.one.ptr(), self.zero.ptr(),
-                                             options.ptr()};
-  std::size_t count = 4;
-  for (Py_ssize_t i = self.takes_subscripts; i < PyTuple_GET_SIZE(args); ++i) {
-    arguments[count++] = PyTuple_GET_ITEM(args, i);
-  }
-  return PyObject_Vectorcall(self.enter.ptr(), arguments, count, nullptr);
+  return PyObject_Vectorcall(way_of(self).function.ptr(), args, count, names);
 }
 
 // As a function does, it becomes a method when it is read from an instance.
@@ -66,18 +101,44 @@ PyObject* bind(PyObject* self, PyObject* instance, PyObject*) {
   return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
+PyObject* pickled_name(PyObject* self, PyObject*) {
+  return PyObject_GetAttrString(way_of(self).function.ptr(), "__qualname__");
+}
+
+PyTypeObject* shortcut_type() {
+  static PyMethodDef methods[] = {{"__reduce__", pickled_name, METH_NOARGS, nullptr}, {}};
+  static PyGetSetDef members[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
+                                  {}};
+  static PyTypeObject type{};
+  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
+  type.tp_name = "tilemul._native.Shortcut";
+  type.tp_basicsize = sizeof(Shortcut);
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL;
+  type.tp_vectorcall_offset = offsetof(Shortcut, call), type.tp_call = PyVectorcall_Call;
+  type.tp_dictoffset = offsetof(Shortcut, attributes);
+  type.tp_weaklistoffset = offsetof(Shortcut, weak_references);
+  type.tp_descr_get = bind, type.tp_methods = methods, type.tp_getset = members;
+  type.tp_repr = [](PyObject* self) { return PyObject_Repr(way_of(self).function.ptr()); };
+  if (PyType_Ready(&type) < 0) throw nb::python_error();
+  return &type;
+}
+
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
-  static const PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call)},
-                                      {Py_tp_descr_get, reinterpret_cast<void*>(bind)},
-                                      {}};
-  nb::class_<Shortcut>(module, "Shortcut", nb::type_slots(slots), nb::dynamic_attr(),
-                       nb::is_weak_referenceable())
-      .def(nb::init<nb::object, nb::object, nb::tuple, nb::dict, bool>())
-      .def("__repr__", [](const Shortcut& self) { return nb::repr(self.function); })
-      .def("__reduce__",
-           [](const Shortcut& self) -> nb::object { return self.function.attr("__qualname__"); });
+  module.def("shortcut", [type = shortcut_type()](nb::object function, nb::object enter,
+                                                  nb::tuple defaults, nb::tuple keywords,
+                                                  bool takes_subscripts) {
+    if (defaults.size() < 2 || defaults.size() > kMostOptions || keywords.size() != defaults.size() + 1)
+      throw nb::value_error("expected 2 to 8 options, and a keyword or None for each and for out");
+    Way* const way = new Way;
+    way->function = function, way->enter = enter, way->takes_subscripts = takes_subscripts;
+    way->defaults = defaults, way->keywords = keywords;
+    const nb::object self = checked(type->tp_alloc(type, 0));
+    Shortcut& shortcut = *reinterpret_cast<Shortcut*>(self.inc_ref().ptr());
+    shortcut.call = call, shortcut.way = way;
+    return self;
+  });
 }
 
 }  // namespace tilemul

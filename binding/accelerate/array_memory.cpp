@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "numpy_api.h"
+#include "aligned_arrays.h"
 
 namespace tilemul {
 namespace {
@@ -154,13 +154,11 @@ void release(void* context, void* data, size_t bytes) {
 
 // PyDataMem_SetHandler would reach only the calling thread, and in a notebook only one cell.
 void reuse_array_memory(bool reuses) {
-  static auto* const original = static_cast<PyDataMem_Handler*>(
-      PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler"));
-  if (!original) throw nb::python_error();
-  static PyDataMem_Handler ours = *original;
-  numpys = original->allocator;
+  PyDataMem_Handler& original = numpys_handler();
+  static PyDataMem_Handler ours = original;
+  numpys = original.allocator;
   ours.allocator = {numpys.ctx, allocate, allocate_zeros, reallocate, release};
-  PyCapsule_SetPointer(PyDataMem_DefaultHandler, reuses ? &ours : original);
+  PyCapsule_SetPointer(PyDataMem_DefaultHandler, reuses ? &ours : &original);
   const std::lock_guard lock(shelf.mutex);
   shelf.clear();
 }

@@ -46,19 +46,15 @@ class CallCache:
     ) -> Any:
         """None if the call needs an operator, and NEEDS_GRADIENT if it needs only autograd."""
 
-class Shortcut:
+def shortcut(
+    function: Callable[..., Any],
+    enter: Callable[..., Any],
+    defaults: tuple[Any, ...],
+    keywords: tuple[str | None, ...],
+    takes_subscripts: bool,
+    /,
+) -> Callable[..., Any]:
     """Stands in for the function, and takes its usual calls to `enter`; binding/shortcut.cpp."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        enter: Callable[..., Any],
-        defaults: tuple[Any, ...],
-        places: dict[str, int],
-        takes_subscripts: bool,
-        /,
-    ) -> None: ...
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 
 class Activation(enum.Enum):
     none = 0

@@ -107,6 +107,20 @@ def test_a_function_with_a_shortcut_still_acts_as_a_function(function):
     assert np.eye(2).view(Matrix).times([1, 2]).tolist() == [1, 2]
 
 
+def test_a_call_with_out_runs_no_python_and_options_do_not_linger():
+    a, b, out = np.arange(6.0).reshape(2, 3), np.arange(12.0).reshape(3, 4), np.empty((2, 4))
+    for turn in range(2):
+        with python_calls() as names:
+            assert tm.matmul(a, b, out=out) is tm.einsum("ij,jk", a, b, out=out) is out
+            fortran, plain = tm.einsum("ij,jk", a, b, order="F"), tm.einsum("ij,jk", a, b)
+        assert turn == 0 or not names
+        assert fortran.flags.f_contiguous
+        assert plain.flags.c_contiguous
+        assert out.tolist() == fortran.tolist() == (a @ b).tolist()
+    with pytest.raises(TypeError, match="out"):
+        tm.inner(a, a, out=np.empty((2, 2)))
+
+
 def test_new_sizes_are_still_checked():
     a, b, out = np.ones((2, 3, 4)), np.ones((2, 4, 5)), np.ones((2, 3, 5))
     (

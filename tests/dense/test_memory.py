@@ -164,3 +164,25 @@ def test_a_result_of_more_than_2_to_the_31_elements():
         pytest.skip("it takes 5 GB")
     for rows, columns in itertools.product([slice(70), slice(-70, None)], repeat=2):
         assert_same(result[rows, columns], wide(a[rows]) @ wide(b[:, columns]), BFLOAT16)
+
+
+@pytest.mark.parametrize(("rows", "alignment"), [(300, 64), (8200, 2 << 20)])
+def test_a_large_result_is_aligned_and_still_an_ordinary_array(rows, alignment):
+    column, row = np.arange(float(rows)), np.arange(512.0)
+    result = tm.outer(column, row)
+    assert result.ctypes.data % alignment == 0
+    assert result.flags.owndata
+    assert result.base is None
+    for kept in rows + 7, 2:
+        result.resize((kept, 512), refcheck=False)
+        assert np.array_equal(result[:rows], np.outer(column, row)[:kept])
+        assert not result[rows:].any()
+
+
+def test_a_large_result_leaves_numpy_s_allocator_in_force():
+    name = np._core.multiarray.get_handler_name
+    before = name()
+    with pytest.raises(MemoryError):
+        tm.outer(*[np.broadcast_to(1.0, 1 << 28)] * 2)
+    result = tm.outer(np.ones(1000), np.ones(1000))
+    assert name() == name(result + 1) == before != name(result)

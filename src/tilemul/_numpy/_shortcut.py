@@ -18,9 +18,12 @@ def with_shortcut(defaults: tuple[Any, ...], **places: int) -> Callable[[_Functi
     If the second is `str`, the call starts with subscripts, which take its place. `places` are
     those of the keywords that do nothing but replace an option.
     """
+    names = {place: name for name, place in places.items()}
 
     def decorate(function: _Function) -> _Function:
-        shortcut = _native.Shortcut(function, CACHE.arrays, defaults, places, defaults[1] is str)
+        out = "out" if "out" in function.__annotations__ else None
+        keywords = *map(names.get, range(len(defaults))), out
+        shortcut = _native.shortcut(function, CACHE.arrays, defaults, keywords, defaults[1] is str)
         return cast(_Function, functools.update_wrapper(shortcut, function))
 
     return decorate
