@@ -92,8 +92,11 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   const TileTable& table = plan.tiles();
   const Int across = plan.kernel == Kernel::dot ? box.columns : plan.vectors_for(box.lanes);
   const bool takes_patches = plan.takes_patches();
-  // With nothing to sum, the widest tile goes through memory most nearly in order.
-  const bool only_streams = plan.kernel == Kernel::lanewise && box.depth == 1;
+  // With nothing to sum, or an A that comes from afar and has a stream for each row and step, the
+  // widest tile goes through memory most nearly in order.
+  const bool only_streams =
+      plan.kernel == Kernel::lanewise &&
+      (box.depth == 1 || (!plan.packed[A] && plan.footprint(A).bytes > real(plan.target->l2_bytes)));
   double best = 0, best_rank = 0;
   for (int width = 1; width <= std::min<Int>(kMaxTileColumns, across); ++width) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));
