@@ -73,6 +73,8 @@ using TileKernel = void (*)(const Sweep&);
 
 constexpr int kMaxTileRows = 8;
 constexpr int kMaxTileColumns = 4;
+// Floating-point tiles so low take sums so short row by row. Taller ones share their start enough.
+constexpr int kMaxShallowRows = 2, kMaxShallowTerms = 4;
 
 // by_shape[rows - 1][columns], null where the tile would not fit the registers. Zero columns mean
 // a narrow tile: less than one vector.

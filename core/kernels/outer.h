@@ -144,7 +144,53 @@ struct OuterTile {
     }
   }
 
+  // For a sum so short that a tile would take longer to start than to run. One row at a time, which
+  // also writes C in order.
+  template <int Terms>
+  static __attribute__((noinline)) void shallow_rows(const Sweep& s, Int row_count) {
+    static_assert(Rows == 1);
+    Segment terms[Terms];
+    for (int t = 0, segment = 0, k = 0; t < Terms; ++t) {
+      terms[t] = {s.segments[segment].a + k * s.a_step, s.segments[segment].b + k * s.b_step};
+      if (++k == s.depth) k = 0, ++segment;
+    }
+    // No store can change a copy, so its fields stay in registers.
+    Sweep fixed = s;
+    fixed.epilogue.scales = fixed.epilogue.reads_c = false;
+    const Site* const sites_end = s.sites + s.site_count;
+    const Row* const rows_end = s.rows + row_count;
+    const Column* const columns_end = s.columns + s.column_tiles;
+    for (const Site* site = s.sites; site != sites_end; ++site) {
+      const char* const b = fixed.b + site->b;
+      for (const Row* row = fixed.rows; row != rows_end; ++row) {
+        const char* const a[] = {fixed.a + site->a + row->a};
+        char* const c = fixed.c + site->c + row->c;
+        for (const Column* column = fixed.columns; column != columns_end; ++column) {
+          V sums[1][kVectors][kParts] = {};
+          TILEMUL_UNROLL for (const Segment& term : terms) {
+            step(a, term.a + (Lanewise ? column->a : 0), b + column->b + term.b, column->last,
+                 column->last_in_b, fixed.partial_lanes, sums);
+          }
+          constexpr Row kHere{};
+          write(fixed, &kHere, c + column->c, column->last, sums);
+        }
+      }
+    }
+  }
+
   static void sweep(const Sweep& s) {
+    if constexpr (Rows <= kMaxShallowRows && Chains == 1 && StoredB::kBytes == Math::kBytes &&
+                  std::is_floating_point_v<typename Math::Real> && !Math::kGroups) {
+      static_assert(kMaxShallowTerms == 4);
+      using OneRow = OuterTile<Math, StoredB, Lanewise, 1, Width>;
+      const Int terms = s.depth * s.segment_count, rows = s.row_tiles * Rows;
+      if (terms <= kMaxShallowTerms && !s.epilogue.scales && !s.epilogue.reads_c) {
+        if (terms == 1) return OneRow::template shallow_rows<1>(s, rows);
+        if (terms == 2) return OneRow::template shallow_rows<2>(s, rows);
+        if (terms == 3) return OneRow::template shallow_rows<3>(s, rows);
+        if (terms == 4) return OneRow::template shallow_rows<4>(s, rows);
+      }
+    }
     // Only tiles that can keep the multipliers busy repay the code.
     if constexpr (!Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
                   2 * Rows * kVectors * kParts >= kRegisters) {

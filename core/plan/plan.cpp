@@ -45,6 +45,11 @@ bool Plan::has_tiny_sums() const {
   return depth <= kMaxTinySide;
 }
 
+bool Plan::has_shallow_sums() const {
+  return kernel != Kernel::dot && extent_of(Role::k) <= kMaxShallowTerms && group.size == 1 &&
+         !is_integer(types.accumulator()) && (packed[B] || is_plain(B)) && !is_chained();
+}
+
 TileKernel Plan::tiny_kernel(Int lanes, int tile_width) const {
   if (lanes > kMaxTinySide || lanes > tile_width * vector_lanes() || kernel != Kernel::outer ||
       !family->tiny || !(packed[B] || is_plain(B)) || !has_tiny_sums()) {

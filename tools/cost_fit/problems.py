@@ -98,6 +98,13 @@ def _anything(rng: Rng) -> Draw:
     return _contraction(rng, members, labels, 2 * 1e7 ** (1 / labels))
 
 
+def _short_sum(rng: Rng) -> Draw:
+    """As in scaling by a vector, or a gate on a qubit."""
+    subscripts, sizes = _anything(rng)
+    summed = [label for label in sizes if label not in subscripts.partition("->")[2]]
+    return subscripts, sizes | {label: int(rng.choice([1, 2, 2, 3, 4])) for label in summed}
+
+
 _KINDS: list[Callable[[Rng], Draw]] = [
     lambda rng: _matrices(rng, i=(128, 2500), k=(128, 2500), j=(128, 2500)),
     lambda rng: _matrices(rng, i=(1, 128), k=(256, 4096), j=(256, 6000)),
@@ -114,6 +121,7 @@ _KINDS: list[Callable[[Rng], Draw]] = [
     _tensors,
     _anything,
     _anything,
+    _short_sum,
 ]
 
 

@@ -23,6 +23,10 @@ TILEMUL_COST(narrow_step)  // loading less than a vector
 TILEMUL_COST(tiny_site)
 TILEMUL_COST(tiny_row)
 TILEMUL_COST(tiny_load)
+TILEMUL_COST(shallow_row)
+TILEMUL_COST(shallow_tile)  // of one row
+TILEMUL_COST(shallow_sum)
+TILEMUL_COST(shallow_load)
 TILEMUL_COST(patch_load)  // a vector of B
 TILEMUL_COST(patch_row)
 TILEMUL_COST(patch_sum)  // a vector of sums, read and written

@@ -37,6 +37,17 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
   return segments * (steps * std::max(throughput, latency) + cost.segment) + finish;
 }
 
+double shallow_cycles(const Plan& plan, const BoxShape& box, Int vectors, int tile_columns) {
+  const Costs& cost = *plan.costs;
+  const double tiles = real(ceil_div(vectors, tile_columns)), parts = plan.family->parts;
+  const double of_a = plan.kernel == Kernel::lanewise ? real(vectors) : parts * tiles;
+  const bool is_narrow = box.lanes < plan.vector_lanes();
+  const double line = tiles * cost.shallow_tile + is_narrow * cost.narrow_row +
+                      parts * real(vectors) * cost.shallow_sum +
+                      real(box.depth) * (real(vectors) + of_a) * cost.shallow_load;
+  return real(box.sites * box.rows) * (cost.shallow_row + real(box.columns) * line);
+}
+
 double tiny_cycles(const Plan& plan, const BoxShape& box, Int vectors) {
   const Costs& cost = *plan.costs;
   const double b = real(box.depth * vectors), of_a = real(box.depth * plan.family->parts);
@@ -70,6 +81,8 @@ double kernel_cycles(const Plan& plan, const BoxShape& box, Int steps, int tile_
   if (plan.tiny_kernel(box.lanes, tile_columns)) return tiny_cycles(plan, box, vectors);
   if (vectors > 1 && plan.tiles().patches[tile_columns] && plan.takes_patches())
     return patch_cycles(plan, box, vectors, tile_columns);
+  if (box.depth <= kMaxShallowTerms && tile_rows <= kMaxShallowRows && plan.has_shallow_sums())
+    return shallow_cycles(plan, box, vectors, tile_columns);
   const Costs& cost = *plan.costs;
   const bool ragged = plan.partial_lanes(box.lanes) != 0;
   const bool is_dot = plan.kernel == Kernel::dot;
