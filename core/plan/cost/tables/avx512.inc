@@ -1,5 +1,6 @@
 // Fitted on AMD EPYC (Zen 5), then on Intel Xeon (Emerald Rapids). The costs of many pages and of a
-// patch's loads are set from the residuals. tools/cost_fit replaces this file.
+// patch's loads are set from the residuals, and those of shallow rows are AVX2's.
+// tools/cost_fit replaces this file.
 costs.load_in_step = 0.215;
 costs.unrolled_step = 0.178;
 costs.outer_step = 0.464;
@@ -22,10 +23,10 @@ costs.narrow_step = 0.489;
 costs.tiny_site = 2.46;
 costs.tiny_row = 1.92;
 costs.tiny_load = 0.631;
-costs.shallow_row = 3;
-costs.shallow_tile = 3;
-costs.shallow_sum = 1;
-costs.shallow_load = 0.6;
+costs.shallow_row = 7.78;
+costs.shallow_tile = 3.29;
+costs.shallow_sum = 1.7;
+costs.shallow_load = 0.822;
 costs.patch_load = 1.1;
 costs.patch_row = 3.19;
 costs.patch_sum = 0.972;
