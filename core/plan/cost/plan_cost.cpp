@@ -11,6 +11,7 @@ constexpr double kUsableL2 = 0.92, kL2ForPrefetches = 0.22;
 constexpr Int kWays = 8, kLine = 64;
 constexpr double kPage = 4096;
 constexpr double kStreams = 21, kPackerStreams = 1024;  // that the hardware follows
+constexpr Int kStreamsToFillMemory = 8;
 constexpr double kTlbPages = 96;
 // Programs do other things between products, so some of what would fit a cache is not in it.
 constexpr double kColdShare = 0.15;
@@ -67,8 +68,8 @@ Int streams(const Plan& plan, int operand, const BoxShape& box, const Footprint&
       plan.kernel == Kernel::dot && box.lanes * plan.element_bytes() >= 512;
   if (operand != C && step >= 0 && !reads_long_runs &&
       std::abs(plan.axes[step].stride[operand]) > 256)
-    // Cutting the sum finer than eight streams gains nothing: fewer leave bandwidth unused.
-    return std::min(std::max(box.depth, std::min<Int>(plan.extent_of(Role::k), 8)), pages);
+    // Cutting the sum finer gains nothing: fewer streams leave bandwidth unused.
+    return std::min(std::max(box.depth, std::min(plan.extent_of(Role::k), kStreamsToFillMemory)), pages);
   return std::min<Int>(operand == B ? 1 : std::min<Int>(plan.tile_rows, box.rows), pages);
 }
 
@@ -335,6 +336,10 @@ double total_cycles(const Plan& plan) {
     fetch += (visits - distinct) *
              (cached ? packed_box * cost.kept_past_l2 * misses(revisited, l2)
                      : stored_box * cost.refetched * fetch_cycles(plan, revisited, run, at_once));
+    if (operand == B && takes_patches && covered == 0) {
+      const double idle = std::max(1 - real(box.depth) / kStreamsToFillMemory, 0.0);
+      memory += footprint.bytes * cost.idle_streams * idle * misses(all_bytes, kUsableL3Bytes);
+    }
     memory += fetch;
     if (operand == C && !plan.packed[C]) {
       other += cost.c_run_revisited * real(footprint.runs) * (boxes - distinct) *

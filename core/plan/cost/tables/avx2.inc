@@ -78,6 +78,7 @@ costs.from_memory = 0.0905;
 costs.memory_run_start = 70.5;
 costs.memory_short_run = 1.64;
 costs.memory_scatter = 1.31;
+costs.idle_streams = 0.06;
 costs.written_extra = 0.088;
 costs.refetched = 0.481;
 costs.b_for_each_thread = 0.662;

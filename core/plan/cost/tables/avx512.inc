@@ -77,6 +77,7 @@ costs.from_memory = 0.0971;
 costs.memory_run_start = 30;
 costs.memory_short_run = 0.438;
 costs.memory_scatter = 0.241;
+costs.idle_streams = 0.06;
 costs.written_extra = 0.427;
 costs.refetched = 0.659;
 costs.b_for_each_thread = 0.913;
