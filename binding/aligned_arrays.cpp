@@ -94,10 +94,9 @@ nb::object new_array(nb::handle dtype, const Ints& shape, const Int* strides) {
   std::optional<Aligning> aligning;
   if (bytes >= kLeastAlignedBytes) aligning.emplace();
   dtype.inc_ref();
-  return checked(PyArray_NewFromDescr(&PyArray_Type, type, shape.size(),
-                                      reinterpret_cast<const npy_intp*>(shape.begin()),
-                                      reinterpret_cast<const npy_intp*>(strides), nullptr, 0,
-                                      nullptr));
+  return checked(PyArray_NewFromDescr(
+      &PyArray_Type, type, shape.size(), reinterpret_cast<const npy_intp*>(shape.begin()),
+      reinterpret_cast<const npy_intp*>(strides), nullptr, 0, nullptr));
 }
 
 }  // namespace tilemul

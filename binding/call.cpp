@@ -133,7 +133,8 @@ void without_gil(const std::function<void()>& work) {
 nb::object run(const Operation& operation, const Result& result, const Passed& passed) {
   static PyObject *const one = PyLong_FromLong(1), *const zero = PyLong_FromLong(0);
   Arguments arguments{};
-  if (!passed.alpha.is(one)) arguments.alpha = scalar_of("alpha", passed.alpha, result.scalar_dtype);
+  if (!passed.alpha.is(one))
+    arguments.alpha = scalar_of("alpha", passed.alpha, result.scalar_dtype);
   if (!passed.beta.is(zero)) arguments.beta = scalar_of("beta", passed.beta, result.scalar_dtype);
   if (!passed.out && !is_zero(arguments.beta)) {
     throw nb::value_error("beta scales what out holds, so a non-zero beta needs out");

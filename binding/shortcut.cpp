@@ -64,7 +64,8 @@ class Way {
 
   // A loop repeats its options, and the cache knows the same tuple sooner than an equal one.
   nb::object tuple_with(PyObject* const* items) {
-    if (latest_.is_valid() && std::equal(items, items + size(), &PyTuple_GET_ITEM(latest_.ptr(), 0)))
+    if (latest_.is_valid() &&
+        std::equal(items, items + size(), &PyTuple_GET_ITEM(latest_.ptr(), 0)))
       return latest_;
     const nb::object fresh = checked(PyTuple_New(size()));
     for (Py_ssize_t i = 0; i < size(); ++i) PyTuple_SET_ITEM(fresh.ptr(), i, Py_NewRef(items[i]));
@@ -129,7 +130,8 @@ void bind_shortcut(nb::module_& module) {
   module.def("shortcut", [type = shortcut_type()](nb::object function, nb::object enter,
                                                   nb::tuple defaults, nb::tuple keywords,
                                                   bool takes_subscripts) {
-    if (defaults.size() < 2 || defaults.size() > kMostOptions || keywords.size() != defaults.size() + 1)
+    if (defaults.size() < 2 || defaults.size() > kMostOptions ||
+        keywords.size() != defaults.size() + 1)
       throw nb::value_error("expected 2 to 8 options, and a keyword or None for each and for out");
     Way* const way = new Way;
     way->function = function, way->enter = enter, way->takes_subscripts = takes_subscripts;

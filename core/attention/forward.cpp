@@ -21,12 +21,13 @@ struct Sums {
 template <class Real>
 class Pass {
  public:
-  Pass(const Attention& attention, const Array& out, Int row_bytes, bool rows_apart)
+  Pass(const Attention& attention, const Array& out, bool rows_apart)
       : blocking(attention, Blocking::forward, rows_apart),
+        writer(blocking, out, 0),
         out_(out),
-        row_bytes_(row_bytes),
+        row_bytes_(writer.panels().step),
         scorer_(blocking, attention.q, attention.k, blocking.query_factor, 1),
-        mixer_(blocking, attention.v, row_bytes) {}
+        mixer_(blocking, attention.v, row_bytes_) {}
 
   // Returns whether any row met a key that it does not see.
   bool sum(const RowBlock& block, const RowBlock& next, KeyRange range, const Sums<Real>& sums,
@@ -71,6 +72,7 @@ class Pass {
   }
 
   Blocking blocking;
+  const TokenMover writer;
 
  private:
   const Array& out_;
@@ -85,9 +87,8 @@ class Forward {
   Forward(const Attention& attention, const Array& out, char* statistics)
       : out_(out),
         statistics_(statistics),
-        writer_(Blocking(attention, Blocking::forward), out, 0),
-        row_bytes_(writer_.panels().step),
-        pass_(attention, out, row_bytes_, false),
+        pass_(attention, out, false),
+        row_bytes_(pass_.writer.panels().step),
         blocking_(pass_.blocking),
         sums_bytes_(round_up(blocking_.block_rows() * (row_bytes_ + 2 * sizeof(Real)), 64)) {}
 
@@ -137,7 +138,7 @@ class Forward {
         blocking_.family.softmax->is_finite(sums.outputs, block.rows * row_bytes_)) {
       return;
     }
-    const Pass<Real> apart(blocking_.attention, out_, row_bytes_, true);
+    const Pass<Real> apart(blocking_.attention, out_, true);
     const Scratch scratch(apart.blocking.scratch_bytes);
     for (Int row = 0; row < block.rows; row += apart.blocking.block_rows()) {
       RowBlock some = block;
@@ -172,14 +173,13 @@ class Forward {
       if (statistics_) std::memcpy(statistics_ + offsets[row], numbers, sizeof numbers);
     }
     blocking_.find_rows(block, out_.strides, offsets);
-    writer_.unpack(out_.data, offsets, block.rows, sums.outputs);
+    pass_.writer.unpack(out_.data, offsets, block.rows, sums.outputs);
   }
 
   const Array& out_;
   char* const statistics_;
-  const TokenMover writer_;
-  const Int row_bytes_;
   const Pass<Real> pass_;
+  const Int row_bytes_;
   const Blocking& blocking_;
   const Int sums_bytes_;
 };

@@ -21,15 +21,11 @@ bool size_for_patches(Plan& plan);
 // Halves boxes until their packed copies are within kMaxPackedBox.
 void bound_packed_boxes(Plan& plan);
 
-// Cuts a long sum into chunks if the result alone is too small to share. This fixes the order of
-// the sum, so it does not look at the thread count.
-void split_sum(Plan& plan);
+// Cuts an axis into `count` parts, as even as its granule allows.
+void cut_axis(Plan& plan, int index, Int count);
 
-// Cuts boxes of the result until `threads` get equal shares. No sum changes its order.
-void share_boxes(Plan& plan, int threads);
-
-// The number of threads that work of this many cycles keeps busy.
-int threads_worth(double cycles, int threads);
+// Shrinks boxes until few axes end in a smaller one.
+void limit_ragged_axes(Plan& plan);
 
 // Gives one axis about this extent in a box. On a false, nothing changed or the box is too large to
 // use.

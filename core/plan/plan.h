@@ -102,7 +102,7 @@ struct Plan : Problem {
   bool takes_patches() const;
   bool has_tiny_sums() const;
   bool has_shallow_sums() const;  // that low tiles take row by row
-  bool is_chained() const;  // whether there are too few sums to keep the multipliers busy
+  bool is_chained() const;        // whether there are too few sums to keep the multipliers busy
 
   std::string name() const;  // tells candidates apart
   std::string describe_kernel() const;

@@ -7,6 +7,7 @@
 #include "plan/packed_layout.h"
 #include "plan/recast.h"
 #include "plan/rule.h"
+#include "plan/shares.h"
 
 namespace tilemul {
 namespace {

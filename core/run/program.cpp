@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "base/short_list.h"
-#include "plan/boxes.h"
+#include "plan/shares.h"
 #include "threads/pool.h"
 
 namespace tilemul {

@@ -1,7 +1,7 @@
 // How every product shares its work among threads.
 #pragma once
 
-#include "plan/boxes.h"
+#include "plan/shares.h"
 #include "threads/pool.h"
 
 namespace tilemul {

@@ -5,7 +5,8 @@
 #include "base/float_mode.h"
 #include "pack/pack_cache.h"
 #include "plan/choices.h"
-#include "plan/cost/plan_cost.h"
+#include "plan/cost/kernel_cost.h"
+#include "plan/cost/stalls.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {

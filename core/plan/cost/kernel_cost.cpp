@@ -109,7 +109,8 @@ double choose_tile(Plan& plan, const BoxShape& box, Int steps) {
   // widest tile goes through memory most nearly in order.
   const bool only_streams =
       plan.kernel == Kernel::lanewise &&
-      (box.depth == 1 || (!plan.packed[A] && plan.footprint(A).bytes > real(plan.target->l2_bytes)));
+      (box.depth == 1 ||
+       (!plan.packed[A] && plan.footprint(A).bytes > real(plan.target->l2_bytes)));
   double best = 0, best_rank = 0;
   for (int width = 1; width <= std::min<Int>(kMaxTileColumns, across); ++width) {
     int rows = static_cast<int>(std::min<Int>(kMaxTileRows, box.rows));

@@ -6,9 +6,6 @@
 
 namespace tilemul {
 
-// What the kernel waits for the caches on one box. `box` may be deeper than the plan's.
-double stall_cycles(const Plan& plan, const BoxShape& box);
-
 // Whether the kernel has enough steps to prefetch a good part of the next box.
 bool prefetching_pays(const Plan& plan);
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilemul._einsum import _path
+from tilemul._einsum import _path, _tree
 from tilemul._rules._subscripts import Equation, label_sizes
 
 
@@ -30,13 +30,13 @@ def lower(
 ) -> list[Step]:
     """The last step gives the output. The others' results have no axis of size 1."""
     sizes = label_sizes(equation, shapes)
-    tree: _path.Tree = ((tuple(range(len(shapes))), equation.output),)
+    tree: _tree.Tree = ((tuple(range(len(shapes))), equation.output),)
     if not is_one_step(equation, strategy):
         tree = _path.find_tree(equation, shapes, strategy)
     return steps_of(equation, sizes, tree)
 
 
-def steps_of(equation: Equation, sizes: Sequence[int], tree: _path.Tree) -> list[Step]:
+def steps_of(equation: Equation, sizes: Sequence[int], tree: _tree.Tree) -> list[Step]:
     labels, steps = list(equation.inputs), []
     for reads, output in tree:
         inputs = tuple([labels[read] for read in reads])
@@ -47,8 +47,8 @@ def steps_of(equation: Equation, sizes: Sequence[int], tree: _path.Tree) -> list
     return steps
 
 
-def path_of(steps: Sequence[Step], operands: int) -> _path.Path:
-    return _path.as_path([step.reads for step in steps], operands)
+def path_of(steps: Sequence[Step], operands: int) -> _tree.Path:
+    return _tree.as_path([step.reads for step in steps], operands)
 
 
 def flops(steps: Sequence[Step]) -> int:

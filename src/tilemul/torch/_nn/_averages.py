@@ -16,7 +16,7 @@ from tilemul._sparse._layout import Layout
 from tilemul.torch._ops._index import has_data
 
 if TYPE_CHECKING:
-    from tilemul.torch._nn._linear import BlockSparseLinear
+    from tilemul.torch._nn._stored_blocks import StoredBlocks
 
 
 @dataclass
@@ -30,17 +30,17 @@ class _Watch:
     follows: weakref.WeakSet[nn.Module] = field(default_factory=weakref.WeakSet)
 
 
-_watches: weakref.WeakKeyDictionary[BlockSparseLinear, _Watch] = weakref.WeakKeyDictionary()
+_watches: weakref.WeakKeyDictionary[StoredBlocks, _Watch] = weakref.WeakKeyDictionary()
 
 
-def _sample(layer: BlockSparseLinear) -> Tensor | None:
+def _sample(layer: StoredBlocks) -> Tensor | None:
     values = layer._parameters.get("values")
     if type(values) is not nn.Parameter or values.ndim != 3 or not has_data(values):
         return None
     return values.detach()[:4, :4, :4]
 
 
-def watch(layer: BlockSparseLinear) -> None:
+def watch(layer: StoredBlocks) -> None:
     forget(layer)
     if (sample := _sample(layer)) is None:
         return
@@ -50,18 +50,18 @@ def watch(layer: BlockSparseLinear) -> None:
         new.hook = layer.values.register_post_accumulate_grad_hook(lambda _: forget(reference()))
 
 
-def excuse(layer: BlockSparseLinear) -> None:
+def excuse(layer: StoredBlocks) -> None:
     """Its values have changed for a known reason."""
     if layer in _watches:
         watch(layer)
 
 
-def forget(layer: BlockSparseLinear | None) -> None:
+def forget(layer: StoredBlocks | None) -> None:
     if layer is not None and (old := _watches.pop(layer, None)) and old.hook:
         old.hook.remove()
 
 
-def take_stray_averages(layer: BlockSparseLinear) -> bool:
+def take_stray_averages(layer: StoredBlocks) -> bool:
     """Whether another that has had its layout is being written to. Each is reported once."""
     forget(layer)
     strays, layout = [], layer.layout
@@ -76,7 +76,7 @@ def take_stray_averages(layer: BlockSparseLinear) -> bool:
 
 
 @functools.cache
-def teach_averaged_model(kind: type[BlockSparseLinear]) -> None:
+def teach_averaged_model(kind: type[StoredBlocks]) -> None:
     """PyTorch's class pairs tensors by position, and has no hook. Other models see no change."""
     update = AveragedModel.update_parameters
 
