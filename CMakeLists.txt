@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(tilemul VERSION 0.1.0 LANGUAGES C CXX)
+project(tilemul VERSION 0.2.0 LANGUAGES C CXX)
 
 option(TILEMUL_TESTS "Build the tests of the core and the C example" OFF)
 option(TILEMUL_CUDA "Build libtilemul_cuda, with a Python that has Triton" OFF)

@@ -1,6 +1,6 @@
 """tilemul under conditions that a race of one repeated product does not show.
 
-    python benchmarks/conditions.py [alternating changing tensors threads growth]
+    python benchmarks/conditions.py [alternating changing tensors threads accuracy]
 
 Everything runs in this one process. A time is the best of several rounds, taken in turns.
 """
@@ -152,41 +152,15 @@ def threads() -> None:
     print()
 
 
-def growth() -> None:
-    """GFLOP/s at a usual size, and with ten times the work."""
-
-    def dense(subscripts: str, *shapes: tuple[int, ...]) -> tuple[Call, float]:
-        sizes = dict(zip(filter(str.isalpha, subscripts), sum(shapes, ()), strict=False))
-        arrays = [operand(*shape) for shape in shapes]
-        return partial(tm.einsum, subscripts, *arrays), 2 * math.prod(sizes.values())
-
-    def sparse(side: int) -> tuple[Call, float]:
-        layout = tm.layouts.random(side, 0.2, seed=0)
-        w = tm.BlockSparse(layout, operand(layout.nblocks, 32, 32))
-        return partial(tm.matmul, w, operand(side, 64)), 2 * w.values.size * 64
-
-    def root(usual: int, factor: int, degree: int) -> int:
-        return round(usual * factor ** (1 / degree))
-
-    kinds: dict[str, Callable[[int], tuple[Call, float]]] = {
-        "square": lambda f: dense("ij,jk->ik", *[(root(2048, f, 3),) * 2] * 2),
-        "16 rows": lambda f: dense("ij,jk->ik", (16, n := root(2048, f, 2)), (n, n)),
-        "long sum": lambda f: dense("ij,jk->ik", (16, 500_000 * f), (500_000 * f, 16)),
-        "stack": lambda f: dense("bij,bjk->bik", *[(5000 * f, 32, 32)] * 2),
-        "fbea,ecfd->dcba": lambda f: dense("fbea,ecfd->dcba", *[(root(40, f, 6),) * 4] * 2),
-        "aebd,ce->dcba": lambda f: dense("aebd,ce->dcba", (48, 48, 40 * f, 48), (24, 48)),
-        "block-sparse": lambda f: sparse(root(4096, f, 2)),
-    }
-    for name, make in kinds.items():
-        calls, flops = zip(make(1), make(10), strict=True)
-        rates = [
-            work / seconds / 1e9 for work, seconds in zip(flops, best_times(*calls), strict=True)
-        ]
-        print(f"{name}: {rates[0]:.0f}, then {rates[1]:.0f}")
+def accuracy() -> None:
+    """The relative error of a float32 dot product of 10**8 positive terms."""
+    a, b = operand(10**8), operand(10**8)
+    exact = np.einsum("i,i", a, b, dtype=np.float64)
+    print(*(f"{x.__name__}.dot {abs(float(x.dot(a, b)) / exact - 1):.1e};" for x in (tm, np)))
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (changing, tensors, threads, growth, alternating)}
+    parts = {part.__name__: part for part in (changing, tensors, threads, accuracy, alternating)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     names = parser.parse_args().parts or parts

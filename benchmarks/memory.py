@@ -10,8 +10,10 @@ import importlib.util
 import math
 import multiprocessing
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tilemul._bench import _cpu
 from tilemul._bench._cases import Einsum
@@ -37,19 +39,24 @@ def status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def extra_bytes(library: str, subscripts: str, sizes: dict[str, int]) -> int:
-    # A tiny call first loads the library's code, which is no part of the contraction's cost.
-    _cpu.prepare(contraction(subscripts, dict.fromkeys(sizes, 2)), library)()
-    call = _cpu.prepare(contraction(subscripts, sizes), library)
+def peak_during(call: Callable[[], Any]) -> tuple[int, Any]:
+    """By how many bytes the process grows at most, and the result."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     result = call()
-    return status("VmHWM") - before - result.nbytes
+    return status("VmHWM") - before, result
 
 
-def in_fresh_process(library: str, subscripts: str, sizes: dict[str, int]) -> int:
+def extra_bytes(library: str, subscripts: str, sizes: dict[str, int]) -> int:
+    # A tiny call first loads the library's code, which is no part of the contraction's cost.
+    _cpu.prepare(contraction(subscripts, dict.fromkeys(sizes, 2)), library)()
+    peak, result = peak_during(_cpu.prepare(contraction(subscripts, sizes), library))
+    return peak - result.nbytes
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(extra_bytes, library, subscripts, sizes).result()
+        return process.submit(function, *arguments).result()
 
 
 def main() -> None:
@@ -64,7 +71,9 @@ def main() -> None:
             sizes = usual | {grown: factor * usual[grown]}
             result = 8 * math.prod(sizes[label] for label in subscripts.split("->")[1])
             figures = [contraction(subscripts, sizes).nbytes - result, result]
-            figures += [max(0, in_fresh_process(name, subscripts, sizes)) for name in libraries]
+            figures += [
+                max(0, in_fresh_process(extra_bytes, name, subscripts, sizes)) for name in libraries
+            ]
             cells = " | ".join(f"{figure / MIB:.1f}" for figure in figures)
             print(f"| `{subscripts}` | {factor}x | {cells} |", flush=True)
 

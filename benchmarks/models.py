@@ -1,14 +1,17 @@
 """Time pretrained models in eager PyTorch and after `tilemul.torch.accelerate`.
 
-    python benchmarks/models.py
+    python benchmarks/models.py [--json FILE]
 
 Both run by turns in this one process, and a time is the best of all rounds. Needs transformers,
 and downloads 700 MB.
 """
 
+import argparse
 import copy
+import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +22,13 @@ import tilemul.torch as tt
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LLAMA, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MIXTURE = "random/OLMoE"  # two layers of 64 experts, of which each token takes 8
-# A model, its type, and tasks with the shape of their tokens.
+TITLES = {ENCODER: "MiniLM", LLAMA: "SmolLM2", GPT2: "distilgpt2", MIXTURE: "OLMoE"}
+# A model, its weights, and tasks with the shape of their tokens. int8 starts from float32.
 CASES = [
-    (ENCODER, "float32", [("infer", 1, 16), ("infer", 16, 64), ("train", 8, 64)]),
+    (ENCODER, "float32", [("encode", 1, 16), ("encode", 16, 64), ("train", 8, 64)]),
     (LLAMA, "float32", [("prompt", 1, 128), ("prompt", 1, 1024), ("next token", 1, 64)]),
     (LLAMA, "bfloat16", [("prompt", 1, 64), ("next token", 1, 64)]),
+    (LLAMA, "int8", [("prompt", 1, 128), ("next token", 1, 64)]),
     (GPT2, "float32", [("prompt", 1, 32), ("next token", 1, 64)]),
     (MIXTURE, "float32", [("prompt", 1, 512), ("next token", 1, 64), ("train", 1, 512)]),
 ]
@@ -41,7 +46,7 @@ def load(name: str, dtype: str) -> Any:
 def step_of(task: str, model: Any, tokens: torch.Tensor) -> Callable[[], object]:
     if task == "train":
         return lambda: (model.zero_grad(), model(tokens)[0].square().mean().backward())
-    options = {} if task == "infer" else {"use_cache": True, "logits_to_keep": 1}
+    options = {} if task == "encode" else {"use_cache": True, "logits_to_keep": 1}
     infer = torch.inference_mode()(model)
     if task == "next token":
         options["past_key_values"] = infer(tokens, **options).past_key_values
@@ -60,17 +65,25 @@ def best_times(steps: list[Callable[[], object]], seconds: float = 5) -> list[fl
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--json", type=Path, help="write the speed-ups, for chart.py")
+    path, speedups = parser.parse_args().json, {}
     torch.manual_seed(0)
-    for name, dtype, tasks in CASES:
+    for name, kind, tasks in CASES:
+        dtype, weights = ("float32", kind) if kind == "int8" else (kind, None)
         eager = load(name, dtype).eval()
-        models = copy.deepcopy(eager), tt.accelerate(copy.deepcopy(eager))
+        models = copy.deepcopy(eager), tt.accelerate(copy.deepcopy(eager), weights=weights)
         for task, *shape in tasks:
             tokens = torch.randint(1000, 20_000, shape)
             slow, fast = best_times([step_of(task, model, tokens) for model in models])
-            case = f"{name.partition('/')[2]} {dtype} {task} {shape}"
+            size = "" if task == "next token" else " {}x{}".format(*shape)
+            case = f"{TITLES[name]} {kind}: {task}{size}".replace(" float32", "")
+            speedups[case] = slow / fast
             print(
-                f"{case:54}{1e3 * slow:7.1f} ms{1e3 * fast:7.1f} ms{slow / fast:6.2f}x", flush=True
+                f"{case:34}{1e3 * slow:7.1f} ms{1e3 * fast:7.1f} ms{slow / fast:6.2f}x", flush=True
             )
+    if path:
+        path.write_text(json.dumps(speedups))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time whole programs that know nothing of tilemul, as they are and under `tilemul run`.
 
-    python benchmarks/programs.py [names] [--rounds 2]
+    python benchmarks/programs.py [names] [--rounds 2] [--json FILE]
 
 The second baseline only sets OPENBLAS_THREAD_TIMEOUT, as `run` does. Each run is a new process,
 and a time is the best of all rounds, without imports and set-up. The results must agree.
@@ -8,12 +8,14 @@ Needs requirements-dev.txt and scikit-fem.
 """
 
 import argparse
+import json
 import math
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +24,7 @@ rng = np.random.default_rng(1)
 
 
 def coupled_cluster() -> Work:
+    """RCCSD of water, PySCF"""
     from pyscf import gto, scf
     from pyscf.cc.rccsd import RCCSD
 
@@ -31,6 +34,7 @@ def coupled_cluster() -> Work:
 
 
 def dmrg() -> Work:
+    """DMRG, quimb"""
     import quimb.tensor as qtn
 
     def solve(sites: int, bond: int) -> float:
@@ -44,6 +48,7 @@ def dmrg() -> Work:
 
 
 def tucker() -> Work:
+    """Tucker decomposition, TensorLy"""
     from tensorly.decomposition import tucker
 
     data = rng.standard_normal((150, 160, 170))
@@ -52,6 +57,7 @@ def tucker() -> Work:
 
 
 def finite_elements() -> Work:
+    """Elasticity, scikit-fem"""
     import skfem
     from skfem.models.elasticity import linear_elasticity
 
@@ -61,6 +67,7 @@ def finite_elements() -> Work:
 
 
 def rotations() -> Work:
+    """Chains of 3x3 rotations"""
     turns = np.linalg.qr(rng.standard_normal((10, 80_000, 3, 3)))[0]
 
     def work() -> float:
@@ -73,6 +80,7 @@ def rotations() -> Work:
 
 
 def subspace_iteration() -> Work:
+    """Subspace iteration"""
     a = rng.standard_normal((3000, 1500))
 
     def work() -> float:
@@ -85,6 +93,7 @@ def subspace_iteration() -> Work:
 
 
 def conjugate_gradients() -> Work:
+    """Conjugate gradients, SciPy"""
     from scipy.sparse.linalg import cg
 
     a = rng.standard_normal((2500, 2500))
@@ -93,6 +102,7 @@ def conjugate_gradients() -> Work:
 
 
 def kalman_filter() -> Work:
+    """Kalman filter of 9 states"""
     motion, sensor = np.linalg.qr(rng.standard_normal((9, 9)))[0], rng.standard_normal((3, 9))
 
     def work() -> float:
@@ -127,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=", ".join(PROGRAMS))
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--json", type=Path, help="write the speed-ups, for chart.py")
     parser.add_argument("--here", choices=PROGRAMS, help="run one once, in this process")
     options = parser.parse_args()
     if unknown := set(options.names) - set(PROGRAMS):
@@ -138,6 +149,7 @@ def main() -> None:
         print(time.perf_counter() - start, float(result))
         return
     print(f"{'seconds':20}{'python':>9}{'timeout':>9}{'tilemul':>9}  speed-ups")
+    speedups = {}
     for name in options.names or PROGRAMS:
         rounds = [[run(name, *way) for way in WAYS] for _ in range(options.rounds)]
         times, results = zip(*map(min, zip(*rounds, strict=True)), strict=True)
@@ -145,6 +157,9 @@ def main() -> None:
             sys.exit(f"{name}: the results {results} differ")
         ratios = (f"{baseline / times[-1]:.2f}x" for baseline in times[:-1])
         print(f"{name:19}", *(f"{x:8.2f}" for x in times), "", *ratios, flush=True)
+        speedups[PROGRAMS[name].__doc__] = times[0] / times[-1]
+    if options.json:
+        options.json.write_text(json.dumps(speedups))
 
 
 if __name__ == "__main__":

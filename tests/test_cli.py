@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -53,11 +54,15 @@ def test_info_and_list(capsys):
 
 def test_demo(capsys, monkeypatch):
     monkeypatch.setattr(_demo, "_WORKLOADS", {"Tiny": Matmul("demo", (8, 8), (8, 8))})
+    small = f"import runpy; runpy.run_path({_demo._PROGRAM[0]!r})['main'](30, 4, 2)"
+    monkeypatch.setattr(_demo, "_PROGRAM", ["-c", small])
     assert main(["demo"]) == 0
-    assert "Every result agrees" in capsys.readouterr().out
+    assert re.search(r"Tucker.*\dx\n+Every result agrees", capsys.readouterr().out)
     monkeypatch.setattr(_race, "_TOLERANCES", {"float32": -1})
+    is_accelerated = "import numpy, sys; print(1, int('tilemul' in sys.modules))"
+    monkeypatch.setattr(_demo, "_PROGRAM", ["-c", is_accelerated])
     assert main(["demo"]) == 1
-    assert "disagrees with numpy" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("disagrees with numpy") == 2
 
 
 def test_bench_of_own_subscripts(capsys, numpy_only):

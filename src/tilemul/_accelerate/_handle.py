@@ -96,7 +96,15 @@ class Handle:
 
 
 def accelerate() -> Handle:
-    """Run NumPy's products on tilemul, in every module and thread, wherever that is faster."""
+    """Run NumPy's products on tilemul, in every module and thread, wherever that is faster.
+
+    That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
+    `vecmat`. Results keep NumPy's types and exceptions, but not its low bits. It also shortens the
+    wait of OpenBLAS's idle threads, and keeps up to 1 GiB of freed arrays for reuse.
+
+    Returns a handle, which is a context manager too: `undo()` puts everything back, and `report()`
+    tells where the time in products went.
+    """
     return Handle()
 
 

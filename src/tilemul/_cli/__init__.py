@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("info", help="show versions, kernels and threads").add_argument
     add("--json", action="store_true", help="print JSON")
 
-    commands.add_parser("demo", help="check and time a few workloads beside NumPy")
+    commands.add_parser("demo", help="check and time products and a whole program beside NumPy")
 
     add = commands.add_parser(
         "bench",

@@ -1,14 +1,18 @@
-"""`tilemul demo`: a few everyday workloads, checked against NumPy and timed beside it."""
+"""`tilemul demo`: a few products and a whole program, checked against NumPy and timed beside it."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import math
+import os
+import subprocess
+import sys
 
 from tqdm import tqdm
 
 import tilemul as tm
-from tilemul._bench import _cpu, _report
+from tilemul._bench import _cpu, _program, _report
 from tilemul._bench._cases import Case, Einsum, Matmul, Sparse
 from tilemul._bench._race import Race
 
@@ -26,24 +30,49 @@ _WORKLOADS: dict[str, Case] = {
     ),
     "A layer with 10% of its blocks": Sparse("demo", "x@W", 4096, 64, 32, 0.1),
 }
+_PROGRAM = [_program.__file__]
+
+
+def _time_program() -> tuple[dict[str, float], dict[str, str]]:
+    """As `Race.times`, but each run is a new process."""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": str(tm.get_num_threads())}
+    times: dict[str, float] = {}
+    results = []
+    for name, prefix in [("numpy", []), ("tilemul", ["-m", "tilemul", "run"])] * 2:
+        command = [sys.executable, *prefix, *_PROGRAM]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if done.returncode:
+            return {}, {name: done.stderr.strip()}
+        seconds, result = map(float, done.stdout.split())
+        times[name] = min(times.get(name, math.inf), seconds)
+        results.append(result)
+    agrees = all(math.isclose(result, results[0]) for result in results)
+    return times, {} if agrees else {"tilemul": f"it disagrees with numpy: {results}"}
+
+
+def _show(title: str, times: dict[str, float], failures: dict[str, str]) -> bool:
+    """Returns whether it went well."""
+    if failures:
+        tqdm.write(f"{title:32}FAILED: {failures}")
+        return False
+    ours = times.pop("tilemul")
+    theirs = min(times.values())
+    cells = f"{_report.duration(theirs):>10}{_report.duration(ours):>10}"
+    tqdm.write(f"{title:32}{cells}{theirs / ours:>9.1f}x")
+    return True
 
 
 def run(options: argparse.Namespace) -> int:
-    threads, status = tm.get_num_threads(), 0
+    threads = tm.get_num_threads()
     print(f"tilemul {tm.__version__} on {_cpu.describe()}, threads: {threads}\n")
     print(f"{'':32}{'NumPy':>10}{'tilemul':>10}{'speed-up':>10}", flush=True)
     race = Race("cpu", threads, rounds=3, seconds=0.05, peers=["numpy"])
     with contextlib.closing(race):
-        for title, case in tqdm(_WORKLOADS.items(), leave=False, disable=None):
-            times, failures = race.times(case)
-            if failures:
-                tqdm.write(f"{title:32}FAILED: {failures}")
-                status = 1
-                continue
-            ours = times.pop("tilemul")
-            theirs = min(times.values())
-            cells = f"{_report.duration(theirs):>10}{_report.duration(ours):>10}"
-            tqdm.write(f"{title:32}{cells}{theirs / ours:>9.1f}x")
-    if status == 0:
-        print("\nEvery result agrees with NumPy's. `tilemul bench` runs more cases and more peers.")
-    return status
+        cases = tqdm(_WORKLOADS.items(), leave=False, disable=None)
+        went_well = [_show(title, *race.times(case)) for title, case in cases]
+    print("\nA whole NumPy program, under `python` and `python -m tilemul run`:", flush=True)
+    went_well.append(_show("A Tucker decomposition", *_time_program()))
+    if not all(went_well):
+        return 1
+    print("\nEvery result agrees with NumPy's. `tilemul bench` runs more cases and more peers.")
+    return 0

@@ -96,8 +96,14 @@ def matmul(
 ) -> Any:
     """`numpy.matmul`, as `out = alpha * (a @ b) + beta * out`.
 
-    With `beta=0`, `out` is never read. Either operand may be a `BlockSparse`. If both are, so is
-    the result, and only the blocks of any `out` are computed.
+    Operands are vectors, matrices or stacks that broadcast, with any strides. Either may be a
+    `BlockSparse`. If both are, so is the result, and only the blocks of any `out` are computed.
+
+    out: has any strides, and may overlap an operand. With `beta=0` it is never read; any other
+        `beta` needs it. It is returned, and untouched if an argument is refused.
+    dtype: the type of the product; by default NumPy's. Half types are summed in float32.
+    casting: NumPy's rule for the operands into `dtype`, and for that into `out`.
+    order: of a new result: "C", "F", or "A" for Fortran order if both operands have it. "K" is C.
     """
     if type(a) is not ndarray or type(b) is not ndarray or type(out) is tuple:
         out = only_out(out)
@@ -122,7 +128,10 @@ def dot(
 
 
 def tensordot(a: ArrayLike, b: ArrayLike, axes: int | Sequence[Any] = 2) -> Any:
-    """`numpy.tensordot`, without its transposed copies."""
+    """`numpy.tensordot`, without its transposed copies.
+
+    axes: how many of the last axes of `a` meet the first of `b`; or a list of axes for each.
+    """
     return _enter(
         None,
         1,
@@ -168,7 +177,10 @@ def vecdot(
     casting: str = "same_kind",
     order: str | None = "K",
 ) -> Any:
-    """`numpy.vecdot`: the sum of `conj(a) * b` along an axis; the other axes broadcast."""
+    """`numpy.vecdot`: the sum of `conj(a) * b` along an axis; the other axes broadcast.
+
+    `out`, `dtype`, `casting` and `order` are as in `matmul`.
+    """
     options = describe, _forms.vecdot, operator.index(axis), dtype, casting, order
     return _enter(out if out is None else only_out(out), 1, 0, options, a, b)
 
@@ -183,7 +195,10 @@ def matvec(
     casting: str = "same_kind",
     order: str | None = "K",
 ) -> Any:
-    """`numpy.matvec`: each matrix of `a` times its vector of `b`; the stacks broadcast."""
+    """`numpy.matvec`: each matrix of `a` times its vector of `b`; the stacks broadcast.
+
+    `out`, `dtype`, `casting` and `order` are as in `matmul`.
+    """
     return _enter(only_out(out), 1, 0, (describe, _forms.matvec, None, dtype, casting, order), a, b)
 
 
@@ -197,7 +212,10 @@ def vecmat(
     casting: str = "same_kind",
     order: str | None = "K",
 ) -> Any:
-    """`numpy.vecmat`: each vector of `conj(a)` times its matrix of `b`; the stacks broadcast."""
+    """`numpy.vecmat`: each vector of `conj(a)` times its matrix of `b`; the stacks broadcast.
+
+    `out`, `dtype`, `casting` and `order` are as in `matmul`.
+    """
     return _enter(only_out(out), 1, 0, (describe, _forms.vecmat, None, dtype, casting, order), a, b)
 
 

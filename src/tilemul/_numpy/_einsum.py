@@ -145,6 +145,7 @@ def einsum(
     non-negative integers. `order="K"` is C order, or Fortran order if every operand has it.
     Of two operands, either may be a `BlockSparse`, if one of its axes is summed.
 
+    out, dtype, casting: as in `matmul`.
     optimize: True, False, a strategy of opt_einsum, a path, or an optimizer object.
     conj: a bool for each operand; those with True are conjugated as they are read.
     memory_limit: the most elements that an intermediate may have. By default they are kept to
@@ -175,7 +176,10 @@ def _geometry_for_a_report(operand: Any) -> Strided:
 def einsum_path(
     *operands: Any, optimize: Any = "greedy", memory_limit: int | str | None = None
 ) -> tuple[list[Any], str]:
-    """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on how it will run."""
+    """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on how it will run.
+
+    `optimize` and `memory_limit` are as in `einsum`; `optimize=True` gives a plain call's path.
+    """
     subscripts, arrays = _subscripts.split_arguments(operands)
     geometries = [_geometry_for_a_report(array) for array in arrays]
     shapes = [geometry.shape for geometry in geometries]

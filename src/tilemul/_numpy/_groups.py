@@ -45,6 +45,9 @@ def grouped_matmul(
     a (rows, K) and b (groups, K, N) give (rows, N): each group of rows times its own matrix.
     a (M, rows) and b (rows, N) give (groups, M, N): a sum over each group of rows.
     Two lists of matrices of any shapes, without offsets, give the list of their products.
+
+    offsets: integers that never fall, and end at the number of rows; else a ValueError is raised.
+    out, dtype: as in `matmul`. For lists, `out` is a list.
     """
     dtype = None if dtype is None else np.dtype(dtype)
     if offsets is None:

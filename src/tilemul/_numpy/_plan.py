@@ -80,7 +80,10 @@ def plan(
 ) -> Plan:
     """Plan `einsum` with these arguments, reading only the arrays' shapes, strides and dtypes.
 
-    `candidate` forces one of the plan's `candidates`, whatever the tuner has stored.
+    Call the plan with operands of those shapes and dtypes, and any `out`, `alpha` and `beta`. Print
+    it for its path, kernels and memory.
+
+    candidate: forces one of the plan's `candidates`, whatever the tuner has stored.
     """
     if out is not None and not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")

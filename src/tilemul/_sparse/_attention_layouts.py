@@ -49,7 +49,10 @@ class _Pattern:
 def local_global(
     shape: PairLike, width: int, global_blocks: int = 1, *, block: PairLike = 32, seed: Any = None
 ) -> Layout:
-    """A query's own block and `width` on each side. The first blocks see, and are seen by, all."""
+    """A query's own block and `width` on each side.
+
+    The first `global_blocks` see, and are seen by, all. `shape` is (Tq, Tk), in elements.
+    """
     pattern = _Pattern(shape, block, width)
     pattern.add_global(global_blocks)
     return pattern.layout()

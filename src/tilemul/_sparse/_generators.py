@@ -61,7 +61,11 @@ def _node_count(shape: PairLike, block: PairLike) -> int:
 
 
 def random(shape: PairLike, density: float, *, block: PairLike = 32, seed: Any = None) -> Layout:
-    """Blocks drawn uniformly, as many as come nearest to `density`."""
+    """Blocks drawn uniformly, as many as come nearest to `density`.
+
+    In every generator, `shape` and `block` count elements, and one number means a square. `seed` is
+    whatever `numpy.random.default_rng` takes; the fixed patterns ignore it.
+    """
     grid = _grid(shape, block)
     count = count_at_density(density, grid)
     drawn = np.random.default_rng(seed).choice(grid[0] * grid[1], count, False, shuffle=False)

@@ -84,7 +84,11 @@ class BlockSparse:
 
     @classmethod
     def load(cls, path: Any, *, columns: int | None = None) -> BlockSparse:
-        """Read a file written by `save`, or one of `scipy.sparse.save_npz` as `from_scipy` does."""
+        """Read a file written by `save`, or one of `scipy.sparse.save_npz` as `from_scipy` does.
+
+        `columns` is that function's hint. Nothing is unpickled, and a file that is damaged or of a
+        newer format raises ValueError.
+        """
         from tilemul._sparse import _storage
 
         return _storage.load(path, as_columns(columns), cls)
@@ -105,11 +109,13 @@ class BlockSparse:
 
     @property
     def shape(self) -> Pair:
+        """The shape of the matrix, in elements."""
         shape = self._stored._shape
         return shape[::-1] if self._transposed else shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its values."""
         return self._shared[0].dtype
 
     @property

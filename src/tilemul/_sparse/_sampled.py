@@ -44,7 +44,8 @@ def sampled_matmul(
     """`alpha * gate * (a @ b) + beta * out`, at the blocks of `layout` only: a weight's gradient.
 
     `a` and `b` may be equally long lists, whose products are summed. `gate` has one factor for each
-    stored block; a zero skips the block.
+    stored block; a zero skips the block. The result is a `BlockSparse`, as is any `out`, which
+    must have this layout. `dtype` is as in `matmul`.
     """
     check_layout(layout)
     if out is not None:

@@ -49,7 +49,10 @@ def matmul(
     casting: str = "same_kind",
     order: str | None = "K",
 ) -> Tensor:
-    """`alpha * (a @ b) + beta * out`, shaped as `torch.matmul`. Differentiable without `out`."""
+    """`alpha * (a @ b) + beta * out`, shaped as `torch.matmul`. Differentiable without `out`.
+
+    The options are those of `tilemul.matmul`, but operands have one type unless `dtype` is given.
+    """
     if is_autocasting() and out is None and dtype is None:
         a, b = autocast(a), autocast(b)
     if not is_compiling():

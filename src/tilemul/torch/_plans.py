@@ -75,6 +75,9 @@ def plan(*operands: Any, **options: Any) -> Plan:
 
 
 def tune(*operands: Any, budget: float = 5.0, progress: bool = True, **options: Any) -> Plan:
-    """Time an einsum's candidates, store the verdict for later calls, and return the plan."""
+    """Time an einsum's candidates, store the verdict for later calls, and return the plan.
+
+    `budget` and `progress` are as in `tilemul.tune`, and the options as in `plan`.
+    """
     _contest.check_request(budget, options.get("candidate"))
     return Plan(operands, (budget, progress), **options)

@@ -134,6 +134,7 @@ class BlockSparseLinear(StoredBlocks):
         return Weight(self)
 
     def forward(self, input: Tensor) -> Tensor:
+        """From (..., in_features) to (..., out_features)."""
         # A module's own way to a parameter takes as long as a small product.
         named = self._parameters
         bias = named["bias"] if "bias" in named else self.bias  # noqa: SIM401

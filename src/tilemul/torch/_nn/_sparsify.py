@@ -36,6 +36,8 @@ def sparsify(
     `filter(name, layer)` chooses the layers. One that cannot be replaced stays dense, and a
     warning names it. `report` tells the outcome, and `densify` gives plain layers back.
 
+    density: the share of its blocks, of shape `block`, that each layer keeps.
+    gated: adds a learned factor for each block.
     calibration: batches of the model's arguments, each a tensor, a tuple or a dict. Each layer then
     keeps the blocks that these need most, and is refitted to make up for the rest. Without, it
     keeps those of largest norm, which ruins a trained model until it is trained again.
