@@ -13,7 +13,7 @@ import os, sys
 import numpy
 print(sys.argv, sys.path, sys.flags, __name__, globals().get("__file__"), sorted(globals()))
 print(__spec__ and __spec__.name, sys.modules["__main__"].__dict__ is globals())
-print({k: v for k, v in os.environ.items() if k != "OPENBLAS_THREAD_TIMEOUT"})
+print({k: v for k, v in sorted(os.environ.items()) if k != "OPENBLAS_THREAD_TIMEOUT"})
 print(type(numpy.__loader__), sys.meta_path[-1], sys.modules.get("sitecustomize"))
 """
 PRODUCT = "a = numpy.ones((200, 200)); print((a @ a).sum())"

@@ -180,7 +180,8 @@ def test_a_large_result_is_aligned_and_still_an_ordinary_array(rows, alignment):
 
 
 def test_a_large_result_leaves_numpy_s_allocator_in_force():
-    name = np._core.multiarray.get_handler_name
+    from numpy._core.multiarray import get_handler_name as name
+
     before = name()
     with pytest.raises(MemoryError):
         tm.outer(*[np.broadcast_to(1.0, 1 << 28)] * 2)
