@@ -172,7 +172,7 @@ double total_cycles(const Plan& plan) {
                      : stored_box * cost.refetched * fetch_cycles(plan, revisited, run, at_once));
     if (operand == B && takes_patches && covered == 0) {
       const double idle = std::max(1 - real(box.depth) / kStreamsToFillMemory, 0.0);
-      memory += footprint.bytes * cost.idle_streams * idle * misses(all_bytes, kUsableL3Bytes);
+      memory += std::max(footprint.bytes - kUsableL3Bytes, 0.0) * cost.idle_streams * idle;
     }
     memory += fetch;
     if (operand == C && !plan.packed[C]) {
