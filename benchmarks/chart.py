@@ -34,8 +34,10 @@ def main() -> None:
             text = f"{speedups[name]:.2f}{TIMES}"
             ax.annotate(text, end, (5, 0), textcoords="offset points", va="center")
         ax.axvline(1, color="#333333", linewidth=0.8, linestyle="--")
-        ax.set(xscale="log", xlim=(0.8, 1.5 * max(speedups.values())), xlabel=baseline)
-        ax.set_xticks([1, 2, 3, 5], [f"{x}{TIMES}" for x in (1, 2, 3, 5)])
+        most = max(speedups.values())
+        ticks = [x for x in (1, 2, 5, 10, 20, 50) if x < most]
+        ax.set(xscale="log", xlim=(0.8, most**1.25), xlabel=baseline)
+        ax.set_xticks(ticks, [f"{x}{TIMES}" for x in ticks])
         ax.set_title(title, fontsize="medium", fontweight="bold", loc="right")
         ax.minorticks_off()
         ax.tick_params(axis="y", length=0)
