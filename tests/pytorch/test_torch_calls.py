@@ -132,15 +132,6 @@ def test_the_other_operators_meet_pytorchs_contract():
     torch.library.opcheck(ops.block_scores, ([a], [b], [2, 2], "l2", 2.0))
 
 
-def test_operators_take_the_arguments_that_0_1_0_exported():
-    a, ops = torch.randn(3, 3), torch.ops.tilemul
-    result = ops.einsum("ij,jk,kl", [a] * 3, [False] * 3, a.dtype, "((1, 2), (0, 1)), 4, None", 1)
-    assert_close(result, a @ a @ a)
-    places = f"{LAYOUT.rows.tobytes()!r},{LAYOUT.cols.tobytes()!r}"
-    index = ops.index(places, 4, [2, 3], [5, 7], a.device)
-    assert index.tolist() == [[0, 0, 2, 2], [0, 2, 0, 2]]
-
-
 def test_flops_are_counted():
     a, b, layer = torch.ones(2, 3), torch.ones(3, 7), tt.BlockSparseLinear(7, 5, layout=LAYOUT)
     for call, flops in [

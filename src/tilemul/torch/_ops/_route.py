@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,13 +25,10 @@ class Route(NamedTuple):
         """The strategy and the candidate."""
         how: Any = _NAMES.get(self.name, self.name)
         limit = "max_input" if self.memory_limit == _MAX_INPUT else self.memory_limit
-        candidate = self.candidate
-        if "," in self.name:  # programs that were exported with 0.1.0 have all three in the name
-            how, limit, candidate = ast.literal_eval(self.name)
         if self.path is not None:
             runs = itertools.groupby(self.path, lambda position: position == _END_OF_STEP)
             how = tuple(tuple(run) for is_end, run in runs if not is_end)
-        return None if how is True and limit is None else _path.Strategy(how, limit), candidate
+        return None if how is True and limit is None else _path.Strategy(how, limit), self.candidate
 
 
 def route_of(contraction: Contraction, operands: Sequence[Tensor]) -> Route:

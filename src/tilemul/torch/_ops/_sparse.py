@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -216,22 +214,6 @@ scores_out = define_writing(
     f"block_scores_out({_SCORES}, Tensor(a!) out, float alpha, float beta) -> ()",
     _score_into,
     lambda *_: None,
-)
-
-
-def _decode_index(places: str, count: int, block: Any, shape: Any, device: torch.device) -> Tensor:
-    numbers = np.frombuffer(b"".join(ast.literal_eval(places)), np.int64)
-    return torch.tensor(numbers.reshape(2, count), device=device)
-
-
-# Only programs that were exported with 0.1.0 call it.
-define(
-    "index(str places, SymInt count, SymInt[] block, SymInt[] shape, Device device) -> Tensor",
-    _decode_index,
-    lambda _, count, block, shape, device: torch.empty(
-        (2, count), dtype=torch.int64, device=device
-    ),
-    as_product=None,
 )
 
 
