@@ -22,9 +22,25 @@ def visibility(q, k, layout=None, causal=False, window=None, key_mask=None, scal
     return sees
 
 
+def stretched(q, k, v, key_mask=None, **_):
+    """Copies with one batch, in which q has at least the heads of k and v."""
+    masks = [] if key_mask is None else [np.shape(key_mask)[:1]]
+    batch = np.broadcast_shapes(q.shape[:1], k.shape[:1], v.shape[:1], *masks)
+    key_heads = np.broadcast_shapes(k.shape[1:2], v.shape[1:2])
+    heads = key_heads if q.shape[1] == 1 else q.shape[1:2]
+    pairs = (q, heads), (k, key_heads), (v, key_heads)
+    return [np.broadcast_to(x, batch + count + x.shape[2:]).copy() for x, count in pairs]
+
+
+def summed_to(x, shape):
+    """Over the batch and head axes that have size 1 in `shape`."""
+    return x.sum(tuple(axis for axis in (0, 1) if shape[axis] == 1), keepdims=True)
+
+
 def reference(q, k, v, upstream=None, **options):
     """The result; or with `upstream`, it and the three gradients."""
-    q, k, v = wide(q), wide(k), wide(v)
+    shapes = q.shape, k.shape, v.shape
+    q, k, v = stretched(wide(q), wide(k), wide(v), **options)
     scale = options.get("scale")
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else scale
     group = q.shape[1] // max(k.shape[1], 1)
@@ -45,4 +61,4 @@ def reference(q, k, v, upstream=None, **options):
     slopes = upstream @ values.swapaxes(2, 3)
     slopes = scale * weights * (slopes - (weights * slopes).sum(-1, keepdims=True))
     d_k, d_v = slopes.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ upstream
-    return result, slopes @ keys, by_key_head(d_k), by_key_head(d_v)
+    return result, *map(summed_to, (slopes @ keys, by_key_head(d_k), by_key_head(d_v)), shapes)

@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 from exact import BFLOAT16, bits, wide
-from softmax import reference, visibility
+from softmax import reference, stretched, summed_to, visibility
 
 import tilemul as tm
 from fuzz.sparse import random_layout
@@ -49,23 +49,39 @@ def problem(draw):
     shapes = [(*by_query, features[0]), *[(*by_key, x) for x in features], (*by_query, features[1])]
     arrays = [rng.standard_normal(shape).astype(dtype) for shape in shapes]
     options = _options(draw, *by_query, keys)
-    draw.note(shapes=shapes, dtype=dtype, options=options)
+    if draw.chance(0.3):
+        _leave_to_broadcasting(draw, arrays, options)
+    draw.note(shapes=[x.shape for x in arrays], dtype=dtype, options=options)
     return arrays, options
 
 
+def _leave_to_broadcasting(draw, arrays, options):
+    """Cuts batch and head axes to size 1, but not all that give the result's shape."""
+    for i in draw.sample(range(3), draw.choice([1, 2])):
+        arrays[i] = arrays[i][:1] if len(arrays[i]) else arrays[i]
+    if "key_mask" in options and len(options["key_mask"]) and draw.chance(0.5):
+        options["key_mask"] = options["key_mask"][:1]
+    is_grouped = arrays[0].shape[1] != arrays[1].shape[1]
+    for i in draw.sample(range(is_grouped, 3), draw.choice([0, 1, 2])):
+        arrays[i] = arrays[i][:, :1]
+
+
 def taint(draw, arrays, options):
-    """Puts NaN in some tokens. Returns the queries, and the keys, whose results it may reach."""
-    q, k, v, upstream = arrays
-    sees, group = visibility(q.shape, k.shape, **options), q.shape[1] // k.shape[1]
-    queries, keys = np.zeros(q.shape[:3], bool), np.zeros(k.shape[:3], bool)
-    for tokens, targets in ((queries, [q, upstream]), (keys, [k, v])):
-        if tokens.size and draw.chance(0.15):
-            tokens.flat[draw.randrange(tokens.size)] = True
-            draw.choice(targets)[tokens] = draw.choice([np.nan, np.inf])
+    """Puts NaN in some tokens. Returns those that it may reach, in the result and each gradient."""
+    for pair in (arrays[0], arrays[3]), (arrays[1], arrays[2]):
+        target = draw.choice(pair)
+        if target.size and draw.chance(0.15):
+            token = tuple(draw.randrange(size) for size in target.shape[:3])
+            target[token] = draw.choice([np.nan, np.inf])
+    full = *stretched(*arrays[:3], **options), arrays[3]
+    q, k, v, upstream = (~np.isfinite(wide(x)).all(3) for x in full)
+    queries, keys = q | upstream, k | v
     draw.note(tainted=[np.argwhere(x).tolist() for x in (queries, keys)])
+    sees, group = visibility(q.shape, k.shape, **options), q.shape[1] // k.shape[1]
     queries = (queries & sees.any(3)) | (sees & keys.repeat(group, 1)[:, :, None]).any(3)
-    met = (sees & queries[..., None]).any(2)
-    return queries, met.reshape(*k.shape[:2], group, k.shape[2]).any(2)
+    met = (sees & queries[..., None]).any(2).reshape(*k.shape[:2], group, k.shape[2]).any(2)
+    pairs = zip((queries, met, met), arrays, strict=False)
+    return queries, *(summed_to(tokens, x.shape) > 0 for tokens, x in pairs)
 
 
 def _assert_close(found, expected, tainted, dtype, terms=1):
@@ -79,7 +95,7 @@ def _assert_close(found, expected, tainted, dtype, terms=1):
 def forward(draw):
     arrays, options = problem(draw)
     expected = reference(*arrays[:3], **options)
-    tainted, _ = taint(draw, arrays, options)
+    tainted = taint(draw, arrays, options)[0]
     placed = [draw.placed(x) if draw.chance(0.6) else x for x in arrays[:3]]
     if "key_mask" in options:
         options["key_mask"] = draw.placed(options["key_mask"])
@@ -102,7 +118,7 @@ def backward(draw):
 
     arrays, options = problem(draw)
     dtype, expected = arrays[0].dtype, reference(*arrays, **options)
-    queries, keys = taint(draw, arrays, options)
+    reached = taint(draw, arrays, options)
     if "key_mask" in options:
         options["key_mask"] = torch.tensor(options["key_mask"])
     *inputs, upstream = map(as_tensor, arrays)
@@ -115,6 +131,6 @@ def backward(draw):
             found.append([x.double().numpy().astype(dtype) for x in tensors])
     finally:
         torch.set_num_threads(before)
-    for x, y, right, tainted in zip(*found, expected, [queries, queries, keys, keys], strict=True):
+    for x, y, right, tainted in zip(*found, expected, reached, strict=True):
         _assert_close(x, right, tainted, dtype, terms=4)
         assert bits(x) == bits(y), "the bits depend on the threads"

@@ -189,14 +189,14 @@ def attention(draw):
     arrays, options = on_cpu.problem(draw)
     arrays = [torch.tensor(x.astype(np.float64)).to(dtype).double().numpy() for x in arrays]
     expected = reference(*arrays, **options)
-    queries, keys = on_cpu.taint(draw, arrays, options)
+    reached = on_cpu.taint(draw, arrays, options)
     if "key_mask" in options:
         options["key_mask"] = placed(draw, options["key_mask"], torch.bool)
     *inputs, upstream = (placed(draw, x, dtype) for x in arrays)
     result = tt.attention(*[x.requires_grad_() for x in inputs], **options)
     found = result, *torch.autograd.grad(result, inputs, upstream)
     error = torch.finfo(dtype).eps * (8 if dtype.itemsize == 2 else 160)
-    for x, right, tainted in zip(found, expected, [queries, queries, keys, keys], strict=True):
+    for x, right, tainted in zip(found, expected, reached, strict=True):
         _assert_close(x.cpu()[~tainted], torch.tensor(right[~tainted]), error)
 
 

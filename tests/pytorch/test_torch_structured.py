@@ -54,6 +54,40 @@ def test_gradients_of_a_sum_and_of_one_operand():
     )
 
 
+@pytest.mark.parametrize(
+    "axes",
+    [
+        [(1, 4), (3, 4), (3, 4)],
+        [(3, 4), (1, 4), (1, 4)],
+        [(1, 1), (1, 4), (3, 1)],
+        [(3, 4), (3, 1), (1, 4)],
+    ],
+)
+@pytest.mark.parametrize("masks", [1, 3])
+def test_axes_of_size_one_are_broadcast_as_in_pytorch(axes, masks):
+    tensors = [torch.randn(*x, 5, 8, dtype=torch.float64, requires_grad=True) for x in axes]
+    mask = torch.arange(5) <= torch.arange(1, masks + 1)[:, None]
+
+    def attend(q, k, v):
+        return tt.attention(q, k, v, key_mask=mask)
+
+    def sdpa(q, k, v):
+        k = k.expand(3, 4, 5, 8)  # PyTorch's scores must have the mask's batch
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask[:, None, None])
+
+    def mapped(*tensors):
+        return vmap(attend, (None, 0, None))(tensors[0], tensors[1][None], tensors[2])[0]
+
+    def with_gradients(function):
+        result = function(*tensors)
+        return result, *torch.autograd.grad(result.square().sum(), tensors)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=masks == 3)
+    for function in attend, mapped, compiled:
+        assert_close(with_gradients(function), with_gradients(sdpa))
+
+
 def test_the_gradients_of_large_logits():
     q = torch.full((1, 1, 20, 1), 1e15)
     v = torch.ones(1, 1, 2, 1, requires_grad=True)

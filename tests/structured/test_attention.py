@@ -111,7 +111,9 @@ X, LAYOUT = np.ones((2, 4, 6, 8)), tm.Layout([[1]], 6)
     [
         ({"q": X[0]}, ValueError, r"q must have the axes .* not the shape \(4, 6, 8\)"),
         ({"k": X[..., :3]}, ValueError, "batch and features must agree"),
-        ({"k": X[:1], "v": X[:1]}, ValueError, "batch and features must agree"),
+        ({"k": X[[0] * 3], "v": X[:1]}, ValueError, r"\(3, 4, 6, 8\), but their batch"),
+        ({"k": X[:, :2]}, ValueError, "only their features may differ"),
+        ({"key_mask": np.ones((3, 6), bool)}, ValueError, r"key_mask has shape \(3, 6\)"),
         ({"v": X[:, :, :5]}, ValueError, "only their features may differ"),
         ({"k": X[:, :3], "v": X[:, :3]}, ValueError, "4 heads of q are no multiple of the 3"),
         ({"k": X[:, :0], "v": X[:, :0]}, ValueError, "no multiple of the 0"),

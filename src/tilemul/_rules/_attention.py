@@ -1,9 +1,10 @@
-"""The rules of attention's options. Those of its shapes are the core's."""
+"""Attention's options, and the broadcasting of its operands. The core checks their shapes."""
 
 from __future__ import annotations
 
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,3 +32,34 @@ def check_key_mask(dtype: object, is_bool: bool) -> None:
             f"key_mask must hold bools, true for real keys, not {dtype}: "
             "an additive bias is not supported"
         )
+
+
+def broadcast(q: Any, k: Any, v: Any, key_mask: Any, expand: Callable[..., Any]) -> tuple[Any, ...]:
+    """The operands, with batch and head axes of size 1 stretched by `expand(operand, shape)`.
+
+    Shapes that do not fit are returned as they are, so that the core's error names the caller's.
+    """
+    operands, of_q, of_k, of_v = (q, k, v, key_mask), q.shape, k.shape, v.shape
+    if not len(of_q) == len(of_k) == len(of_v) == 4:
+        return operands
+    batches = [of_q[0], of_k[0], of_v[0]]
+    if key_mask is not None:
+        if key_mask.ndim != 2:
+            return operands
+        batches.append(key_mask.shape[0])
+    batch = of_q[0]
+    if batches == [batch] * len(batches) and of_k[1] == of_v[1] and (of_q[1] != 1 or of_k[1] == 1):
+        return operands
+
+    for size in batches:
+        batch = size if batch == 1 else batch
+    key_heads = of_v[1] if of_k[1] == 1 else of_k[1]
+    heads = key_heads if of_q[1] == 1 else of_q[1]
+    if any(size != 1 and size != batch for size in batches) or of_v[1] not in (1, key_heads):
+        return operands
+    return (
+        expand(q, (batch, heads, *of_q[2:])),
+        expand(k, (batch, key_heads, *of_k[2:])),
+        expand(v, (batch, key_heads, *of_v[2:])),
+        None if key_mask is None else expand(key_mask, (batch, key_mask.shape[1])),
+    )

@@ -45,8 +45,9 @@ def attention(
     """`softmax(scale * q @ k.mT) @ v` over the keys that each query sees. No scores are stored.
 
     q is (batch, heads, Tq, D), k is (batch, kv_heads, Tk, D) and v is (batch, kv_heads, Tk, Dv).
-    Consecutive query heads share a key head. Query i stands at position p = i + Tk - Tq, and sees
-    key j if all of these allow it. One that sees nothing gives zeros.
+    Consecutive query heads share a key head, and a batch or head axis of size 1 is broadcast.
+    Query i stands at position p = i + Tk - Tq, and sees key j if all of these allow it. One that
+    sees nothing gives zeros.
 
     layout: of shape (Tq, Tk), or a list with one for each head.
     causal: j <= p.
@@ -62,7 +63,8 @@ def attention(
     if key_mask is not None:
         key_mask = plain_array(key_mask)
         _attention.check_key_mask(key_mask.dtype, key_mask.dtype == bool)
-    indices = [each._index for each in layouts_of(layout, arrays[0].shape, arrays[1].shape)]
+    q, k, v = [x.astype(dtype, copy=False) for x in arrays]
+    operands = _attention.broadcast(q, k, v, key_mask, np.broadcast_to)
+    indices = [each._index for each in layouts_of(layout, operands[0].shape, operands[1].shape)]
     options = dtype, indices, *_attention.checked_options(causal, window, scale)
-    operands = *[x.astype(dtype, copy=False) for x in arrays], key_mask
     return _native.attend_arrays(operands, options)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tilemul import _native
-from tilemul._rules._attention import checked_options
+from tilemul._rules._attention import broadcast, checked_options
 from tilemul._sparse._attention import layouts_of
 from tilemul._sparse._layout import Layout
 from tilemul.torch._autocast import autocast, is_autocasting
@@ -30,11 +30,16 @@ def attention(
     """As `tilemul.attention`. Differentiable once in q, k and v, in memory like theirs."""
     if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    operands, options = (q, k, v, key_mask), checked_options(causal, window, scale)
+    are_tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not are_tensors or not (key_mask is None or isinstance(key_mask, Tensor)) or q.is_nested:
+        _checks.check_tensors({"q": q, "k": k, "v": v, "key_mask": key_mask})
+    # Autograd sums the gradient of an expanded operand, and the kernels read it with stride 0.
+    q, k, v, key_mask = operands = broadcast(q, k, v, key_mask, Tensor.expand)
+    options = checked_options(causal, window, scale)
     is_eager = not is_compiling()
     is_plain = is_eager and _native.need_no_operator(operands)
-    if not is_plain or q is None or k is None or v is None:
-        if is_eager and isinstance(q, Tensor) and is_for_gpu(q.device):
+    if not is_plain:
+        if is_eager and is_for_gpu(q.device):
             direct: Tensor | None = _attention.directly_on_gpu(operands, layout, options)
             if direct is not None:
                 return direct
