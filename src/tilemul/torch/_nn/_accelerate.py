@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,10 +10,10 @@ import torch
 from torch import nn
 
 from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
-from tilemul.torch._nn import _accelerated, _int8, _label
+from tilemul.torch._nn import _accelerated, _conversion, _int8, _label
 from tilemul.torch._nn._accelerated import Accelerated
 from tilemul.torch._nn._linear import BlockSparseLinear
-from tilemul.torch._nn._survey import Survey, matrix_of, replace_layers
+from tilemul.torch._nn._survey import Survey, matrix_of
 from tilemul.torch._ops._index import has_data
 from tilemul.torch._ops._scaled import quantize
 
@@ -90,30 +89,19 @@ def accelerate(
 accelerate.__module__ = "tilemul.torch"  # pickles name it
 
 
-def _as_dense(layer: BlockSparseLinear) -> nn.Module:
-    with torch.no_grad():
-        weight = layer.to_dense()
-    with torch.device("meta"):
-        if layer._was_conv1d:
-            conv1d = importlib.import_module("transformers.pytorch_utils").Conv1D
-            dense, weight = conv1d(*weight.shape), weight.T.contiguous()
-        else:
-            dense = nn.Linear(layer.in_features, layer.out_features)
-    dense.weight, dense.bias = nn.Parameter(weight, layer.values.requires_grad), layer.bias
-    result: nn.Module = dense.train(layer.training)
-    return result
-
-
 def densify(model: nn.Module) -> nn.Module:
     """Undo `accelerate` and `sparsify`: all layers become plain ones that compute the same.
 
     In place; returns the model. What rounding or pruning has lost stays lost.
     """
     survey = Survey(model)
+    sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
+    _conversion.check_can_be_dense(model, {layer: survey.names[layer] for layer in sparse})
     _int8.widen(model)
     for layer, _ in survey.dense_layers():
         layer.__class__ = _accelerated.plain_class(type(layer))
     for module in model.modules():
         _sdpa.unmark(module)
-    sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
-    return replace_layers(model, {layer: _as_dense(layer) for layer in sparse})
+    if sparse:
+        _conversion.make_dense(sparse)
+    return model

@@ -13,12 +13,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilemul import layouts
 from tilemul._native import NEEDS_GRADIENT
-from tilemul._rules._blocks import PairLike, block_grid
+from tilemul._rules._blocks import PairLike
 from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch import _sparse
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._nn import _averages, _initial
+from tilemul.torch._nn._moving import as_matrix
 from tilemul.torch._nn._stored_blocks import StoredBlocks
 from tilemul.torch._nn._weight import Weight
 from tilemul.torch._ops import _sparse_calls
@@ -187,11 +188,7 @@ class BlockSparseLinear(StoredBlocks):
 
     def to_dense(self) -> Tensor:
         """The effective weight, with gates and normalisation applied. Differentiable."""
-        blocks = self._blocks()
-        rows, cols = block_grid(self._shape, (blocks.shape[1], blocks.shape[2]))
-        grid = blocks.new_zeros(rows, cols, *blocks.shape[1:])
-        grid = grid.index_put((self.index[0], self.index[1]), blocks).transpose(1, 2)
-        weight = grid.flatten(2).flatten(0, 1)[: self.out_features, : self.in_features]
+        weight = as_matrix(self._blocks(), self.index, self._shape)
         if self.gain is not None:
             weight = weight * (self.gain / self._output_norms()).to(weight.dtype)[:, None]
         return weight.contiguous()

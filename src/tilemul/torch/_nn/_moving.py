@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tilemul._rules._blocks import block_grid
 from tilemul._sparse._blocks import common_places
 from tilemul._sparse._layout import Layout
+from tilemul.torch._ops._index import new_index
 
 
 class Move:
@@ -33,15 +33,26 @@ def owns_memory(parameter: Tensor) -> bool:
     return parameter.untyped_storage().nbytes() == parameter.nbytes
 
 
-def renew(parameter: nn.Parameter, shape: Sequence[int], fill: float) -> None:
-    """Give it new memory, which holds `fill` if the shape changes."""
+def renew(parameter: nn.Parameter, contents: Tensor) -> None:
+    """Give it that memory. If the shape changes, its gradient goes."""
     with torch.inference_mode(False):
-        old = parameter.detach()
-        if old.shape == tuple(shape):
-            parameter.data = old.clone()
-            return
-        parameter.grad = None
-        # Autograd keeps the old shape for as long as any old graph lives, unless the type changes.
-        other = torch.float32 if old.dtype == torch.float64 else torch.float64
-        parameter.data = old.new_empty(0, dtype=other)
-        parameter.data = old.new_full(tuple(shape), fill)
+        if parameter.shape != contents.shape:
+            parameter.grad = None
+            # Autograd keeps the old shape while any old graph lives, unless the type changes.
+            other = torch.float32 if parameter.dtype == torch.float64 else torch.float64
+            parameter.data = contents.new_empty(0, dtype=other)
+        parameter.data = contents
+
+
+def as_matrix(blocks: Tensor, index: Tensor, shape: tuple[int, int], fill: float = 0) -> Tensor:
+    """Differentiable. Where there is no block, it holds `fill`."""
+    block = blocks.shape[1], blocks.shape[2]
+    grid = blocks.new_full((*block_grid(shape, block), *block), fill)
+    grid = grid.index_put((index[0], index[1]), blocks).transpose(1, 2)
+    return grid.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
+
+
+def as_blocks(matrix: Tensor, layout: Layout) -> Tensor:
+    (height, width), (rows, cols) = layout.block, new_index(layout, matrix.device)
+    matrix = nn.functional.pad(matrix, (0, -matrix.shape[1] % width, 0, -len(matrix) % height))
+    return matrix.unflatten(1, (-1, width)).unflatten(0, (-1, height))[rows, :, cols].contiguous()

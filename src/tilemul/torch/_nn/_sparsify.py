@@ -14,10 +14,10 @@ from tilemul._rules._blocks import PairLike, as_block, block_grid, count_at_dens
 from tilemul._sparse import _blocks
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
-from tilemul.torch._nn import _label, _refit
+from tilemul.torch._nn import _conversion, _label, _refit
 from tilemul.torch._nn._calibration import Calibration, Moments, as_batches, stages_of
 from tilemul.torch._nn._linear import BlockSparseLinear, as_array, strongest_blocks
-from tilemul.torch._nn._survey import Survey, matrix_of, replace_layers, some_of
+from tilemul.torch._nn._survey import Survey, matrix_of, some_of
 
 Replacements = dict[nn.Module, BlockSparseLinear]
 
@@ -31,9 +31,10 @@ def sparsify(
     gated: bool = False,
     calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
-    """Replace, in place, each `nn.Linear` and `Conv1D` by a block-sparse layer; return the model.
+    """Make each `nn.Linear` and `Conv1D` a block-sparse layer, in place; return the model.
 
-    `filter(name, layer)` chooses the layers. One that cannot be replaced stays dense, and a
+    The layers and their parameters stay the same objects, so an optimizer goes on training them.
+    `filter(name, layer)` chooses the layers. One that cannot be converted stays dense, and a
     warning names it. `report` tells the outcome, and `densify` gives plain layers back.
 
     density: the share of its blocks, of shape `block`, that each layer keeps.
@@ -46,6 +47,7 @@ def sparsify(
     count_at_density(density, block)  # refuse bad arguments even if no layer is chosen
     batches = None if calibration is None else as_batches(calibration)
     survey = Survey(model)
+    _conversion.check_unwrapped(model, "sparsify")
     reasons = {
         layer: survey.reason_against_pruning(layer)
         for layer, name in survey.dense_layers()
@@ -55,17 +57,18 @@ def sparsify(
         if not reasons[layer] and matrix_of(layer).is_complex():
             reasons[layer] = "calibration takes only real weights"
     layers = [layer for layer, reason in reasons.items() if not reason]
-    if batches and layers:
-        with torch.no_grad(), Calibration(model, layers, batches) as calibrating:
-            sparse = _refitted(calibrating, layers, survey, density, block, gated)
-        reasons |= {x: "calibration never ran it" for x in layers if x not in sparse}
-    else:
-        sparse = {
-            layer: BlockSparseLinear._in_place_of(
-                layer, strongest_blocks(matrix_of(layer), density, block), gated
-            )
-            for layer in layers
-        }
+    with torch.inference_mode(False), torch.no_grad():  # the layers may be trained later
+        if batches and layers:
+            with Calibration(model, layers, batches) as calibrating:
+                sparse = _refitted(calibrating, layers, survey, density, block, gated)
+            reasons |= {x: "calibration never ran it" for x in layers if x not in sparse}
+        else:
+            sparse = {
+                layer: BlockSparseLinear._in_place_of(
+                    layer, strongest_blocks(matrix_of(layer), density, block), gated
+                )
+                for layer in layers
+            }
     for message in _warnings(survey, reasons, sparse, may_ruin=density < 1 and not batches):
         warnings.warn(message, stacklevel=2)
     return install(model, sparse, _label.is_of_transformers(model))
@@ -145,11 +148,9 @@ def _has_empty_row(layout: Layout) -> bool:
 
 
 def install(model: nn.Module, sparse: Replacements, is_labelled: bool) -> nn.Module:
-    for dense, layer in sparse.items():
-        layer.train(dense.training)
-        if is_labelled:
-            _label.mark(layer)
-    model = replace_layers(model, sparse)
+    _conversion.make_sparse(sparse)
+    for layer in sparse if is_labelled else ():
+        _label.mark(layer)
     for encoder in model.modules():
         # It looks only at its first layer before it packs a padded batch into a nested tensor.
         if isinstance(encoder, nn.TransformerEncoder) and any(

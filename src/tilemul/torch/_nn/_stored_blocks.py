@@ -113,7 +113,10 @@ class StoredBlocks(nn.Module):
         stays = is_alike and not is_free
         if not stays:
             for (parameter, start), rank in zip(parameters, (3, 1), strict=False):
-                renew(parameter, layout._values_shape[:rank], start)
+                old, shape = parameter.detach(), layout._values_shape[:rank]
+                with torch.inference_mode(False):
+                    new = old.clone() if old.shape == shape else old.new_full(shape, start)
+                renew(parameter, new)
         if stays and self._lent in (None, _plain_address(self.values)):
             self.index.copy_(index)
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,15 +30,6 @@ def matrix_of(layer: Any) -> Tensor:
 def some_of(names: Sequence[str]) -> str:
     more = f" and {len(names) - _SHOWN_NAMES} more" if len(names) > _SHOWN_NAMES else ""
     return ", ".join(name or "the model" for name in names[:_SHOWN_NAMES]) + more
-
-
-def replace_layers(model: nn.Module, replacements: Mapping[Any, nn.Module]) -> nn.Module:
-    """Under every name that each has. The model itself may be one of them."""
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if name and layer in replacements:
-            parent_name, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(parent_name), attribute, replacements[layer])
-    return replacements.get(model, model)
 
 
 class Survey:
@@ -110,7 +101,7 @@ class Survey:
         if reason := self._reason_to_keep_weight(layer):
             return reason
         if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
-            return "its hooks would be lost"
+            return "it has hooks, which may need its weight"
         if any(len(self._owners[id(each)]) > 1 for each in layer.parameters(recurse=False)):
             return "a parameter is tied to another module's"
         return None

@@ -1,0 +1,65 @@
+"""Keeps optimizers true to a parameter whose shape or blocks change."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+Kind = TypeVar("Kind")
+# From a tensor of the optimizer's, and what a new element of it starts at. None: it cannot follow.
+Change = Callable[[Tensor, float], Tensor | None]
+
+
+def instances_of(kind: type[Kind]) -> list[Kind]:
+    """All that are alive. A parameter does not know who holds it, so only the collector can say."""
+    objects = gc.get_objects()
+    kinds = {each for each in set(map(type, objects)) if type.__subclasscheck__(kind, each)}
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+
+
+def live_optimizers() -> list[Optimizer]:
+    """Without those that only wrap another's state, which would then be changed twice."""
+    found = {id(vars(x)["state"]): x for x in instances_of(Optimizer) if "state" in vars(x)}
+    return list(found.values())
+
+
+def _groups_with(
+    optimizers: Iterable[Optimizer], parameter: Tensor
+) -> Iterator[tuple[Optimizer, dict[str, Any]]]:
+    for optimizer in optimizers:
+        for group in getattr(optimizer, "param_groups", ()):
+            if id(parameter) in map(id, group["params"]):
+                yield optimizer, group
+
+
+@torch.inference_mode(False)
+def change_state(optimizers: Iterable[Optimizer], parameter: Tensor, change: Change) -> None:
+    """If one of the parameter's tensors cannot follow, all of its state starts again."""
+    for optimizer, group in _groups_with(optimizers, parameter):
+        if parameter not in optimizer.state:
+            continue
+        state = dict(optimizer.state.pop(parameter))  # a state dict shares the old one
+        # Rprop multiplies its step sizes, so one that started at zero would stay there.
+        changed = {
+            key: change(entry, float(group["lr"]) if key == "step_size" else 0)
+            for key, entry in state.items()
+            if isinstance(entry, Tensor) and entry.ndim
+        }
+        if all(entry is not None for entry in changed.values()):
+            optimizer.state[parameter] = state | changed
+
+
+def train_beside(optimizers: Iterable[Optimizer], new: Tensor, *known: Tensor | None) -> None:
+    """In each group that has the first known one, `new` follows them, as in `parameters()`."""
+    assert known[0] is not None
+    for _, group in _groups_with(optimizers, known[0]):
+        last = max(i for i, each in enumerate(group["params"]) if id(each) in map(id, known))
+        group["params"].insert(last + 1, new)
+        if "param_names" in group:
+            group["param_names"].insert(last + 1, f"{group['param_names'][last]}+")
