@@ -79,10 +79,11 @@ struct Scaled {
     }
   }
 
-  // The inputs' scale comes first: the product of the two could underflow.
+  // An integer sum takes the inputs' scale first: the product of the two scales could underflow.
   static TILEMUL_INLINE F32 add_group(V sum, const GroupScale& of_x, F32 scale, F32 to) {
     const F32 total = as_floats(sum);
-    return multiply_add(Terms::kPerWord > 1 ? total * of_x.scale : total, scale, to);
+    if constexpr (Terms::kPerWord == 1) return multiply_add(total, scale * of_x.scale, to);
+    return multiply_add(total * of_x.scale, scale, to);
   }
 
   // The registers hold one group's sums, so the totals need as many again, or else memory.

@@ -79,7 +79,11 @@ struct FloatTerms : OneByOne<MultiplyAdd> {
   static constexpr int kPerWord = 1;
   static constexpr bool kHasOffset = false;
 
-  static TILEMUL_INLINE void pack_group(InputGroup& x, bool, char* words, GroupScale&) {
+  // A group is summed before its weights' scale shrinks it, so huge inputs are shrunk first.
+  static TILEMUL_INLINE void pack_group(InputGroup& x, bool, char* words, GroupScale& group) {
+    const bool is_huge = largest_magnitude(x, false)[0] > 0x1p114f;
+    group.scale = is_huge ? 0x1p14f : 1;
+    TILEMUL_UNROLL for (F32& vector : x) vector *= is_huge ? 0x1p-14f : 1;
     std::memcpy(words, x, sizeof x);
   }
   // Of the four weights in each word.

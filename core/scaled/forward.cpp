@@ -1,10 +1,12 @@
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "base/refusal.h"
 #include "pack/pack_cache.h"
 #include "run/bands.h"
 #include "run/work.h"
+#include "scaled/input_error.h"
 #include "scaled/scaled.h"
 #include "scaled/weights.h"
 
@@ -14,7 +16,7 @@ namespace {
 // A packed panel of so many groups stays in L2, while so many rows pass it.
 constexpr Int kGroupsOfPanel = 64, kMostRows = 270;
 // Dot products read each row of weights from end to end.
-constexpr Int kGroupsOfDots = 512;
+constexpr Int kGroupsOfDots = InputError::kMostGroups;
 constexpr Int kMostSumsBytes = 96 << 10;
 
 // Rounding the inputs to 8 bits adds about as much error as the weights have. A small layer would
@@ -27,10 +29,10 @@ bool takes_byte_inputs(const ScaledProblem& problem) {
          std::min(problem.outputs, problem.inputs) >= kLeastSide;
 }
 
-const Family& family_of(const ScaledProblem& problem) {
+// The fastest that packs at most so many inputs into a 32-bit word.
+const Family& family_of(int most_per_word) {
   for (const auto& [target, family] : group_families(isa())) {
-    if (target == &isa() && family->scaled && (family->k_group < 4 || takes_byte_inputs(problem)))
-      return *family;
+    if (target == &isa() && family->scaled && family->k_group <= most_per_word) return *family;
   }
   return family_for(isa(), DType::float32);
 }
@@ -45,12 +47,16 @@ Int blocks_for(const ScaledProblem& problem) {
 }
 
 // An item of work is a block of rows times one panel. Those of a task are joined into boxes, whose
-// sums lie in the scratch while they take in one slice of the inputs after the other.
+// sums lie in the scratch while they take in one slice of the inputs after the other. Rows that
+// quantizing their inputs has spoilt are computed again, by a product that keeps more bits.
 class ScaledProduct : public Operation {
  public:
-  explicit ScaledProduct(const ScaledProblem& problem)
+  // `chosen_rows` lists the rows of x and of the result that are this product's. Null is all.
+  ScaledProduct(const ScaledProblem& problem, const Family& family,
+                const Int* chosen_rows = nullptr)
       : problem_(problem),
-        family_(family_of(problem)),
+        chosen_rows_(chosen_rows),
+        family_(family),
         kernels_(*family_.scaled),
         of_type_(problem.type == DType::float32   ? kernels_.float32
                  : problem.type == DType::float16 ? kernels_.float16
@@ -89,6 +95,10 @@ class ScaledProduct : public Operation {
   }
 
   void run(const Arguments& arguments) const override {
+    const ScaledWeights weights(arguments.inputs[1], arguments.inputs[2], problem_.outputs,
+                                problem_.inputs);
+    std::optional<InputError> error;
+    if (family_.k_group > 1) error.emplace(problem_, weights, family_.k_group == 4 ? 8 : 15);
     // Each task begins on weights that nothing has fetched.
     constexpr Int kLeastWorkOfTask = 400 << 10;
     const Int work_of_item = lanes_ * problem_.inputs * ceil_div(problem_.rows, 4 * blocks_);
@@ -98,10 +108,12 @@ class ScaledProduct : public Operation {
       while (item < end && !worker.should_stop()) {
         const Int panel = item % panels_, left = std::min(end - item, panels_ - panel);
         const Int count = ceil_div(left, ceil_div(left, box_panels_));
-        run_box(arguments, item / panels_, panel, count, worker.scratch);
+        run_box(arguments, weights, item / panels_, panel, count, worker.scratch,
+                error && panel == 0 ? &*error : nullptr);
         item += count;
       }
     });
+    if (error) redo_spoilt_rows(arguments, *error);
   }
 
   std::string describe() const override {
@@ -110,27 +122,55 @@ class ScaledProduct : public Operation {
   }
 
  private:
+  Int row_at(Int i) const { return chosen_rows_ ? chosen_rows_[i] : i; }
+
+  void redo_spoilt_rows(const Arguments& arguments, const InputError& error) const {
+    constexpr double kCyclesOfCheck = 150;
+    const Int out_row_bytes = problem_.outputs * size_of(problem_.type);
+    std::vector<char> is_spoilt(problem_.rows);
+    const Work work{problem_.rows, kCyclesOfCheck * double(problem_.rows), 1};
+    work.share(arguments.threads, 0, [&](Int i, Int end, Worker&) {
+      for (; i < end; ++i) {
+        is_spoilt[i] = !error.is_small(i, arguments.inputs[0] + row_at(i) * problem_.x_row_bytes,
+                                       arguments.out + row_at(i) * out_row_bytes);
+      }
+    });
+    std::vector<Int> spoilt;
+    for (Int i = 0; i < problem_.rows; ++i) {
+      if (is_spoilt[i]) spoilt.push_back(row_at(i));
+    }
+    if (spoilt.empty()) return;
+    ScaledProblem again = problem_;
+    again.rows = Int(spoilt.size());
+    ScaledProduct(again, family_of(family_.k_group / 2), spoilt.data()).run(arguments);
+  }
+
   GroupScale* scales_in(char* slice) const {
     return reinterpret_cast<GroupScale*>(slice + words_bytes_);
   }
 
-  void pack_inputs(const char* x, const Bands& bands, const WeightRange& range, char* to) const {
+  // Where the first group of row `i` lies among a packed block's groups, and how far apart its
+  // groups are.
+  static std::pair<Int, Int> place_of(Int i, const Bands& bands, Int groups) {
+    const Band& band = i < bands.back().first ? bands[0] : bands.back();
+    const Int in_tile = (i - band.first) % band.size;
+    return {(i - in_tile) * groups + in_tile, band.size};
+  }
+
+  void pack_inputs(const char* x, Int first_row, Int rows, const Bands& bands,
+                   const WeightRange& range, char* to) const {
     const Int start = range.first_group * kScaleGroup;
     const Int depth = std::min(range.groups * kScaleGroup, problem_.inputs - start);
     x += start * size_of(problem_.type);
-    for (const Band& band : bands) {
-      for (Int i = 0; i < band.tiles * band.size; ++i, x += problem_.x_row_bytes) {
-        const Int in_tile = i % band.size, at = (band.first + i - in_tile) * range.groups + in_tile;
-        of_type_.pack_row(
-            {x, to + at * group_bytes_, scales_in(to) + at, depth, band.size, !by_dots_});
-      }
+    for (Int i = 0; i < rows; ++i) {
+      const auto [at, stride] = place_of(i, bands, range.groups);
+      of_type_.pack_row({x + row_at(first_row + i) * problem_.x_row_bytes, to + at * group_bytes_,
+                         scales_in(to) + at, depth, stride, !by_dots_});
     }
   }
 
-  void run_box(const Arguments& arguments, Int block, Int first_panel, Int panels,
-               char* scratch) const {
-    const ScaledWeights weights(arguments.inputs[1], arguments.inputs[2], problem_.outputs,
-                                problem_.inputs);
+  void run_box(const Arguments& arguments, const ScaledWeights& weights, Int block, Int first_panel,
+               Int panels, char* scratch, InputError* error) const {
     const Int first_row = part_start(problem_.rows, blocks_, block);
     const Int rows = part_start(problem_.rows, blocks_, block + 1) - first_row;
     const Bands bands = even_bands(rows, kMaxScaledRows - !kernels_.tiles[kMaxScaledRows - 1]);
@@ -142,18 +182,19 @@ class ScaledProduct : public Operation {
     };
     char* const sums = scratch + sums_at_;
     const Int element = size_of(problem_.type), out_row_bytes = problem_.outputs * element;
-    char* const out = arguments.out + first_row * out_row_bytes;
+    const auto out_row = [&](Int i) {
+      return arguments.out + row_at(first_row + i) * out_row_bytes;
+    };
     const auto bias_from = [&](Int output) {
       return problem_.has_bias ? arguments.inputs[3] + output * element : nullptr;
     };
     // Tiles store whole panels of float32 themselves, which hides the misses behind their work.
-    const bool tiles_store = !by_dots_ && problem_.type == DType::float32;
+    const bool tiles_store = !by_dots_ && !chosen_rows_ && problem_.type == DType::float32;
     const Int stored = tiles_store ? std::min(end, problem_.outputs / lanes_ * lanes_) : first;
     Prefetcher ahead;
     for (Int slice = 0; slice < slices_; ++slice) {
       char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
-        pack_inputs(arguments.inputs[0] + first_row * problem_.x_row_bytes, bands,
-                    range_of(0, slice), to);
+        pack_inputs(arguments.inputs[0], first_row, rows, bands, range_of(0, slice), to);
       });
       for (Int output = first; output < end;) {
         WeightRange range = range_of(output, slice);
@@ -167,7 +208,7 @@ class ScaledProduct : public Operation {
         sweep.weights = weights.box(range, scratch + spare_at_);
         sweep.resumes = slice > 0;
         if (slice + 1 == slices_ && output < stored) {
-          sweep.out = out + output * element, sweep.out_row_bytes = out_row_bytes;
+          sweep.out = out_row(0) + output * element, sweep.out_row_bytes = out_row_bytes;
           sweep.bias = bias_from(output);
         }
         output += range.rows;
@@ -180,10 +221,16 @@ class ScaledProduct : public Operation {
             turns ? range_of(first, slice + 1) : range_of(output, output < end ? slice : 0), ahead);
         run_tiles(sweep, bands, scratch + panel_at_, ahead);
       }
+      if (!error) continue;
+      const WeightRange range = range_of(0, slice);
+      error->add(first_row, rows, range, [&](Int i) {
+        const auto [at, stride] = place_of(i, bands, range.groups);
+        return InputError::Steps{scales_in(inputs) + at, stride};
+      });
     }
     for (Int i = 0; stored < end && i < rows; ++i) {
       of_type_.write_row({sums + (stored - first) / lanes_ * panel_bytes + i * step_bytes_,
-                          bias_from(stored), out + i * out_row_bytes + stored * element,
+                          bias_from(stored), out_row(i) + stored * element,
                           std::min(end, problem_.outputs) - stored, panel_bytes});
     }
   }
@@ -204,6 +251,7 @@ class ScaledProduct : public Operation {
   }
 
   ScaledProblem problem_;
+  const Int* chosen_rows_;
   const Family& family_;
   const ScaledKernels& kernels_;
   const ScaledKernels::OfType& of_type_;
@@ -220,7 +268,7 @@ class ScaledProduct : public Operation {
 SharedOperation scaled_product(const ScaledProblem& problem) {
   if (accumulator_of(problem.type) != DType::float32)
     refuse("int8 weights take float32 or a half type, not ", name_of(problem.type));
-  return std::make_shared<ScaledProduct>(problem);
+  return std::make_shared<ScaledProduct>(problem, family_of(takes_byte_inputs(problem) ? 4 : 2));
 }
 
 }  // namespace tilemul

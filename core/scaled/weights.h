@@ -24,11 +24,11 @@ class ScaledWeights {
   ScaledBox box(const WeightRange& range, char* spare) const;
   static Int spare_bytes(Int rows, Int groups);
 
+  ScaledBox in_place(const WeightRange& range) const;
+
   void list(const WeightRange& range, Prefetcher& ahead) const;
 
  private:
-  ScaledBox in_place(const WeightRange& range) const;
-
   const char *values_, *scales_;
   Int rows_, depth_;
 };
