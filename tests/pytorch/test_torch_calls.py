@@ -195,7 +195,7 @@ def test_only_what_a_gradient_reads_is_saved():
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("trained", [True, False])
-def test_autocast_casts_each_weight_once(mode, trained):
+def test_autocast_casts_a_weight_that_trains_once(mode, trained):
     dense = torch.nn.Linear(7, 5).requires_grad_(trained)
     sparse, x = tt.BlockSparseLinear(7, 5, layout=LAYOUT).requires_grad_(trained), torch.ones(7)
     with Seen() as seen, mode(), torch.autocast("cpu", torch.bfloat16):
@@ -205,14 +205,28 @@ def test_autocast_casts_each_weight_once(mode, trained):
     assert [result.requires_grad for result in results] == [
         trained and mode is torch.enable_grad
     ] * 3
-    for weight in dense.weight, sparse.values:
-        assert (
-            sum(
-                args[0] is weight
-                for args in seen.arguments_of("aten::_to_copy") + seen.arguments_of("aten::to")
-            )
-            == 1
-        )
+    casts = [
+        args[0] for args in seen.arguments_of("aten::_to_copy") + seen.arguments_of("aten::to")
+    ]
+    counts = [sum(cast is weight for cast in casts) for weight in (dense.weight, sparse.values)]
+    assert counts == ([1, 1] if trained and mode is not torch.inference_mode else [6, 3])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("is_view", [True, False])
+def test_autocast_sees_a_write_through_data_where_pytorch_does(mode, trained, dtype, is_view):
+    def results(linear):
+        weight, bias = torch.ones(2, 8, dtype=dtype), torch.ones(2, dtype=dtype)
+        leaves = [(x[:] if is_view else x).requires_grad_(trained) for x in (weight, bias)]
+        with mode(), torch.autocast("cpu"):
+            linear(torch.ones(8), *leaves)
+            for leaf in leaves:
+                leaf.data += 1
+            return linear(torch.ones(8), *leaves).tolist()
+
+    assert results(tt.linear) == results(torch.nn.functional.linear)
 
 
 def test_a_cast_weight_is_never_stale_and_dies_with_its_block():

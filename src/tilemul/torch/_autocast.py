@@ -1,4 +1,4 @@
-"""`torch.autocast`, with each weight cast only once within one outermost autocast block."""
+"""`torch.autocast`, which casts a trainable weight only once within one outermost block."""
 
 from __future__ import annotations
 
@@ -41,12 +41,15 @@ def _casts_of_this_block(device: torch.device) -> _Casts:
     return casts
 
 
-def _can_be_kept(tensor: Tensor, is_weight: bool) -> bool:
+def _can_be_kept(tensor: Tensor) -> bool:
+    """Only if PyTorch would keep it: a write through `.data`, as in merging an adapter, leaves no
+    trace, and programs count on it being seen in every other case."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and (is_weight or tensor.requires_grad or isinstance(tensor, nn.Parameter))
+        and tensor.requires_grad
+        and tensor.dtype is torch.float32
         and tensor.is_leaf
-        and not tensor.is_inference()
+        and not (tensor._is_view() or tensor.is_inference() or torch.is_inference_mode_enabled())
         and torch.is_autocast_cache_enabled()
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
@@ -54,7 +57,7 @@ def _can_be_kept(tensor: Tensor, is_weight: bool) -> bool:
     )
 
 
-def autocast(tensor: Any, is_weight: bool = False) -> Any:
+def autocast(tensor: Any) -> Any:
     """The tensor as `torch.autocast` would hand it to a product. Anything else passes."""
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         return tensor
@@ -64,12 +67,11 @@ def autocast(tensor: Any, is_weight: bool = False) -> Any:
     dtype = torch.get_autocast_dtype(kind)
     if tensor.dtype in (dtype, torch.float64):
         return tensor
-    if torch.compiler.is_compiling() or not _can_be_kept(tensor, is_weight):
+    if torch.compiler.is_compiling() or not _can_be_kept(tensor):
         return tensor.to(dtype)
 
     casts = _casts_of_this_block(tensor.device)
-    records = tensor.requires_grad and torch.is_grad_enabled()
-    state = dtype, tensor._version, tensor.data_ptr(), records, torch.is_inference_mode_enabled()
+    state = dtype, tensor._version, tensor.data_ptr(), torch.is_grad_enabled()
     known = casts.get(tensor)  # type: ignore[no-untyped-call]
     if known is None or known[0] != state:
         known = casts[tensor] = state, tensor.to(dtype)

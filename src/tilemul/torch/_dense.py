@@ -86,7 +86,7 @@ def linear(
     activation: None, "relu", "gelu", "gelu_tanh" or "silu".
     """
     if is_autocasting():
-        x, weight, bias = autocast(x), autocast(weight, True), autocast(bias, True)
+        x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     if not is_compiling():
         tensors = (x, weight) if bias is None else (x, weight, bias)
         result: Tensor | None = _enter(None, 1, 0, (describe_linear, activation, False), *tensors)

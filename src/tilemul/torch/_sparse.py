@@ -46,7 +46,7 @@ def apply(
     product: Apply, x: Tensor, values: Tensor, gate: Any, probe: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     if is_autocasting():
-        x, values = autocast(x), autocast(values, True)
+        x, values = autocast(x), autocast(values)
     if gate is not None:
         gate = _as_gate(gate, values)
     if not is_compiling():
