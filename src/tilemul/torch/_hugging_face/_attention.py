@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tilemul._accelerate._imports import Watch
 from tilemul.torch._autocast import autocast
-from tilemul.torch._hugging_face._masks import Band, TracedBand, mask_for_tilemul
+from tilemul.torch._hugging_face import _bands, _models
+from tilemul.torch._hugging_face._masks import LazyMask, TracedMask, mask_for_tilemul
 from tilemul.torch._ops import _attention as _operators
 from tilemul.torch._structured import attention
 
@@ -44,26 +45,29 @@ def as_call(
 
     `is_causal` counts only without a mask, and then the first query stands at the first key.
     """
-    batch, _, queries, _ = q.shape
-    keys = k.shape[2]
+    queries, keys = q.shape[2], k.shape[2]
     if mask is None:
         if queries == 1 or not is_causal:
             return k, v, {}
         if keys > queries:  # the rest of a static cache
             k, v = k[:, :, :queries], v[:, :, :queries]
         return (k, v, {"causal": True}) if keys >= queries else None
-    if isinstance(mask, (Band, TracedBand)):
-        return (k, v, mask.options) if mask.shape == (batch, 1, queries, keys) else None
     if mask.shape[1:] == (1, 1, keys):
-        return k, v, {"key_mask": mask[:, 0, 0].expand(batch, keys)}
-    return None
+        return k, v, {"key_mask": mask[:, 0, 0]}
+    if mask.shape[1:] != (1, queries, keys):
+        return None
+    is_lazy = isinstance(mask, (LazyMask, TracedMask))
+    options = mask.options if is_lazy else _bands.options_for(mask[:, 0])  # type: ignore[attr-defined]
+    return None if options is None else (k, v, options)
 
 
 def _by_elements(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: Any) -> Tensor:
     """Any other mask is a layout, with blocks of one element, for each entry of the batch."""
     if mask is None:
         mask = torch.ones((q.shape[2], k.shape[2]), dtype=torch.bool, device=q.device).tril()
-    mask = mask[(None,) * (4 - mask.ndim)].expand(len(q), -1, q.shape[2], k.shape[2])
+    batch = max(len(q), len(k), len(v))
+    q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    mask = mask[(None,) * (4 - mask.ndim)].expand(batch, -1, q.shape[2], k.shape[2])
     entries = zip(q.split(1), k.split(1), v.split(1), mask, strict=True)
     results = [
         _operators.forward(*inputs, None, list(heads), [1, 1] * len(heads), False, None, scale)[0]
@@ -96,6 +100,9 @@ def forward(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    _models.check(getattr(module, "config", None))
+    if isinstance(attention_mask, LazyMask) and attention_mask.made is not None:
+        attention_mask = attention_mask.made
     attention_mask = _as_bools(attention_mask)
     if what := unsupported(attention_mask, dropout, others):
         _operators.refuse(what)

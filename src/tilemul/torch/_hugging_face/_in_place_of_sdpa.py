@@ -1,7 +1,7 @@
 """What `accelerate` does to attention: each call runs on tilemul where that wins, and else as ever.
 
-A model keeps the name "sdpa", by which `transformers` decides much else. The functions of that name
-get a test in front, which lets the calls of all unmarked models pass.
+A model keeps the name "sdpa", by which `transformers` decides much else. The function of that name
+gets a test in front, which lets the calls of all unmarked models pass. Its masks stay as they are.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import functools
 import importlib
 import inspect
 import sys
-import weakref
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from tilemul import _native
 from tilemul.torch._hugging_face import _attention
-from tilemul.torch._hugging_face._masks import Band, mask_for_either
+from tilemul.torch._ops._constants import assume_constant_result
 from tilemul.torch._structured import attention
 
 _MARK = "_attends_on_tilemul"
@@ -30,23 +29,15 @@ _LEAST_UNMASKED_ELEMENTS, _MOST_UNMASKED_FEATURES = 10_000, 127
 
 
 class Mark:
-    """One for each configuration, which is all that a mask's maker learns of the model."""
-
-    __slots__ = "__weakref__", "config"
-    config: Any
+    """When it is unpickled, it puts our test in front of "sdpa" in that process too."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attention_mark, (self.config,)
+        return _attention_mark, (None,)
 
 
-_marks: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
-
-
-def _attention_mark(config: Any) -> Mark:
+def _attention_mark(_: object) -> Mark:
     _stand_in_front()
-    mark = _marks.setdefault(id(config), Mark())
-    mark.config = config
-    return mark
+    return Mark()
 
 
 _attention_mark.__module__ = "tilemul.torch"  # pickles name it
@@ -56,6 +47,9 @@ def _wins(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     batch, heads, queries, features = q.shape
     keys = k.shape[2]
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        # Here PyTorch leaves its fused kernel, and so has second derivatives.
+        if v.shape[-1] != features or len(k) != batch:
+            return False
         scores = batch * heads * queries * keys
         if queries < _LEAST_QUERIES_TO_TRAIN or scores < _LEAST_SCORES_TO_TRAIN:
             return False
@@ -67,48 +61,48 @@ def _wins(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
     return True
 
 
-def _forward(
-    theirs: Any,
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *more: Any,
-    **named: Any,
+@assume_constant_result
+def _is_fused() -> bool:
+    return bool(torch.backends.cuda.flash_sdp_enabled())  # it counts on the CPU too
+
+
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, named: dict[str, Any]
 ) -> Any:
-    if (
-        getattr(module, _MARK, None) is not None
-        and (attention_mask is not None or key.numel() >= _LEAST_UNMASKED_ELEMENTS)
-        and (query.is_cpu and type(query) is Tensor and query.ndim == 4 and not more)
-        and not _attention.unsupported(attention_mask, named.get("dropout", 0), named)
-    ):
-        is_causal = named.get("is_causal")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        call = _attention.as_call(query, key, value, attention_mask, is_causal)
-        if call is not None and _wins(query, key, value, call[2]):
-            result = attention(query, *call[:2], scale=named.get("scaling"), **call[2])
-            return _attention.as_returned(result)
-    mask = attention_mask.dense() if isinstance(attention_mask, Band) else attention_mask
-    return theirs(module, query, key, value, mask, *more, **named)
+    """None if it is PyTorch's to compute, or to refuse in its own words."""
+    if not (q.is_cpu and type(q) is Tensor and q.ndim == k.ndim == v.ndim == 4):
+        return None
+    if mask is None and k.numel() < _LEAST_UNMASKED_ELEMENTS:
+        return None
+    # Programs turn the fused kernel off, by `sdpa_kernel`, for the derivatives that it lacks.
+    if not _is_fused() or _attention.unsupported(mask, named.get("dropout", 0), named):
+        return None
+    is_causal = named.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    call = _attention.as_call(q, k, v, mask, is_causal)
+    if call is None or not _wins(q, k, v, call[2]):
+        return None
+    try:
+        result = attention(q, *call[:2], scale=named.get("scaling"), **call[2])
+    except (ValueError, TypeError):
+        return None
+    return _attention.as_returned(result)
 
 
 @functools.cache
 def _stand_in_front() -> None:
     functions = importlib.import_module("transformers.modeling_utils").AttentionInterface
-    masks = importlib.import_module("transformers.masking_utils").AttentionMaskInterface
-    their_forward, their_mask = functions()["sdpa"], masks()["sdpa"]
+    theirs = functions()["sdpa"]
 
-    def forward(*arguments: Any, **named: Any) -> Any:
-        return _forward(their_forward, *arguments, **named)
-
-    def mask(*arguments: Any, **named: Any) -> Any:
-        if arguments or torch.compiler.is_compiling() or id(named.get("config")) not in _marks:
-            return their_mask(*arguments, **named)
-        return mask_for_either(their_mask, **named)
+    def forward(
+        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *more: Any, **named: Any
+    ) -> Any:
+        tensors = query, key, value, attention_mask
+        is_ours = getattr(module, _MARK, None) is not None and not more
+        result = _attend(module, *tensors, named) if is_ours else None
+        return theirs(module, *tensors, *more, **named) if result is None else result
 
     functions.register("sdpa", forward)
-    masks.register("sdpa", mask)
 
 
 def attends_by_sdpa(module: nn.Module) -> bool:
@@ -125,7 +119,7 @@ def is_marked(module: nn.Module) -> bool:
 
 
 def mark(module: nn.Module) -> None:
-    vars(module)[_MARK] = _attention_mark(module.config)
+    vars(module)[_MARK] = _attention_mark(None)
 
 
 def unmark(module: nn.Module) -> None:

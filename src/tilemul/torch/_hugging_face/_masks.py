@@ -1,8 +1,7 @@
-"""Masks that say what they mean, in place of a bool for each query and key."""
+"""The masks of `attn_implementation="tilemul"`, which hold no bool for each query and key."""
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -12,36 +11,60 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from tilemul.torch._ops._attention import refuse
+from tilemul.torch._hugging_face import _models
 
 _UNSKIPPED = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
-class TracedBand(NamedTuple):
-    """What stands for a Band in a compiled model."""
+class TracedMask(NamedTuple):
+    """What stands for a LazyMask in a compiled model."""
 
     options: dict[str, Any]
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bool
 
 
-class Band(Tensor):
-    """A mask as the options of `attention`. Any operator that reads it gets the real one."""
+class LazyMask(Tensor):
+    """A mask as the options of `attention`, until something else asks for more than its shape.
+
+    From then on every use goes to the real one, which may be written to.
+    """
 
     options: dict[str, Any]
-    dense: Callable[[], Tensor]
+    make: Callable[[], Tensor]
+    made: Tensor | None = None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def dense(self) -> Tensor:
+        if self.made is None:
+            with torch.inference_mode(self.is_inference()):
+                self.made = self.make()
+        return self.made
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _NEEDS_NO_VALUES and args[0].made is None:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **(kwargs or {}))
+        return _on_dense(function, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = pytree.tree_map_only(Band, lambda band: band.dense(), (args, kwargs or {}))
-        return operator(*args, **kwargs)
+        return _on_dense(operator, args, kwargs)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.dense())
+
+def _on_dense(function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = pytree.tree_map_only(LazyMask, LazyMask.dense, (args, kwargs or {}))
+    return function(*args, **kwargs)
+
+
+_NEEDS_NO_VALUES = {
+    *(Tensor.size, Tensor.dim, Tensor.is_floating_point, Tensor.is_inference),
+    *(getattr(Tensor, x).__get__ for x in ("shape", "ndim", "dtype", "device", "requires_grad")),
+}
 
 
 def _are_alike(x: Any, y: Any) -> bool:
@@ -99,42 +122,19 @@ def _options_of(given: dict[str, Any]) -> dict[str, Any] | None:
     return {"causal": pattern[0], "window": pattern[1], "key_mask": key_mask}
 
 
-def _band_of(options: dict[str, Any], dense_mask: Callable[..., Any], given: dict[str, Any]) -> Any:
-    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
-    if torch.compiler.is_compiling():
-        return TracedBand(options, shape)
-    band: Band = Tensor._make_wrapper_subclass(
-        Band, shape, dtype=torch.bool, device=_device_of(given)
-    )
-    band.options = options
-    band.dense = functools.cache(lambda: dense_mask(**given | _UNSKIPPED).contiguous())
-    return band
-
-
-@functools.cache
-def _check_model(config_class: type) -> None:
-    """A model that has only eager attention may use its masks as numbers."""
-    model = sys.modules["transformers"].MODEL_MAPPING.get(config_class, None)
-    if not any(getattr(model, f"_supports_{name}", True) for name in ("sdpa", "flash_attn")):
-        refuse(f"{model.__name__}, which takes only the additive masks of eager attention")
-
-
 def mask_for_tilemul(**given: Any) -> Any:
     """Never None: that leaves it to each layer's `is_causal`, which some models get wrong."""
-    if not torch.compiler.is_compiling():
-        config_class: Any = type(given.get("config"))
-        _check_model(config_class)
+    _models.check(given.get("config"))
+    if given.get("attention_mask") is not None:  # it is read later, and its owner may reuse it
+        given["attention_mask"] = given["attention_mask"].clone()
     options, dense_mask = _options_of(given), masking().sdpa_mask
-    return _band_of(options, dense_mask, given) if options else dense_mask(**given | _UNSKIPPED)
-
-
-def mask_for_either(dense_mask: Callable[..., Any], **given: Any) -> Any:
-    """What `dense_mask` returns, or a Band where that would be a large tensor."""
-    options = _options_of(given) if _device_of(given).type == "cpu" else None
-    if options is None:
-        return dense_mask(**given)
-    keys, key_mask = given["kv_length"], options["key_mask"]
-    is_whole = (options["window"] or keys + 1) > keys and (key_mask is None or key_mask.all())
-    if is_whole and (given["q_length"] == keys or not options["causal"]):
-        return dense_mask(**given)
-    return _band_of(options, dense_mask, given)
+    if not options:
+        return dense_mask(**given | _UNSKIPPED)
+    shape = given["batch_size"], 1, given["q_length"], given["kv_length"]
+    if torch.compiler.is_compiling():
+        return TracedMask(options, shape)
+    mask: LazyMask = Tensor._make_wrapper_subclass(
+        LazyMask, shape, dtype=torch.bool, device=_device_of(given)
+    )
+    mask.options, mask.make = options, lambda: dense_mask(**given | _UNSKIPPED).contiguous()
+    return mask

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from tilemul._sparse._layout import Layout, Packed, coordinates_of
 from tilemul.torch._ops._backend import backend_for, is_for_gpu
 from tilemul.torch._ops._index import new_index
 
+Function = TypeVar("Function", bound=Callable[..., object])
 Constant = tuple[Tensor, ...]  # one or none; the compiler would give all bare tensors one name
 
 _known: dict[int, dict[tuple[str, torch.device, bool], Constant]] = {}  # by id(layout)
@@ -41,15 +44,18 @@ def _shared(kind: str, layout: Layout, device: torch.device) -> Constant:
     return known[key]
 
 
+def assume_constant_result(function: Function) -> Function:
+    """As that of `torch.compiler`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@assume_constant_result
 def _compiled(
     kind: str, packed: Packed, block: Pair, shape: Pair, device: torch.device
 ) -> Constant:
     places = coordinates_of(packed, block_grid(shape, block))
     return _new(kind, Layout.from_blocks(*places, block, shape), device)
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler.
-_compiled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _constant(kind: str, layout: Layout, device: torch.device) -> Constant:
