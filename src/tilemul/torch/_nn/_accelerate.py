@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
-from tilemul.torch._nn import _accelerated, _conversion, _int8, _label
+from tilemul.torch._nn import _accelerated, _conversion, _int8
 from tilemul.torch._nn._accelerated import Accelerated
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._survey import Survey, matrix_of
-from tilemul.torch._ops._index import has_data
-from tilemul.torch._ops._scaled import quantize
+from tilemul.torch._ops._scaled import problem_with_range, quantize
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,7 +28,7 @@ def _keep_freed_memory() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-def _make_int8(survey: Survey, chosen: Sequence[nn.Module], is_labelled: bool) -> None:
+def _make_int8(survey: Survey, chosen: Sequence[nn.Module]) -> None:
     among, groups = set(chosen), {}
     for layer in chosen:
         if not survey.reason_against_int8(layer):
@@ -37,13 +36,11 @@ def _make_int8(survey: Survey, chosen: Sequence[nn.Module], is_labelled: bool) -
             if all(each in among or isinstance(each, nn.Embedding) for each in sharers):
                 groups[sharers[0]] = sharers
     for first in groups:
-        weight = matrix_of(first).detach()
-        if has_data(weight) and not torch.stack(weight.aminmax()).float().isfinite().all():
-            name = survey.names[first]
-            raise ValueError(f"the weight of {name} has a NaN or an infinity, which int8 has not")
+        if problem := problem_with_range(matrix_of(first)):
+            raise ValueError(f"the weight of {survey.names[first] or 'the layer'} {problem}")
     with torch.inference_mode(False):  # a backward pass may have to keep them
         for first, sharers in groups.items():
-            _int8.convert(sharers, *quantize(matrix_of(first)), is_labelled)
+            _int8.convert(sharers, *quantize(matrix_of(first)))
 
 
 def accelerate(
@@ -60,7 +57,7 @@ def accelerate(
     and `densify` undoes it.
 
     weights: None reads them as they are. "int8" replaces them by frozen ones of about a quarter of
-    their float32 size, and so the embeddings that are tied to them.
+    their float32 size, and so the embeddings that are tied to them. Adapters stay as they are.
     """
     if weights not in (None, "int8"):
         raise ValueError(f'weights must be None or "int8", not {weights!r}')
@@ -73,7 +70,7 @@ def accelerate(
         and (not filter or filter(name, layer))
     ]
     if weights:
-        _make_int8(survey, chosen, _label.is_of_transformers(model))
+        _make_int8(survey, chosen)
     _keep_freed_memory()
     for layer in chosen:
         if not isinstance(layer, Accelerated):

@@ -13,7 +13,7 @@ from tilemul._native import NEEDS_GRADIENT
 from tilemul._planning._calls import CACHE
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._dense import linear
-from tilemul.torch._nn import _experts
+from tilemul.torch._nn import _amx, _experts
 from tilemul.torch._ops._calls import describe_linear
 from tilemul.torch._ops._dense_products import AFFINE
 from tilemul.torch._ops._derivatives import is_compiling, record
@@ -36,6 +36,8 @@ def _product(layer: Any, x: Any, is_transposed: bool) -> Any:
 
     Each layer's weight drives the interpreter out of the caches, so every line here counts.
     """
+    if _amx.TYPES and _amx.is_faster(x):
+        return None
     named = layer._parameters
     weight = named["weight"] if "weight" in named else layer.weight  # noqa: SIM401
     bias = named["bias"] if "bias" in named else layer.bias  # noqa: SIM401
@@ -83,8 +85,10 @@ class _Conv1D(Accelerated):
 class _Experts(Accelerated):
     def forward(self, *arguments: Any, **named: Any) -> Any:
         is_usual = len(arguments) == 3 and not getattr(self, "_is_expert_parallel", False)
-        if is_usual and not named and _is_for_the_engine(arguments[0], weight_of(self)):
-            return _experts.mix(self, *arguments)
+        if is_usual and not named and _is_for_the_engine(arguments[0], weight := weight_of(self)):
+            share = arguments[1].shape[-1] / len(weight)
+            if not (_amx.TYPES and _amx.is_faster(arguments[0], share)):
+                return _experts.mix(self, *arguments)
         return super().forward(*arguments, **named)
 
 

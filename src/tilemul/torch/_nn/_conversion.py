@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 
 from tilemul._sparse._layout import Layout
-from tilemul.torch._nn import _label, _optimizers
+from tilemul.torch._nn import _optimizers
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._moving import as_blocks, as_matrix, renew
 from tilemul.torch._ops._index import new_index
@@ -135,7 +135,6 @@ def make_dense(layers: list[BlockSparseLinear]) -> None:
             kind = importlib.import_module("transformers.pytorch_utils").Conv1D
             vars(layer).update(nf=layer.out_features, nx=layer.in_features)
         _become(layer, kind, named)
-        _label.unmark(layer)
         for name in _SPARSE_ONLY:
             for members in vars(layer), layer._parameters, layer._buffers:
                 members.pop(name, None)

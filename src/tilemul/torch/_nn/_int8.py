@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from tilemul._planning._calls import CACHE
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._dense import linear
 from tilemul.torch._nn import _label
-from tilemul.torch._nn._accelerated import Accelerated, derive, plain_class
-from tilemul.torch._nn._int8_weight import REFUSAL, Int8Weight
+from tilemul.torch._nn._accelerated import Accelerated, accelerated_class, derive, plain_class
+from tilemul.torch._nn._callers import calls_of
+from tilemul.torch._nn._int8_weight import REFUSAL, Int8Weight, TracedWeight
 from tilemul.torch._ops import _checks, _scaled
 from tilemul.torch._ops._derivatives import compute, is_compiling, record
 
@@ -32,14 +34,15 @@ class Int8(Accelerated):
     _sharers: int
     _dtype: torch.dtype  # that its weight reads as
     _was_trainable: bool
+    _plain: type[nn.Module]
     _is_transposed = False
 
     @property
     def weight(self) -> Any:
-        if is_compiling():
-            return self._dense()
         values = self._weights()[0]
         shape = values.shape[::-1] if self._is_transposed else values.shape
+        if is_compiling():
+            return TracedWeight.of(self, values.new_empty((), dtype=self._dtype).expand(shape))
         return Int8Weight(self._dense, shape, self, dtype=self._dtype, device=values.device)
 
     def _weights(self) -> tuple[Any, Any]:
@@ -57,7 +60,7 @@ class Int8(Accelerated):
     def _linear(self, x: Any, bias: Tensor | None) -> Tensor:
         values, scales = self._weights()
         if is_autocasting():
-            x, bias = autocast(x), autocast(bias, True)
+            x, bias = autocast(x), autocast(bias)
         is_ours = (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
         if is_ours and x.dtype is not torch.float64:
             _checks.check_tensors({"the input": x, "the weight": values, "bias": bias})
@@ -84,6 +87,25 @@ class Int8(Accelerated):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _int8_layer, (plain_class(type(self)),), object.__reduce_ex__(self, 2)[2]
 
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """PEFT copies the modules that it trains whole, such as a classifier's head, and then marks
+        their parameters. So its copies get weights that are parameters."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        callers = (names.get("self") for package, names in calls_of("update") if package == "peft")
+        if any(type(each).__name__ == "ModulesToSaveWrapper" for each in callers):
+            holder = self._holder or self
+            if (key := ("weight", id(holder))) not in memo:
+                memo[key] = _float_weight(holder)
+            _make_float(twin, memo[key])
+        return twin
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """To ask this of the layer itself is to ask for a weight that trains."""
+        if requires_grad:
+            widen(self)
+        return nn.Module.requires_grad_(self, requires_grad)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def unless_it_converts(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -95,7 +117,8 @@ class Int8(Accelerated):
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        _label.save(self, self._weights()[0].shape, state, prefix)
+        if self._holder is None:
+            _label.save(self._weights()[0].shape, state, prefix)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         *_, errors = args
@@ -150,7 +173,7 @@ class _Conv1D(Int8):
 
 class _Embedding(Int8):
     def forward(self, input: Tensor, *more: Any, **named: Any) -> Any:
-        if super().forward.__func__ is nn.Embedding.forward:  # type: ignore[attr-defined]
+        if self._plain is nn.Embedding:
             return self._rows(input)
         return super().forward(input, *more, **named)
 
@@ -168,7 +191,7 @@ def _int8_layer(plain: Any) -> nn.Module:
 _int8_layer.__module__ = "tilemul.torch"  # pickles name it
 
 
-def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor, is_labelled: bool) -> None:
+def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor) -> None:
     """Modules that have one weight, in the model's order."""
     holder = sharers[0]
     for module in sharers:
@@ -181,8 +204,20 @@ def convert(sharers: Sequence[Any], values: Tensor, scales: Tensor, is_labelled:
     version = torch.tensor([STATE_FORMAT], device=values.device)
     for name, tensor in zip(BUFFERS, (values, scales, version), strict=True):
         holder.register_buffer(name, tensor)
-    if is_labelled:
-        _label.mark(holder)
+
+
+def _float_weight(holder: Int8) -> nn.Parameter:
+    with torch.inference_mode(False):
+        return nn.Parameter(holder._dense(), holder._was_trainable)
+
+
+def _make_float(layer: Any, weight: nn.Parameter) -> None:
+    plain: Any = plain_class(type(layer))
+    is_dense = "_plain" in vars(type(layer)) and not isinstance(layer, nn.Embedding)
+    layer.__class__ = accelerated_class(plain) if is_dense else plain
+    del layer._holder, layer._sharers, layer._dtype, layer._was_trainable
+    layer._buffers = {name: x for name, x in layer._buffers.items() if name not in BUFFERS}
+    layer._parameters = {"weight": weight, **layer._parameters}
 
 
 def widen(model: nn.Module) -> None:
@@ -197,10 +232,6 @@ def widen(model: nn.Module) -> None:
         )
     for holder, group in groups.items():
         holder._sharers -= len(group)
-        weight = nn.Parameter(holder._dense(), holder._was_trainable)
+        weight = _float_weight(holder)
         for layer in group:
-            layer.__class__ = plain_class(type(layer))
-            _label.unmark(layer)
-            del layer._holder, layer._sharers, layer._dtype, layer._was_trainable
-            layer._buffers = {name: x for name, x in layer._buffers.items() if name not in BUFFERS}
-            layer._parameters = {"weight": weight, **layer._parameters}
+            _make_float(layer, weight)

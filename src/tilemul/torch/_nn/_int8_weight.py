@@ -5,14 +5,61 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 REFUSAL = (
-    "an int8 weight cannot be changed: call tilemul.torch.densify(model) first, "
+    "an int8 weight cannot be changed or trained: call tilemul.torch.densify(model) first, "
     "or keep this layer's weight as it is with accelerate's filter"
 )
+
+
+def _on_int8(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of `F.linear` or `F.embedding`, which need no floating-point weight."""
+    if function is not torch._C._nn.linear and function is not torch.nn.functional.embedding:
+        return None
+    named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+    if not isinstance(named["weight"], (Int8Weight, TracedWeight)):
+        return None
+    layer = named["weight"].layer
+    if layer is None or layer._is_transposed or named.get("max_norm") is not None:
+        return None
+    if function is torch._C._nn.linear:
+        return layer._linear(named["input"], named.get("bias"))  # type: ignore[no-any-return]
+    return layer._rows(named["input"])  # type: ignore[no-any-return]
+
+
+def _asks_to_train(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    return function in _SETS_REQUIRES_GRAD and all([*args[1:], *kwargs.values()])
+
+
+class TracedWeight(Tensor):
+    """The same under `torch.compile`, which cannot make an Int8Weight."""
+
+    layer: Any
+
+    @staticmethod
+    def of(layer: Any, like: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():  # an export's fake tensors take no subclass
+            return layer._dense()  # type: ignore[no-any-return]
+        weight = like.as_subclass(TracedWeight)
+        weight.layer = layer
+        return weight
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (result := _on_int8(function, args, kwargs)) is not None:
+            return result
+        if function in _DESCRIBES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        args, kwargs = tree_map_only(cls, lambda weight: weight.layer._dense(), (args, kwargs))
+        return function(*args, **kwargs)
 
 
 class Int8Weight(Tensor):
@@ -38,15 +85,15 @@ class Int8Weight(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        layer = getattr(args[1], "layer", None) if len(args) > 1 else None
-        if layer is not None and function is torch._C._nn.linear and not layer._is_transposed:
-            return layer._linear(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
-        if layer is not None and function is torch.nn.functional.embedding:
-            return layer._rows(args[0])
-        if function in _SETTERS:
+        if (result := _on_int8(function, args, kwargs)) is not None:
+            return result
+        if function in _SETTERS or _asks_to_train(function, args, kwargs):
             raise RuntimeError(REFUSAL)
         if function in _READS_MEMORY:
-            return function(args[0].make(), *args[1:], **kwargs)
+            result = function(args[0].make(), *args[1:], **kwargs)
+            if isinstance(result, np.ndarray) and not result.flags.owndata:
+                result.flags.writeable = False
+            return result
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
 
@@ -80,4 +127,6 @@ def _read_only(view: Tensor) -> Any:
 
 
 _SETTERS = (Tensor.data.__set__,)  # type: ignore[attr-defined]
+_SETS_REQUIRES_GRAD = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+_DESCRIBES = Tensor.size, *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device"))
 _READS_MEMORY = Tensor.numpy, Tensor.tolist, Tensor.__array__

@@ -1,33 +1,27 @@
-"""What keeps transformers from loading a sparse or int8 layer as a dense one with random weights.
+"""What keeps `from_pretrained` from loading a sparse or int8 layer as a dense one, at random.
 
-It only reports a missing weight, but refuses one of the wrong shape. So in one of its models, such
-a layer saves a stub as its `weight`. Beside that goes a label: the layer's path in the model, by
-which `from_pretrained` finds it, since transformers may rename the keys.
+It only reports a missing weight, but refuses one of the wrong shape. So within a model that has a
+`save_pretrained`, such a layer saves a stub as its `weight`. Beside that goes a label: the layer's
+path in the model, by which our `from_pretrained` finds it, since transformers may rename the keys.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from tilemul.torch._nn._callers import calls_of
 
 KEY = "saved_by_tilemul"
-_MARK = "_saves_a_label"
+_CANNOT_RESTORE = "sentence_transformers", "diffusers"
 
 
-def is_of_transformers(model: nn.Module) -> bool:
-    kinds = {base for module in model.modules() for base in type(module).__mro__}
-    return any(kind.__module__.startswith("transformers.") for kind in kinds)
-
-
-def mark(layer: nn.Module) -> None:
-    vars(layer)[_MARK] = True
-
-
-def unmark(layer: nn.Module) -> None:
-    vars(layer).pop(_MARK, None)
+class Label(NamedTuple):
+    path: str
+    kind: str = ""  # "sparse" or "int8"; 0.2.0 did not say
 
 
 def stub_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -35,18 +29,40 @@ def stub_shape(shape: Sequence[int]) -> tuple[int, int]:
     return shape[0], 1 + (shape[1] == 1)
 
 
-def save(layer: nn.Module, shape: Sequence[int], state: dict[str, Any], prefix: str) -> None:
-    if _MARK in vars(layer):
-        state[prefix + "weight"] = torch.zeros(
-            stub_shape(shape), dtype=torch.bfloat16, device="cpu"
-        )
-        path = f"{prefix[:-1]}\n".encode()
-        state[prefix + KEY] = torch.tensor(list(path), dtype=torch.uint8, device="cpu")
+def _check_saver(prefix: str) -> None:
+    for package, _ in calls_of("save", "save_pretrained", "get_peft_model_state_dict"):
+        if package == "peft":  # which keeps only the adapters
+            return
+        if package in _CANNOT_RESTORE:
+            raise RuntimeError(
+                f"{package} could not load {prefix[:-1] or 'this layer'} again, which is sparse or "
+                "int8: call tilemul.torch.densify(model) first, or save the model's state_dict()"
+            )
 
 
-def paths_in(label: Tensor) -> list[str]:
+def _prefix_of_model() -> str | None:
+    """That of the outermost enclosing module that has a `save_pretrained`."""
+    if any(package == "transformers" for package, _ in calls_of("from_pretrained")):
+        return None  # it is asking which keys it should load
+    parents = [names for package, names in calls_of("state_dict") if package == "torch"]
+    saving = (x["prefix"] for x in parents[::-1] if hasattr(type(x.get("self")), "save_pretrained"))
+    return next(saving, None)
+
+
+def save(shape: Sequence[int], state: dict[str, Any], prefix: str) -> None:
+    """After the layer has saved its own tensors."""
+    _check_saver(prefix)
+    if (outer := _prefix_of_model()) is not None:
+        kind = "sparse" if prefix + "geometry" in state else "int8"
+        label = f"{prefix[len(outer) : -1]}\t{kind}\n".encode()
+        stub = torch.zeros(stub_shape(shape), dtype=torch.bfloat16, device="cpu")
+        state[prefix + "weight"] = stub
+        state[prefix + KEY] = torch.tensor(list(label), dtype=torch.uint8, device="cpu")
+
+
+def read(saved: Tensor) -> list[Label]:
     """Several if transformers has saved some layers as one, by joining each of their tensors."""
-    return bytes(label.tolist()).decode().splitlines()
+    return [Label(*line.split("\t")) for line in bytes(saved.tolist()).decode().splitlines()]
 
 
 def discard(state: dict[str, Any], prefix: str) -> None:

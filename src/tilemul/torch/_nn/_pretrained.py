@@ -11,7 +11,7 @@ import importlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -32,8 +32,17 @@ _QUANTIZER_MARKS = (
     *("hf_quantizer", "is_quantized", "quantization_method"),
     *("quantization_config", "_pre_quantization_dtype"),
 )
+_ROW_WISE = "int8_values", "int8_scales", "gain"
 
 State = dict[str, Tensor]
+
+
+class Saved(NamedTuple):
+    """A layer's state, but for its bias and its stub. transformers saves some layers as one."""
+
+    paths: list[str]  # in the saved model
+    state: State
+    has_stubs: bool
 
 
 def _files(folder: str, options: dict[str, Any]) -> list[str]:
@@ -51,28 +60,34 @@ def _files(folder: str, options: dict[str, Any]) -> list[str]:
     return [*map(find, sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values())))]
 
 
-def _saved_layers(files: list[str]) -> dict[str, State]:
-    """By path in the saved model, each layer's state but its bias and its stub."""
+def _saved_layers(files: list[str]) -> list[Saved]:
     safe_open = importlib.import_module("safetensors").safe_open
     where = {key: file for file in (safe_open(name, "pt") for name in files) for key in file.keys()}  # noqa: SIM118
-    layers = {}
+    found = []
     for key in where:
         prefix, _, last = key.rpartition(".")
         if last not in ("geometry", "int8_values"):
             continue
-        names = (_label.KEY, *(_SPARSE_KEYS if last == "geometry" else _int8.BUFFERS))
+        kind, names = ("sparse", _SPARSE_KEYS) if last == "geometry" else ("int8", _int8.BUFFERS)
         keys = {name: full for name in names if (full := f"{prefix}.{name}") in where}
         state = {name: where[full].get_tensor(full) for name, full in keys.items()}
-        if _label.KEY in state:
-            paths = _label.paths_in(state[_label.KEY])
-        else:  # as 0.1.0 saved it, unless these names are another module's
-            paths = [prefix] if {"index", "int8_scales"} & set(state) else []
-        for part, path in enumerate(paths):
-            layers[path] = {
-                name: tensor.tensor_split(len(paths))[part].clone()
-                for name, tensor in state.items()
-            }
-    return layers
+        if (label := f"{prefix}.{_label.KEY}") in where:
+            labels = _label.read(where[label].get_tensor(label))
+            found.append(Saved([x.path for x in labels if x.kind in (kind, "")], state, True))
+        elif {"index", "int8_scales"} & set(state):  # as 0.1.0 saved it
+            found.append(Saved([prefix], state, False))
+    return found
+
+
+def _parted(state: State, outputs: list[int]) -> list[State]:
+    """Joined layers have as many blocks, or their indices could not have been joined."""
+    parts: list[State] = [{} for _ in outputs]
+    for name, tensor in state.items():
+        by_rows = name in _ROW_WISE and len(tensor) == sum(outputs)
+        pieces = tensor.split(outputs) if by_rows else tensor.tensor_split(len(outputs))
+        for part, piece in zip(parts, pieces, strict=True):
+            part[name] = piece.clone()
+    return parts
 
 
 def _find(model: Any, path: str) -> Any:
@@ -94,7 +109,7 @@ def _problem_with(state: State, shape: tuple[int, ...]) -> str | None:
 
 
 class _Restoration:
-    def __init__(self, saved: dict[str, State]) -> None:
+    def __init__(self, saved: list[Saved]) -> None:
         self._saved = saved
         self._layers: dict[Any, State] = {}
 
@@ -103,15 +118,18 @@ class _Restoration:
         ignored = model._keys_to_ignore_on_load_unexpected
         kind = set if isinstance(ignored, set) else list  # as in transformers 4
         model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), rf"\.({ours})$"])
-        for path, state in self._saved.items():
-            if (layer := _find(model, path)) is not None:
-                shape = tuple(matrix_of(layer).shape)
+        for paths, joined, has_stubs in self._saved:
+            layers = [_find(model, path) for path in paths]
+            if None in layers:
+                continue
+            shapes = [tuple(matrix_of(layer).shape) for layer in layers]
+            states = _parted(joined, [shape[0] for shape in shapes])
+            for path, layer, shape, state in zip(paths, layers, shapes, states, strict=True):
                 if problem := _problem_with(state, shape):
                     raise ValueError(f"cannot load {path}: {problem}")
                 self._layers[layer] = state
-                if _label.KEY in state:
-                    stub = layer.weight.new_empty(_label.stub_shape(shape))
-                    layer.weight = nn.Parameter(stub)
+                if has_stubs:
+                    layer.weight = nn.Parameter(layer.weight.new_empty(_label.stub_shape(shape)))
         if not self._layers:
             raise ValueError(
                 f"a {type(model).__name__} has none of the folder's sparse or int8 layers"
@@ -124,8 +142,8 @@ class _Restoration:
                 sparse[layer] = _sparse_layer(layer, state)
                 continue
             values, scales = (state[name].to(layer.weight.device) for name in _int8.BUFFERS[:2])
-            _int8.convert(survey.sharers(layer), values, scales, is_labelled=True)
-        install(model, sparse, is_labelled=True)
+            _int8.convert(survey.sharers(layer), values, scales)
+        install(model, sparse)
         if len(sparse) < len(self._layers):
             accelerate(model)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tilemul.torch._hugging_face import _in_place_of_sdpa as _sdpa
-from tilemul.torch._nn import _accelerated
+from tilemul.torch._nn import _accelerated, _amx
 from tilemul.torch._nn._int8 import Int8
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._survey import Survey, some_of
@@ -54,6 +54,9 @@ def _lines(survey: Survey) -> Iterator[str]:
 
     yield f"{sum(not reason(x) for x, _ in dense)} of {len(dense)} dense layers run on tilemul."
     yield from _exceptions(dense, reason)
+    running = [x for x, _ in dense if not reason(x) and not isinstance(x, Int8)]
+    if any(_amx.takes(_accelerated.weight_of(layer).dtype) for layer in running):
+        yield f"On more than {_amx.MOST_ROWS} rows they leave it to PyTorch, which uses AMX."
     if attending := [_sdpa.is_marked(x) for x in survey.names if _sdpa.attends_by_sdpa(x)]:
         yield f"{sum(attending)} of {len(attending)} attention layers do, where it wins."
     floats = [(layer, name) for layer, name in dense if not isinstance(layer, Int8)]

@@ -14,7 +14,7 @@ from tilemul._rules._blocks import PairLike, as_block, block_grid, count_at_dens
 from tilemul._sparse import _blocks
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
-from tilemul.torch._nn import _conversion, _label, _refit
+from tilemul.torch._nn import _conversion, _refit
 from tilemul.torch._nn._calibration import Calibration, Moments, as_batches, stages_of
 from tilemul.torch._nn._linear import BlockSparseLinear, as_array, strongest_blocks
 from tilemul.torch._nn._survey import Survey, matrix_of, some_of
@@ -71,7 +71,7 @@ def sparsify(
             }
     for message in _warnings(survey, reasons, sparse, may_ruin=density < 1 and not batches):
         warnings.warn(message, stacklevel=2)
-    return install(model, sparse, _label.is_of_transformers(model))
+    return install(model, sparse)
 
 
 def _with_sides(layer: Any) -> Any:
@@ -147,10 +147,8 @@ def _has_empty_row(layout: Layout) -> bool:
     return len(set(layout.rows.tolist())) < block_grid(layout.shape, layout.block)[0]
 
 
-def install(model: nn.Module, sparse: Replacements, is_labelled: bool) -> nn.Module:
+def install(model: nn.Module, sparse: Replacements) -> nn.Module:
     _conversion.make_sparse(sparse)
-    for layer in sparse if is_labelled else ():
-        _label.mark(layer)
     for encoder in model.modules():
         # It looks only at its first layer before it packs a padded batch into a nested tensor.
         if isinstance(encoder, nn.TransformerEncoder) and any(

@@ -176,7 +176,7 @@ class StoredBlocks(nn.Module):
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         self._lent = _plain_address(self.values)
         super()._save_to_state_dict(state, prefix, keep_vars)
-        _label.save(self, self._shape, state, prefix)
+        _label.save(self._shape, state, prefix)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args

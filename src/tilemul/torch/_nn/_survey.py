@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from tilemul.torch._nn import _adapters
 from tilemul.torch._nn._accelerated import FLOATS, Accelerated, base_of, plain_class
 from tilemul.torch._nn._experts import are_stacked_experts
 from tilemul.torch._nn._int8 import Int8
@@ -44,6 +45,10 @@ class Survey:
         for module in self.names:
             for parameter in module.parameters(recurse=False):
                 self._owners.setdefault(id(parameter), []).append(module)
+        self._adapters = _adapters.of_peft(self.names)
+        self._trained = _adapters.trained_among_frozen(
+            layer for layer, _ in self.dense_layers() if layer not in self._adapters
+        )
 
     def dense_layers(self) -> list[tuple[nn.Module, str]]:
         return [(layer, name) for layer, name in self.names.items() if base_of(layer)]
@@ -74,6 +79,8 @@ class Survey:
             return "its weight is int8 already"
         if are_stacked_experts(plain_class(type(layer))):
             return "it is a stack of experts"
+        if layer in self._adapters:
+            return "it is part of an adapter"
         return self._reason_to_keep_forward(layer)
 
     def reason_against_int8(self, layer: nn.Module) -> str | None:
@@ -84,12 +91,16 @@ class Survey:
             return "its weight is no plain parameter"
         if weight.dtype not in FLOATS or not weight.numel():
             return f"its weight is {weight.dtype if weight.numel() else 'empty'}"
+        if layer in self._trained:
+            return "it trains, and most other layers are frozen"
         if not all(self._can_share_int8(other, layer) for other in self.sharers(layer)):
             return "its weight is tied to a module that cannot read int8"
         return None
 
     def _can_share_int8(self, other: nn.Module, layer: nn.Module) -> bool:
         if other._parameters.get("weight") is not layer.weight or is_parametrized(other):
+            return False
+        if other in self._adapters:
             return False
         if _lies_as_linear(other) != _lies_as_linear(layer):
             return False

@@ -13,6 +13,7 @@ from tilemul._planning._calls import CACHE
 from tilemul.torch._ops import _checks
 from tilemul.torch._ops._backend import backend_of
 from tilemul.torch._ops._derivatives import Like, Tensors, compute, sum_of
+from tilemul.torch._ops._index import has_data
 from tilemul.torch._ops._library import define, one_by_one
 
 GROUP = 32
@@ -25,6 +26,34 @@ def scales_shape(shape: Sequence[int]) -> tuple[int, int]:
     return shape[0], -(-shape[1] // GROUP)
 
 
+def problem_with_range(weight: Tensor) -> str | None:
+    """What keeps `quantize` from holding it."""
+    if not has_data(weight):
+        return None
+    largest = torch.stack(weight.detach().aminmax()).abs().max().item()
+    if not math.isfinite(largest):
+        return "has a NaN or an infinity, which int8 has not"
+    scales = torch.finfo(torch.bfloat16)
+    if largest and not scales.smallest_normal <= largest <= torch.finfo(torch.float32).max:
+        return f"reaches {largest:.3g}, which is beyond the range of int8's scales"
+    return None
+
+
+def _scales_for(largest: Tensor) -> Tensor:
+    """Rounded up to bfloat16, so that no value exceeds 127."""
+    unit = 0x10000  # of bfloat16's last place, in the bits of a float32
+    bits = ((largest / 127).view(torch.int32) + unit - 1) & -unit
+    # A weight near the largest of a type must not be rounded to what that type takes for infinite.
+    while has_data(bits):
+        scales = bits.view(torch.float32)
+        rounded = (largest / scales).round() * scales
+        overflows = [rounded.to(x).isinf() & largest.to(x).isfinite() for x in TYPES]
+        if not (is_too_large := torch.stack(overflows).any(0)).any():
+            break
+        bits = bits + is_too_large.int() * unit
+    return bits.view(torch.float32)
+
+
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The values, shaped as the weight, and a bfloat16 scale for each group of a row."""
     outputs, inputs = weight.shape
@@ -35,9 +64,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
         rows = slice(first, first + step)
         groups = nn.functional.pad(weight[rows].detach().float(), (0, -inputs % GROUP))
         groups = groups.unflatten(1, (-1, GROUP))
-        # Rounded up, so that no value exceeds 127.
-        bits = (groups.abs().amax(2) / 127).view(torch.int32)
-        scales[rows] = scale = ((bits + 0xFFFF) & -0x10000).view(torch.float32)
+        scales[rows] = scale = _scales_for(groups.abs().amax(2))
         whole = (groups / scale.where(scale > 0, 1)[..., None]).round_()
         values[rows] = whole.flatten(1)[:, :inputs]
     return values, scales
