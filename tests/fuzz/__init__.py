@@ -20,6 +20,7 @@ from fuzz import (
     modes,
     sparse,
     tensors,
+    twins,
 )
 
 # Each kind of case, and how often it comes up.
@@ -48,6 +49,9 @@ if MODES:
 if importlib.util.find_spec("torch"):
     KINDS[tensors.linear] = 5
     KINDS[tensors.int8_layer] = 4
+    KINDS[twins.layers] = 1
+    if twins.HAS_TRANSFORMERS:
+        KINDS[twins.transformer] = 0.2
     KINDS[attention.backward] = 3
     KINDS[derivatives.against_pytorch] = 5
 _BUDGETS = {300: 800, 5_000: 170, 200_000: 27, 5_000_000: 3}

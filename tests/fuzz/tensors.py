@@ -71,7 +71,11 @@ def int8_layer(draw):
     layer.to(dtype)
     step, gap = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
     x = torch.randn(*samples, inputs * step + gap, dtype=dtype)[..., : inputs * step : step]
-    draw.note(dtype=dtype, x=(x.shape, x.stride()), outputs=outputs)
+    if has_outliers := inputs > 32 and outputs > 8 and draw.chance(0.3):
+        column = draw.choice(range(inputs))
+        x[..., column] *= draw.choice([10, 100, 3000])
+        layer.int8_values[:, column] = weight[:, column] = 0
+    draw.note(outliers=has_outliers, dtype=dtype, x=(x.shape, x.stride()), outputs=outputs)
 
     wide, result = x.double(), layer(x.requires_grad_())
     expected = wide @ weight.T + bias
@@ -83,8 +87,8 @@ def int8_layer(draw):
     assert result.shape == expected.shape
     bound = error * weight.abs().sum(1) + eps * expected.abs() + 2e-7
     assert ((result - expected).abs() <= bound).all()
-    if has_bytes:
-        assert (result - expected).norm() < 0.02 * expected.norm()
+    if has_bytes or has_outliers:
+        assert (result - expected).norm() <= (0.03 if has_outliers else 0.02) * expected.norm()
     upstream = torch.randn_like(result)
     result.backward(upstream)
     tolerance = {"rtol": eps, "atol": 1e-5 * math.sqrt(outputs / inputs + 1) * 4}

@@ -100,6 +100,41 @@ TEST(every_tile_of_int8_weights) {
   }
 }
 
+TEST(rows_that_quantizing_would_spoil_are_computed_again) {
+  for (Int rows : {1, 4, 5, 23}) {
+    constexpr Int kOutputs = 150, kInputs = 160;
+    // Each group's first input is an outlier, which the weights ignore.
+    const auto values =
+        numbers(kOutputs * kInputs, [](Int i) { return i % 32 ? random_in(-127, 127) : 0; });
+    const auto x = numbers(rows * kInputs, [](Int i) {
+      const double outliers[] = {0x1p127, 1, 300, 1e6};
+      return i % 32 ? double(random_in(-1000, 1000)) / 512 : outliers[i / kInputs % 4];
+    });
+    const Stored operands[] = {
+        {x, DType::float32},
+        {values, DType::int8},
+        {numbers(kOutputs * kInputs / 32, [](Int) { return 1; }), DType::bfloat16}};
+    const Stored out(numbers(rows * kOutputs, [](Int) { return NAN; }), DType::float32);
+    char* const data[] = {operands[0].memory.data(), operands[1].memory.data(),
+                          operands[2].memory.data()};
+    tilemul::Arguments arguments{data, out.memory.data()};
+    arguments.threads = 3;
+    tilemul::scaled_product({DType::float32, rows, kOutputs, kInputs, 4 * kInputs, false, 3})
+        ->run(arguments);
+    const std::vector<double> result = out.read();
+    for (Int row = 0; row < rows; ++row) {
+      double errors = 0, squares = 0;
+      for (Int output = 0; output < kOutputs; ++output) {
+        double sum = 0;
+        for (Int k = 0; k < kInputs; ++k)
+          sum += x[row * kInputs + k] * values[output * kInputs + k];
+        errors += std::pow(result[row * kOutputs + output] - sum, 2), squares += sum * sum;
+      }
+      CHECK(errors < 0.03 * 0.03 * squares);
+    }
+  }
+}
+
 TEST(int8_weights_in_several_blocks_boxes_and_slices) {
   for (bool is_transposed : {false, true}) {
     const DType type = is_transposed ? DType::float32 : any_float();

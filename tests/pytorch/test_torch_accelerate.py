@@ -5,8 +5,10 @@ import io
 import pickle
 from pathlib import Path
 
+import fuzz
 import pytest
 import torch
+from exact import Draw
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
@@ -134,6 +136,28 @@ def test_autocast():
         assert runs_on_tilemul(ours)
 
 
+def test_random_sequences_beside_a_plain_twin():
+    for seed in range(60):
+        fuzz.check(fuzz.twins.layers, Draw(seed, 300))
+
+
+@pytest.mark.parametrize("way", ["cast", "autocast", "precision"])
+def test_with_amx_many_rows_of_bfloat16_are_pytorchs(way, monkeypatch, request):
+    monkeypatch.setattr("tilemul.torch._nn._amx.TYPES", (torch.bfloat16,))
+    layer, x = tt.accelerate(nn.Linear(8, 8)), torch.ones(5, 8)
+    assert runs_on_tilemul(layer, x)
+    if way == "cast":
+        layer, x = layer.bfloat16(), x.bfloat16()
+    if way == "precision":
+        torch.set_float32_matmul_precision("medium")
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    with torch.autocast("cpu", enabled=way == "autocast"):
+        assert operators(lambda: layer(x)) == (0, 1)
+        assert operators(lambda: layer(x[:4]))[0] == 1
+        assert tt.report(layer).endswith("which uses AMX.")
+        assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x))
+
+
 def test_unusual_inputs_are_pytorchs():
     eager, ours = pair(nn.Linear(4, 3))
     x = torch.randn(2, 4)
@@ -230,6 +254,13 @@ def language_model(request):
 def gradients(model):
     model(TOKENS, labels=TOKENS).loss.backward()
     return {name: x.grad for name, x in model.named_parameters() if x.requires_grad}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not fuzz.twins.HAS_TRANSFORMERS, reason="needs transformers and peft")
+def test_random_sequences_beside_a_plain_transformer():
+    for seed in range(60):
+        fuzz.check(fuzz.twins.transformer, Draw(seed, 300))
 
 
 @pytest.mark.slow

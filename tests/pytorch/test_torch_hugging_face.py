@@ -2,6 +2,8 @@
 
 import copy
 import io
+import itertools
+import pickle
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilemul.torch as tt
+from tilemul.torch._hugging_face import _bands
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
@@ -141,6 +144,120 @@ def test_a_model_that_reads_its_mask_gets_the_real_one():
     assert torch.equal(mask_for("tilemul")[:, :, 1:], mask_for("sdpa")[:, :, 1:])
 
 
+def by_numpy(mask):
+    mask.numpy()[..., 9:, 7] = False
+
+
+def by_a_view(mask):
+    mask[:, 0][:, 9:].data[..., 7].zero_()
+
+
+def by_new_data(mask):
+    mask.data = mask.logical_and(torch.arange(21) != 7)
+
+
+def by_out(mask):
+    torch.logical_and(torch.arange(21) != 7, mask, out=mask)
+
+
+@pytest.mark.parametrize("edit", [by_numpy, by_a_view, by_new_data, by_out])
+@pytest.mark.parametrize("attention", ["sdpa", "tilemul"])
+@torch.no_grad()
+def test_an_edit_of_the_mask_counts_from_that_layer_on(edit, attention):
+    def logits(model):
+        model.model.layers[1].register_forward_pre_hook(
+            lambda _, __, named: edit(named["attention_mask"]), with_kwargs=True
+        )
+        return model(TOKENS, attention_mask=PADDING).logits
+
+    expected = logits(model_of("Mistral", "sdpa"))
+    assert_alike(logits(tt.accelerate(model_of("Mistral", attention))), expected)
+    assert not torch.allclose(model_of("Mistral", "sdpa")(TOKENS, PADDING).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(copy.copy, copy.deepcopy, torch.as_tensor, torch.from_dlpack, lambda x: x.squeeze_(1)),
+        *(lambda x: pickle.loads(pickle.dumps(x)), lambda x: torch.tensor(x.tolist())),
+    ],
+)
+def test_a_lazy_mask_reads_as_it_was_when_it_was_made(read):
+    def mask_for(attention):
+        config, padding = model_of("Llama", attention).config, PADDING.clone()
+        mask = transformers.masking_utils.create_causal_mask(
+            config, torch.zeros(2, 21, 32), padding, None
+        )
+        padding.zero_()
+        return read(mask)
+
+    assert torch.equal(mask_for("tilemul"), mask_for("sdpa"))
+
+
+def test_a_band_is_recognised_and_nothing_else():
+    def mask_of(queries, keys, causal, window, key_mask):
+        behind = torch.arange(queries)[:, None] + keys - queries - torch.arange(keys)
+        band = (behind >= (0 if causal else -queries)) & (behind.abs() < (window or 99))
+        return band & (torch.ones(2, keys, dtype=bool) if key_mask is None else key_mask)[:, None]
+
+    paddings = [None, *(torch.arange(9) >= torch.tensor([[x], [3]]) for x in (0, 2))]
+    paddings += [padding.flip(1) for padding in paddings[1:]]
+    for queries, causal, window, padding in itertools.product(
+        [2, 5, 9, 12], [False, True], [None, 1, 2, 4, 9], paddings
+    ):
+        mask = mask_of(queries, 9, causal, window, padding)
+        assert torch.equal(mask_of(queries, 9, **_bands.options_for(mask)), mask)
+        for _ in range(4):
+            mask[tuple(torch.randint(side, ()) for side in mask.shape)] ^= True
+            if options := _bands.options_for(mask):
+                assert torch.equal(mask_of(queries, 9, **options), mask)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "tilemul"])
+@pytest.mark.parametrize("is_masked", [False, True])
+@torch.no_grad()
+def test_one_set_of_queries_meets_a_batch_of_keys(attention, is_masked):
+    def outputs(attention, convert):
+        torch.manual_seed(0)
+        options = SIZES | {"encoder_hidden_size": 8, "initializer_range": 0.2}
+        config = transformers.Blip2QFormerConfig(attn_implementation=attention, **options)
+        model = convert(transformers.Blip2QFormerModel(config).eval())
+        keys = {"encoder_hidden_states": torch.randn(16, 21, 8)}
+        if is_masked:
+            keys["encoder_attention_mask"] = PADDING.repeat(8, 1)
+        return model(torch.randn(1, 3, 32), **keys)[0]
+
+    assert_alike(outputs(attention, tt.accelerate), outputs("sdpa", lambda model: model))
+
+
+def test_second_derivatives_by_pytorchs_plain_kernel():
+    def curvature(model):
+        weight, tokens = model.model.norm.weight, TOKENS.repeat(1, 8)
+        first = model.model.layers[0].input_layernorm.weight
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss = model(tokens).logits.square().mean()
+        (slope,) = torch.autograd.grad(loss, first, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [first, weight])
+
+    theirs = model_of("Mistral", "sdpa")
+    assert_alike(curvature(tt.accelerate(copy.deepcopy(theirs))), curvature(theirs))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "tilemul"])
+@torch.no_grad()
+def test_compiling_only_the_layers(attention):
+    model = tt.accelerate(model_of("Llama", attention, num_hidden_layers=1))
+    expected = model(TOKENS, PADDING, use_cache=False).logits
+    model.model.layers[0].compile(backend="eager", fullgraph=attention == "sdpa")
+    assert_alike(model(TOKENS, PADDING, use_cache=False).logits, expected)
+
+
+def test_a_compiled_model_with_only_eager_attention_is_refused():
+    model = model_of("TrOCR", "tilemul", decoder_layers=1, decoder_ffn_dim=8)
+    with pytest.raises(NotImplementedError, match="only the additive masks"):
+        torch.compile(model, backend="eager")(TOKENS)
+
+
 def test_what_is_unsupported_is_refused_by_name():
     gemma = {"num_key_value_heads": 2, "head_dim": 8}
     for model, options, what in [
@@ -206,7 +323,7 @@ def test_accelerate_leaves_dropout_to_pytorch():
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-def test_accelerate_takes_stacked_experts(name):
+def test_accelerate_takes_stacked_experts(name, monkeypatch):
     theirs = model_of(name, "eager")
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
@@ -216,6 +333,10 @@ def test_accelerate_takes_stacked_experts(name):
     assert "Not" not in tt.report(ours)
     for model in ours, saved_and_loaded(ours):
         assert "tilemul::grouped_matmul" in seen(model, TOKENS).names
+    with monkeypatch.context() as patches:
+        patches.setattr("tilemul.torch._nn._amx.TYPES", (torch.float32,))
+        assert "tilemul::grouped_matmul" not in seen(ours, TOKENS).names
+        assert "tilemul::grouped_matmul" in seen(ours, TOKENS[:, :2]).names
     with torch.no_grad():
         compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
         assert_alike(compiled(TOKENS).logits, theirs(TOKENS).logits)

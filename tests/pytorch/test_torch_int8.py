@@ -71,13 +71,13 @@ def test_an_input_disturbs_only_its_own_group_and_row(rows, side):
     plain.weight.data[:, :32] = 0
     layer, x = int8(plain), torch.randn(rows + 1, side)
     expected = layer(x)
-    x[:, :32] *= 1e30
+    x[:, :32] *= 1e20
     assert torch.equal(layer(x), expected)
     assert_close(layer(x * 2.0**-90) * 2.0**90, expected)
     assert not layer(x * 0).any()
     for bad in torch.nan, torch.inf, -torch.inf:
         x[0, 40] = bad
-        assert not layer(x)[0].isfinite().any()
+        assert_close(layer(x)[0], with_rounded_weights(layer)(x)[0], equal_nan=True)
         assert torch.equal(layer(x)[1:], expected[1:])
 
 
@@ -87,8 +87,65 @@ def test_few_rows_small_layers_and_vocabularies_keep_15_bits(rows, outputs):
     assert_close(layer(x), with_rounded_weights(layer)(x), **CLOSE)
 
 
+def worst_row(layer, x):
+    expected = with_rounded_weights(layer).double()(x.double())
+    return ((layer(x) - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("outlier", [8, 15, 100, 1000, 3e4])
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 128), (2100, 300), (40, 20), (160, 8000)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_each_row_stays_close_beside_outliers(outlier, inputs, outputs, dtype):
+    plain = nn.Linear(inputs, outputs, bias=False, dtype=dtype)
+    plain.weight.data[:, ::32] /= outlier
+    layer = int8(plain)
+    for rows in 1, 4, 5, 37:
+        x = torch.randn(rows, inputs, dtype=dtype)
+        x[::2, ::32] = outlier
+        assert worst_row(layer, x) < 0.03
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_sum_that_cancels_stays_close(rows):
+    plain = nn.Linear(256, 128, bias=False)
+    plain.weight.data[:, 1::2] = -plain.weight.data[:, ::2]
+    for mean in 30, 3000:
+        assert worst_row(int8(plain), mean + torch.randn(rows, 256)) < 0.03
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [2e38, 1e33, 1e-36])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_extreme_inputs(size, dtype, rows):
+    layer = int8(nn.Linear(128, 128, bias=False, dtype=dtype))
+    assert worst_row(layer, (size * (torch.rand(rows, 128) - 0.5)).to(dtype)) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("is_cast_later", [False, True])
+def test_the_largest_weights_stay_finite(dtype, is_cast_later):
+    plain = nn.Linear(1, 40, bias=False, dtype=torch.float32 if is_cast_later else dtype)
+    weights = torch.finfo(dtype).max * torch.linspace(-1, -0.99, 40, dtype=torch.float64)[:, None]
+    plain.weight.data.copy_(weights.to(dtype))
+    layer = int8(plain).to(dtype)
+    for found in layer(torch.ones(1, 1, dtype=dtype)).T, with_rounded_weights(layer).weight:
+        assert_close(found.double(), plain.weight.double(), rtol=1 / 125, atol=0)
+
+
+@pytest.mark.parametrize("size", [1e-60, 1e60])
+def test_weights_beyond_the_scales_are_refused(size):
+    plain = nn.Linear(4, 4, dtype=torch.float64)
+    plain.weight.data *= size
+    with pytest.raises(ValueError, match="beyond the range"):
+        int8(plain)
+
+
 def test_the_bits_do_not_depend_on_the_threads():
     layer, x, threads = int8(nn.Linear(300, 200)), torch.randn(100, 300), torch.get_num_threads()
+    x[::3, 5] = torch.logspace(0, 6, 34)
+    layer.int8_values[:, 5] = 0
     try:
         results = [(torch.set_num_threads(count), layer(x))[1] for count in (1, 2, 5)]
     finally:
@@ -128,6 +185,73 @@ def test_transforms_tracers_and_autocast():
     torch.library.opcheck(torch.ops.tilemul.int8_linear, arguments)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(model(TOKENS), expected.bfloat16(), rtol=0, atol=0.02)
+
+
+class Scaled(nn.Embedding):
+    def forward(self, tokens):
+        return 2 * super().forward(tokens)
+
+
+class Reads(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.table, self.head = kind(1024, 64), nn.Linear(64, 1024)
+        self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        weight = self.head.weight
+        assert isinstance(weight, torch.Tensor)
+        x = self.table(tokens) + functional.embedding(tokens, weight)
+        return functional.linear(x.to(weight.dtype), weight) + self.head(x) / weight.shape[1]
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, Scaled])
+@pytest.mark.parametrize("way", ["compile", "export"])
+def test_a_traced_model_widens_only_the_rows_that_it_reads(kind, way):
+    model, token = int8(Reads(kind)), torch.tensor([5])
+    if way == "compile":
+        traced = torch.compile(model, backend="eager", fullgraph=True)
+    else:
+        traced = torch.export.export(model, (token,)).module()
+    assert_close(traced(token), model(token))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        traced(token)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 1024 * 64
+
+
+def test_a_traced_parent_may_use_the_weight_in_any_way():
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return (
+                x @ self[0].weight.T
+                + (2 * self[0].weight)[:, 0]
+                + torch.cat([self[0].weight])[0, 0]
+            )
+
+    model, x = int8(Parent(nn.Linear(40, 8))), torch.randn(3, 40)
+    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+    assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_layers_that_train_in_a_frozen_model_stay_as_they_are():
+    model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 2, False), nn.Linear(2, 40, False))
+    model[0].requires_grad_(False)
+    assert tt.report(int8(model)).splitlines()[1:] == [
+        "1 of 3 dense layers have int8 weights.",
+        "Not 1, 2: it trains, and most other layers are frozen.",
+    ]
+    model.requires_grad_(True)[1].requires_grad_(False)
+    assert tt.report(int8(model)).endswith("3 of 3 dense layers have int8 weights.")
+
+
+def test_a_layer_that_is_asked_to_train_gets_a_weight_that_does():
+    model = int8(tied())
+    expected = model(TOKENS)
+    model[1].requires_grad_()
+    assert_close(model(TOKENS), expected, **CLOSE)
+    model(TOKENS).sum().backward()
+    assert model[1].weight.grad.any()
+    assert "1 of 2 dense layers have int8 weights." in tt.report(model)
 
 
 def pickled(model):
@@ -206,10 +330,15 @@ def test_a_parent_reads_the_weight_but_cannot_write_it():
         weight[2].zero_,
         lambda: torch.neg(weight, out=weight),
         lambda: setattr(weight, "data", weight * 2),
+        lambda: setattr(weight, "requires_grad", True),
+        weight.requires_grad_,
         lambda: setattr(layer, "weight", nn.Parameter(weight * 2)),
     ]:
         with pytest.raises(RuntimeError, match="densify"):
             write()
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
+    assert not weight.requires_grad_(False).requires_grad
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

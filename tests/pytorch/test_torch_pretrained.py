@@ -1,6 +1,7 @@
 """Hugging Face models that are sparse or int8: converting, saving and restoring them."""
 
 import copy
+import runpy
 import warnings
 from pathlib import Path
 
@@ -98,6 +99,58 @@ def test_a_part_of_a_model_is_refused_too(transformers, tmp_path):
     assert torch.equal(run(tt.from_pretrained(type(model), tmp_path)), run(model))
 
 
+@pytest.mark.parametrize("sparse_layers", ["none", "q_proj", "v_proj"])
+def test_unequal_layers_that_are_saved_as_one(transformers, tmp_path, sparse_layers):
+    sizes = {"intermediate_size": 8, "num_key_value_heads": 1, "head_dim": 16, **SIZES}
+    kind = transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.Param2MoeConfig(**sizes)).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        int8(sparse(model, filter=lambda name, _: name.endswith(sparse_layers)))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(run(tt.from_pretrained(kind, tmp_path)), run(model))
+
+
+@pytest.mark.parametrize("kind", ["sparse", "int8"])
+@pytest.mark.parametrize("path", ["cls.predictions.decoder", "bert.encoder.layer.0.output.dense"])
+@pytest.mark.parametrize("passes_state", [False, True])
+def test_a_layer_that_was_placed_by_hand(transformers, tmp_path, kind, path, passes_state):
+    model = small(transformers, "BertForMaskedLM")
+    old = model.get_submodule(path)
+    new = int8(old) if kind == "int8" else tt.BlockSparseLinear.from_linear(old, 0.9, 8)
+    model.set_submodule(path, new)
+    assert "weight" not in new.state_dict()
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() if passes_state else None)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    assert torch.equal(run(tt.from_pretrained(type(model), tmp_path)), run(model))
+
+
+def test_a_class_that_builds_its_own_sparse_layers(transformers, tmp_path):
+    class Own(transformers.BertForMaskedLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.cls.predictions.transform.dense = tt.BlockSparseLinear(
+                32, 32, density=0.5, block=8
+            )
+
+    model = Own(small(transformers, "BertForMaskedLM").config).eval()
+    model.save_pretrained(tmp_path)
+    for load in Own.from_pretrained, lambda folder: tt.from_pretrained(Own, folder):
+        assert torch.equal(run(load(tmp_path)), run(model))
+
+
+@pytest.mark.parametrize("convert", [sparse, int8])
+def test_a_library_that_could_not_load_it_cannot_save_it(transformers, tmp_path, convert):
+    (tmp_path / "mock.py").write_text("def save(model, folder): model.save_pretrained(folder)")
+    save = runpy.run_path(tmp_path / "mock.py", run_name="sentence_transformers.model")["save"]
+    model = convert(small(transformers))
+    with pytest.raises(RuntimeError, match=r"sentence_transformers could not load .*densify"):
+        save(model, tmp_path)
+    save(tt.densify(model), tmp_path)
+    assert torch.equal(run(type(model).from_pretrained(tmp_path)), run(model))
+
+
 def test_a_folder_without_labels_as_of_release_0_1_0(transformers, tmp_path):
     model = sparse(small(transformers, "BertForMaskedLM"))
     newer = torch.uint8, torch.bfloat16
@@ -123,18 +176,3 @@ def test_warnings(transformers, tmp_path):
         warnings.filterwarnings("error", ".*without calibration")
         sparse(type(model).from_pretrained(tmp_path))
         tt.sparsify(small(transformers), 0.9, 8)
-
-
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_lora_over_int8(transformers):
-    peft = pytest.importorskip("peft")
-    model, gradients = int8(small(transformers)), []
-    for base in tt.densify(copy.deepcopy(model)), model:
-        torch.manual_seed(0)
-        adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False)).eval()
-        adapted(TOKENS, labels=TOKENS).loss.backward()
-        gradients.append([each.grad for each in adapted.parameters() if each.requires_grad])
-    assert_close(*gradients, rtol=0, atol=1e-4)
-    with pytest.raises(RuntimeError, match="densify"):
-        adapted.merge_and_unload()
-    assert_close(run(tt.densify(adapted).merge_and_unload()), run(adapted), rtol=0, atol=1e-3)

@@ -71,8 +71,9 @@ def autocast(tensor: Any) -> Any:
         return tensor.to(dtype)
 
     casts = _casts_of_this_block(tensor.device)
-    state = dtype, tensor._version, tensor.data_ptr(), torch.is_grad_enabled()
+    state = dtype, tensor._version, tensor.data_ptr()
     known = casts.get(tensor)  # type: ignore[no-untyped-call]
     if known is None or known[0] != state:
-        known = casts[tensor] = state, tensor.to(dtype)
+        with torch.enable_grad():  # a later call of this block may need the gradient
+            known = casts[tensor] = state, tensor.to(dtype)
     return known[1]

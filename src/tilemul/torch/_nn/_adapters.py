@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from tilemul.torch._nn._int8 import Int8
+
 # The names under which PEFT's modules hold what they adapt.
 _ADAPTED = "base_layer", "base_model", "model", "original_module"
 
@@ -22,12 +24,19 @@ def of_peft(modules: Iterable[nn.Module]) -> set[nn.Module]:
     }
 
 
+def _size_and_trains(layer: nn.Module) -> tuple[int, bool]:
+    """An int8 layer counts as what it was, so that a model may be converted in several calls."""
+    if isinstance(layer, Int8):
+        return layer._weights()[0].numel(), layer._was_trainable
+    weight = layer._parameters.get("weight")
+    if weight is None or nn.parameter.is_lazy(weight):
+        return 0, False
+    return weight.numel(), weight.requires_grad
+
+
 def trained_among_frozen(layers: Iterable[nn.Module]) -> set[nn.Module]:
     """If most of these layers' weights are frozen, the others are adapters or heads."""
-    weights = {x: weight for x in layers if (weight := x._parameters.get("weight")) is not None}
-    sizes = [
-        weight.numel() * (1 if weight.requires_grad else -1)
-        for weight in weights.values()
-        if not nn.parameter.is_lazy(weight)
-    ]
-    return {x for x, weight in weights.items() if weight.requires_grad} if sum(sizes) < 0 else set()
+    found = {layer: _size_and_trains(layer) for layer in layers}
+    if sum(size if trains else -size for size, trains in found.values()) >= 0:
+        return set()
+    return {layer for layer, (_, trains) in found.items() if trains}

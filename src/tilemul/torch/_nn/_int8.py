@@ -42,7 +42,9 @@ class Int8(Accelerated):
         values = self._weights()[0]
         shape = values.shape[::-1] if self._is_transposed else values.shape
         if is_compiling():
-            return TracedWeight.of(self, values.new_empty((), dtype=self._dtype).expand(shape))
+            traced = values.new_empty((), dtype=self._dtype).expand(shape).as_subclass(TracedWeight)
+            traced.layer = self
+            return traced
         return Int8Weight(self._dense, shape, self, dtype=self._dtype, device=values.device)
 
     def _weights(self) -> tuple[Any, Any]:

@@ -35,18 +35,19 @@ def _asks_to_train(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in _SETS_REQUIRES_GRAD and all([*args[1:], *kwargs.values()])
 
 
+def _on_floats(kind: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """While a program is recorded: it widens the weight for each use that needs the values."""
+    if function in _DESCRIBES:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+    args, kwargs = tree_map_only(kind, lambda weight: weight.layer._dense(), (args, kwargs))
+    return function(*args, **kwargs)
+
+
 class TracedWeight(Tensor):
-    """The same under `torch.compile`, which cannot make an Int8Weight."""
+    """Stands for an Int8Weight under `torch.compile`, which cannot make one."""
 
     layer: Any
-
-    @staticmethod
-    def of(layer: Any, like: Tensor) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling():  # an export's fake tensors take no subclass
-            return layer._dense()  # type: ignore[no-any-return]
-        weight = like.as_subclass(TracedWeight)
-        weight.layer = layer
-        return weight
 
     @classmethod
     def __torch_function__(
@@ -55,11 +56,7 @@ class TracedWeight(Tensor):
         kwargs = kwargs or {}
         if (result := _on_int8(function, args, kwargs)) is not None:
             return result
-        if function in _DESCRIBES:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        args, kwargs = tree_map_only(cls, lambda weight: weight.layer._dense(), (args, kwargs))
-        return function(*args, **kwargs)
+        return _on_floats(cls, function, args, kwargs)
 
 
 class Int8Weight(Tensor):
@@ -89,6 +86,8 @@ class Int8Weight(Tensor):
             return result
         if function in _SETTERS or _asks_to_train(function, args, kwargs):
             raise RuntimeError(REFUSAL)
+        if torch.compiler.is_compiling():  # in an export
+            return _on_floats(cls, function, args, kwargs)
         if function in _READS_MEMORY:
             result = function(args[0].make(), *args[1:], **kwargs)
             if isinstance(result, np.ndarray) and not result.flags.owndata:

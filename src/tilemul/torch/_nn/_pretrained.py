@@ -94,7 +94,9 @@ def _find(model: Any, path: str) -> Any:
     """The saved model may have had a head that this one lacks, or the reverse."""
     modules, base = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix
     for name in (path, path.removeprefix(f"{base}."), f"{base}.{path}"):
-        if base_of(found := modules.get(name, model)) or isinstance(found, nn.Embedding):
+        if base_of(found := modules.get(name, model)) or isinstance(
+            found, (nn.Embedding, BlockSparseLinear)
+        ):
             return found
     return None
 
@@ -118,9 +120,13 @@ class _Restoration:
         ignored = model._keys_to_ignore_on_load_unexpected
         kind = set if isinstance(ignored, set) else list  # as in transformers 4
         model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), rf"\.({ours})$"])
-        for paths, joined, has_stubs in self._saved:
-            layers = [_find(model, path) for path in paths]
-            if None in layers:
+        found = [([_find(model, path) for path in each.paths], each) for each in self._saved]
+        if all(None in layers for layers, _ in found):
+            name = type(model).__name__
+            raise ValueError(f"a {name} has none of the folder's sparse or int8 layers")
+        for layers, (paths, joined, has_stubs) in found:
+            # transformers itself loads a sparse layer that the model's class has built.
+            if None in layers or isinstance(layers[0], BlockSparseLinear):
                 continue
             shapes = [tuple(matrix_of(layer).shape) for layer in layers]
             states = _parted(joined, [shape[0] for shape in shapes])
@@ -130,10 +136,6 @@ class _Restoration:
                 self._layers[layer] = state
                 if has_stubs:
                     layer.weight = nn.Parameter(layer.weight.new_empty(_label.stub_shape(shape)))
-        if not self._layers:
-            raise ValueError(
-                f"a {type(model).__name__} has none of the folder's sparse or int8 layers"
-            )
 
     def after_loading(self, model: Any) -> None:
         survey, sparse = Survey(model), {}

@@ -1,0 +1,77 @@
+"""Tiny random models of transformers' architectures, beside what tilemul makes of them.
+
+CI takes a sample. `make architectures` takes them all.
+"""
+
+import copy
+import os
+
+import pytest
+import torch
+
+import tilemul.torch as tt
+from tilemul.torch._hugging_face import _in_place_of_sdpa
+
+pytest.importorskip("transformers")
+import architectures
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+# Eager attention in all or in part, fused checkpoints, scaled embeddings, windows, experts.
+SAMPLE = [
+    *("bart", "blip", "blip_2", "clip", "clvp", "falcon", "flava", "gemma3", "gpt2", "groupvit"),
+    *("gte", "modernbert", "opt", "param2moe", "qwen2_moe", "t5", "trocr", "whisper"),
+]
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def check_accelerated(model, inputs, expected, build, folder):
+    assert error(architectures.run(tt.accelerate(copy.deepcopy(model)), inputs), expected) < 1e-3
+
+
+def check_by_name(model, inputs, expected, build, folder):
+    try:
+        ours = build("tilemul")
+        found = architectures.run(ours, inputs)
+    except (NotImplementedError, KeyError, ValueError) as refusal:
+        assert "tilemul" in str(refusal)
+        return
+    # In a few models, transformers' own implementations disagree.
+    eager = architectures.run(build("eager"), inputs)
+    assert min(error(found, expected), error(found, eager)) < 1e-3
+
+
+def check_int8(model, inputs, expected, build, folder):
+    ours = tt.accelerate(copy.deepcopy(model), weights="int8")
+    found = architectures.run(ours, inputs)
+    assert error(found, architectures.run(tt.densify(copy.deepcopy(ours)), inputs)) < 0.05
+    try:
+        model.save_pretrained(folder / "plain")
+        again = architectures.run(type(model).from_pretrained(folder / "plain"), inputs)
+        torch.testing.assert_close(again, expected)
+    except Exception:
+        return  # transformers cannot restore even the plain model
+    ours.save_pretrained(folder / "int8")
+    restored = tt.from_pretrained(type(model), folder / "int8")
+    assert error(architectures.run(restored, inputs), found) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "package", architectures.packages() if os.environ.get("ALL_ARCHITECTURES") else SAMPLE
+)
+def test_an_architecture(package, tmp_path, monkeypatch, subtests):
+    monkeypatch.setattr(_in_place_of_sdpa, "_LEAST_UNMASKED_ELEMENTS", 0)
+    cases = [
+        case for kind in architectures.classes_of(package) if (case := architectures.case_of(kind))
+    ]
+    if not cases and package not in SAMPLE:
+        pytest.skip("no tiny model of it runs")
+    assert cases
+    for case in cases:
+        name = type(case.model).__name__
+        for check in check_accelerated, check_by_name, check_int8:
+            with subtests.test(f"{name} {check.__name__}"):
+                check(*case, tmp_path / name)
