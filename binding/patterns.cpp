@@ -88,15 +88,16 @@ Oriented oriented(nb::handle factor) {
   return {nb::cast<const Index&>(factor[0]).index, nb::cast<bool>(factor[1])};
 }
 
+NarrowInts read_narrow(nb::handle numbers) {
+  PyArrayObject* const array = as_array(numbers);
+  if (!PyArray_ISUNSIGNED(array) || PyArray_ITEMSIZE(array) > 4 || !PyArray_ISCARRAY_RO(array)) {
+    throw nb::value_error("a pattern has contiguous arrays of narrow unsigned integers");
+  }
+  return {PyArray_BYTES(array), PyArray_SIZE(array), PyArray_ITEMSIZE(array)};
+}
+
 NarrowPattern read_pattern(const nb::tuple& arrays) {
-  const auto list_of = [](nb::handle object) {
-    PyArrayObject* const array = as_array(object);
-    if (!PyArray_ISUNSIGNED(array) || PyArray_ITEMSIZE(array) > 4 || !PyArray_ISCARRAY_RO(array)) {
-      throw nb::value_error("a pattern is three contiguous arrays of narrow unsigned integers");
-    }
-    return NarrowInts(PyArray_BYTES(array), PyArray_SIZE(array), PyArray_ITEMSIZE(array));
-  };
-  return {list_of(arrays[0]), list_of(arrays[1]), list_of(arrays[2])};
+  return {read_narrow(arrays[0]), read_narrow(arrays[1]), read_narrow(arrays[2])};
 }
 
 void bind_patterns(nb::module_& module) {

@@ -16,6 +16,9 @@ struct Index {
 // From a tuple that starts with an index, and whether it is transposed.
 Oriented oriented(nb::handle factor);
 
+// From an array of unsigned integers of up to 32 bits.
+NarrowInts read_narrow(nb::handle numbers);
+
 // From its three arrays of unsigned integers.
 NarrowPattern read_pattern(const nb::tuple& arrays);
 

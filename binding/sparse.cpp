@@ -14,9 +14,10 @@ namespace {
 
 using namespace nb::literals;
 
-void make_index(Index* self, const nb::tuple& pattern, Sizes block, Sizes shape) {
-  new (self) Index{std::make_shared<BlockIndex>(
-      Side{shape.first, block.first}, Side{shape.second, block.second}, read_pattern(pattern))};
+void make_index(Index* self, const nb::tuple& pattern, nb::handle order, Sizes block, Sizes shape) {
+  new (self) Index{std::make_shared<BlockIndex>(Side{shape.first, block.first},
+                                                Side{shape.second, block.second},
+                                                read_pattern(pattern), read_narrow(order))};
 }
 
 Ints values_shape(const BlockIndex& index) {
@@ -116,7 +117,7 @@ Call plan_norms(nb::handle x, Int block, bool l2, nb::handle out) {
 
 void bind_sparse(nb::module_& module) {
   nb::class_<Index>(module, "BlockIndex")
-      .def("__init__", make_index, "pattern"_a, "block"_a, "shape"_a)
+      .def("__init__", make_index, "pattern"_a, "order"_a, "block"_a, "shape"_a)
       .def("plan_pairs", plan_pairs, "factors"_a, "operands"_a, "out"_a, "dtype"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
            "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none())

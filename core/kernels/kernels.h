@@ -156,8 +156,9 @@ struct StoredKernels {
 // transposed product: it adds alpha times its terms to `by_column`, within a range of columns.
 struct BlockSweep {
   NarrowView starts, columns;
-  Int first_row, end_row;
-  const char* values;  // the first block of `first_row`
+  NarrowView blocks;  // each entry's position among the values; no data if that is its own
+  Int entries, first_row, end_row;
+  const char* values;  // with `blocks`, the first of all; else the first block of `first_row`
   Int block_bytes, row_step, column_step;
   Int block_rows, block_columns;
   Int ragged_column, ragged_width;  // the block column that is cut short, or -1

@@ -16,8 +16,9 @@ struct Slabs {
       Line::kRegisterCount <= 4 && kSumRegisters + Line::kRegisterCount + 2 <= kRegisters;
   static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
 
+  template <bool IsReordered>
   static void gather(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
+    BlockWalk<IsReordered> walk(s, s.block_bytes);
     const char* const x = s.by_column;
     char* y = s.by_row;
     const Int row_step = s.row_step, column_step = s.column_step, x_step = s.column_stride;
@@ -39,17 +40,17 @@ struct Slabs {
         }
       };
       for (; kChains > 1 && walk.left >= 2; walk.skip(2)) {
-        fetch_ahead<1, kValuesAhead>(walk.block);
-        step(walk.block, x + walk.column_at(0) * x_block, 0);
-        step(walk.block + walk.block_bytes, x + walk.column_at(1) * x_block, kChains - 1);
+        fetch_ahead<1, 0>(walk.upcoming());
+        step(walk.block_at(0), x + walk.column_at(0) * x_block, 0);
+        step(walk.block_at(1), x + walk.column_at(1) * x_block, kChains - 1);
       }
       for (; walk.left > 0; walk.skip(1)) {
         const Int column = walk.column_at(0);
-        const char *w = walk.block, *at = x + column * x_block;
-        const char* fetched = w;
+        const char *w = walk.block_at(0), *at = x + column * x_block;
+        const char* fetched = walk.upcoming();
         Int steps = IsSingle || column != s.ragged_column ? depth : s.ragged_width;
         do {
-          fetch_ahead<1, kValuesAhead>(fetched), fetched += fetch_step;
+          fetch_ahead<1, 0>(fetched), fetched += fetch_step;
           step(w, at, 0);
           w += column_step, at += x_step;
         } while (--steps);
@@ -67,8 +68,9 @@ struct Slabs {
     }
   }
 
+  template <bool IsReordered>
   static void scatter(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
+    BlockWalk<IsReordered> walk(s, s.block_bytes);
     const char* x = s.by_row;
     char* const y = s.by_column;
     const Int row_step = s.row_step, column_step = s.column_step, y_step = s.column_stride;
@@ -88,12 +90,12 @@ struct Slabs {
       }
       for (; walk.left > 0; walk.skip(1)) {
         const Int column = walk.column_at(0);
-        const char* w = walk.block;
+        const char* w = walk.block_at(0);
         char* to = y + column * y_block;
-        const char* fetched = w;
+        const char* fetched = walk.upcoming();
         Int steps = IsSingle || column != ragged_column ? depth : s.ragged_width;
         do {
-          fetch_ahead<1, kValuesAhead>(fetched), fetched += fetch_step;
+          fetch_ahead<1, 0>(fetched), fetched += fetch_step;
           Line sum = Line::read(to);
           TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
             sum.add_scaled(pieces[i / Parts][i % Parts],

@@ -26,36 +26,41 @@ struct WholeBlocks {
   using Line = Numbers<T, kLength>;
   using Sum = std::conditional_t<kIsColumn, Line, typename Line::Folded>;
 
-  template <class Step>
-  static TILEMUL_INLINE void each_block(BlockWalk& walk, Step step) {
+  template <class Walk, class Step>
+  static TILEMUL_INLINE void each_block(Walk& walk, Step step) {
     for (; walk.left >= kRound; walk.skip(kRound)) {
-      fetch_ahead<kRound * kBytes, kValuesAhead>(walk.block);
+      fetch_ahead<kRound * kBytes, 0>(walk.upcoming());
       TILEMUL_UNROLL for (int i = 0; i < kRound; ++i) {
-        step(walk.block + i * kBytes, walk.column_at(i) * Columns * kSize, i % kChains);
+        step(walk.block_at(i), walk.column_at(i) * Columns * kSize, i % kChains);
       }
     }
     for (; kRound > 1 && walk.left > 0; walk.skip(1)) {
-      step(walk.block, walk.column_at(0) * Columns * kSize, 0);
+      step(walk.block_at(0), walk.column_at(0) * Columns * kSize, 0);
     }
   }
 
   // Single elements, while there are enough for a round: two share a load and a multiplication.
-  static TILEMUL_INLINE T sum_by_pairs(BlockWalk& walk, const char* x) {
+  template <bool IsReordered>
+  static TILEMUL_INLINE T sum_by_pairs(BlockWalk<IsReordered>& walk, const char* x) {
     using Two = typename VectorOf<T, 2>::Type;
     Two sums[2] = {};
     for (; walk.left >= kRound; walk.skip(kRound)) {
-      fetch_ahead<1, kValuesAhead>(walk.block);
+      fetch_ahead<1, 0>(walk.upcoming());
       TILEMUL_UNROLL for (int i = 0; i < kRound; i += 2) {
         const Two pair{load<T>(x + walk.column_at(i) * kSize),
                        load<T>(x + walk.column_at(i + 1) * kSize)};
-        sums[i / 2] += load<Two>(walk.block + i * kSize) * pair;
+        const Two weights = IsReordered
+                                ? Two{load<T>(walk.block_at(i)), load<T>(walk.block_at(i + 1))}
+                                : load<Two>(walk.block_at(i));
+        sums[i / 2] += weights * pair;
       }
     }
     return total_of<T, 2>(sums[0] + sums[1]);
   }
 
+  template <bool IsReordered>
   static void gather(const BlockSweep& s) {
-    BlockWalk walk(s, kBytes);
+    BlockWalk<IsReordered> walk(s, kBytes);
     const char* const x = s.by_column;
     char* y = s.by_row;
     const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
@@ -88,7 +93,7 @@ struct WholeBlocks {
       T totals[Rows];
       write(has_epilogue || is_ragged ? reinterpret_cast<char*>(totals) : y);
       if (has_epilogue || is_ragged)
-        finish(s, totals, is_ragged ? walk.block : nullptr, has_terms, y);
+        finish(s, totals, is_ragged ? walk.block_at(0) : nullptr, has_terms, y);
     }
   }
 
@@ -104,8 +109,9 @@ struct WholeBlocks {
     }
   }
 
+  template <bool IsReordered>
   static void scatter(const BlockSweep& s) {
-    BlockWalk walk(s, kBytes);
+    BlockWalk<IsReordered> walk(s, kBytes);
     const char* x = s.by_row;
     char* const y = s.by_column;
     const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
@@ -140,7 +146,7 @@ struct WholeBlocks {
           char* const to = y + (ragged_column * Columns + k) * kSize;
           T sum = load<T>(to);
           TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-            sum += load<T>(walk.block + (i * Columns + k) * kSize) * factors[i];
+            sum += load<T>(walk.block_at(0) + (i * Columns + k) * kSize) * factors[i];
           }
           store(to, sum);
         }
@@ -162,8 +168,9 @@ struct WideBlocks {
     return s.ragged_width * kSize - at < kVectorBytes ? s.ragged_width * kSize - at : kVectorBytes;
   }
 
+  template <bool IsReordered>
   static void gather(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
+    BlockWalk<IsReordered> walk(s, s.block_bytes);
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     U32 is_new;  // the lanes of the last vector that its neighbour lacks
     for (int i = 0; i < kWords; ++i)
@@ -182,9 +189,10 @@ struct WideBlocks {
         V piece[Vectors];
         const char* const x = s.by_column + walk.column_at(0) * row_bytes;
         TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) piece[j] = read(x, j);
-        const char* line = walk.block;
+        const char* line = walk.block_at(0);
+        const Int lead = IsReordered ? walk.upcoming() - line : kValuesAhead;
         for (V *sum = sums, *end = sums + rows; sum != end; ++sum, line += row_bytes) {
-          fetch_ahead<Vectors * kVectorBytes, kValuesAhead>(line);
+          fetch_ahead<Vectors * kVectorBytes, 0>(line + lead);
           V terms = *sum;
           TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) terms =
               multiply_add(read(line, j), piece[j], terms);
@@ -195,8 +203,8 @@ struct WideBlocks {
         const Int bytes = ragged_bytes(s, at);
         const V piece = (V)load_partial(s.by_column + s.ragged_column * row_bytes + at, bytes);
         for (Int i = 0; i < rows; ++i) {
-          sums[i] =
-              multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes), piece, sums[i]);
+          sums[i] = multiply_add((V)load_partial(walk.block_at(0) + i * row_bytes + at, bytes),
+                                 piece, sums[i]);
         }
       }
       for (Int i = 0; i < rows; ++i) {
@@ -205,8 +213,9 @@ struct WideBlocks {
     }
   }
 
+  template <bool IsReordered>
   static void scatter(const BlockSweep& s) {
-    BlockWalk walk(s, s.block_bytes);
+    BlockWalk<IsReordered> walk(s, s.block_bytes);
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     const T alpha = real_part<T>(s.epilogue.alpha);
     const char* x = s.by_row;
@@ -220,9 +229,10 @@ struct WideBlocks {
         // From zero, so that the next block's sums need not wait for these.
         V sums[Vectors];
         TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) sums[j] = V{};
-        const char* line = walk.block;
+        const char* line = walk.block_at(0);
+        const Int lead = IsReordered ? walk.upcoming() - line : kValuesAhead;
         for (Int i = 0; i < rows; ++i, line += row_bytes) {
-          fetch_ahead<Vectors * kVectorBytes, kValuesAhead>(line);
+          fetch_ahead<Vectors * kVectorBytes, 0>(line + lead);
           TILEMUL_UNROLL for (int j = 0; j < Vectors; ++j) {
             sums[j] =
                 multiply_add(load<V>(line + place(j, row_bytes)), splat<V>(factors[i]), sums[j]);
@@ -237,7 +247,7 @@ struct WideBlocks {
         char* const y = s.by_column + s.ragged_column * row_bytes + at;
         V sum = (V)load_partial(y, bytes);
         for (Int i = 0; i < rows; ++i) {
-          sum = multiply_add((V)load_partial(walk.block + i * row_bytes + at, bytes),
+          sum = multiply_add((V)load_partial(walk.block_at(0) + i * row_bytes + at, bytes),
                              splat<V>(factors[i]), sum);
         }
         store_partial(y, (F32)sum, bytes);

@@ -42,7 +42,8 @@ NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const I
   return pattern;
 }
 
-BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern) : sides_{rows, columns} {
+BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern, NarrowInts blocks)
+    : sides_{rows, columns} {
   rows.check(), columns.check();
   const Int count = pattern.columns.size(), height = rows.blocks(), width = columns.blocks();
   const NarrowView given = pattern.columns.view();
@@ -61,6 +62,14 @@ BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern) : sides_{
   }
   if (entry < count) refuse_block(entry, " is in no row");
   while (next_row <= height) starts.set_in_order(next_row++, count);
+
+  std::vector<bool> is_taken(blocks.size() ? count : 0);
+  for (entry = 0; entry < Int(is_taken.size()); ++entry) {
+    const Int block = blocks.size() == count ? blocks[entry] : count;
+    if (block >= count || is_taken[block]) refuse_block(entry, " has no position of its own");
+    is_taken[block] = true;
+  }
+  rows_[0].blocks = std::move(blocks);
 
   const Int last_column = std::max<Int>(width - 1, 0);
   rows_[0].starts = std::move(starts);
@@ -89,7 +98,7 @@ void BlockIndex::list_transposed() const {
   for (Int row = 0, entry = 0; row < height; ++row) {
     for (const Int end = stored.starts[row + 1]; entry < end; ++entry) {
       const Int place = next[stored.columns[entry]]++;
-      flipped.columns.set(place, row), flipped.blocks.set(place, entry);
+      flipped.columns.set(place, row), flipped.blocks.set(place, stored.block(entry));
     }
   }
   rows_[1] = std::move(flipped);
@@ -98,19 +107,19 @@ void BlockIndex::list_transposed() const {
 void clear_overhang(const BlockIndex& index, char* values, const Int (&strides)[3],
                     Int element_bytes) {
   const Side rows = index.side(0), columns = index.side(1);
-  const auto clear = [&](Int block, Int first_row, Int first_column) {
+  const BlockIndex::Rows& stored = index.rows(false);
+  const auto clear = [&](Int entry, Int first_row, Int first_column) {
     for (Int row = first_row; row < rows.block; ++row) {
-      char* const line = values + block * strides[0] + row * strides[1];
+      char* const line = values + stored.block(entry) * strides[0] + row * strides[1];
       for (Int column = first_column; column < columns.block; ++column) {
         std::memset(line + column * strides[2], 0, element_bytes);
       }
     }
   };
-  const BlockIndex::Rows& stored = index.rows(false);
   const Int height = rows.blocks(), last_column = columns.blocks() - 1;
   if (const Int inside = rows.size % rows.block) {
-    for (Int block = stored.starts[height - 1]; block < index.count(); ++block) {
-      clear(block, inside, 0);
+    for (Int entry = stored.starts[height - 1]; entry < index.count(); ++entry) {
+      clear(entry, inside, 0);
     }
   }
   if (const Int inside = columns.size % columns.block) {

@@ -45,16 +45,28 @@ class BlockIndex {
 
     Int block(Int entry) const { return blocks.size() ? blocks[entry] : entry; }
     Int row_of(Int entry) const { return starts.first_at_least(entry + 1) - 1; }
+    // Calls use(first entry, its block, count) for each run of entries whose values are adjacent.
+    template <class Use>
+    void each_run(Int first, Int end, Use use) const {
+      for (Int next = first; first < end; first = next) {
+        next = blocks.size() ? first + 1 : end;
+        while (next < end && blocks[next] == blocks[next - 1] + 1) ++next;
+        use(first, block(first), next - first);
+      }
+    }
   };
 
   // Blocks must be in range and in strictly row-major order, or std::invalid_argument is thrown.
-  BlockIndex(Side rows, Side columns, NarrowPattern pattern);
+  // `blocks` is empty, or a permutation that gives each one's position among the values.
+  BlockIndex(Side rows, Side columns, NarrowPattern pattern, NarrowInts blocks = {});
 
   // The transposed rows are listed when they are first asked for.
   const Rows& rows(bool transposed) const;
   Side side(int axis) const { return sides_[axis]; }
   Int count() const { return rows_[0].columns.size(); }
-  Int bytes() const { return rows_[0].starts.bytes() + rows_[0].columns.bytes(); }
+  Int bytes() const {
+    return rows_[0].starts.bytes() + rows_[0].columns.bytes() + rows_[0].blocks.bytes();
+  }
 
  private:
   void list_transposed() const;

@@ -55,7 +55,7 @@ class PairProduct::RowSum {
     if (row_kind < 0 || column_kind < 0) return;
     const Axes& axes = op_.plan_.axes;
     const Box* box = &op_.box_of(row_kind, column_kind, 0);
-    position_.offset[C] = block * op_.problem_.value_strides[C][0] +
+    position_.offset[C] = stored_.block(block) * op_.problem_.value_strides[C][0] +
                           down * op_.rows_.full * axes[kRowAxis].stride[C] +
                           across * op_.columns_.full * axes[kColumnAxis].stride[C];
     const OutputBox target{*box, position_, op_.plan_.packed[C] ? scratch_ + op_.buffer_ : nullptr};
@@ -107,7 +107,7 @@ class PairProduct::RowSum {
       const Int bytes = op_.prefetch_bytes_[operand];
       if (bytes) ahead_.add(values + number * op_.problem_.value_strides[operand][0], bytes);
     };
-    add(C, result_, block);
+    add(C, result_, stored_.block(block));
     for (Int i = heads_[block - first_]; i != kNone; i = pairs_[i].next)
       add(B, values_[B], pairs_[i].blocks[B]);
   }

@@ -138,9 +138,10 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end,
       Int row = first_row;
       for (Int piece = first; piece < end; ++piece) {
         if (worker.should_stop()) return;
-        const Int block = piece / per_block, down = piece % per_block / columns_.per_block;
-        const Int across = piece % columns_.per_block, column = stored.columns[block];
-        while (stored.starts[row + 1] <= block) ++row;
+        const Int entry = piece / per_block, down = piece % per_block / columns_.per_block;
+        const Int across = piece % columns_.per_block, column = stored.columns[entry];
+        const Int block = stored.block(entry);
+        while (stored.starts[row + 1] <= entry) ++row;
         const int row_kind = rows_.kind(row, down), column_kind = columns_.kind(column, across);
         if (row_kind < 0 || column_kind < 0) continue;
         const Box& box =

@@ -231,7 +231,7 @@ void SmallApply::run_tier(const Bundle& bundle, Int tier, Int first_column, Int 
                           Worker& worker) const {
   const StridedMatrix& by_row = plan_.transposed ? bundle.x : bundle.out;
   const StridedMatrix& by_column = plan_.transposed ? bundle.out : bundle.x;
-  BlockSweep sweep;
+  BlockSweep sweep{};
   sweep.starts = stored_.starts.view(), sweep.columns = stored_.columns.view();
   sweep.first_row = tiers_[tier].first_row, sweep.end_row = tiers_[tier + 1].first_row;
   sweep.block_bytes = plan_.value_strides[0];
@@ -250,9 +250,14 @@ void SmallApply::run_tier(const Bundle& bundle, Int tier, Int first_column, Int 
   const char* values = worker.scratch;
   if (plan_.converts_values) {
     const Int area = rows_.block * columns_.block;
-    convert(plan_.value_type, bundle.values + first_block * area * size_of(plan_.value_type),
-            plan_.accumulator, worker.scratch,
-            (stored_.starts[sweep.end_row] - first_block) * area);
+    const Int end = stored_.starts[sweep.end_row];
+    stored_.each_run(first_block, end, [&](Int entry, Int block, Int count) {
+      convert(plan_.value_type, bundle.values + block * area * size_of(plan_.value_type),
+              plan_.accumulator, worker.scratch + (entry - first_block) * sweep.block_bytes,
+              count * area);
+    });
+  } else if (stored_.blocks.size()) {
+    values = bundle.values, sweep.blocks = stored_.blocks.view(), sweep.entries = index_->count();
   } else {
     values = bundle.values + first_block * sweep.block_bytes;
   }

@@ -1,6 +1,6 @@
 // Sparse times dense, for small blocks. Inputs: the values, x, and then any bias.
 //
-// Either way round, the values are read in the order they are stored. Threads share W x by rows.
+// Either way round, the blocks are read in row-major order. Threads share W x by rows.
 // They share the transposed product by ranges of columns, which leave the order of each sum alone,
 // and by parts of the rows with partial sums, whose number depends on the problem alone.
 #pragma once

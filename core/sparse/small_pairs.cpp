@@ -62,7 +62,10 @@ void SmallPairProduct::sum_row(PairSweep sweep, const Scalar& beta, PairWalk& wa
   const Int to_a = problem_.value_strides[A][0], to_b = problem_.value_strides[B][0];
   const Int to_c = problem_.value_strides[C][0], side = index_->side(0).block;
   const DType type = problem_.types.result;
-  scale({sweep.c + first * to_c, type, to_c, size_of(type)}, end - first, side * side, beta);
+  const BlockIndex::Rows& stored = index_->rows(false);
+  stored.each_run(first, end, [&](Int, Int block, Int count) {
+    scale({sweep.c + block * to_c, type, to_c, size_of(type)}, count, side * side, beta);
+  });
 
   sweep.next_row = (end - first) * to_c;
   constexpr Int kBatch = 256;
@@ -73,6 +76,8 @@ void SmallPairProduct::sum_row(PairSweep sweep, const Scalar& beta, PairWalk& wa
     if (sweep.count > 0) kernel_(sweep);
   };
   const Side inner = problem_.factors[A].side(1);
+  const NarrowView blocks = stored.blocks.view();
+  const bool is_reordered = stored.blocks.size();
   walk.each_pair(
       row, first, end,
       [&](Int inner_block) {
@@ -80,7 +85,8 @@ void SmallPairProduct::sum_row(PairSweep sweep, const Scalar& beta, PairWalk& wa
         if (depth != sweep.depth) multiply(), sweep.depth = depth;
       },
       [&](Int a, Int b, Int slot) {
-        pairs[count++] = {a * to_a, b * to_b, (first + slot) * to_c};
+        const Int c = is_reordered ? number_at(blocks, first + slot) : first + slot;
+        pairs[count++] = {a * to_a, b * to_b, c * to_c};
         if (count == kBatch) multiply();
       });
   multiply();

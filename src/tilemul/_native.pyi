@@ -126,6 +126,7 @@ class BlockIndex:
     def __init__(
         self,
         pattern: _Pattern,
+        order: NDArray[Any],
         block: tuple[int, int],
         shape: tuple[int, int],
     ) -> None: ...

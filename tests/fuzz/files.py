@@ -41,7 +41,7 @@ def saved(draw):
     w.save(file := io.BytesIO())
     if draw.chance(0.2):
         loaded = tm.BlockSparse.load(io.BytesIO(file.getvalue()))
-        assert loaded.layout == w.layout
+        assert loaded.layout == tm.Layout(w.layout.mask, w.layout.block, w.shape)
         return assert_same(loaded.to_dense(), w.to_dense(), w.dtype.newbyteorder("="))
 
     damage = draw.choice([_with_damaged_bytes, _with_damaged_array])

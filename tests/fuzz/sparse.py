@@ -15,6 +15,14 @@ def _cut(draw, shape):
     return shape, block
 
 
+def reordered(draw, layout):
+    """With some of its blocks in each other's places, as rewiring leaves them."""
+    rng, order = np.random.default_rng(draw.getrandbits(32)), np.arange(layout.nblocks)
+    moving = rng.random(layout.nblocks) < draw.choice([0.2, 1])
+    order[moving] = rng.permutation(order[moving])
+    return tm.Layout._from_list(layout.rows[order], layout.cols[order], layout.block, layout.shape)
+
+
 def random_layout(draw, shape, block=None):
     shape, block = (shape, block) if block else _cut(draw, shape)
     grid = [-(-size // side) for size, side in zip(shape, block, strict=True)]
@@ -22,6 +30,8 @@ def random_layout(draw, shape, block=None):
     if mask.size and draw.chance(0.2):  # a hub
         mask[draw.randrange(grid[0])] = True
     layout = tm.Layout(mask, tuple(block), tuple(shape))
+    if draw.chance(0.3):
+        layout = reordered(draw, layout)
     draw.note(layout=layout)
     return layout
 

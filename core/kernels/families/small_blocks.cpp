@@ -8,7 +8,12 @@ namespace {
 
 template <class Kernels>
 constexpr void enter(BlockKernel (&pair)[2]) {
-  pair[0] = Kernels::gather, pair[1] = Kernels::scatter;
+  pair[0] = [](const BlockSweep& s) {
+    (s.blocks.data ? Kernels::template gather<true> : Kernels::template gather<false>)(s);
+  };
+  pair[1] = [](const BlockSweep& s) {
+    (s.blocks.data ? Kernels::template scatter<true> : Kernels::template scatter<false>)(s);
+  };
 }
 
 template <class Kernels>

@@ -23,8 +23,9 @@ from tilemul._sparse import _plotting
 Indices = NDArray[np.int64]
 # The block rows that store any block, how many each, and the block columns of all, row-major.
 Pattern = tuple[NDArray[Any], NDArray[Any], NDArray[Any]]
-# The same as bytes, each number as narrow as the grid allows.
-Packed = tuple[bytes, bytes, bytes]
+# The same as bytes, each number as narrow as the grid allows; and then each block's position among
+# the values, or nothing if they are row-major too.
+Packed = tuple[bytes, bytes, bytes, bytes]
 
 
 def checked_indices(indices: ArrayLike, name: str, count: int) -> NDArray[Any]:
@@ -50,14 +51,21 @@ def _narrow_types(grid: Pair) -> list[np.dtype[Any]]:
 
 
 def _unpacked(packed: Packed, grid: Pair) -> Pattern:
-    rows, lengths, cols = map(np.frombuffer, packed, _narrow_types(grid))
+    rows, lengths, cols = map(np.frombuffer, packed[:3], _narrow_types(grid))
     return rows, lengths, cols
 
 
+def _order_of(packed: Packed, count: int) -> NDArray[Any]:
+    return np.frombuffer(packed[3], np.min_scalar_type(count) if packed[3] else np.uint8)
+
+
 def coordinates_of(packed: Packed, grid: Pair) -> tuple[Indices, Indices]:
-    """The block row and column of each stored block, as new arrays."""
+    """The block row and column of each stored block, in the order of the values, as new arrays."""
     rows, lengths, cols = _unpacked(packed, grid)
-    return np.repeat(rows.astype(np.int64), lengths.astype(np.intp)), cols.astype(np.int64)
+    sides = np.repeat(rows.astype(np.int64), lengths.astype(np.intp)), cols.astype(np.int64)
+    for side in sides if packed[3] else ():
+        side[_order_of(packed, len(cols))] = side.copy()
+    return sides
 
 
 def _pattern_of(positions: NDArray[Any], width: int) -> Pattern:
@@ -67,10 +75,11 @@ def _pattern_of(positions: NDArray[Any], width: int) -> Pattern:
 
 
 class Layout:
-    """The set of stored blocks of a matrix. Immutable, hashable and comparable.
+    """The stored blocks of a matrix, and their order. Immutable, hashable and comparable.
 
     `mask` has one truth value per block. `shape` is the size of the matrix in elements, and is
-    needed only when the last block row or column is cut short.
+    needed only when the last block row or column is cut short. The order is row-major, except
+    in the layout of a layer that has been rewired.
     """
 
     __module__ = "tilemul"  # what pickles name
@@ -106,6 +115,17 @@ class Layout:
 
         The default shape is the smallest that holds them.
         """
+        return cls._from_list(rows, cols, block, shape, keeps_order=False)
+
+    @classmethod
+    def _from_list(
+        cls,
+        rows: ArrayLike,
+        cols: ArrayLike,
+        block: PairLike,
+        shape: PairLike | None,
+        keeps_order: bool = True,
+    ) -> Layout:
         block = as_block(block)
         if shape is None:
             shape = [
@@ -117,11 +137,19 @@ class Layout:
         rows, cols = as_indices(rows, "rows", grid[0]), as_indices(cols, "cols", grid[1])
         if len(rows) != len(cols):
             raise ValueError(f"rows has {len(rows)} entries but cols has {len(cols)}")
-        positions = np.sort(rows * grid[1] + cols, kind="stable")  # linear if already sorted
+        positions, order = rows * grid[1] + cols, None
+        if keeps_order and (positions[1:] < positions[:-1]).any():
+            order = np.argsort(positions, kind="stable")
+        # A stable sort is linear if they are sorted already.
+        positions = np.sort(positions, kind="stable") if order is None else positions[order]
         repeated = positions[1:][positions[1:] == positions[:-1]]
         if len(repeated):
             raise ValueError(f"duplicate block {divmod(int(repeated[0]), grid[1])}")
-        return cls._from_positions(positions, block, shape)
+        layout = cls._from_positions(positions, block, shape)
+        if order is not None:
+            narrow = order.astype(np.min_scalar_type(len(order)))
+            layout._packed = (*layout._packed[:3], narrow.tobytes())
+        return layout
 
     @classmethod
     def _from_positions(cls, positions: NDArray[Any], block: Pair, shape: Pair) -> Layout:
@@ -141,7 +169,15 @@ class Layout:
             part.astype(dtype, copy=False).tobytes()
             for part, dtype in zip(pattern, _narrow_types(self._grid), strict=True)
         )
-        self._packed: Packed = rows, lengths, cols
+        self._packed: Packed = rows, lengths, cols, b""
+
+    def _row_major(self) -> tuple[Layout, NDArray[Any] | slice]:
+        """The same blocks in that order, and what takes our values there."""
+        if not self._packed[3]:
+            return self, slice(None)
+        pattern = _unpacked(self._packed, self._grid)
+        order = _order_of(self._packed, self.nblocks)
+        return self._from_pattern(pattern, self._block, self._shape), order
 
     def _coordinates(self) -> tuple[Indices, Indices]:
         """`rows` and `cols`, but not kept: they can take more memory than the values."""
@@ -197,13 +233,14 @@ class Layout:
         return _plotting.png(self)
 
     def _positions(self) -> Indices:
-        """The row-major number of each stored block, increasing."""
+        """The row-major number of each stored block, in the order of the values."""
         rows, cols = self._coordinates()
         return rows * self._grid[1] + cols
 
     @cached_property
     def _index(self) -> _native.BlockIndex:
-        return _native.BlockIndex(_unpacked(self._packed, self._grid), self._block, self._shape)
+        pattern, order = _unpacked(self._packed, self._grid), _order_of(self._packed, self.nblocks)
+        return _native.BlockIndex(pattern, order, self._block, self._shape)
 
     @cached_property
     def _calls(self) -> _native.CallCache:
@@ -230,17 +267,20 @@ class Layout:
         return hash(self._identity())
 
     def __getstate__(self) -> dict[str, Any]:
-        rows, lengths, cols = _unpacked(self._packed, self._grid)
-        rows = np.repeat(rows, lengths.astype(np.intp))
-        return {"rows": rows, "cols": cols, "block": self._block, "shape": self._shape}
+        narrow = _narrow_types(self._grid)[::2]
+        rows, cols = map(np.ndarray.astype, self._coordinates(), narrow)
+        state = {"rows": rows, "cols": cols, "block": self._block, "shape": self._shape}
+        # A release that would sort them refuses the extra key.
+        return state | {"keeps_order": True} if self._packed[3] else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Layout.from_blocks(**state)))
+        vars(self).update(vars(Layout._from_list(**state)))
 
     def _summary(self) -> str:
         return (
             f"shape={self._shape}, block={self._block}, "
             f"nblocks={self.nblocks}, density={self.density:.3g}"
+            + (", reordered" if self._packed[3] else "")
         )
 
     def __repr__(self) -> str:

@@ -146,6 +146,11 @@ class BlockSparse:
         _blocks.clear_overhang(self.layout, values)
         return values
 
+    def _row_major(self) -> tuple[Layout, NDArray[Any]]:
+        """The layout and a copy of the blocks, in the order that other formats need."""
+        layout, order = self.layout._row_major()
+        return layout, self._resolved_values()[order]
+
     def _values_to_read(self) -> NDArray[Any]:
         """The same, but no copy where none is needed."""
         (height, width), block = self._stored._shape, self._stored._block
@@ -236,9 +241,8 @@ class BlockSparse:
 
     def prune(self, density: float) -> BlockSparse:
         """A copy with only the blocks of largest Frobenius norm, up to `density`."""
-        layout = self.layout
-        count = count_at_density(density, layout._grid)
-        values = self._resolved_values()
+        count = count_at_density(density, self.layout._grid)
+        layout, values = self._row_major()
         kept = _norms.strongest(values, count)
         pruned = Layout._from_positions(layout._positions()[kept], layout.block, layout.shape)
         return type(self)(pruned, values[kept])
@@ -256,19 +260,19 @@ class BlockSparse:
         """A copy as a `scipy.sparse.bsr_array`; half precision becomes float32."""
         from tilemul._sparse import _scipy
 
-        return _scipy.to_scipy(self.layout, self._resolved_values())
+        return _scipy.to_scipy(*self._row_major())
 
     def to_torch(self) -> Any:
         """A copy as a PyTorch tensor of layout `sparse_bsr`."""
         from tilemul._sparse import _torch
 
-        return _torch.to_torch(self.layout, self._resolved_values())
+        return _torch.to_torch(*self._row_major())
 
     def save(self, path: Any) -> None:
         """Write an .npz file at exactly this path, whole or not at all; or to a binary file."""
         from tilemul._sparse import _storage
 
-        _storage.save(path, self.layout, self._resolved_values())
+        _storage.save(path, *self._row_major())
 
     def __getstate__(self) -> dict[str, Any]:
         return {

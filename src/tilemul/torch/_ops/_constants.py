@@ -55,7 +55,7 @@ def _compiled(
     kind: str, packed: Packed, block: Pair, shape: Pair, device: torch.device
 ) -> Constant:
     places = coordinates_of(packed, block_grid(shape, block))
-    return _new(kind, Layout.from_blocks(*places, block, shape), device)
+    return _new(kind, Layout._from_list(*places, block, shape), device)
 
 
 def _constant(kind: str, layout: Layout, device: torch.device) -> Constant:

@@ -30,9 +30,7 @@ class Pattern:
     def __init__(self, places: bytes, block: tuple[int, ...], shape: tuple[int, ...]) -> None:
         self.places = places
         rows, cols = np.frombuffer(places, np.int64).reshape(2, -1)
-        self.layout = Layout.from_blocks(rows, cols, block, shape=shape)
-        if not np.array_equal((rows, cols), self.layout._coordinates()):
-            raise ValueError("the index does not list its blocks in row-major order")
+        self.layout = Layout._from_list(rows, cols, block, shape)
 
 
 class Sighting(NamedTuple):

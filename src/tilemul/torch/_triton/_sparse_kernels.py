@@ -213,7 +213,7 @@ def sampled(
     b: tl.tensor,
     gate: tl.tensor,  # or None
     out: tl.tensor,
-    tables: tl.tensor,  # which start with the blocks' columns
+    tables: tl.tensor,  # which start with `Contents.blocks`
     alpha: tl.tensor,
     beta: tl.tensor,
     a_walks: tl.tuple,  # M, K
@@ -244,9 +244,10 @@ def sampled(
     row = program // col_tiles % row_tiles * ROWS + tl.arange(0, ROWS)
     col = program % col_tiles * COLS + tl.arange(0, RUN * COLS) % COLS
     slot, length = tl.arange(0, RUN * COLS) // COLS, tl.load(run + 2)
-    block = tl.load(run + 1).to(INDEX) + tl.minimum(slot, tl.maximum(length - 1, 0))
+    entry = tables + 2 * (tl.load(run + 1) + tl.minimum(slot, tl.maximum(length - 1, 0)))
+    block = tl.load(entry + 1).to(INDEX)
     a_rows, row_inside = _features(a_walks[0], tl.load(run).to(INDEX), row, HEIGHT)
-    b_cols, col_inside = _features(b_walks[1], tl.load(tables + block).to(INDEX), col, WIDTH)
+    b_cols, col_inside = _features(b_walks[1], tl.load(entry).to(INDEX), col, WIDTH)
     col_inside &= slot < length
 
     first_step = split * (chunk // DEPTH)

@@ -42,8 +42,8 @@ class Lines(NamedTuple):
 class Contents(NamedTuple):
     """Rows that a layout does not need name a line beyond the last, and have no blocks."""
 
-    cols: Table  # of each block
-    runs: Table  # of up to `run_length` blocks in one block row: the row, first block, blocks
+    blocks: Table  # in row-major order: its column, and its number in `values`
+    runs: Table  # of up to `run_length` blocks in one block row: the row, first of `blocks`, count
     run_length: int
     lines: tuple[Lines, ...]  # by the axis that the input meets
     bundles: tuple[Lines, ...]  # the same, or nothing if they would not pay
@@ -76,11 +76,11 @@ def _laid_out(
         return Lines(width, entries, table(count + parts, 4), table(parts, 3))
 
     run = _side_by_side(width)
-    cols, runs = table(nblocks, 1), table(min(nblocks, (nblocks + grid[0] * (run - 1)) // run), 3)
+    blocks, runs = table(nblocks, 2), table(min(nblocks, (nblocks + grid[0] * (run - 1)) // run), 3)
     alone = lines(0, 1, parts), lines(1, 1, parts)
     bundles = tuple(lines(*each, 0) for each in enumerate(_bundle_widths(values[1:])))
     # With one more element, the length tells this too.
-    return Contents(cols, runs, run, alone, bundles if bundled else (), parts, length + bundled)
+    return Contents(blocks, runs, run, alone, bundles if bundled else (), parts, length + bundled)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,8 +117,9 @@ def filled(layout: Layout, contents: Contents, device: torch.device) -> torch.Te
         rows[:, 0] = spare
         rows[: len(columns[0])] = np.stack(columns, 1)
 
-    rows, cols = layout._coordinates()
-    put(contents.cols, cols)
+    layout, order = layout._row_major()
+    (rows, cols), numbered = layout._coordinates(), np.arange(layout.nblocks)[order]
+    put(contents.blocks, cols, numbered)
     before = np.arange(len(rows)) - np.searchsorted(rows, rows)
     first = np.flatnonzero(before % contents.run_length == 0)
     put(contents.runs, rows[first], first, np.diff(first, append=len(rows)))
@@ -126,7 +127,7 @@ def filled(layout: Layout, contents: Contents, device: torch.device) -> torch.Te
         count, sources = lines.segments.rows - lines.cuts.rows, max(1, layout._grid[summed])
         keys, entry = np.unique(_bundle_keys(layout, summed, lines.width), return_inverse=True)
         blocks = np.full((lines.width, len(keys)), -1)
-        blocks[(cols, rows)[summed] % lines.width, entry] = np.arange(len(rows))
+        blocks[(cols, rows)[summed] % lines.width, entry] = numbered
         put(lines.entries, keys % sources, *blocks)
 
         lengths = np.bincount(keys // sources, minlength=count)
