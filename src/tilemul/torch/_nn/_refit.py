@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemul.torch._dense import einsum, matmul
+from tilemul.torch._nn._moments import unit_of
 
 _ROUNDS = 12
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -58,7 +59,7 @@ def _columns(matrices: Tensor, at: Tensor) -> Tensor:
 def prune(
     weight: Tensor, covariance: Tensor, block: tuple[int, int], count: int
 ) -> tuple[Tensor, Tensor]:
-    """The mask of `count` blocks, and the weight that is best on them and zero elsewhere.
+    """The mask of `count` blocks, and the weight that is best on them, in float64.
 
     All block rows keep as many, to within one. Left to compete, those of small outputs lose nearly
     all, however much the model needs them.
@@ -68,11 +69,13 @@ def prune(
     padding = torch.eye(-inputs % width, dtype=weight.dtype)
     inverse = torch.block_diag(torch.cholesky_inverse(torch.linalg.cholesky(covariance)), padding)
     weights = nn.functional.pad(weight, (0, len(padding), 0, -outputs % height))
-    weights = weights.unflatten(0, (-1, height)).clone(memory_format=torch.contiguous_format)
+    weights = weights.unflatten(0, (-1, height))
+    units = unit_of(weights, (1, 2))
+    weights = (weights / units).to(weight.dtype, memory_format=torch.contiguous_format)
     kept = torch.empty(len(weights), len(inverse) // width, dtype=torch.bool)
     each, spare = divmod(count, len(weights))
     strongest = einsum("rhi,rhi,i->r", *[weights[..., :inputs]] * 2, covariance.diagonal())
-    order = strongest.argsort(descending=True, stable=True)
+    order = (strongest.log2() + 2 * units.flatten().log2()).argsort(descending=True, stable=True)
     for rows, stay in ((order[:spare], each + 1), (order[spare:], each)):
         go = kept.shape[1] - stay
         step = _ELEMENTS_AT_ONCE // ((max(go, 0) * width + height) * len(inverse)) + 1
@@ -80,4 +83,4 @@ def prune(
             part = weights[some]
             kept[some] = ~_drop_blocks(part, inverse, width, go)
             weights[some] = part * kept[some].repeat_interleave(width, 1)[:, None]
-    return kept, weights.flatten(0, 1)[:outputs, :inputs]
+    return kept, (weights * units).flatten(0, 1)[:outputs, :inputs]

@@ -15,8 +15,9 @@ from tilemul._sparse import _blocks
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch._nn import _conversion, _refit
-from tilemul.torch._nn._calibration import Calibration, Moments, as_batches, stages_of
+from tilemul.torch._nn._calibration import Calibration, as_batches, stages_of
 from tilemul.torch._nn._linear import BlockSparseLinear, as_array, strongest_blocks
+from tilemul.torch._nn._moments import Moments
 from tilemul.torch._nn._survey import Survey, matrix_of, some_of
 
 Replacements = dict[nn.Module, BlockSparseLinear]
@@ -114,11 +115,14 @@ def _refit_one(
         # A bias can make up for the mean of what is lost.
         covariance = moments.covariance(is_centred=layer.bias is not None)
         mask, best = _refit.prune(weight, covariance, block, count)
+    largest = torch.finfo(layer.weight.dtype).max
+    best.clamp_(-largest, largest)
     layout = Layout(mask.numpy(), block, shape)
     kept = BlockSparse(layout, _blocks.gather(_blocks.as_grid(best.numpy(), block), layout))
     sparse = BlockSparseLinear._in_place_of(layer, kept, gated)
     if sparse.bias is not None:
-        sparse.bias.add_(((weight - best) * moments.mean()).sum(1).to(sparse.bias))
+        bias = sparse.bias.cpu() + (weight - best).mul_(moments.mean()).sum(1)
+        sparse.bias.copy_(bias.clamp(-largest, largest))
     return sparse
 
 

@@ -1,0 +1,74 @@
+"""The mean and the covariance of a layer's inputs, whatever their scale."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tilemul.torch._dense import matmul
+
+
+def unit_of(tensor: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
+    """The power of two, in float64, that brings its largest magnitude to between 1 and 2.
+
+    Dividing by that is exact, and leaves numbers whose squares neither overflow nor vanish.
+    """
+    largest = tensor.abs().amax(axes, keepdim=bool(axes)).double()
+    largest = largest.clamp(min=torch.finfo(torch.float64).tiny)
+    return largest / (2 * largest.frexp().mantissa)
+
+
+class Moments:
+    """The sums are of differences from a typical row, since a mean could swamp the variances."""
+
+    def __init__(self, features: int, dtype: torch.dtype) -> None:
+        self.count = 0
+        self._sums = torch.zeros(features, dtype=torch.float64, device="cpu")
+        self._shift = self._sums.clone()
+        self._unit = unit_of(self._sums.new_zeros(()))  # of the halved differences
+        dtype = torch.promote_types(dtype, torch.float32)
+        self._products = self._sums.new_zeros(features, features, dtype=dtype)
+
+    def add(self, rows: Tensor) -> None:
+        if not rows.numel():
+            return
+        halves = rows.to(self._sums) / 2  # whose differences cannot overflow
+        if not self.count:
+            self._shift = halves.median(0).values
+        halves -= self._shift
+        unit = torch.maximum(self._unit, unit_of(halves))
+        if unit != self._unit:
+            self._sums *= self._unit / unit
+            self._products *= (self._unit / unit) ** 2
+        self._unit, scaled = unit, halves.div_(unit).to(self._products.dtype)
+        self.count += len(rows)
+        self._sums += halves.sum(0)
+        with torch.autocast("cpu", enabled=False):
+            matmul(scaled.T, scaled, self._products, beta=1)
+
+    def are_finite(self) -> bool:
+        return bool(self._products.diagonal().isfinite().all())
+
+    def mean(self) -> Tensor:
+        """In float64."""
+        return 2 * (self._shift + self._sums / self.count * self._unit)
+
+    def covariance(self, is_centred: bool) -> Tensor:
+        """About the mean or zero, in some unit; damped, the more the fewer the rows. Once only."""
+        offset = (self._sums / self.count).to(self._products.dtype)
+        result = self._products.div_(self.count).addr_(offset, offset, alpha=-1)
+        if not is_centred:
+            unit = torch.maximum(self._unit, unit_of(self.mean() / 2))
+            result *= (self._unit / unit) ** 2
+        variances = result.diagonal().clamp(min=0)
+        if not is_centred:
+            mean = (self.mean() / 2 / unit).to(result.dtype)
+            result.addr_(mean, mean)
+        largest = result.diagonal().max()
+        if largest <= 0:
+            return torch.eye(len(result), dtype=result.dtype)
+        damping = 0.01 + 0.03 * len(result) / self.count
+        # The last terms outweigh rounding, and serve inputs that never change.
+        floor = 1e-3 * result.diagonal() + 1e-9 * largest
+        result.diagonal().add_(damping * (variances + variances.median()) + floor)
+        return result
