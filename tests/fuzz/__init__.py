@@ -17,6 +17,7 @@ from fuzz import (
     grammar,
     graphs,
     groups,
+    layers,
     modes,
     sparse,
     tensors,
@@ -47,6 +48,7 @@ KINDS = {
 if MODES:
     KINDS[modes.changing] = 0.5
 if importlib.util.find_spec("torch"):
+    KINDS[layers.against_a_masked_twin] = 1
     KINDS[tensors.linear] = 5
     KINDS[tensors.int8_layer] = 4
     KINDS[twins.layers] = 1

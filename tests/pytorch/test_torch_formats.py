@@ -37,3 +37,12 @@ def test_rewiring_resumes(saved):
     rewiring.step()
     assert layer.layout != before
     assert layer.layout.nblocks == before.nblocks
+
+
+def test_blocks_out_of_row_major_order_load():
+    """A later file: a rewired layer's checkpoint, the whole layer, and a matrix on its layout."""
+    saved = torch.load(FORMAT_1 / "rewired.pt", weights_only=False)
+    for layer in from_checkpoint(saved), saved["layer"]:
+        assert layer.layout == saved["matrix"].layout
+        assert_close(layer(torch.eye(8)) - layer.bias, saved["weight"].T)
+    assert_close(torch.from_numpy(saved["matrix"].to_dense()), saved["weight"])

@@ -1,7 +1,7 @@
-"""What else holds a layer's blocks when they move: state dicts, averages, optimizers, shards."""
+"""What else holds a layer's blocks when they move: state dicts, optimizers, shards."""
 
 import copy
-import io
+import gc
 import sys
 
 import pytest
@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from isolated import isolated
 from torch import nn
-from torch.optim import swa_utils
 
 import tilemul.torch as tt
 
@@ -34,6 +33,12 @@ def start(model, **options):
 def stored(layer):
     block = torch.ones(layer.layout.block)
     return torch.kron(torch.tensor(layer.layout.mask), block)[:, : layer.in_features]
+
+
+def moments_of(layer, optimizer):
+    twin = new_layer(density=None, layout=layer.layout)
+    twin.values.data = optimizer.state[layer.values]["exp_avg"]
+    return twin.to_dense()
 
 
 @pytest.mark.parametrize("change", ["rewire", "prune", "load", "assign a layout"])
@@ -97,64 +102,31 @@ def test_assigning_a_layout():
     assert layer.layout == layout
 
 
-@pytest.mark.parametrize("use_buffers", [False, True])
-@pytest.mark.parametrize("kind", ["mean", "foreach mean", "ema", "by hand"])
-@pytest.mark.parametrize("options", [{}, {"target_density": 0.1}, {"fraction": 0}])
-def test_an_average_keeps_blocks_in_their_places(kind, use_buffers, options):
-    model = nn.Sequential(layer := new_layer(gated=False))
-    optimizer, rewiring = start(model, every=2, **options)
-    functions = {
-        "foreach mean": swa_utils.get_swa_multi_avg_fn(),
-        "ema": swa_utils.get_ema_multi_avg_fn(0.9),
-    }
-    average = swa_utils.AveragedModel(
-        model, multi_avg_fn=functions.get(kind), use_buffers=use_buffers
-    )
-    expected = 0
-    for step in range(7):
-        learn(model, optimizer)
-        rewiring.step()
-        weight = 0.1 if step and kind in ("ema", "by hand") else 1 / (step + 1)
-        expected = (1 - weight) * expected * stored(layer) + weight * layer.to_dense().detach()
-        if kind == "by hand":
-            average.module[0].layout = layer.layout
-            average.module[0].values.data.lerp_(layer.values.data, weight)
-        else:
-            average.update_parameters(model)
-        torch.testing.assert_close(average.module[0].to_dense(), expected)
-    assert average.module[0].geometry.tolist() == layer.geometry.tolist() == [1, 64, 62]
-
-
-@pytest.mark.parametrize("origin", ["copied", "copied and loaded", "loaded", "a sibling"])
-def test_an_average_that_ignores_the_layout_gets_one_warning(origin):
+@pytest.mark.parametrize("density", [0.25, 0.5])
+@pytest.mark.parametrize("options", [{}, {"fused": True}])
+def test_an_optimizers_state_follows_an_assigned_layout(density, options):
     layer = new_layer()
-    average = new_layer() if origin == "loaded" else copy.deepcopy(layer)
-    if "loaded" in origin:
-        average.load_state_dict(layer.state_dict())
-    layer = copy.deepcopy(layer) if origin == "a sibling" else layer
-    optimizer, rewiring = start(layer)
-    learn(layer, optimizer), rewiring.step()  # the average starts late
-    with pytest.warns(UserWarning, match="unrelated blocks") as caught:
-        for _ in range(3):
-            learn(layer, optimizer)
-            average.values.data.lerp_(layer.values.data, 0.1)
-            rewiring.step()
-    assert [warning.filename for warning in caught] == [__file__]
+    optimizer = torch.optim.AdamW(layer.parameters(), **options)
+    learn(layer, optimizer)
+    before = moments_of(layer, optimizer)
+    layer.layout = new_layer(density=density).layout
+    assert torch.equal(moments_of(layer, optimizer), before * stored(layer))
+    learn(layer, optimizer)
 
 
-def test_snapshots_and_twins_get_none():
+def test_a_fused_optimizer_starts_again_after_a_checkpoint_of_more_blocks():
     layer = new_layer()
-    snapshot, refreshed, twin, *others = (copy.deepcopy(layer) for _ in range(6))
-    others[0].to("meta"), others[1].bfloat16().float(), others[2].reset_parameters()
-    first, (optimizer, rewiring) = layer.to_dense(), start(layer)
-    twins_optimizer = torch.optim.SGD(twin.parameters(), 0.01)
-    snapshot.double()
-    for _ in range(3):
-        learn(layer, optimizer), learn(twin, twins_optimizer)
-        refreshed.load_state_dict(layer.state_dict())
-        rewiring.step()
-    assert torch.equal(snapshot.float().to_dense(), first)
-    torch.save([layer, twin, rewiring], io.BytesIO())
+    optimizer = torch.optim.AdamW(layer.parameters(), fused=True)
+    learn(layer, optimizer)
+    layer.load_state_dict(new_layer(density=1).state_dict())
+    assert torch.equal(optimizer.state[layer.values]["exp_avg"], torch.zeros(256, 4, 4))
+
+
+def test_no_optimizer_is_sought_for_a_copy(monkeypatch):
+    layer, layout = copy.deepcopy(new_layer()), new_layer().layout
+    monkeypatch.setattr(gc, "get_objects", None)
+    layer.layout = layout
+    assert layer.layout == layout
 
 
 @pytest.mark.parametrize("kind", ["AdamW", "Adafactor", "Adagrad", "Rprop"])
@@ -175,20 +147,20 @@ def test_a_checkpoint_of_other_blocks_under_a_live_rewiring(kind, other):
 
 @pytest.mark.parametrize("order", ["no optimizer", "optimizer first", "model first"])
 def test_moments_stay_with_their_blocks_in_a_rollback(order):
-    def moments():
-        twin = new_layer(density=None, layout=layer.layout)
-        twin.values.data = optimizer.state[layer.values]["exp_avg"]
-        return twin.to_dense()
-
     layer = new_layer()
     optimizer, rewiring = start(layer)
     learn(layer, optimizer), rewiring.step()
-    saved, then = copy.deepcopy((layer.state_dict(), optimizer.state_dict())), moments()
+    saved, then = (
+        copy.deepcopy((layer.state_dict(), optimizer.state_dict())),
+        moments_of(layer, optimizer),
+    )
     learn(layer, optimizer), rewiring.step()
-    now, loads = moments(), list(zip((layer, optimizer), saved, strict=True))
+    now, loads = moments_of(layer, optimizer), list(zip((layer, optimizer), saved, strict=True))
     for target, state in {"no optimizer": loads[:1], "model first": loads}.get(order, loads[::-1]):
         target.load_state_dict(state)
-    assert torch.equal(moments(), now * stored(layer) if order == "no optimizer" else then)
+    assert torch.equal(
+        moments_of(layer, optimizer), now * stored(layer) if order == "no optimizer" else then
+    )
 
 
 def test_training_goes_on_after_changes_in_inference_mode():

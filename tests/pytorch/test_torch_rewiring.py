@@ -46,7 +46,9 @@ def test_the_weakest_go_and_the_best_scores_since_the_last_change_grow(prune):
         strength = gate.abs() * (values.norm(dim=(1, 2)) if prune == "norm" else 1)
         kept = [old[i] for i in strength.topk(12).indices]
         absent = [(row, col) for row in range(8) for col in range(8) if (row, col) not in old]
-        assert places(layer) == sorted(kept + sorted(absent, key=lambda place: -scores[place])[:4])
+        grown = sorted(absent, key=lambda place: -scores[place])[:4]
+        assert sorted(places(layer)) == sorted(kept + grown)
+        assert all(places(layer).index(place) == old.index(place) for place in kept)
         now = (layer.values, layer.gate, optimizer.state[layer.values]["exp_avg"])
         for i, place in enumerate(places(layer)):
             for tensor, before, start in zip(now, (values, gate, moment), (0, 1, 0), strict=True):

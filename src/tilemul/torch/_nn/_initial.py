@@ -45,6 +45,8 @@ def _orthogonal(layout: Layout, values: Tensor, bias: Tensor | None) -> None:
     """
     _clear(values, bias)
     height, width = layout.block
+    layout, order = layout._row_major()
+    numbers = torch.tensor(np.arange(layout.nblocks)[order])
     bounds = np.searchsorted(layout.rows, np.arange(layout._grid[0] + 1))
     widths = _widths(layout)
     groups: dict[bytes, list[int]] = {}
@@ -58,7 +60,8 @@ def _orthogonal(layout: Layout, values: Tensor, bias: Tensor | None) -> None:
         inputs = int(widths[first:last].sum())
         matrix[:outputs, :inputs] = nn.init.orthogonal_(matrix.new_empty(outputs, inputs))
         for row, strip in zip(rows, torch.split(matrix, height), strict=True):
-            values[bounds[row] : bounds[row + 1]] = strip.view(height, -1, width).transpose(0, 1)
+            blocks = strip.view(height, -1, width).transpose(0, 1)
+            values[numbers[bounds[row] : bounds[row + 1]]] = blocks.to(values.dtype)
 
 
 SCHEMES = {"uniform": _uniform, "identity": _identity, "orthogonal": _orthogonal}

@@ -18,7 +18,7 @@ from tilemul._sparse._layout import Layout, check_layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch import _sparse
 from tilemul.torch._autocast import is_autocasting
-from tilemul.torch._nn import _averages, _initial
+from tilemul.torch._nn import _initial
 from tilemul.torch._nn._moving import as_matrix
 from tilemul.torch._nn._stored_blocks import StoredBlocks
 from tilemul.torch._nn._weight import Weight
@@ -37,7 +37,8 @@ from tilemul.torch._ops._sparse_products import Apply, Blocks
 class _Direct(NamedTuple):
     """A layer's way past the dispatcher. It holds while the index stays at its address."""
 
-    tensor: Tensor
+    buffer: Tensor | None
+    tensor: Tensor  # the same index, as a plain tensor
     address: int | None
     sighting: Sighting  # whose witness keeps that address from being used again
     product: Apply
@@ -142,8 +143,8 @@ class BlockSparseLinear(StoredBlocks):
         gate: Any = named["gate"] if "gate" in named else self.gate  # noqa: SIM401
         if is_compiling() or is_autocasting() or self._direct is None or "values" not in named:
             return self._linear(input, bias)
-        index, address, _, product, enter, options = self._direct
-        is_current = index is self._buffers["index"] and address == address_of(index)
+        buffer, index, address, _, product, enter, options = self._direct
+        is_current = buffer is self._buffers["index"] and address == address_of(index)
         if not is_current or self.gain is not None or self._probe is not None:
             return self._linear(input, bias)
         values = named["values"]
@@ -169,7 +170,7 @@ class BlockSparseLinear(StoredBlocks):
 
     def _product(self) -> Apply:
         """It goes past the dispatcher from the call after the one that read the index."""
-        index, direct = self.index, None if is_compiling() else self._direct
+        index, direct = self._index, None if is_compiling() else self._direct
         if direct is not None and direct.tensor is index and direct.address == address_of(index):
             return direct.product
         if self._gpu_tables is not None:
@@ -182,13 +183,13 @@ class BlockSparseLinear(StoredBlocks):
         source = _sparse_calls.of_layout(layout)
         options = tuple(_sparse_calls.apply_options(source, -1, True, x) for x in (False, True))
         self._direct = _Direct(
-            index, sighting.mark, sighting, product, source[0].plain_tensors, options
+            self.index, index, sighting.mark, sighting, product, source[0].plain_tensors, options
         )
         return product
 
     def to_dense(self) -> Tensor:
         """The effective weight, with gates and normalisation applied. Differentiable."""
-        weight = as_matrix(self._blocks(), self.index, self._shape)
+        weight = as_matrix(self._blocks(), self._index, self._shape)
         if self.gain is not None:
             weight = weight * (self.gain / self._output_norms()).to(weight.dtype)[:, None]
         return weight.contiguous()
@@ -201,12 +202,11 @@ class BlockSparseLinear(StoredBlocks):
         if not has_data(self.values):
             return
         _initial.SCHEMES[init](self.layout, self.values, self.bias)
-        self.values.copy_(without_overhang(self.values, self.index, self._shape))
+        self.values.copy_(without_overhang(self.values, self._index, self._shape))
         if self.gate is not None:
             self.gate.fill_(1)
         if self.gain is not None:
             self.gain.copy_(self._output_norms())
-        _averages.excuse(self)
 
     def weight_norm(self) -> BlockSparseLinear:
         """From now on, give each output's weights the L2 norm `gain`, a new parameter.
@@ -226,12 +226,12 @@ class BlockSparseLinear(StoredBlocks):
         )
 
     def _blocks(self) -> Tensor:
-        blocks = without_overhang(self.values, self.index, self._shape)
+        blocks = without_overhang(self.values, self._index, self._shape)
         return blocks if self.gate is None else blocks * self.gate[:, None, None]
 
     def _output_norms(self) -> Tensor:
         """The norm of each output's weights; 1 where they are all zero."""
-        blocks, rows = self._blocks(), self.index[0]
+        blocks, rows = self._blocks(), self._index[0]
         sizes = blocks.to(torch.promote_types(blocks.dtype, torch.float32)).abs()
         zeros = sizes.new_zeros(-(-self.out_features // sizes.shape[1]), sizes.shape[1])
         # In units of each output's largest weight, so that no square overflows or vanishes.

@@ -16,7 +16,7 @@ class Move:
     """From one layout to another, for any tensor with an entry for each block."""
 
     def __init__(self, source: Layout, target: Layout) -> None:
-        self._count = target.nblocks
+        self.source, self._count = source, target.nblocks
         self._places = torch.tensor(np.stack(common_places(source, target)), device="cpu")
 
     def __call__(self, tensor: Tensor, fill: float) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 Kind = TypeVar("Kind")
@@ -27,6 +28,17 @@ def live_optimizers() -> list[Optimizer]:
     """Without those that only wrap another's state, which would then be changed twice."""
     found = {id(vars(x)["state"]): x for x in instances_of(Optimizer) if "state" in vars(x)}
     return list(found.values())
+
+
+def with_state_for(module: nn.Module, *names: str) -> list[Optimizer]:
+    """At least all that have state for one of these parameters of the module.
+
+    The search takes some hundredths of a second. Such an optimizer refers to a parameter twice, so
+    one with fewer references than that beside its module's is not worth it.
+    """
+    named, probe = module._parameters, {"": object()}
+    counts = [sys.getrefcount(named[name]) for name in names if named.get(name) is not None]
+    return live_optimizers() if max(counts, default=0) >= sys.getrefcount(probe[""]) + 2 else []
 
 
 def _groups_with(

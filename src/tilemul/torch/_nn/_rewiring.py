@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tilemul._rules._blocks import count_at_density
 from tilemul._sparse._layout import Layout
-from tilemul._system._warnings import warn
-from tilemul.torch._nn import _averages
 from tilemul.torch._nn._linear import BlockSparseLinear
 from tilemul.torch._nn._moving import Move
 from tilemul.torch._ops._checks import real_dtype
@@ -114,6 +111,8 @@ class Rewiring:
         """Count one optimizer step, apply the decay, and rewire if it is time."""
         rates = self._learning_rates()
         for name, record in self._records.items():
+            if not isinstance(record.layer, BlockSparseLinear):
+                raise RuntimeError(f"{name!r} is dense again, so it has no blocks to rewire")
             if record.layer.values not in rates:
                 record.layer._check_movable()
                 raise RuntimeError(
@@ -124,19 +123,18 @@ class Rewiring:
         for record in self._records.values():
             self._decay_and_score(record, rates[record.layer.values])
         if self._steps % self._every == 0 and (self._until is None or self._steps <= self._until):
-            self._warn_of_averages()
             resized = [self._rewire(record) for record in self._records.values()]
             if any(resized):
                 for wrapper in self._wrappers():
                     _rebuild_buckets(wrapper)
         self._set_probes()
-        self._stepped_state = self._optimizer_state()
+        self._stepped_state = self._holder().state
 
     @torch.no_grad()
     def _decay_and_score(self, record: _Record, rate: Any) -> None:
         layer = record.layer
         if self._decay:
-            norms = block_norms(without_overhang(layer.values, layer.index, layer._shape))
+            norms = block_norms(without_overhang(layer.values, layer._index, layer._shape))
             shrink = 1 - rate * self._decay / norms
             layer.values.mul_(shrink.nan_to_num(0).clamp_min(0)[:, None, None])
         if layer._probe is not None and layer._probe.grad is not None:
@@ -174,61 +172,23 @@ class Rewiring:
     def _wrappers(self) -> list[DistributedDataParallel]:
         return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]
 
-    def _warn_of_averages(self) -> None:
-        records = self._records.items()
-        names = [name for name, x in records if _averages.take_stray_averages(x.layer)]
-        if names and (self._fraction or self._target is not None):
-            warn(
-                f"a copy of {', '.join(map(repr, names))} is being written to. If it is an "
-                "average, rewiring makes it mix unrelated blocks: set `copy.layout = layer.layout` "
-                "before each update, or use torch.optim.swa_utils.AveragedModel"
-            )
-
     def _after_load(self, layer: BlockSparseLinear, old: Layout) -> None:
         """Our state and the optimizer's follow a checkpoint's blocks, or else start again."""
         record = next(record for record in self._records.values() if record.layer is layer)
         if layer.layout.block != old.block:
             record.first_count, record.scores = layer.layout.nblocks, None
 
-        def refitted(entry: Tensor, fill: float, parameter: Tensor) -> Tensor:
-            # A factored moment has size 1 where the parameter has not.
-            sizes = zip(entry.shape, old._values_shape, parameter.shape, strict=False)
-            shape = tuple(new if size == before else size for size, before, new in sizes)
-            return entry if shape == entry.shape else entry.new_full(shape, fill)
-
-        is_of_old_blocks = self._stepped_state is self._optimizer_state()
+        is_of_old_blocks = self._stepped_state is self._holder().state
         if is_of_old_blocks and layer.layout.block == old.block:
-            self._move_state(layer, old, Move(old, layer.layout))
+            move = Move(old, layer.layout)
+            layer._change_state([self._holder()], old, lambda entry, fill, _: move(entry, fill))
         else:
-            self._change_state(layer, old.nblocks, refitted)
+            layer._restart_state([self._holder()], old)
         self._set_probe(record)
 
-    def _optimizer_state(self) -> dict[Tensor, Any]:
-        holder: torch.optim.Optimizer = getattr(self._optimizer, "optim", self._optimizer)  # ZeRO's
-        return holder.state
-
-    def _move_state(self, layer: BlockSparseLinear, old: Layout, move: Move) -> None:
-        self._change_state(layer, old.nblocks, lambda entry, fill, _: move(entry, fill))
-
-    @torch.inference_mode(False)
-    def _change_state(
-        self,
-        layer: BlockSparseLinear,
-        count: int,
-        change: Callable[[Tensor, float, Tensor], Tensor],
-    ) -> None:
-        """Replace each tensor of the optimizer's that has an entry for each of `count` blocks."""
-        states = self._optimizer_state()
-        for parameter, _ in layer._block_parameters():
-            if parameter not in states:
-                continue
-            state = states[parameter] = dict(states[parameter])  # a state dict shares the old one
-            for key, entry in state.items():
-                per_block = isinstance(entry, Tensor) and entry.ndim == parameter.ndim
-                if per_block and len(entry) == count:
-                    # Rprop multiplies its step sizes, so one that started at zero would stay there.
-                    fill = self._learning_rates()[parameter] if key == "step_size" else 0
-                    state[key] = layer._in_place(entry, change(entry, float(fill), parameter))
+    def _holder(self) -> torch.optim.Optimizer:
+        """Of the state. ZeRO keeps its share in an optimizer of its own."""
+        return getattr(self._optimizer, "optim", self._optimizer)
 
     def _set_probes(self) -> None:
         for record in self._records.values():
@@ -265,12 +225,14 @@ class Rewiring:
     def _rewire(self, record: _Record) -> bool:
         """Change one layer's layout. Returns whether its number of blocks changed."""
         layer, layout = record.layer, record.layer.layout
-        old = layer.index[0] * layout._grid[1] + layer.index[1]
-        new = self._choose(record, layout, old)
+        old = layer._index[0] * layout._grid[1] + layer._index[1]
+        new = _placed(old, self._choose(record, layout, old))
         record.scores = None
         if not torch.equal(new, old):
-            chosen = Layout._from_positions(new.cpu().numpy(), layout.block, layout.shape)
-            self._move_state(layer, layout, layer._move_to(chosen))
+            rows, cols = divmod(new.cpu().numpy(), layout._grid[1])
+            layer._move_to(
+                Layout._from_list(rows, cols, layout.block, layout.shape), [self._holder()]
+            )
         return len(new) != len(old)
 
     def _choose(self, record: _Record, layout: Layout, old: Tensor) -> Tensor:
@@ -299,6 +261,17 @@ class Rewiring:
         if distributed:
             dist.broadcast(new, dist.get_global_rank(group, 0) if group else 0, group)
         return new
+
+
+def _placed(old: Tensor, chosen: Tensor) -> Tensor:
+    """`chosen`, in the order that leaves each old block where it is, if that place remains.
+
+    Whatever is kept beside the values, such as an average, then still fits them. The free places
+    are filled in row-major order, which keeps the products' reads close together.
+    """
+    new = old[: len(chosen)].clone()
+    new[~torch.isin(new, chosen)] = chosen[~torch.isin(chosen, new)]
+    return new
 
 
 def _strongest(strengths: Tensor, count: int) -> Tensor:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.optim import Optimizer
 
 from tilemul._sparse._layout import Layout, check_layout
-from tilemul.torch._nn import _averages, _label
+from tilemul.torch._nn import _label, _optimizers
 from tilemul.torch._nn._moving import Move, owns_memory, renew
+from tilemul.torch._nn._verbatim import as_changed, plain, unmixed
 from tilemul.torch._ops import _tables
 from tilemul.torch._ops._backend import backend_for, is_for_gpu
 from tilemul.torch._ops._index import (
@@ -42,12 +45,15 @@ class StoredBlocks(nn.Module):
 
     @property
     def layout(self) -> Layout:
-        """Which blocks are stored. If another is assigned, common blocks keep their values."""
+        """Which blocks are stored, in the order of `values`.
+
+        If another is assigned, common blocks keep their values and their state in any optimizer.
+        """
         # The buffer is the truth: DistributedDataParallel, for one, overwrites it.
-        if has_data(self.index):
+        if has_data(self._index):
             is_flat = self.values.ndim != 3  # as FullyShardedDataParallel leaves it
             block = self._layout.block if is_flat else self.values.shape[1:]
-            layout = pattern_of(self.index, block, self._shape).layout
+            layout = pattern_of(self._index, block, self._shape).layout
             if layout != self._layout:
                 self._layout = copy.copy(layout)  # which leaves the pattern's tables behind
         return self._layout
@@ -55,9 +61,13 @@ class StoredBlocks(nn.Module):
     @layout.setter
     def layout(self, layout: Layout) -> None:
         check_layout(layout)
-        _averages.forget(self)
         if layout != self.layout:
-            self._move_to(layout)
+            self._move_to(layout, _optimizers.with_state_for(self, "values", "gate"))
+
+    @property
+    def _index(self) -> Tensor:
+        index: Tensor = plain(self.index)
+        return index
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -67,7 +77,8 @@ class StoredBlocks(nn.Module):
     def _gpu_tables(self) -> Tensor | None:
         """On a GPU, a buffer outside the state. There, blocks move within the memory that they
         have, so that a CUDA graph follows them."""
-        return self._buffers.get(TABLES)
+        tables: Tensor | None = plain(self._buffers.get(TABLES))
+        return tables
 
     def _block_parameters(self) -> list[tuple[nn.Parameter, float]]:
         """Each with what a new block starts at. With both at zero, neither would ever learn."""
@@ -82,7 +93,7 @@ class StoredBlocks(nn.Module):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _move_to(self, layout: Layout) -> Move:
+    def _move_to(self, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
         self._check_movable()
         if not all(isinstance(x, nn.Parameter) for x, _ in self._block_parameters()):
             raise NotImplementedError("the blocks of a parametrized layer cannot move")
@@ -94,7 +105,34 @@ class StoredBlocks(nn.Module):
         self._make_room_for(layout)
         for parameter, data, grad in moved:
             parameter.copy_(data).grad = self._in_place(parameter.grad, grad)
-        return move
+        self._change_state(optimizers, move.source, lambda entry, fill, _: move(entry, fill))
+
+    def _change_state(
+        self,
+        optimizers: Sequence[Optimizer],
+        old: Layout,
+        change: Callable[[Tensor, float, Tensor], Tensor],
+    ) -> None:
+        """Replace each tensor of the optimizers' that has an entry for each of the old blocks."""
+
+        def changed(parameter: Tensor, entry: Tensor, fill: float) -> Tensor | None:
+            if entry.ndim != parameter.ndim or len(entry) != old.nblocks:
+                return entry
+            return self._in_place(entry, change(entry, fill, parameter))
+
+        for parameter, _ in self._block_parameters():
+            _optimizers.change_state(optimizers, parameter, functools.partial(changed, parameter))
+
+    def _restart_state(self, optimizers: Sequence[Optimizer], old: Layout) -> None:
+        """What is sized for the old blocks, and not for the present ones, starts again."""
+
+        def refitted(entry: Tensor, fill: float, parameter: Tensor) -> Tensor:
+            # A factored moment has size 1 where the parameter has not.
+            sizes = zip(entry.shape, old._values_shape, parameter.shape, strict=False)
+            shape = tuple(new if size == before else size for size, before, new in sizes)
+            return entry if shape == entry.shape else entry.new_full(shape, fill)
+
+        self._change_state(optimizers, old, refitted)
 
     def _in_place(self, old: Tensor | None, new: Tensor | None) -> Tensor | None:
         """`new`, but on a GPU in the memory of `old`, if it fits."""
@@ -105,7 +143,7 @@ class StoredBlocks(nn.Module):
     def _make_room_for(self, layout: Layout) -> None:
         """Whoever holds the index and the values, as objects or as a state dict's memory, must find
         the old layer or the new one. So the objects stay, and both get new memory, or neither."""
-        parameters, index = self._block_parameters(), new_index(layout, self.index.device)
+        parameters, index = self._block_parameters(), new_index(layout, self._index.device)
         is_alike = layout._values_shape == self.values.shape
         is_free = self._gpu_tables is None and all(
             has_data(x) and owns_memory(x) for x, _ in parameters
@@ -118,39 +156,44 @@ class StoredBlocks(nn.Module):
                     new = old.clone() if old.shape == shape else old.new_full(shape, start)
                 renew(parameter, new)
         if stays and self._lent in (None, _plain_address(self.values)):
-            self.index.copy_(index)
+            self._index.copy_(index)
         else:
             self.index.data = index
         self._note_layout(layout)
 
     def _set_layout(self, layout: Layout) -> None:
         self.index = new_index(layout, self.values.device)
-        self.geometry = self.index.new_tensor([STATE_FORMAT, *self._shape])
+        self.geometry = self._index.new_tensor([STATE_FORMAT, *self._shape])
         self._note_layout(layout)
 
     def _note_layout(self, layout: Layout) -> None:
         self._layout, self._direct = layout, None
         if not self._is_on_gpu():
             self._buffers.pop(TABLES, None)
-        elif not _tables.refilled(self._gpu_tables, self.index, layout):
-            _tables.vouch(self.index, self._new_tables(), layout)
+        elif not _tables.refilled(self._gpu_tables, self._index, layout):
+            _tables.vouch(self._index, self._new_tables(), layout)
+        self._mark_buffers()
+
+    def _mark_buffers(self) -> None:
+        for name in "index", "geometry", TABLES:
+            if (buffer := self._buffers.get(name)) is not None:
+                self._buffers[name] = as_changed(buffer)
 
     def _is_on_gpu(self) -> bool:
-        return has_data(self.index) and is_for_gpu(self.index.device)
+        return has_data(self._index) and is_for_gpu(self._index.device)
 
     def _new_tables(self) -> Tensor:
-        device = self.index.device
+        device = self._index.device
         tables: Tensor = backend_for(device).new_tables(self._layout, device, False)
         self.register_buffer(TABLES, tables, persistent=False)
         return tables
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        layout, index = self.layout, self.index
+        layout, index = self.layout, self._index
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.index is not index:  # moved, or lost to `to_empty` or `type`
+        if self._index is not index:  # moved, or lost to `to_empty` or `type`
             self._set_layout(layout)
         self._probe = None
-        _averages.excuse(self)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,16 +205,15 @@ class StoredBlocks(nn.Module):
         twin = memo[id(self)] = object.__new__(type(self))
         kind: Any = type_before_parametrizations(self)  # a parametrized class refuses to give it
         twin.__setstate__(copy.deepcopy(kind.__getstate__(self), memo))
-        _averages.watch(twin)
         return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if self.index.is_cpu and not self.index.is_shared():
+        if self._index.is_cpu and not self._index.is_shared():
             self.index = self.index.clone()  # writes to a file's memory could not be noticed
         if self._is_on_gpu():
             self._new_tables()  # which their first use checks against the index
-        _averages.teach_averaged_model(StoredBlocks)
+        self._mark_buffers()
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         self._lent = _plain_address(self.values)
@@ -198,12 +240,17 @@ class StoredBlocks(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
         if self._gpu_tables is not None or self._is_on_gpu():  # the index may be another tensor
             self._note_layout(layout)
-        _averages.watch(self)
+        self._mark_buffers()
         if self._on_load and (tell_rewiring := self._on_load()):
             tell_rewiring(self, old)
+        elif layout._values_shape != old._values_shape:  # fused optimizers do not check sizes
+            self._restart_state(_optimizers.with_state_for(self, "values", "gate"), old)
 
     def _saved_layout(self, state: dict[str, Tensor], prefix: str) -> Layout | None:
         """The layout in a state, checked before anything is changed."""
+        for key in prefix + "index", prefix + "geometry":
+            if key in state:
+                state[key] = unmixed(state[key])
         index, values = state.get(prefix + "index"), state.get(prefix + "values")
         if index is None:
             return None
