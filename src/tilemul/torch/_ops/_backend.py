@@ -21,11 +21,22 @@ def is_for_gpu(device: torch.device) -> bool:
     return choice == "triton"
 
 
+def _check_gpu(device: torch.device) -> None:
+    needed = "tilemul's GPU kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if torch.version.hip:  # whose devices are called "cuda" too
+        raise NotImplementedError(f"{needed}, but this PyTorch is built for ROCm")
+    found = torch.cuda.get_device_properties(device)
+    if found.major < 8:
+        raise NotImplementedError(f"{needed}, but {found.name} has {found.major}.{found.minor}")
+
+
 def backend_for(device: torch.device) -> Any:
     if device.type not in ("cpu", "cuda"):
         raise NotImplementedError(f"tilemul runs on cpu and cuda tensors, not on {device}")
     if not is_for_gpu(device):
         return _cpu
+    if device.type == "cuda":
+        _check_gpu(device)
     try:
         from tilemul.torch._triton import _backend
     except ModuleNotFoundError as error:
