@@ -118,7 +118,7 @@ def attention_cases(new: New) -> Iterator[Case]:
 def describe(compiled: Any, options: dict[str, Any]) -> dict[str, Any]:
     ptx = compiled.asm["ptx"]
     across = options.get("COLS", 0) * options.get("RUN", 1) * options.get("LINES", 1)
-    sides = options["ROWS"], across + options.get("MORE_COLS", 0), options.get("DEPTH")
+    sides = options.get("ROWS"), across + options.get("MORE_COLS", 0), options.get("DEPTH")
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
@@ -147,7 +147,8 @@ def describe(compiled: Any, options: dict[str, Any]) -> dict[str, Any]:
         "multiply": next((name for name in ("wgmma", "mma.sync") if name in ptx), "fma"),
         "serialised": steps.count("HGMMA") > 1 and not is_chained,
         "loads": [name for name, pattern in loads.items() if re.search(pattern, ptx)],
-        "stores": max(stores),
+        "stores": max(stores, default=0),
+        "asserts": "__assertfail" in ptx,
     }
 
 

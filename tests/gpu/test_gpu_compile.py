@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_tiles.py"
 DTYPES = {80: ["float16", "float32"], 90: ["bfloat16", "tf32"]}
 MULTIPLYING = {"gemm", "apply", "sampled", "forward", "backward"}
-OTHERS = {"reduce", "join", "norms", "list_tiles"}
+OTHERS = {"reduce", "join", "norms", "list_tiles", "check_ends"}
 # ptxas trades a few bytes for occupancy, and more in these. GELU's spills come after the loop.
 MOST_SPILLED = {"gelu": 320, "cube of 1460": 128, "attention 64 layout": 128}
 # These also load a bias, scales or masks, or have rows that are no whole vectors.
@@ -55,8 +55,15 @@ def test_products_use_tensor_cores_and_wide_loads(reports):
                 assert report["loads"] in (["async16"], ["tma"]), report
         elif report["kernel"] in ("reduce", "join", "norms"):
             assert "vector16" in report["loads"], report
-        if report["kernel"] != "list_tiles" and report["case"] != "cube of 1460":
+        if (
+            report["kernel"] not in ("list_tiles", "check_ends")
+            and report["case"] != "cube of 1460"
+        ):
             assert {"tma", "async16", "vector16"} & set(report["loads"]), report
+
+
+def test_the_assertion_on_offsets_is_compiled(reports):
+    assert {r["kernel"] for r in reports if r["asserts"]} == {"check_ends"}
 
 
 def test_awkward_shapes_keep_the_chip_busy(reports):

@@ -5,7 +5,9 @@ import weakref
 
 import pytest
 import torch
+from isolated import isolated
 from softmax import reference
+from triton.runtime.errors import InterpreterError
 
 import tilemul as tm
 import tilemul.torch as tt
@@ -57,14 +59,28 @@ def test_more_groups_than_a_program_reads_at_once(draw, check):
 
 
 @pytest.mark.parametrize("ends", [[30, 20, 50], [10, 20, 40], [-5, 20, 50], [10, 2**32 + 20, 50]])
-@pytest.mark.parametrize("b", [(3, 50, 16), (50, 16)])
+@pytest.mark.parametrize("b", [(3, 50, 16), (50, 16), (3, 50, 0)])
 def test_bad_offsets(draw, monkeypatch, ends, b):
     a, b, offsets = draw(50, 50), draw(*b), torch.tensor(ends)
     with pytest.raises(ValueError, match="offset"):
         tt.grouped_matmul(a, b, offsets)
     # On the device, the host cannot read them without waiting.
-    monkeypatch.setattr("tilemul.torch._triton._layers._check_ends", lambda *_: None)
-    assert tt.grouped_matmul(a, b, offsets.to(a.device)).isnan().all()
+    if a.is_cpu:
+        monkeypatch.setattr("tilemul.torch._triton._layers._check_ends", lambda *_: None)
+        with pytest.raises(InterpreterError, match="offsets must not fall"):
+            tt.grouped_matmul(a, b, offsets)
+
+
+def fail_on_the_device():
+    a = torch.ones(50, 50, device="cuda")
+    tt.grouped_matmul(a, a, torch.tensor([30, 20, 50], device="cuda"))
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        torch.cuda.synchronize()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_bad_offsets_on_a_gpu_end_its_context():
+    isolated(fail_on_the_device)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tilemul import _native
 from tilemul._planning._calls import Runner
 from tilemul.torch._ops._attention_options import Options
 from tilemul.torch._triton import _attention_kernels, _device
-from tilemul.torch._triton._chips import Chip, ceil_div, power_of_two
+from tilemul.torch._triton._chips import Chip, ceil_div, power_of_two, shrinking
 from tilemul.torch._triton._device import Launch
 from tilemul.torch._triton._walks import Footprint, Walk, axis_walks, index_type
 
@@ -68,7 +68,7 @@ def _fitted(chip: Chip, is_half: bool, features: int, owns: int, kind: int) -> t
     warps = max(4, tile.warps * rows // tile.rows) if is_half else tile.warps
     tokens = chip.shared_bytes // (features * (2 if is_half else 4))
     stages = (tokens - (1 if kind == FORWARD else 2) * rows) // (2 * tile.cols)
-    return _Tile(rows, tile.cols, warps), min(stages, 3 if is_half else 2)
+    return _Tile(rows, tile.cols, warps), max(1, min(stages, 3 if is_half else 2))
 
 
 def _walks(x: Footprint) -> tuple[Walk, ...]:
@@ -105,7 +105,8 @@ class _Attention:
         self.group, self.mode = q.shape[1] // max(k.shape[1], 1), _device.dot_mode(q.dtype, q.dtype)
         hides = options.causal or options.window or len(operands) > 3
         reaches = [Footprint.of(x).reach for x in (*operands, *others)]
-        lists = self.sight.lists * ceil_div(queries, 16) * ceil_div(keys, 8) * self.has_layouts
+        lists = 3 * self.sight.lists * ceil_div(queries, 16) * ceil_div(keys, 16) * self.has_layouts
+        tokens = 2 * (queries + keys) + max(options.block or (1, 1))
         self.shared = {
             "DEPTH": power_of_two(q.shape[3], 16, MOST_FEATURES),
             "WIDTH": power_of_two(v.shape[3], 16, MOST_FEATURES),
@@ -113,36 +114,50 @@ class _Attention:
             "NEGATES": self.scale < 0,
             "PASSES": 2 if hides else 1,
             "MODE": self.mode,
-            "INDEX": index_type(
-                *reaches, lists, q.shape[:3].numel() * max(v.shape[3], 2), 2 * (queries + keys)
-            ),
+            "INDEX": index_type(*reaches, lists, tokens, q.shape[:3].numel() * max(v.shape[3], 2)),
         }
 
-    def launch(
+    def runner(
         self, kernel: Any, sight: Sight, stacks: int, owns: int, kind: int, **own: Any
-    ) -> tuple[Launch, Callable[[Any], Tensor | None]]:
-        """And what lists its tiles from the layouts' blocks, anew in each call."""
+    ) -> Callable[..., None]:
+        """It takes a tuple of the kernel's arguments up to `blocks`, and those after `lists`."""
         features = power_of_two(self.features, 16, MOST_FEATURES)
         # A tile that is taller than a layout's blocks skips less.
         tallest = min(owns, max(sight.own_block, 64)) if self.has_layouts else owns
         chip = _device.chip_of(self.device)
         tile, stages = _fitted(chip, self.mode == "half", features, tallest, kind)
-        tiles = ceil_div(owns, tile.rows)
-        sides = {"sight": sight, "ROWS": tile.rows, "COLS": tile.cols}
-        own |= sides | self.shared | {"num_warps": tile.warps, "num_stages": stages}
-        launch = Launch(kernel, stacks * tiles, self.device, **own)
-        if not self.has_layouts:
-            return launch, lambda _: None
-        span = power_of_two(ceil_div(tile.cols - 1, sight.other_block) + 1, 1, tile.cols)
-        count = sight.lists * tiles
-        list_tiles = Launch(_attention_kernels.list_tiles, count, self.device, SPAN=span, **sides)
-        shape = count, 2 * ceil_div(sight.others, tile.cols) + 1
+
+        def plan(shrunk: tuple[int, int]) -> Callable[..., None]:
+            rows, stages = shrunk
+            tiles, sides = ceil_div(owns, rows), {"sight": sight, "ROWS": rows, "COLS": tile.cols}
+            fixed = own | sides | self.shared | {"num_warps": tile.warps, "num_stages": stages}
+            launch = Launch(kernel, stacks * tiles, self.device, **fixed)
+            listed = self._lister(sight, rows, tile.cols) if self.has_layouts else lambda _: None
+            return lambda first, *others: launch(*first, listed(first[-1]), *others)
+
+        return _device.first_that_launches(plan, shrinking(tile.rows, stages))
+
+    def _lister(self, sight: Sight, rows: int, cols: int) -> Callable[[Any], Tensor | None]:
+        """What lists the tiles that meet the layouts' blocks, anew in each call."""
+        shape = sight.lists * ceil_div(sight.owns, rows), 2 * ceil_div(sight.others, cols) + 1
+        if shape[1] >= 2**31:
+            raise ValueError(f"{sight.others} tokens are too many for a layout on a GPU")
+        list_tiles = Launch(
+            _attention_kernels.list_tiles,
+            shape[0],
+            self.device,
+            sight=sight,
+            ROWS=rows,
+            COLS=cols,
+            SPAN=power_of_two(ceil_div(cols - 1, sight.other_block) + 1, 1, cols),
+            INDEX=self.shared["INDEX"],
+        )
 
         def listed(blocks: Tensor) -> Tensor:
             list_tiles(blocks, lists := blocks.new_empty(shape, dtype=torch.int32))
             return lists
 
-        return launch, listed
+        return listed
 
 
 def forward(options: Options, keeps_statistics: bool, operands: Sequence[Tensor]) -> Runner:
@@ -150,7 +165,7 @@ def forward(options: Options, keeps_statistics: bool, operands: Sequence[Tensor]
     out = Footprint.dense((*q.shape[:3], v.shape[3]), q.dtype)
     # Few queries would leave a tile empty, and load each key once for every head.
     packed = attention.group if q.shape[2] < 64 and not attention.has_layouts else 1
-    launch, listed = attention.launch(
+    launch = attention.runner(
         _attention_kernels.forward,
         attention.sight,
         q.shape[0] * q.shape[1] // max(packed, 1),
@@ -165,9 +180,7 @@ def forward(options: Options, keeps_statistics: bool, operands: Sequence[Tensor]
         statistics = None
         if keeps_statistics:
             statistics = result.new_empty((*q.shape[:3], 2), dtype=torch.float32)
-        launch(
-            *operands[:3], key_mask, blocks, listed(blocks), result, statistics, attention.factor
-        )
+        launch((*operands[:3], key_mask, blocks), result, statistics, attention.factor)
         return (result, statistics) if keeps_statistics else result
 
     return run
@@ -184,18 +197,17 @@ def backward(options: Options, upstream: Tensor, operands: Sequence[Tensor]) -> 
         given = {f"{name}_walks": _walks(x) for name, x in zip(names, tensors, strict=True)}
         stacks = tensors[0].shape[0] * tensors[0].shape[1]
         kernel = _attention_kernels.backward
-        return attention.launch(kernel, sight, stacks, sight.owns, kind, **given)
+        return attention.runner(kernel, sight, stacks, sight.owns, kind, **given)
 
-    by_queries, query_lists = of_side(attention.sight, OF_QUERIES, q, u, k, v, d_q, d_q)
-    by_keys, key_lists = of_side(attention.sight.turned(), OF_KEYS, k, v, q, u, d_k, d_v)
+    by_queries = of_side(attention.sight, OF_QUERIES, q, u, k, v, d_q, d_q)
+    by_keys = of_side(attention.sight.turned(), OF_KEYS, k, v, q, u, d_k, d_v)
     factors = attention.factor, float(attention.scale)
 
     def run(_: None, alpha: Any, beta: Any, upstream: Tensor, *tensors: Tensor) -> Any:
         (q, k, v), sums, (key_mask, blocks) = tensors[2:5], tensors[:2], options.masks(tensors[2:])
         d_q, d_k, d_v = (x.new_empty(x.shape) for x in (q, k, v))
-        masks = key_mask, blocks, query_lists(blocks)
-        by_queries(q, upstream, k, v, *masks, *sums, d_q, None, *factors)
-        by_keys(k, v, q, upstream, key_mask, blocks, key_lists(blocks), *sums, d_k, d_v, *factors)
+        by_queries((q, upstream, k, v, key_mask, blocks), *sums, d_q, None, *factors)
+        by_keys((k, v, q, upstream, key_mask, blocks), *sums, d_k, d_v, *factors)
         return d_q, d_k, d_v
 
     return run

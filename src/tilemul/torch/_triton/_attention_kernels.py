@@ -8,7 +8,15 @@ A program owns ROWS tokens of one side, queries or keys, and walks the other sid
 import triton
 import triton.language as tl
 
-from tilemul.torch._triton._tile_ops import has_nan, inside, locate, multiply_add, offsets, store
+from tilemul.torch._triton._tile_ops import (
+    has_nan,
+    inside,
+    locate,
+    multiply_add,
+    offsets,
+    store,
+    tiles_along,
+)
 
 _TILES_AT_ONCE = tl.constexpr(32)
 # A second pass takes so few tokens in a step, or its masks would make the first one spill too.
@@ -50,13 +58,14 @@ def list_tiles(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     SPAN: tl.constexpr,  # at least the blocks that COLS tokens touch
+    INDEX: tl.constexpr,
 ) -> None:
     """Which of the other side's tiles meet the stored blocks of one of our own, for one head.
 
     A list holds how many lie before each tile and before the end, and then those that do: each as
     twice its number, plus one if it also meets an absent block.
     """
-    own_tiles, tiles = (sight.owns + ROWS - 1) // ROWS, (sight.others + COLS - 1) // COLS
+    own_tiles, tiles = tiles_along(sight.owns, ROWS, INDEX), tiles_along(sight.others, COLS, INDEX)
     program = tl.program_id(0).to(tl.int64)
     first_own = program % own_tiles * ROWS
     end_row = (tl.minimum(first_own + ROWS, sight.owns) - 1) // sight.own_block + 1
@@ -64,7 +73,7 @@ def list_tiles(
     lists += program * (2 * tiles + 1)
     count = 0
     for base in range(0, tiles, _TILES_AT_ONCE):
-        tile = base + tl.arange(0, _TILES_AT_ONCE)
+        tile = base + tl.arange(0, _TILES_AT_ONCE).to(INDEX)
         last = (tl.minimum(tile * COLS + COLS, sight.others) - 1) // sight.other_block
         first = tile * COLS // sight.other_block
         cols = tl.minimum(first[:, None] + tl.arange(0, SPAN)[None, :], last[:, None]).to(tl.int64)
@@ -92,11 +101,11 @@ def _course(
     COLS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """How many tiles it meets; the first, or its place in `lists`; and our own tokens' bounds."""
-    tiles = (sight.others + COLS - 1) // COLS
+    tiles = tiles_along(sight.others, COLS, first.dtype)
     begin = tl.minimum(tl.maximum(first + sight.least, 0) // COLS, tiles)
     end = (tl.minimum(tl.maximum(last + sight.most + 1, 0), sight.others) + COLS - 1) // COLS
     if lists is not None:
-        own_tiles = (sight.owns + ROWS - 1) // ROWS
+        own_tiles = tiles_along(sight.owns, ROWS, first.dtype)
         listed = (head % sight.lists * own_tiles + first // ROWS) * (2 * tiles + 1)
         begin = listed + tiles + 1 + tl.load(lists + listed + begin)
         end = listed + tiles + 1 + tl.load(lists + listed + end)
@@ -125,7 +134,7 @@ def _tile_at(
     if lists is not None:
         entry = tl.load(lists + tile, count > 0, other=0)
         tile, hides = first * 0 + entry // 2, entry % 2 != 0
-    start = tl.where(count > 0, tile, (sight.others + COLS - 1) // COLS) * COLS
+    start = tl.where(count > 0, tile, tiles_along(sight.others, COLS, first.dtype)) * COLS
     hides |= (start < last + sight.least) | (start + COLS - 1 > first + sight.most)
     return start + piece * (COLS // PIECES), hides | (start + COLS > sight.others)
 
@@ -220,7 +229,8 @@ def forward(
     MODE: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    tiles, packs = (sight.owns * PACKED + ROWS - 1) // ROWS, q_walks[1].size // PACKED
+    tiles = tiles_along(tl.cast(sight.owns, INDEX) * PACKED, ROWS, INDEX)
+    packs = q_walks[1].size // PACKED
     program = tl.program_id(0).to(INDEX)
     first_row = (tiles - 1 - program % tiles) * ROWS  # causal queries have most to do at the end
     batch, first_head = program // tiles // packs, program // tiles % packs * PACKED
@@ -320,7 +330,7 @@ def backward(
 ) -> None:
     """Each side computes the scores again, so that no two programs add to one gradient."""
     OWNS_KEYS: tl.constexpr = d_b is not None
-    tiles, own_heads = (sight.owns + ROWS - 1) // ROWS, own_a_walks[1].size
+    tiles, own_heads = tiles_along(sight.owns, ROWS, INDEX), own_a_walks[1].size
     program = tl.program_id(0).to(INDEX)
     first = (program % tiles if OWNS_KEYS else tiles - 1 - program % tiles) * ROWS
     batch, own_head = program // tiles // own_heads, program // tiles % own_heads

@@ -65,7 +65,12 @@ class Product:
             sum((axis.extent - 1) * axis.strides[i] for axis in axes)
             for i in range(len(problem.dtypes))
         ]
-        self.index = index_type(*spans, size_of(self.outputs), size_of(self.k))
+        counts = [size_of(self.outputs), size_of(self.k)]
+        if problem.scaled:  # the scales have no strides of 0, even if the weights do
+            counts.append(size_of(m + self.k))
+        if problem.ragged == "m":  # each group may end in a tile that is nearly empty
+            counts.append(size_of(m) + size_of(self.batch) * _tiles.MOST_ROWS)
+        self.index = index_type(*spans, *counts)
 
         # The tiles are wide, not tall, so a tall product is computed as its transpose.
         is_fixed = problem.scaled or problem.ragged or self._can_skew(m, n, B)
@@ -86,11 +91,17 @@ class Product:
             skew=self._can_skew(self.m, self.n, self.right) * self._vector(C),
             scaled=bool(problem.scaled),
             ragged=problem.ragged,
+            result_itemsize=problem.dtypes[C].itemsize,
         )
         self.candidates = _tiles.candidates(self.shape, self.chip)
 
     def runner(self, tile: Tile | None = None) -> Run:
-        tile = tile or self.candidates[0]
+        """With this tile or the rule's, or else with the next candidate that launches."""
+        tiles = dict.fromkeys([tile or self.candidates[0], *self.candidates])
+        return _device.first_that_launches(self.runner_with, list(tiles))
+
+    def runner_with(self, tile: Tile) -> Run:
+        """With this tile and no other."""
         if size_of(self.outputs) == 0:
             return lambda *_: None
         if tile.splits == 1:

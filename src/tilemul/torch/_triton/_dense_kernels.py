@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tilemul.torch._triton._last_pass import biased, write, write_skewed
-from tilemul.torch._triton._tile_ops import inside, locate, multiply_add, offsets
+from tilemul.torch._triton._tile_ops import inside, locate, multiply_add, offsets, tiles_along
 
 # Neighbouring programs cover this many rows of tiles, so that they share operands in L2.
 _BAND_ROWS = tl.constexpr(8)
@@ -38,21 +38,35 @@ def _tile_of(tile: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
+def _bounds(ends: tl.tensor, groups: tl.tensor, each: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where each of these groups starts and stops. Those beyond the last are empty."""
+    starts = tl.load(ends + tl.minimum(each, groups) - 1, each > 0, other=0)
+    return starts.to(each.dtype), tl.load(ends + tl.minimum(each, groups - 1)).to(each.dtype)
+
+
+@triton.jit
+def check_ends(ends: tl.tensor, groups: tl.tensor, rows: tl.tensor) -> None:
+    """A kernel of its own: beside an assertion, ptxas waits for each tensor-core instruction."""
+    is_valid = tl.load(ends + groups - 1).to(tl.int64) == rows
+    for step in range(tiles_along(groups, _GROUPS_AT_ONCE, tl.int64)):
+        each = step * _GROUPS_AT_ONCE + tl.arange(0, _GROUPS_AT_ONCE).to(tl.int64)
+        starts, stops = _bounds(ends, groups, each)
+        is_valid &= tl.max((stops < starts).to(tl.int32)) == 0
+    assert is_valid, "offsets must not fall or be negative, and must end at the number of rows"
+
+
+@triton.jit
 def _group_of(
-    ends: tl.tensor, groups: tl.tensor, rows: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's group, first row and end, and whether `ends` make sense. A spare tile is empty.
+    ends: tl.tensor, groups: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's group, first row and end. A spare tile is empty.
 
     Each group has a tile for every ROWS rows, or just one if ROWS is 0.
     """
     group, first, end, passed = tile * 0, tile * 0, tile * 0, tile * 0
-    is_valid = tl.load(ends + groups - 1).to(tl.int64) == rows
     for base in range(0, groups, _GROUPS_AT_ONCE):
-        each = base + tl.arange(0, _GROUPS_AT_ONCE)
-        starts = tl.load(ends + tl.minimum(each, groups) - 1, each > 0, other=0).to(tl.int64)
-        stops = tl.load(ends + tl.minimum(each, groups - 1)).to(tl.int64)
-        is_valid &= tl.max((stops < starts).to(tl.int32)) == 0
-        starts, stops = starts.to(tile.dtype), stops.to(tile.dtype)
+        each = base + tl.arange(0, _GROUPS_AT_ONCE).to(tile.dtype)
+        starts, stops = _bounds(ends, groups, each)
         tiles = (stops - starts + ROWS - 1) // ROWS if ROWS else each * 0 + 1
         within = tile - passed - (tl.cumsum(tiles, 0) - tiles)
         is_mine = (within >= 0) & (within < tiles)
@@ -60,7 +74,7 @@ def _group_of(
         first += tl.sum(tl.where(is_mine, starts + within * ROWS, 0))
         end += tl.sum(tl.where(is_mine, stops, 0))
         passed += tl.sum(tiles)
-    return group, first, end, is_valid
+    return group, first, end
 
 
 @triton.jit
@@ -128,7 +142,7 @@ def gemm(
     bias: tl.tensor,  # this and the next three may be None
     kept: tl.tensor,  # for the activation's input
     scales: tl.tensor,  # of an int8 a
-    ends: tl.tensor,  # of groups, which take the place of the batch
+    ends: tl.tensor,  # of groups, which take the place of the batch; see `check_ends`
     a_walks: tl.tuple,  # batch, M, K
     b_walks: tl.tuple,  # batch, K, N
     c_walks: tl.tuple,  # batch, M, N
@@ -150,15 +164,17 @@ def gemm(
     BIAS_VARIES: tl.constexpr = "cols",
     ACTIVATION: tl.constexpr = "",
 ) -> None:
-    height, width, depth = c_walks[1].size, c_walks[2].size, a_walks[2].size
-    batches = c_walks[0].size
+    # Triton passes a size below 2**31 in 32 bits whatever INDEX is, so rounding up could wrap.
+    height, width = tl.cast(c_walks[1].size, INDEX), tl.cast(c_walks[2].size, INDEX)
+    depth, groups = tl.cast(a_walks[2].size, INDEX), tl.cast(c_walks[0].size, INDEX)
+    batches = groups
     tile_rows = (height + ROWS - 1) // ROWS
     tile_cols = (width + COLS + MORE_COLS - 1) // (COLS + MORE_COLS)
     if SKEW:
         tile_rows = (tile_rows + SKEW - 1) // SKEW * SKEW
         tile_cols = (width + SKEW + COLS - 2) // COLS
     if RAGGED == "m":  # the most that any groups need
-        tile_rows, batches = tl.minimum(height, (height + batches * (ROWS - 1)) // ROWS), 1
+        tile_rows, batches = tl.minimum(height, (height + groups * (ROWS - 1)) // ROWS), 1
     tiles = tile_rows * tile_cols
     turns = (tiles * batches - tl.program_id(0) - 1) // tl.num_programs(0) + 1 if PERSISTENT else 1
 
@@ -170,15 +186,10 @@ def gemm(
         first_k = split * (chunk // DEPTH) * DEPTH
         steps = (tl.minimum(chunk, depth - first_k) + DEPTH - 1) // DEPTH
         if RAGGED == "m":
-            batch, first_row, end, is_valid = _group_of(
-                ends, c_walks[0].size, height, tile_row, ROWS
-            )
-            steps, batch = tl.where(is_valid & (first_row < end), steps, 0), batch * is_valid
-            first_row = tl.where(is_valid, first_row, tile_row * ROWS)
-            end = tl.where(is_valid, end, height)
+            batch, first_row, end = _group_of(ends, groups, tile_row, ROWS)
+            steps = tl.where(first_row < end, steps, 0)
         elif RAGGED == "k":
-            _, first_k, end, is_valid = _group_of(ends, batches, depth, batch, 0)
-            first_k, end = first_k * is_valid, end * is_valid
+            _, first_k, end = _group_of(ends, groups, batch, 0)
             steps = (end - first_k + DEPTH - 1) // DEPTH
         row = first_row + tl.arange(0, ROWS)
         if SKEW:
@@ -224,8 +235,6 @@ def gemm(
                 sums = _swap_rows(sums.T, SWAPS[2], SWAPS[3]).T
             sums = biased(sums, bias, bias_walks, row, cols, BIAS_VARIES)
             places, mask = locate(start, c_walks[1], row, c_walks[2], cols)
-            if RAGGED != "":  # the host cannot refuse bad ends without waiting for them
-                sums = tl.where(is_valid, sums, float("nan"))
             if RAGGED == "m":
                 mask &= (row < end)[:, None]
             if SKEW:
@@ -255,13 +264,13 @@ def reduce(
     bias_walk: tl.tuple = None,
     ACTIVATION: tl.constexpr = "",
 ) -> None:
-    tiles = (c_walk.size + ROWS - 1) // ROWS
+    tiles = tiles_along(c_walk.size, ROWS, INDEX)
     program = tl.program_id(0).to(INDEX)
     split = program // tiles
     row = program % tiles * ROWS + tl.arange(0, ROWS)
 
     first_step = split * (chunk // DEPTH)
-    steps = tl.minimum(chunk // DEPTH, (a_walks[1].size + DEPTH - 1) // DEPTH - first_step)
+    steps = tl.minimum(chunk // DEPTH, tiles_along(a_walks[1].size, DEPTH, INDEX) - first_step)
     # Lanes meet only after the loop, which is then all loads and multiply-adds.
     total = tl.zeros((ROWS, DEPTH), tl.float32)
     for step in range(steps):

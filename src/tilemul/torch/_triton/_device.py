@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilemul.torch._triton._chips import H100, Chip
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+# For want of shared memory, tensor memory or registers. Nothing has then been queued.
+CANNOT_LAUNCH = OutOfResources, PTXASError
 _OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
+_AnyTile = TypeVar("_AnyTile", bound=Hashable)
 _FLAGS = torch.backends.cuda.matmul
 _HAS_NEWER_FLAG = hasattr(_FLAGS, "fp32_precision")
 
@@ -105,9 +111,39 @@ class Launch:
         if compiled := self._compiled.get(variant):
             compiled(*leading, *self._trailing[len(leading) :])
         elif self.grid[0]:
-            compiled = self.kernel[self.grid](*leading, **self.fixed)
-            if not torch.version.hip:  # AMD's variants depend on more
-                self._compiled[variant] = (self.kernel if INTERPRETED else compiled)[self.grid]
+            try:
+                compiled = self.kernel[self.grid](*leading, **self.fixed)
+            except CANNOT_LAUNCH as error:
+                # A copy has no traceback, which would keep the tensors.
+                self._compiled[variant] = functools.partial(_raise_copy, copy.copy(error))
+                raise
+            self._compiled[variant] = (self.kernel if INTERPRETED else compiled)[self.grid]
+
+
+def _raise_copy(error: Exception, *_: Any) -> NoReturn:
+    raise copy.copy(error)
+
+
+def first_that_launches(
+    plan: Callable[[_AnyTile], Callable[..., None]], tiles: Sequence[_AnyTile]
+) -> Callable[..., None]:
+    """Runs the plan of the first tile that the chip has room for, which only the compiler knows.
+
+    That also depends on `beta` and on addresses. So each call starts from the first tile, and its
+    bits do not depend on earlier calls. Only a plan's last launch may write a user's `out`.
+    """
+    first, planned = plan(tiles[0]), functools.cache(plan)
+
+    def run(*arguments: Any) -> None:
+        try:
+            return first(*arguments)
+        except CANNOT_LAUNCH:
+            for tile in tiles[1:]:
+                with contextlib.suppress(*CANNOT_LAUNCH):
+                    return planned(tile)(*arguments)
+            raise
+
+    return run
 
 
 @functools.cache

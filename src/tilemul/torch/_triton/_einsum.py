@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import timeit
@@ -125,13 +126,19 @@ class Einsum:
         with _contest.progress_bar(progress) as bar:
             for number, tensors in enumerate(self._tensors(operands, out)):
                 product = self._steps[number].product
-                tiles, samplers = product.candidates[:_TUNED_CANDIDATES], []
-                for i, tile in enumerate(tiles):
+                wanted = min(len(product.candidates), _TUNED_CANDIDATES)
+                samplers: dict[Tile, _contest.Sampler] = {}
+                for tile in product.candidates:
                     bar.set_description_str(str(tile), refresh=False)
-                    bar.update((number + i / len(tiles)) / count - bar.n)
-                    call = functools.partial(product.runner(tile), *tensors, 1.0, None)
-                    samplers.append(_sampler(call, product.device))
-                best = tiles[_contest.winner(samplers, budget / count)]
+                    bar.update((number + len(samplers) / wanted) / count - bar.n)
+                    call = functools.partial(product.runner_with(tile), *tensors, 1.0, None)
+                    with contextlib.suppress(*_device.CANNOT_LAUNCH):
+                        samplers[tile] = _sampler(call, product.device)
+                    if len(samplers) == wanted:
+                        break
+                if not samplers:
+                    raise RuntimeError(f"no tile of step {number} launches on {product.chip.name}")
+                best = list(samplers)[_contest.winner(list(samplers.values()), budget / count)]
                 self._steps[number] = self._steps[number]._replace(tile=best)
                 _store.record(product.chip.name, _key(product), str(best))
                 _native.forget_calls()
@@ -153,6 +160,8 @@ class Einsum:
 
 
 def _sampler(call: Callable[[], None], device: torch.device) -> _contest.Sampler:
+    """It launches once, and so raises if that cannot be done."""
     if device.type != "cuda":
+        call()
         return lambda: timeit.timeit(call, number=1)
     return functools.partial(graph_timer(call, device), 1)

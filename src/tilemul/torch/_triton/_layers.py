@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tilemul as tm
 from tilemul._planning._calls import Runner
-from tilemul.torch._triton import _device
+from tilemul.torch._triton import _dense_kernels, _device
 from tilemul.torch._triton._dense import Problem, ProblemAxis, Product, Run, are_aligned
 from tilemul.torch._triton._walks import Axis, Footprint, fused
 
@@ -103,13 +103,18 @@ def grouped(shape: tuple[int, ...], a: Tensor, b: Tensor, offsets: Tensor) -> Ru
         *_axes("k", a.shape[1:], a.stride()[1:], b.stride()[-2:-1], ()),
     ]
     multiply = _runner(axes, a, b, None, ragged="m" if divides_m else "k")
+    # The host cannot read offsets on the device without waiting for it. Triton keeps a kernel's
+    # assertions only with `debug`.
+    count, kernel = len(offsets), _dense_kernels.check_ends
+    check = _device.Launch(kernel, min(count, 1), a.device, groups=count, rows=rows, debug=True)
 
     def run(_: None, alpha: Any, beta: Any, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
         if offsets.is_cpu:
             _check_ends(offsets.numpy(), rows)
             offsets = offsets.to(a.device)
-        result = a.new_empty(shape)
-        multiply(a, b, result, 1.0, None, None, None, None, offsets.contiguous())
+        result, ends = a.new_empty(shape), offsets.contiguous()
+        check(ends)
+        multiply(a, b, result, 1.0, None, None, None, None, ends)
         return result
 
     return run

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilemul._planning._calls import Runner
 from tilemul.torch._triton import _device, _sparse_kernels
-from tilemul.torch._triton._chips import ceil_div, power_of_two
+from tilemul.torch._triton._chips import ceil_div, power_of_two, shrinking
 from tilemul.torch._triton._dense import adder
 from tilemul.torch._triton._device import Launch
 from tilemul.torch._triton._tables import Contents
@@ -44,7 +44,7 @@ def apply(
     _device.check(x, values, gate)
     gated, has_bias = gate is not None, bias is not None
     y = Footprint.dense(shape, x.dtype)
-    multiply, join, parts_shape = _plan_apply(
+    multiply = _plan_apply(
         contents, Footprint.of(x), Footprint.of(values), y, axis, summed, gated, x.device
     )
 
@@ -52,10 +52,7 @@ def apply(
         gate = others[0].contiguous() if gated else None
         bias = others[-2].contiguous() if has_bias else None
         y = x.new_empty(shape)
-        parts = None if join is None else y.new_empty(parts_shape, dtype=torch.float32)
-        multiply(x, values, gate, bias, y, parts, others[-1])
-        if join is not None:
-            join(parts, bias, y, others[-1])
+        multiply(x, values, gate, bias, y, others[-1])
         return y
 
     return run
@@ -70,7 +67,7 @@ def _plan_apply(
     summed: int,
     gated: bool,
     device: torch.device,
-) -> tuple[Launch, Launch | None, tuple[int, ...]]:
+) -> Callable[..., None]:
     mode = _device.dot_mode(x.dtype, values.dtype)
     height, width = values.shape[1 + summed], values.shape[2 - summed]
     others = [Axis(n, (x.strides[d], y.strides[d])) for d, n in enumerate(x.shape) if d != axis]
@@ -86,46 +83,66 @@ def _plan_apply(
         bundles = contents.bundles[summed]
         if ceil_div(samples, rows) * bundles.segments.rows >= chip.multiprocessors:
             lines = bundles
-    segments = lines.segments.rows
+    segments, cuts = lines.segments.rows, lines.cuts
     while rows > 32 and ceil_div(samples, rows) * col_tiles * segments < chip.multiprocessors:
         rows //= 2
-    tiles = ceil_div(samples, rows) * col_tiles
     depth = power_of_two(height, 16, _DEPTHS[mode]) if gated else _DEPTHS[mode]
+    pitch = ceil_div(height, depth) * depth if gated else height
+    # The last block of a line may overhang, and a spare segment names a line beyond the last.
+    counts = x.shape[axis] + height, y.shape[axis] + 2 * width, values.shape[0] * pitch
     shared = {
         "y_walks": walks(y.dtype, 1, tuple(others), (Axis(y.shape[axis], (0, y.strides[axis])),)),
-        "ROWS": rows,
         "COLS": cols,
         "WIDTH": width,
-        "INDEX": index_type(x.reach, values.reach, y.reach, contents.parts * samples * width),
+        "INDEX": index_type(
+            x.reach, values.reach, y.reach, contents.parts * samples * width, *counts
+        ),
     }
-    multiply = Launch(
-        _sparse_kernels.apply,
-        tiles * segments,
-        device,
-        entries_start=lines.entries.start,
-        segments_start=lines.segments.start,
-        x_walks=walks(x.dtype, 0, tuple(others), (Axis(x.shape[axis], (x.strides[axis],)),)),
-        value_walks=axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1),
-        LINES=lines.width,
-        DEPTH=depth,
-        HEIGHT=height,
-        PITCH=ceil_div(height, depth) * depth if gated else height,
-        MODE=mode,
-        num_warps=8 if rows * cols * lines.width >= 128 * 128 else 4,
-        # The index loads take up stages of their own, ahead of the tiles that they address.
-        num_stages=5 if chip.shared_bytes >= 160 * 1024 else _STAGES,
-        **shared,
-    )
-    cuts = lines.cuts
-    join = Launch(
-        _sparse_kernels.join,
-        tiles * cuts.rows,
-        device,
-        cuts_start=cuts.start,
-        num_warps=8,
-        **shared,
-    )
-    return multiply, join if cuts.rows else None, (contents.parts, samples, width)
+
+    def plan(shrunk: tuple[int, int]) -> Callable[..., None]:
+        rows, stages = shrunk
+        tiles = ceil_div(samples, rows) * col_tiles
+        multiply = Launch(
+            _sparse_kernels.apply,
+            tiles * segments,
+            device,
+            entries_start=lines.entries.start,
+            segments_start=lines.segments.start,
+            x_walks=walks(x.dtype, 0, tuple(others), (Axis(x.shape[axis], (x.strides[axis],)),)),
+            value_walks=axis_walks(values, 0, 1 + summed, 2 - summed, scalar=1),
+            ROWS=rows,
+            LINES=lines.width,
+            DEPTH=depth,
+            HEIGHT=height,
+            PITCH=pitch,
+            MODE=mode,
+            num_warps=8 if rows * cols * lines.width >= 128 * 128 else 4,
+            num_stages=stages,
+            **shared,
+        )
+        join = Launch(
+            _sparse_kernels.join,
+            tiles * cuts.rows,
+            device,
+            cuts_start=cuts.start,
+            ROWS=rows,
+            num_warps=8,
+            **shared,
+        )
+
+        def run(x: Tensor, values: Tensor, gate: Any, bias: Any, y: Tensor, tables: Tensor) -> None:
+            parts = None
+            if cuts.rows:
+                parts = y.new_empty((contents.parts, samples, width), dtype=torch.float32)
+            multiply(x, values, gate, bias, y, parts, tables)
+            if cuts.rows:
+                join(parts, bias, y, tables)
+
+        return run
+
+    # The index loads take up stages of their own, ahead of the tiles that they address.
+    stages = 5 if chip.shared_bytes >= 160 * 1024 else _STAGES
+    return _device.first_that_launches(plan, shrinking(rows, stages))
 
 
 def sampled(
@@ -148,7 +165,7 @@ def sampled(
     if is_direct:
         parts = Footprint(parts.shape, (0, *out.strides), out.dtype)
     launches = [
-        _plan_sampled(contents, a, b, parts)
+        _plan_sampled(contents, Footprint.of(a), Footprint.of(b), parts, device)
         for a, b in zip(matrices[::2], matrices[1::2], strict=True)
     ]
     add = adder(splits, list(zip(out.shape, out.strides, strict=True))[::-1], device, [out.dtype])
@@ -167,32 +184,41 @@ def sampled(
     return run
 
 
-def _plan_sampled(contents: Contents, left: Tensor, right: Tensor, parts: Footprint) -> Launch:
-    a, b, mode = Footprint.of(left), Footprint.of(right), _device.dot_mode(left.dtype, right.dtype)
-    splits, _, height, width = parts.shape
-    rows, cols, depth = _tile_side(height, mode), _tile_side(width, mode), _DEPTHS[mode]
-    return Launch(
-        _sparse_kernels.sampled,
-        contents.runs.rows * ceil_div(height, rows) * ceil_div(width, cols) * splits,
-        left.device,
-        a_walks=axis_walks(a, 0, 1),
-        b_walks=axis_walks(b, 0, 1),
-        out_walks=axis_walks(parts, 1, 2, 3, scalar=1),
-        runs_start=contents.runs.start,
-        run_count=contents.runs.rows,
-        chunk=ceil_div(ceil_div(a.shape[1], depth), splits) * depth,
-        split_stride=parts.strides[0] if splits > 1 else 0,
-        ROWS=rows,
-        COLS=cols,
-        RUN=contents.run_length,
-        DEPTH=depth,
-        HEIGHT=height,
-        WIDTH=width,
-        MODE=mode,
-        INDEX=index_type(a.reach, b.reach, parts.reach),
-        num_warps=8 if rows == 128 else 4,
-        num_stages=_STAGES,
-    )
+def _plan_sampled(
+    contents: Contents, a: Footprint, b: Footprint, parts: Footprint, device: torch.device
+) -> Callable[..., None]:
+    mode, (splits, _, height, width) = _device.dot_mode(a.dtype, b.dtype), parts.shape
+    cols, depth = _tile_side(width, mode), _DEPTHS[mode]
+
+    def plan(shrunk: tuple[int, int]) -> Launch:
+        rows, stages = shrunk
+        return Launch(
+            _sparse_kernels.sampled,
+            contents.runs.rows * ceil_div(height, rows) * ceil_div(width, cols) * splits,
+            device,
+            a_walks=axis_walks(a, 0, 1),
+            b_walks=axis_walks(b, 0, 1),
+            out_walks=axis_walks(parts, 1, 2, 3, scalar=1),
+            runs_start=contents.runs.start,
+            run_count=contents.runs.rows,
+            chunk=ceil_div(ceil_div(a.shape[1], depth), splits) * depth,
+            split_stride=parts.strides[0] if splits > 1 else 0,
+            ROWS=rows,
+            COLS=cols,
+            RUN=contents.run_length,
+            DEPTH=depth,
+            HEIGHT=height,
+            WIDTH=width,
+            MODE=mode,
+            # The last blocks may overhang.
+            INDEX=index_type(
+                a.reach, b.reach, parts.reach, a.shape[0] + height, b.shape[1] + width
+            ),
+            num_warps=8 if rows == 128 else 4,
+            num_stages=stages,
+        )
+
+    return _device.first_that_launches(plan, shrinking(_tile_side(height, mode), _STAGES))
 
 
 def norms(x: Tensor, side: int, norm: str) -> Runner:
@@ -211,7 +237,7 @@ def norms(x: Tensor, side: int, norm: str) -> Runner:
         COLS=cols,
         SIDE=side,
         L2=norm == "l2",
-        INDEX=index_type(Footprint.of(x).reach, out.reach),
+        INDEX=index_type(Footprint.of(x).reach, out.reach, x.shape[0] + side),
     )
 
     def run(_: None, alpha: Any, beta: Any, x: Tensor) -> Tensor:

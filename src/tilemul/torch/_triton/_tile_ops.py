@@ -16,6 +16,12 @@ def multiple(value: tl.tensor, grain: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tiles_along(size: tl.tensor, SIDE: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    """Triton passes a size below 2**31 in 32 bits whatever INDEX is, so rounding up could wrap."""
+    return (tl.cast(size, INDEX) + (SIDE - 1)) // SIDE
+
+
+@triton.jit
 def offsets(walk: tl.tuple, index: tl.tensor) -> tl.tensor:
     offset = tl.zeros_like(index)
     for axis in tl.static_range(len(walk.strides)):

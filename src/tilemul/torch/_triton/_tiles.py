@@ -46,6 +46,7 @@ class Shape(NamedTuple):
     skew: int = 0  # the elements in a vector of the result, if skewed tiles can align its rows
     scaled: bool = False  # the left operand is int8
     ragged: str = ""  # "m" or "k", if the batch is of groups that share that side among them
+    result_itemsize: int = 4
 
     @property
     def outputs(self) -> int:
@@ -82,6 +83,7 @@ SCALED_TILES = (
     Tile("gemm", 128, 128, 64, 8, 3),
     Tile("gemm", 128, 256, 64, 8, 3),
 )
+MOST_ROWS = max(tile.rows for tile in GEMM_TILES)
 LEAST_SKEWED_SIDE = 512  # wider than any tile, and tall enough to fill eight
 
 # Rough rates of one multiprocessor, from the H100's data sheet. Only their ratios matter.
@@ -103,11 +105,33 @@ def family(chip: Chip, shape: Shape) -> list[Tile]:
         depth = tile.depth * 2 // shape.itemsize
         if shape.mode == "ieee":
             depth = max(16, depth // 2)
-        stage_bytes = (tile.rows + tile.cols) * depth * shape.itemsize
-        stages = min(tile.stages, chip.shared_bytes // stage_bytes)
-        if stages >= 2 and _suits(tile, shape, chip):
-            tiles.append(tile._replace(depth=depth, stages=stages))
+        # The persistent kernel has given up a stage already, to make room for its result.
+        least = tile.stages if tile.kernel == "gemm-persistent" else 2
+        if _suits(tile, shape, chip):
+            staged = [tile._replace(depth=depth, stages=n) for n in range(least, tile.stages + 1)]
+            tiles += [x for x in staged if _shared_bytes(x, shape, chip) < chip.shared_bytes][-1:]
     return tiles
+
+
+def _step_bytes(tile: Tile, shape: Shape) -> int:
+    """Of the operands that one step loads."""
+    if tile.kernel == "reduce":
+        return tile.rows * tile.depth * shape.itemsize
+    left_itemsize = 1 if shape.scaled else shape.itemsize
+    return (tile.rows * left_itemsize + tile.cols * shape.itemsize) * tile.depth
+
+
+def _shared_bytes(tile: Tile, shape: Shape, chip: Chip) -> int:
+    """About what Triton gives a GEMM. The tests compile the rule's choices to check it."""
+    total = (tile.stages - 1) * _step_bytes(tile, shape)  # the steps that are loaded ahead
+    # The step that is being multiplied has moved to registers, unless it is read in place or
+    # has been converted.
+    if chip.multiplies_in_shared_memory or shape.mode != "half" or shape.scaled:
+        total += (tile.rows + tile.cols) * tile.depth * (2 if shape.mode == "half" else 4)
+    # A result is rearranged there to be stored. Other kernels reuse the operands' room for that.
+    if tile.kernel == "gemm-persistent":
+        total += tile.rows * tile.cols * shape.result_itemsize
+    return total
 
 
 def _suits(tile: Tile, shape: Shape, chip: Chip) -> bool:
@@ -199,14 +223,12 @@ class Pace(NamedTuple):
 
 
 def pace(tile: Tile, shape: Shape, chip: Chip) -> Pace:
+    step_bytes = _step_bytes(tile, shape)
     if tile.kernel == "reduce":
-        accumulators = tile.rows * tile.depth
-        step_bytes, arithmetic = accumulators * shape.itemsize, 0.0
+        accumulators, shared, arithmetic = tile.rows * tile.depth, step_bytes, 0.0
         waiting = (steps(tile, shape) + 1) * _LOAD_NS
     else:
-        accumulators = tile.rows * tile.cols
-        left_itemsize = 1 if shape.scaled else shape.itemsize
-        step_bytes = (tile.rows * left_itemsize + tile.cols * shape.itemsize) * tile.depth
+        accumulators, shared = tile.rows * tile.cols, _shared_bytes(tile, shape, chip)
         # Hopper's widest tensor-core instruction needs 64 rows.
         rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else 0.6)
         if shape.mode == "ieee":  # reading shared memory takes turns with the multiply-adds
@@ -214,7 +236,7 @@ def pace(tile: Tile, shape: Shape, chip: Chip) -> Pace:
         arithmetic = 2 * accumulators * tile.depth / rate
         waiting = 2 * _LOAD_NS  # to fill the pipeline and to write the tile
     registers = accumulators + 32 * tile.warps * _OTHER_REGISTERS
-    together = min(_REGISTERS // registers, chip.shared_bytes // (tile.stages * step_bytes))
+    together = min(_REGISTERS // registers, chip.shared_bytes // shared)
     storing = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
     if not (shape.stores_vectors or tile.kernel == "gemm-skewed"):
         storing *= _SCALAR_STORES
