@@ -24,8 +24,15 @@ for package in ("tilemul", "tilemul.torch"):  # whose own code would load the re
     stub.__path__ = [str(Path(__file__).parents[1].joinpath("src", *package.split(".")))]
 
 import triton.language as tl  # noqa: E402
+from triton import knobs  # noqa: E402
 
 from tilemul.torch._triton import _chips, _dense_kernels, _offline, _tiles, _walks  # noqa: E402
+
+# A driver refuses what a later major version of CUDA assembled. Triton has one ptxas for old chips
+# and one of CUDA 13 for new ones, among which it counts sm_90 from version 3.9.
+if not (ptxas := knobs.nvidia.ptxas).version.startswith("12."):
+    sys.exit(f"set TRITON_PTXAS_PATH to a ptxas of CUDA 12: {ptxas.path} is {ptxas.version}")
+os.environ["TRITON_PTXAS_BLACKWELL_PATH"] = ptxas.path
 
 TYPES = {"FLOAT16": tl.float16, "BFLOAT16": tl.bfloat16, "FLOAT32": tl.float32}
 HALF_TILES = (16, 64), (64, 64), (128, 128), (128, 256)
@@ -63,7 +70,9 @@ def candidates() -> Iterator[tuple[int, Variant]]:
     flags = [(False, True)] * 3
     for key in itertools.product(LEAST_SHARED_BYTES, TYPES, *flags):
         variant = Variant(*key, _tiles.GEMM_TILES[0])  # type: ignore[call-arg]
-        family = _tiles.family(_chips.CHIPS[variant.capability], variant.shape)
+        least = LEAST_SHARED_BYTES[variant.capability]
+        chip = _chips.CHIPS[variant.capability]._replace(shared_bytes=least)
+        family = _tiles.family(chip, variant.shape)
         if not variant.moves_vectors:  # each element then has an address of 64 bits
             family = [tile._replace(depth=max(16, tile.depth // 2)) for tile in family]
         by_sides = {(tile.rows, tile.cols): tile for tile in family if tile.kernel == "gemm"}

@@ -211,6 +211,12 @@ def test_what_the_machine_lacks(driver, state, status, message):
     assert message in text
 
 
+def test_every_kernel_is_assembled_for_cuda_12():
+    """CUDA 13 writes version 8 of the ABI into the ELF header, which older drivers refuse."""
+    images = [path.read_bytes() for path in (BUILD / "kernels").glob("*.cubin")]
+    assert {image[8] for image in images} == {7}
+
+
 def compiled(folder, source, *flags):
     includes = [f"-I{ROOT / x}/include" for x in ("cuda", "core/capi")]
     libraries = [BUILD / "libtilemul_cuda.so", BUILD.parent / "core/libtilemul.so"]
