@@ -10,8 +10,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
                     aligned_arrays.cpp arrays.cpp attention.cpp call.cpp call_cache.cpp drafts.cpp
                     groups.cpp hazards.cpp module.cpp numpy_api.cpp overlap.cpp pair.cpp
                     patterns.cpp scaled.cpp shortcut.cpp sparse.cpp tensors.cpp
-                    accelerate/array_memory.cpp accelerate/openblas.cpp accelerate/request.cpp
-                    accelerate/take_over.cpp accelerate/weigh.cpp)
+                    accelerate/array_memory.cpp accelerate/blas_threads.cpp
+                    accelerate/magnitudes.cpp accelerate/openblas.cpp accelerate/request.cpp
+                    accelerate/sizes.cpp accelerate/take_over.cpp accelerate/weigh.cpp)
 target_include_directories(_native PRIVATE .)
 target_include_directories(_native SYSTEM PRIVATE ${numpy_include})
 target_compile_options(_native PRIVATE ${TILEMUL_WARNINGS})

@@ -15,11 +15,6 @@ constexpr size_t kLine = 64, kHugePage = 2 << 20;
 // some 500 small ones each cost a fault: a tenth of the time of a product with a short sum.
 constexpr size_t kLeastFreshBytes = 32 << 20;
 
-PyDataMem_Handler* default_handler() {
-  return static_cast<PyDataMem_Handler*>(
-      PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler"));
-}
-
 // Lies just before an array's data, within a larger block of NumPy's own allocator.
 struct Header {
   char* block;
@@ -30,7 +25,7 @@ Header& header_of(void* data) { return static_cast<Header*>(data)[-1]; }
 void* allocate(void*, size_t bytes) {
   const size_t unit = bytes >= kLeastFreshBytes ? kHugePage : kLine;
   const size_t block_bytes = (bytes + unit - 1) / unit * unit + unit + sizeof(Header);
-  const PyDataMemAllocator& numpys = numpys_handler().allocator;
+  const PyDataMemAllocator& numpys = numpys_allocator();
   char* const block = static_cast<char*>(numpys.malloc(numpys.ctx, block_bytes));
   if (!block) return nullptr;
   char* const earliest = block + sizeof(Header);
@@ -40,7 +35,7 @@ void* allocate(void*, size_t bytes) {
 }
 
 void release(void*, void* data, size_t) {
-  const PyDataMemAllocator& numpys = numpys_handler().allocator;
+  const PyDataMemAllocator& numpys = numpys_allocator();
   if (data) numpys.free(numpys.ctx, header_of(data).block, header_of(data).block_bytes);
 }
 
@@ -58,32 +53,37 @@ void* reallocate(void*, void* data, size_t bytes) {
   return moved;
 }
 
-// Unless the program has chosen an allocator, or `accelerate` reuses blocks by their sizes.
-class Aligning {
- public:
-  Aligning() {
-    static PyDataMem_Handler handler{
-        "tilemul_aligned", 1, {nullptr, allocate, allocate_zeros, reallocate, release}};
-    static PyObject* const ours =
-        checked(PyCapsule_New(&handler, "mem_handler", nullptr)).release().ptr();
-    const bool is_numpys = checked(PyDataMem_GetHandler()).ptr() == PyDataMem_DefaultHandler &&
-                           default_handler() == &numpys_handler();
-    if (is_numpys) before_ = checked(PyDataMem_SetHandler(ours));
-  }
-  ~Aligning() {
-    if (before_.is_valid()) Py_XDECREF(PyDataMem_SetHandler(before_.ptr()));
-  }
+PyObject* aligned_handler() {
+  static PyDataMem_Handler handler{
+      "tilemul_aligned", 1, {nullptr, allocate, allocate_zeros, reallocate, release}};
+  static PyObject* const capsule =
+      checked(PyCapsule_New(&handler, "mem_handler", nullptr)).release().ptr();
+  return capsule;
+}
 
- private:
-  nb::object before_;
-};
+PyObject* chosen_handler = nullptr;
+double least_chosen_bytes = 0;
 
 }  // namespace
 
-PyDataMem_Handler& numpys_handler() {
-  static PyDataMem_Handler* const original = default_handler();
-  if (!original) throw nb::python_error();
-  return *original;
+const PyDataMemAllocator& numpys_allocator() {
+  static const auto* const handler = static_cast<PyDataMem_Handler*>(
+      PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler"));
+  return handler->allocator;
+}
+
+UsingAllocator::UsingAllocator(PyObject* handler)
+    : is_ours_(checked(PyDataMem_GetHandler()).ptr() == PyDataMem_DefaultHandler) {
+  if (is_ours_) checked(PyDataMem_SetHandler(handler));
+}
+
+UsingAllocator::~UsingAllocator() {
+  const nb::error_scope pending;
+  if (is_ours_) Py_XDECREF(PyDataMem_SetHandler(PyDataMem_DefaultHandler));
+}
+
+void allocate_results_with(PyObject* handler, size_t least_bytes) {
+  chosen_handler = handler, least_chosen_bytes = static_cast<double>(least_bytes);
 }
 
 nb::object new_array(nb::handle dtype, const Ints& shape, const Int* strides) {
@@ -91,8 +91,9 @@ nb::object new_array(nb::handle dtype, const Ints& shape, const Int* strides) {
   auto* const type = reinterpret_cast<PyArray_Descr*>(dtype.ptr());
   double bytes = static_cast<double>(PyDataType_ELSIZE(type));
   for (Int extent : shape) bytes *= static_cast<double>(extent);
-  std::optional<Aligning> aligning;
-  if (bytes >= kLeastAlignedBytes) aligning.emplace();
+  std::optional<UsingAllocator> allocator;
+  if (bytes >= (chosen_handler ? least_chosen_bytes : kLeastAlignedBytes))
+    allocator.emplace(chosen_handler ? chosen_handler : aligned_handler());
   dtype.inc_ref();
   return checked(PyArray_NewFromDescr(
       &PyArray_Type, type, shape.size(), reinterpret_cast<const npy_intp*>(shape.begin()),

@@ -5,8 +5,20 @@
 
 namespace tilemul {
 
-// NumPy's own allocator, even while another stands in its place.
-PyDataMem_Handler& numpys_handler();
+const PyDataMemAllocator& numpys_allocator();
+
+// While it lives, this thread's new arrays come from a handler, unless the program has chosen one.
+class UsingAllocator {
+ public:
+  explicit UsingAllocator(PyObject* handler);
+  ~UsingAllocator();
+
+ private:
+  bool is_ours_;
+};
+
+// Results of at least so many bytes come from this handler. Null restores the aligned ones.
+void allocate_results_with(PyObject* handler, std::size_t least_bytes);
 
 // An ordinary array that owns its memory. Null strides mean C order.
 nb::object new_array(nb::handle dtype, const Ints& shape, const Int* strides);

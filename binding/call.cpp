@@ -60,9 +60,11 @@ bool is_main_thread() {
 #endif
 }
 
+thread_local bool defers_signals = false;
+
 bool signal_raised() {
   // No other thread handles signals, and one that asks for the GIL at exit is ended in mid-task.
-  if (!is_main_thread()) return false;
+  if (defers_signals || !is_main_thread()) return false;
   const PyGILState_STATE state = PyGILState_Ensure();
   const bool raised = PyErr_CheckSignals() != 0;
   PyGILState_Release(state);
@@ -112,6 +114,8 @@ void run_program(const Call& program, const nb::list& arrays) {
 }
 
 }  // namespace
+
+void defer_signals(bool defers) { defers_signals = defers; }
 
 void without_gil(const std::function<void()>& work) {
   try {

@@ -28,6 +28,9 @@ struct Passed {
 // A signal whose handler raises ends any tasks of the work, and becomes an exception.
 void without_gil(const std::function<void()>& work);
 
+// Makes signals wait until this thread's work is done, or no longer.
+void defer_signals(bool defers);
+
 // Calls work(threads), for a computation of so many cycles.
 template <class Work>
 void compute(double cycles, Work work) {

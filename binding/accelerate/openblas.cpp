@@ -1,10 +1,6 @@
-#include "openblas.h"
-
+// Restarts the threads of an OpenBLAS that the process has loaded.
 #include <dlfcn.h>
 #include <nanobind/stl/string.h>
-
-#include <algorithm>
-#include <climits>
 
 #include "numpy_api.h"
 
@@ -12,8 +8,6 @@ namespace tilemul {
 namespace {
 
 using namespace nb::literals;
-
-int (*blas_thread_count)() = nullptr;
 
 // Stopping its threads in the middle of a call would hang that call, and nothing tells for sure
 // that another thread is not in one.
@@ -35,25 +29,9 @@ bool restart_openblas(const std::string& path) {
   return restarts;
 }
 
-// The search goes on into the libraries that this one links.
-void heed_blas_threads(const std::string& path) {
-  void* const library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (!library) return;
-  for (const std::string prefix : {"", "scipy_"}) {
-    for (const char* suffix : {"", "64_", "_64"}) {
-      if (void* const found =
-              dlsym(library, (prefix + "openblas_get_num_threads" + suffix).c_str()))
-        blas_thread_count = reinterpret_cast<int (*)()>(found);
-    }
-  }
-}
-
 }  // namespace
 
-int blas_threads() { return blas_thread_count ? std::max(blas_thread_count(), 1) : INT_MAX; }
-
 void bind_openblas(nb::module_& module) {
-  module.def("heed_blas_threads", heed_blas_threads, "path"_a);
   module.def("restart_openblas", restart_openblas, "path"_a);
 }
 

@@ -121,6 +121,9 @@ Verdict read_request(const Given& given, Request& request) {
   }
   const bool takes_out = request.function <= Function::dot || request.function == Function::einsum;
   if (!is_usual || (request.out && !takes_out)) return Verdict::arguments;
+  // Along a path, NumPy's versions sort the numbered labels of an implicit output differently.
+  if (request.spelled.is_valid() && request.optimize != Py_False && given.positional % 2 == 0)
+    return Verdict::arguments;
   if (request.out == Py_None) request.out = nullptr;
   if (request.out && !PyArray_CheckExact(request.out)) return Verdict::foreign;
   if (request.out && request.function == Function::dot &&
@@ -136,6 +139,29 @@ Verdict read_request(const Given& given, Request& request) {
     are_bools &= PyArray_ISBOOL(request.array(i));
   }
   return are_bools ? Verdict::type : Verdict::ours;
+}
+
+nb::object stride_ranks(const Request& request) {
+  if (request.out) return nb::none();
+  if (request.function != Function::einsum) {
+    // A ufunc orders the axes of its stack, so it needs two.
+    const int least_rank = request.function == Function::matmul ? 4 : 3;
+    const int rank = std::max(PyArray_NDIM(request.array(0)), PyArray_NDIM(request.array(1)));
+    if (request.function > Function::vecdot || rank < least_rank) return nb::none();
+  }
+  ShortList<char> ranks;
+  for (int i = 0; i < request.operands.size(); ++i) {
+    const npy_intp* const sizes = PyArray_DIMS(request.array(i));
+    const npy_intp* const strides = PyArray_STRIDES(request.array(i));
+    const int axes = PyArray_NDIM(request.array(i));
+    for (int axis = 0; axis < axes; ++axis) {
+      char rank = strides[axis] ? 2 : 1;
+      for (int other = 0; other < axes; ++other)
+        rank += sizes[other] > 1 && std::abs(strides[other]) < std::abs(strides[axis]);
+      ranks.push_back(sizes[axis] > 1 ? rank : 0);
+    }
+  }
+  return nb::bytes(ranks.begin(), ranks.size());
 }
 
 nb::object frozen(PyObject* value) { return frozen(value, 2); }

@@ -3,6 +3,8 @@
 // Each of those objects holds the address that Python calls it at, where its type's
 // tp_vectorcall_offset says. Replacing that address leaves the object what it was: every name for
 // it is reached, `@` too, and it pickles and dispatches as before.
+#include <nanobind/stl/string.h>
+
 #include <array>
 #include <cfenv>
 #include <chrono>
@@ -10,7 +12,9 @@
 #include <limits>
 #include <utility>
 
-#include "openblas.h"
+#include "blas_threads.h"
+#include "call.h"
+#include "magnitudes.h"
 #include "overlap.h"
 #include "request.h"
 #include "threads/pool.h"
@@ -23,7 +27,7 @@ using Clock = std::chrono::steady_clock;
 
 // Of tilemul._accelerate. They are never released, as a call may be under way in another thread.
 struct {
-  PyObject *enter, *describe, *would_warn, *note;
+  PyObject *enter, *describe, *follow_path, *heeds, *is_refusal, *note;
 } python;
 
 struct Taken {
@@ -48,10 +52,14 @@ class Inside {
   ~Inside() { this_thread.is_inside = false; }
 };
 
-class WithinBlasLimit {
+// As NumPy's products do, ours then keep to the BLAS's threads, and finish before a signal is
+// handled.
+class LikeNumPy {
  public:
-  WithinBlasLimit() : outer_(borrow_openmp(nullptr, std::min(num_threads(), blas_threads()))) {}
-  ~WithinBlasLimit() { borrow_openmp(nullptr, outer_); }
+  LikeNumPy() : outer_(borrow_openmp(nullptr, std::min(available_threads(), blas_threads()))) {
+    defer_signals(true);
+  }
+  ~LikeNumPy() { defer_signals(false), borrow_openmp(nullptr, outer_); }
 
  private:
   int outer_;
@@ -105,13 +113,38 @@ bool out_may_overlap(const Request& request) {
   return overlaps_itself(out.shape, out.strides, out.item_bytes);
 }
 
+bool heeds(const char* kind) {
+  return checked(call_python(python.heeds, nb::str(kind).ptr())).ptr() == Py_True;
+}
+
+// Whether NumPy must repeat the call. Flags also rise in lanes that are thrown away, so only its
+// own run can tell whether to warn. Its loops also differ from ours in where an infinity becomes
+// NaN: they fuse no multiply-add, and give a real operand of a complex product an imaginary part.
+Verdict judge_flags(const Request& request, nb::handle result, int flags) {
+  int complex = 0, integers = 0;
+  for (int i = 0; i < request.operands.size(); ++i) {
+    complex += PyArray_ISCOMPLEX(request.array(i)), integers += PyArray_ISINTEGER(request.array(i));
+  }
+  const bool may_be_complex = complex || request.dtype != Py_None;
+  const bool is_mixed = may_be_complex && complex < request.operands.size();
+  if (!is_mixed && (!flags || integers == request.operands.size())) return Verdict::ours;
+  const bool is_silent = request.is_plain_einsum();
+  if (flags & FE_UNDERFLOW && !is_silent && heeds("under")) return Verdict::warning;
+  const bool has_overflowed = flags & ~FE_UNDERFLOW;
+  if (!has_overflowed && !is_mixed) return Verdict::ours;
+  const Magnitudes found = magnitudes_of(result);
+  if (has_overflowed ? found.are_finite() : found.greatest < HUGE_VAL) return Verdict::ours;
+  if (!is_silent && (heeds("over") || heeds("invalid"))) return Verdict::warning;
+  return is_silent || may_be_complex || flags & FE_OVERFLOW ? Verdict::range : Verdict::ours;
+}
+
 // Gives the result, unless the verdict is another than `ours`.
 Verdict run_engine(const Request& request, nb::object& result) {
   if (out_may_overlap(request)) return Verdict::overlap;  // NumPy may still need the operands
   const nb::object fields[] = {nb::borrow(python.describe), nb::int_(int(request.function)),
                                frozen(request.argument),    frozen(request.dtype),
                                frozen(request.casting),     frozen(request.order),
-                               frozen(request.optimize)};
+                               frozen(request.optimize),    stride_ranks(request)};
   const nb::object options = checked(PyTuple_New(std::size(fields)));
   for (std::size_t i = 0; i < std::size(fields); ++i) {
     if (!fields[i].is_valid()) return Verdict::arguments;
@@ -122,30 +155,36 @@ Verdict run_engine(const Request& request, nb::object& result) {
                                  options.ptr()};
   for (PyObject* operand : request.operands) arguments.push_back(operand);
 
-  const WithinBlasLimit limit;
+  const LikeNumPy manners;
   constexpr int kFlags = FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
   if (std::fetestexcept(kFlags)) std::feclearexcept(kFlags);
   result = checked(PyObject_Vectorcall(python.enter, arguments.begin(), arguments.size(), nullptr));
   if (nb::isinstance<Verdict>(result)) return nb::cast<Verdict>(result);
-  const int flags = std::fetestexcept(kFlags);
-  if (!flags || (request.function == Function::einsum && request.optimize == Py_False))
-    return Verdict::ours;  // NumPy's plain einsum never warns
-  const nb::object warns = checked(call_python(python.would_warn, result.ptr(),
-                                               flags & FE_UNDERFLOW ? Py_True : Py_False,
-                                               flags & ~FE_UNDERFLOW ? Py_True : Py_False));
-  return warns.ptr() == Py_True ? Verdict::warning : Verdict::ours;
+  return judge_flags(request, result, std::fetestexcept(kFlags));
 }
 
-// What the rules refuse, NumPy gets to refuse in its own words. A signal's exception is not theirs.
+// What the rules refuse, NumPy gets to refuse in its own words.
 Verdict try_engine(const Request& request, nb::object& result) {
   try {
     return run_engine(request, result);
   } catch (const nb::python_error& error) {
-    if (error.matches(PyExc_MemoryError)) return Verdict::memory;
-    if (error.matches(PyExc_ValueError) || error.matches(PyExc_TypeError))
-      return Verdict::arguments;
-    throw;
+    if (checked(call_python(python.is_refusal, error.value().ptr())).ptr() != Py_True) throw;
+    return error.matches(PyExc_MemoryError) ? Verdict::memory : Verdict::arguments;
   }
+}
+
+// An optimized einsum of three operands or more. Its steps come back here as calls of their own.
+// The result is None if NumPy is to run them.
+nb::object follow_path(const Request& request) {
+  const nb::object optimize = frozen(request.optimize);
+  if (!optimize.is_valid()) return nb::none();
+  ShortList<PyObject*> arguments{
+      request.argument, optimize.ptr(),  request.out ? request.out : Py_None,
+      request.dtype,    request.casting, request.order};
+  for (PyObject* operand : request.operands) arguments.push_back(operand);
+  return checked(or_sleep_at_exit([&] {
+    return PyObject_Vectorcall(python.follow_path, arguments.begin(), arguments.size(), nullptr);
+  }));
 }
 
 void note(const Request& request, Verdict verdict, Int weight, double seconds) {
@@ -187,6 +226,11 @@ __attribute__((noinline)) PyObject* decide(Function function, const Given& given
     Request request{function};
     Verdict verdict = read_request(given, request);
     if (verdict == Verdict::ours && !ignores_sizes) verdict = weigh(request);
+    if (verdict == Verdict::ours && request.follows_path()) {
+      if (nb::object result = follow_path(request); !result.is_none())
+        return result.release().ptr();
+      verdict = Verdict::arguments;
+    }
     const Int weight = sampler.weight();
     if (verdict != Verdict::small || weight)
       return run_timed(request, verdict, weight, numpys).release().ptr();
@@ -272,21 +316,33 @@ void bind_take_over(nb::module_& module) {
   nb::enum_<Verdict>(module, "Verdict")
       .value("ours", Verdict::ours)
       .value("small", Verdict::small)
+      .value("no_gain", Verdict::no_gain)
       .value("view", Verdict::view)
       .value("foreign", Verdict::foreign)
       .value("type", Verdict::type)
       .value("arguments", Verdict::arguments)
       .value("overlap", Verdict::overlap)
       .value("warning", Verdict::warning)
+      .value("range", Verdict::range)
       .value("memory", Verdict::memory);
   module.def(
       "serve_with",
-      [](nb::object enter, nb::object describe, nb::object would_warn, nb::object note) {
-        python = {enter.release().ptr(), describe.release().ptr(), would_warn.release().ptr(),
-                  note.release().ptr()};
+      [](nb::handle enter, nb::handle describe, nb::handle follow_path, nb::handle heeds,
+         nb::handle is_refusal, nb::handle note) {
+        const auto kept = [](nb::handle function) { return function.inc_ref().ptr(); };
+        python = {kept(enter), kept(describe),   kept(follow_path),
+                  kept(heeds), kept(is_refusal), kept(note)};
         is_on = true;
       },
-      "enter"_a, "describe"_a, "would_warn"_a, "note"_a);
+      "enter"_a, "describe"_a, "follow_path"_a, "heeds"_a, "is_refusal"_a, "note"_a);
+  module.def(
+      "magnitudes",
+      [](nb::handle array) {
+        const Magnitudes found = magnitudes_of(array);
+        return nb::make_tuple(found.least, found.greatest);
+      },
+      "array"_a);
+  module.def("heed_blas_threads", heed_blas_threads, "path"_a);
   module.def("take_over", take_over, "function"_a, "numpys"_a);
   module.def("take_over_dot_method", take_over_dot_method, "numpys"_a);
   module.def("hand_back", hand_back);

@@ -1,5 +1,8 @@
 """Fast dense, contracted and block-sparse matrix products."""
 
+from tilemul._system import _command  # noqa: F401
+
+# isort: split
 # Not for users: what cotengra asks of a backend beside its products.
 from numpy import abs, log10, max, stack  # noqa: F401
 

@@ -1,24 +1,24 @@
 """Turning `accelerate` on and off, among threads and processes."""
 
 import concurrent.futures
+import ctypes
 import gc
 import multiprocessing
 import os
-import resource
+import shutil
+import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 import threadpoolctl
 from exact import assert_same, small_integers
 from isolated import isolated, python
-from reports import calls_by_place, calls_on_tilemul
+from reports import calls_on_tilemul
 
 import tilemul as tm
-from tilemul import _native
 
 A, B = small_integers((300, 300), (300, 300))
 EXPECTED = A @ B
@@ -27,8 +27,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def is_accelerated():
-    """Our result of an einsum is in C order, where NumPy's follows the operands."""
-    return np.einsum("ij,jk->ki", A, B).flags.c_contiguous
+    """By the allocator of a large result."""
+    multiarray = sys.modules.get("numpy._core.multiarray") or sys.modules["numpy.core.multiarray"]
+    return multiarray.get_handler_name(np.einsum("ij,jk->ki", A, B)) == "tilemul_reusing"
 
 
 def test_importing_changes_nothing():
@@ -38,7 +39,8 @@ before = dict(os.environ), vars(numpy).copy(), sys.meta_path.copy()
 import tilemul
 assert (dict(os.environ), sys.meta_path) == (before[0], before[2])
 assert all(getattr(numpy, name) is x for name, x in before[1].items())
-print(numpy.einsum("ij,jk->ki", *numpy.ones((2, 99, 99))).flags.c_contiguous)
+from test_handle import is_accelerated
+print(is_accelerated())
 """
     assert python(code) == "False"
 
@@ -161,6 +163,30 @@ def test_a_limit_on_the_blas_limits_the_engine():
     assert isolated(count_threads_after_products).split() == ["0", "2"]
 
 
+def count_threads_beside(library):
+    tm.set_num_threads(8)
+    ctypes.CDLL(library)
+    with tm.accelerate():
+        tm._native.heed_blas_threads(library)
+        before = len(os.listdir("/proc/self/task"))
+        A @ B
+        print(len(os.listdir("/proc/self/task")) - before)
+
+
+@on_linux
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    "counter",
+    ["MKL_Domain_Get_Max_Threads", "bli_thread_get_num_threads", "flexiblas_get_num_threads"],
+)
+def test_a_limit_on_another_blas_limits_the_engine(counter, tmp_path):
+    library, source = str(tmp_path / "blas.so"), f"int {counter}() {{ return 3; }}"
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-o", library, "-"], input=source, text=True, check=True
+    )
+    assert isolated(count_threads_beside, library) == "2"
+
+
 def show_timeouts():
     def show():
         (blas,) = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
@@ -195,69 +221,6 @@ def test_openblas_gets_a_short_timeout_unless_the_user_has_set_one(monkeypatch):
     monkeypatch.delenv(TIMEOUT, raising=False)
     assert isolated(show_timeouts).splitlines() == ["18 18 2", "None 28 2"]
     assert isolated(show_timeouts, **{TIMEOUT: "22"}).splitlines() == ["22 22 2", "22 22 2"]
-
-
-def address_of(array):
-    return array.ctypes.data
-
-
-def test_freed_memory_is_used_again_and_given_back_at_the_end():
-    with tm.accelerate():
-        address = address_of(np.full(5 << 20, 7, np.uint8))
-        assert _native.kept_array_bytes() >= 5 << 20
-        zeros = np.zeros(5 << 20, np.uint8)
-        assert address_of(zeros) == address
-        assert not zeros.any()
-        survivor = np.ones(1 << 20)
-        zeros.resize(9 << 20, refcheck=False)
-        del zeros
-    assert _native.kept_array_bytes() == 0
-    assert survivor.sum() == 1 << 20
-    del survivor
-    assert _native.kept_array_bytes() == 0
-
-
-def test_kept_memory_stays_near_the_programs_own_peak():
-    with tm.accelerate():
-        for megabytes in range(1, 200):
-            np.empty(megabytes << 20, np.uint8)
-            assert _native.kept_array_bytes() <= (megabytes + 64) << 20
-        many = [np.empty(100 << 20, np.uint8) for _ in range(15)]
-        many.clear()
-        assert _native.kept_array_bytes() <= 1 << 30
-
-
-def limit_address_space(spare_bytes):
-    pages = int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + spare_bytes, -1))
-
-
-def allocate_past_kept_memory():
-    with tm.accelerate():
-        limit_address_space(100 << 20)
-        np.empty(60 << 20, np.uint8)
-        print(np.empty(90 << 20, np.uint8).nbytes >> 20)
-
-
-@on_linux
-def test_kept_memory_gives_way_to_a_request_that_would_fail():
-    assert isolated(allocate_past_kept_memory) == "90"
-
-
-def multiply_without_scratch():
-    a, b, out = np.ones((3, 600, 600), np.int64)
-    with tm.accelerate() as handle:
-        np.matmul(a[:20, :20], b[:20, :20])
-        limit_address_space(100 << 10)
-        np.matmul(a, b, out=out)
-        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
-    assert (out == 600).all()
-    print(calls_by_place(handle.report())["NumPy: no memory for scratch"])
-
-
-@on_linux
-def test_without_memory_for_scratch_numpy_computes():
-    assert isolated(multiply_without_scratch, MALLOC_TRIM_THRESHOLD_="0") == "1"
 
 
 def in_ipython():

@@ -48,7 +48,6 @@ def test_with_our_einsum(tmp_path):
 
 
 def test_under_accelerate(tmp_path):
-    """docs/accelerate.md gives the reasons for the exceptions."""
     failed, printout = failures(tmp_path, FILES, ACCELERATED, 300, "-k", PRODUCTS)
-    assert failed == {"test_output_order"}, printout
+    assert not failed, printout
     assert calls_by_place(printout)["tilemul"] > 5000

@@ -94,6 +94,32 @@ print(tilemul.get_num_threads(), os.environ["OPENBLAS_THREAD_TIMEOUT"])
     assert ours == (0, "7 9\n", "")
 
 
+OWN_MODULES = ["random", "string", "copy", "threading", "json", "heapq", "threadpoolctl", "tilemul"]
+
+
+@pytest.mark.parametrize("place", ["beside the script", "working folder", "PYTHONPATH"])
+@pytest.mark.parametrize("first", ["numpy", "random, numpy"])
+def test_a_program_keeps_its_own_modules_of_well_known_names(python, tmp_path, place, first):
+    folder = tmp_path if place == "working folder" else tmp_path / "program"
+    folder.mkdir(exist_ok=True)
+    names = OWN_MODULES if place == "beside the script" else OWN_MODULES[:-2]
+    for name in names:
+        (folder / f"{name}.py").write_text(f"print('my {name}')")
+    long_einsum = "print(numpy.einsum('ij,jk,kl,lm->im', *numpy.ones((4, 20, 20))).sum())"
+    (folder / "main.py").write_text(
+        f"import {first}\n{PRODUCT}\n{long_einsum}\nimport {', '.join(names)}"
+    )
+    variables = (
+        {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])} if place == "PYTHONPATH" else {}
+    )
+    expected = python(folder / "main.py", **variables)
+    status, printout, report = python(
+        "-m", "tilemul", "run", "--report", folder / "main.py", **variables
+    )
+    assert (status, printout) == (0, expected[1])
+    assert calls_by_place(report)["tilemul"] == 2
+
+
 def test_a_program_without_numpy(python):
     errors = python("-m", "tilemul", "run", "--report", "-c", "pass")[2]
     assert errors == "The program never imported NumPy.\n"

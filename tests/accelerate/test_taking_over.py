@@ -32,18 +32,16 @@ CALLS = {
     "dot, the method": lambda: A.dot(B),
     "multi_dot": lambda: np.linalg.multi_dot([A, B]),
     "inner": lambda: np.inner(A, B),
-    "vdot": lambda: np.vdot(STACK, STACK),
+    "vdot": lambda: np.vdot(*[STACK.astype("f")] * 2),
     "tensordot": lambda: np.tensordot(STACK, B, axes=[[1], [0]]),
     "einsum": lambda: np.einsum("ij,kj", A, B),
     "einsum, interleaved": lambda: np.einsum(A, [0, 1], B, [2, 1]),
     "einsum of one": lambda: np.einsum("ijk->j", STACK),
-    "einsum along a path": lambda: np.einsum(
-        "ij,jk,kl", A, B, A, optimize=["einsum_path", (1, 2), (0, 1)]
-    ),
+    "einsum of three": lambda: np.einsum("ij,jk,kl", A[:30], B[:, :30], A[:30, :30]),
     "einsum to a number": lambda: np.einsum("ij,ji", A, B, optimize=True),
-    "vecdot": lambda: np.vecdot(A, B),
-    "matvec": lambda: np.matvec(STACK.T, A[0]),
-    "vecmat": lambda: np.vecmat(A, STACK),
+    "vecdot": lambda: np.vecdot(STACK, STACK),
+    "matvec": lambda: np.matvec(STACK[:, :, :100].reshape(-1, 5, 5), A[0, :5]),
+    "vecmat": lambda: np.vecmat(A[0, :5], STACK.reshape(-1, 5, 5)),
 }
 
 
@@ -55,6 +53,13 @@ def test_every_way_to_a_product_is_reached(way):
     assert calls_by_place(handle.report()) == {"tilemul": 1}
     assert type(result) is type(expected)
     assert_same(result, expected, expected.dtype)
+
+
+def test_each_step_of_a_path_is_a_call():
+    with tm.accelerate() as handle:
+        result = np.einsum("ij,jk,kl", A, B, A, optimize=["einsum_path", (1, 2), (0, 1)])
+    assert calls_by_place(handle.report()) == {"tilemul": 2}
+    assert_same(result, A @ B @ A)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -92,6 +97,14 @@ def in_place():
 
 LEFT_TO_NUMPY = [
     ("too small", lambda: A[:9, :8] @ B[:8, :7]),
+    ("too small", lambda: np.einsum("ij,jk,kl", A[:9, :9], B[:9, :9], A[:9, :9])),
+    ("as fast", lambda: np.dot(*[(STACK + 1j).ravel().real] * 2)),
+    ("as fast", lambda: (A[0] + 1j) @ (STACK + 1j).reshape(100, -1)),
+    ("as fast", lambda: np.einsum("ijk->", STACK)),
+    (
+        "order of the arithmetic",
+        lambda: np.einsum("ij,jk,kl", A[:9] * 2.0**1000, B * 2.0**-1000, A[:, :9] * 2.0**20),
+    ),
     ("sums nothing", lambda: np.einsum("ijk->kji", STACK)),
     ("a subclass", lambda: A.view(Tagged) @ B),
     ("a subclass", lambda: np.dot(np.ma.masked_less(A, 0), B)),
@@ -191,7 +204,7 @@ def test_floating_point_errors_are_raised_as_numpy_is_told_to(kind, value):
             a @ a
         with np.errstate(all="ignore"):
             a @ a
-    assert calls_on_tilemul(handle) == 1
+    assert calls_on_tilemul(handle) == (kind == "under")
 
 
 def test_an_infinity_or_nan_in_an_operand_brings_no_warning_of_ours():
@@ -212,7 +225,7 @@ def test_an_infinity_or_nan_in_an_operand_brings_no_warning_of_ours():
 )
 def test_a_matrix_times_its_transpose_stays_symmetric(rng, dtype, shape):
     a = rng.standard_normal(shape).astype(dtype)
-    with tm.accelerate() as handle:
+    with at_any_size() as handle:
         for x in a, np.asfortranarray(a):
             gram = x.T @ x
             assert_same(gram, gram.T)

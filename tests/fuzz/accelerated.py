@@ -11,8 +11,8 @@ from fuzz import dense
 from tilemul import _native
 from tilemul._accelerate._products import NAMES
 
-_NAMES = [name for name in NAMES if hasattr(np, name)]
-_UFUNCS = [name for name in _NAMES if isinstance(getattr(np, name), np.ufunc)]
+FUNCTIONS = [name for name in NAMES if hasattr(np, name)]
+_UFUNCS = [name for name in FUNCTIONS if isinstance(getattr(np, name), np.ufunc)]
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def at_any_size():
         _native.ignore_sizes(False)
 
 
-def _call(draw, name):
+def random_call(draw, name):
     """The operands' shapes, and a function of the operands and the options."""
     function = getattr(np, name)
     if name != "einsum":
@@ -72,8 +72,8 @@ def _outcome(call, operands, options):
 
 def against_numpy(draw):
     draw.budget = min(draw.budget, 200_000)  # NumPy's own loops are slow
-    name = draw.choice([*_NAMES, "matmul", "einsum", "einsum", "einsum"])
-    shapes, call = _call(draw, name)
+    name = draw.choice([*FUNCTIONS, "matmul", "einsum", "einsum", "einsum"])
+    shapes, call = random_call(draw, name)
     if draw.chance(0.04) and (shape := draw.choice(shapes)):
         shape[draw.randrange(len(shape))] = draw.choice([1, 2, 3])
     dtypes = draw.dtypes(len(shapes))
@@ -90,19 +90,13 @@ def against_numpy(draw):
     if takes_any_result and isinstance(expected, np.ndarray | np.generic) and draw.chance(0.3):
         dtype = draw.choice("efdl") if draw.chance(0.1) else expected.dtype
         ours = draw.empty(expected.shape, dtype)
-        theirs = np.ndarray(ours.shape, ours.dtype, ours.base.copy(), *_place_of(ours))
+        theirs = np.ndarray(ours.shape, ours.dtype, ours.base.copy(), *place_of(ours))
         expected, expected_warnings = _outcome(call, operands, options | {"out": theirs})
         our_options["out"] = ours
         draw.note(out=ours)
     with at_any_size():
         result, our_warnings = _outcome(call, operands, options | our_options)
 
-    if (
-        len(operands) > 2
-        and options.get("optimize")
-        and isinstance(expected, np.ndarray | np.generic)
-    ):
-        result, expected = np.asarray(result), np.asarray(expected)  # the paths may end otherwise
     assert type(result) is type(expected), f"{result!r}, not {expected!r}"
     assert our_warnings <= expected_warnings
     if isinstance(expected, Exception):
@@ -115,9 +109,13 @@ def against_numpy(draw):
     if our_options and expected is theirs:
         assert result is ours
         assert_surroundings_untouched(ours)
-    elif options.get("order") in ("C", "F") and expected.flags[options["order"]]:
-        assert result.flags[options["order"]]
+    elif expected.size:
+        assert layout_of(result) == layout_of(expected), f"{result.strides}, not {expected.strides}"
 
 
-def _place_of(array):
+def layout_of(array):
+    return [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+
+
+def place_of(array):
     return array.ctypes.data - array.base.ctypes.data, array.strides

@@ -8,6 +8,8 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from tilemul import _native
 from tilemul._accelerate import _libraries, _openblas, _products
 from tilemul._accelerate._ledger import Ledger, product_of
@@ -52,8 +54,8 @@ def _turn_on() -> ExitStack:
         undoing.callback(_native.hand_back)
         _products.take_over(_note)
         _native.heed_blas_threads(sys.modules["numpy.linalg._umath_linalg"].__file__ or "")
-        undoing.callback(_native.reuse_array_memory, False)
-        _native.reuse_array_memory(True)
+        undoing.callback(_native.stop_reusing_array_memory)
+        _native.reuse_array_memory([x for x in vars(np).values() if type(x) is np.ufunc])
         _remarks[:] = [] if _openblas.shorten_timeout(undoing) else [_STILL_SPINNING]
         _libraries.adapt(undoing)
         on_failure.pop_all()
@@ -99,8 +101,8 @@ def accelerate() -> Handle:
     """Run NumPy's products on tilemul, in every module and thread, wherever that is faster.
 
     That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
-    `vecmat`. Results keep NumPy's types and exceptions, but not its low bits. It also shortens the
-    wait of OpenBLAS's idle threads, and keeps up to 1 GiB of freed arrays for reuse.
+    `vecmat`. Results keep NumPy's types, layouts and exceptions, but not its low bits. It also
+    shortens the wait of OpenBLAS's idle threads, and keeps up to 64 MiB of freed results for reuse.
 
     Returns a handle, which is a context manager too: `undo()` puts everything back, and `report()`
     tells where the time in products went.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-Action = Callable[[Any], object]
+TYPE_CHECKING = False  # `tilemul run` loads this first, and a program may have its own `typing.py`
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Action = Callable[[Any], object]
 
 
 class _Loader:

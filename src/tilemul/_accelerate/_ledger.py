@@ -14,12 +14,14 @@ _MOST_PRODUCTS = 4096  # told apart; the totals count all
 _SHOWN_PRODUCTS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
 _REASONS = {
     Verdict.small: "too small to gain",
+    Verdict.no_gain: "NumPy is as fast on these shapes and strides",
     Verdict.view: "an einsum of one operand that sums nothing",
     Verdict.foreign: "an operand is a scalar, a list, a subclass or another kind of array",
     Verdict.type: "no kernel for these types",
     Verdict.arguments: "unusual arguments",
     Verdict.overlap: "out may overlap an operand",
     Verdict.warning: "repeated for NumPy's floating-point warning",
+    Verdict.range: "the order of the arithmetic could decide what overflows or underflows",
     Verdict.memory: "no memory for scratch",
 }
 

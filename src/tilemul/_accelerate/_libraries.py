@@ -24,7 +24,7 @@ def _pyscf(helper: Any) -> dict[str, Any]:
 
     def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
         arrays = map(np.asarray, operands)  # PySCF has tagged arrays, and HDF5 datasets
-        result = scaled_einsum(subscripts, *arrays, **options | {"optimize": True})
+        result = scaled_einsum(subscripts, *arrays, **{"order": "C"} | options | {"optimize": True})
         return result if result.ndim else result[()]
 
     return {"EINSUM_BACKEND": "pytblis", "pytblis": SimpleNamespace(einsum=einsum, contract=einsum)}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import string
+import sys
+import traceback
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,18 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemul import _native
-from tilemul._einsum import _path
+from tilemul._accelerate import _paths, _reordered
+from tilemul._einsum import _path, _steps
 from tilemul._native import Verdict
-from tilemul._numpy import _dense
-from tilemul._numpy._einsum import as_function
+from tilemul._planning import _forms as _planning
 from tilemul._planning._calls import CACHE, Runner
 from tilemul._planning._einsum import Einsum, Options
 from tilemul._rules import _forms, _types
+from tilemul._rules._options import checked_order, result_order
 from tilemul._system._warnings import warn
 
 # In the order of the binding's `Function`.
 NAMES = "matmul", "matvec", "vecmat", "vecdot", "dot", "inner", "vdot", "tensordot", "einsum"
 _KEYWORDS = {"tensordot": "axes", "vecdot": "axis"}
+_PACKAGES_OF_RULES = {"tilemul", "numpy", "opt_einsum", *sys.stdlib_module_names}
 
 Array = NDArray[Any]
 Kind = tuple[int, _types.DType, str]  # an array's rank and type, whose code tells `long long` apart
@@ -39,6 +44,7 @@ class Given(NamedTuple):
     casting: Any
     order: Any
     optimize: Any
+    stride_ranks: bytes | None  # calls that agree in these have results of one layout
 
 
 def _declining(verdict: Verdict) -> Runner:
@@ -49,38 +55,44 @@ def _kind(array: Array) -> Kind:
     return array.ndim, array.dtype, array.dtype.char
 
 
-def _optimize(optimize: Any, operands: int) -> Any:
-    """For a sample, which needs no search. The binding has made a tuple of any path."""
-    if optimize in (True, "greedy", "optimal"):
-        return ["einsum_path", *[(0, 1)[:operands]] * max(operands - 1, 1)]
-    is_path = isinstance(optimize, tuple) and optimize[:1] == ("einsum_path",)
-    return list(optimize) if is_path else optimize
-
-
-@lru_cache(maxsize=1024)
-def _sample(given: Given, out: Kind | None, kinds: tuple[Kind, ...]) -> Any:
-    """NumPy's result for arrays of one element: its rules differ from version to version."""
+def _ask_numpy(given: Given, out: Array | None, operands: list[Array]) -> Any:
+    """NumPy's rules differ from version to version, so its own result on a sample tells them."""
     name = NAMES[given.function]
-    arguments: list[Any] = [np.zeros((1,) * rank, dtype) for rank, dtype, _ in kinds]
-    options = {"dtype": given.dtype, "casting": given.casting, "order": given.order}
-    if out is not None:
-        options["out"] = np.zeros((1,) * out[0], out[1])
+    arguments: list[Any] = operands
+    options = {"dtype": given.dtype, "casting": given.casting, "order": given.order, "out": out}
     if name == "einsum":
-        arguments.insert(0, given.argument)
-        options["optimize"] = _optimize(given.optimize, len(kinds))
+        arguments = [given.argument, *operands]
+        options["optimize"] = _paths.as_given(given.optimize)
     elif name in _KEYWORDS:
         options[_KEYWORDS[name]] = given.argument
     return _numpys[name](*arguments, **{k: v for k, v in options.items() if v is not None})
 
 
-def _ends_in_array(einsum: Einsum) -> bool:
-    """Along a path, NumPy's last step decides whether a number comes as an array of rank 0."""
-    last, shapes = einsum.steps[-1], [*einsum.shapes, *(step.shape for step in einsum.steps)]
-    labels = sorted(set().union(*last.equation.inputs))
-    arguments: list[Any] = []
-    for read, term in zip(last.reads, last.equation.inputs, strict=True):
-        arguments += np.zeros([min(n, 2) for n in shapes[read]]), list(map(labels.index, term))
-    return isinstance(_numpys["einsum"](*arguments, [], optimize=True), np.ndarray)
+@lru_cache(maxsize=1024)
+def _sample(given: Given, out: Kind | None, kinds: tuple[Kind, ...]) -> Any:
+    """NumPy's result for arrays of one element, which has the type of any other."""
+    operands = [np.zeros((1,) * rank, dtype) for rank, dtype, _ in kinds]
+    return _ask_numpy(given, out and np.zeros((1,) * out[0], out[1]), operands)
+
+
+def _corner(given: Given, operands: tuple[Array, ...]) -> Any:
+    """NumPy's result for two elements along each axis, which has the layout of the whole."""
+    corners = [x[(slice(2),) * x.ndim] for x in operands]
+    if NAMES[given.function] == "einsum" and (given.optimize is False or len(operands) == 1):
+        # A sum over an empty axis spares its loops, which many labels would make long.
+        unused = min(set(string.ascii_letters).difference(given.argument))
+        given = given._replace(argument=f"{unused * 2},{given.argument}", optimize=False)
+        corners.insert(0, np.empty((0, 0), bool))
+    with np.errstate(all="ignore"):
+        return _ask_numpy(given, None, corners)
+
+
+def _axes_of(corner: Any) -> list[int]:
+    """Outermost first. An axis of one element has the stride of the next one out."""
+    places = [
+        (-stride, size == 1) for stride, size in zip(corner.strides, corner.shape, strict=True)
+    ]
+    return sorted(range(corner.ndim), key=places.__getitem__)
 
 
 def _einsum(given: Given, out: Array | None, operands: tuple[Array, ...], sample: Any) -> Runner:
@@ -88,20 +100,21 @@ def _einsum(given: Given, out: Array | None, operands: tuple[Array, ...], sample
     is_cast = given.dtype is not None and any(x.dtype != sample.dtype for x in operands)
     if given.optimize is not False and (is_promoted or is_cast):
         return _declining(Verdict.type)  # each of NumPy's steps may then have a type of its own
-    is_ours_to_order = given.optimize in (False, True, "greedy")
-    strategy = None if is_ours_to_order else _path.strategy(given.optimize)
-    options = Options(given.argument, sample.dtype.type, "unsafe", given.order, strategy, None)
+    options = Options(given.argument, sample.dtype.type, "unsafe", given.order, None, None)
     einsum = Einsum(options, out, operands)
     inputs, output = einsum.equation.inputs, einsum.equation.output
     if len(inputs) == 1 and set(inputs[0]) == set(output):
         return _declining(Verdict.view)
     if out is not None and out.shape != tuple(einsum.sizes[label] for label in output):
         return _declining(Verdict.arguments)
-    if out is None and not output and given.optimize is not False and _ends_in_array(einsum):
-        return lambda _, alpha, beta, *arrays: CACHE.arrays(
-            np.empty_like(sample), alpha, beta, given, *arrays
-        )
-    return einsum.for_any_size(False) if einsum.is_native() else as_function(einsum)
+    if out is None and checked_order(given.order) == "K" and len(output) > 1:
+        einsum.axes = _axes_of(_corner(given, operands))
+    elif out is None and not output and given.optimize is not False:
+        example = sample if len(operands) == 1 else _corner(given, operands)
+        einsum.unwraps_scalar = not isinstance(example, np.ndarray)
+    if _steps.is_one_step(einsum.equation, _path.DEFAULT):
+        return einsum.for_any_size(False)
+    return _reordered.runner(einsum) if given.optimize is False else _declining(Verdict.no_gain)
 
 
 def _pairwise(given: Given, out: Array | None, a: Array, b: Array, sample: Any) -> Runner:
@@ -110,16 +123,22 @@ def _pairwise(given: Given, out: Array | None, a: Array, b: Array, sample: Any) 
         argument = _forms.summed_axes(2 if argument is None else argument)
     elif name == "vecdot" and argument is None:
         argument = -1
-    options = None, getattr(_forms, name), argument, sample.dtype.type, "unsafe", given.order
-    return _dense.describe(options, out, a, b)
+    form = getattr(_forms, name)(a.shape, b.shape, None if out is None else out.shape, argument)
+    follows_operands = given.stride_ranks is not None and checked_order(given.order) == "K"
+    order = (
+        _axes_of(_corner(given, (a, b))) if follows_operands else result_order(given.order, (a, b))
+    )
+    dtype, unwraps = np.dtype(sample.dtype.type), name != "tensordot"
+    step = _planning.plan(form, (a, b), out, dtype, order, unwraps_scalar=unwraps)
+    return _planning.for_any_size(form, step, True)
 
 
 def _describe(fields: tuple[Any, ...], out: Array | None, *operands: Array) -> Runner:
     given = Given(*fields)
     if given.casting not in (None, "safe", "same_kind"):  # NumPy may warn, or refuse by the sizes
         return _declining(Verdict.arguments)
-    kinds = tuple(map(_kind, operands))
-    sample = _sample(given, None, kinds)
+    kinds, of_any_layout = tuple(map(_kind, operands)), given._replace(stride_ranks=None)
+    sample = _sample(of_any_layout, None, kinds)
     dtypes = tuple([x.dtype for x in operands])
     if not isinstance(sample, (np.ndarray, np.generic)):  # an object
         return _declining(Verdict.type)
@@ -134,15 +153,17 @@ def _describe(fields: tuple[Any, ...], out: Array | None, *operands: Array) -> R
     return _pairwise(given, out, operands[0], operands[1], sample)
 
 
-def _would_warn(result: Any, has_underflowed: bool, has_overflowed: bool) -> bool:
-    """Flags also rise in lanes that are thrown away, so only NumPy's own run can tell for sure."""
-    modes = np.geterr()
-    if result.dtype.kind in "iu":
-        return False
-    if has_underflowed and modes["under"] != "ignore":
-        return True
-    is_heeded = has_overflowed and {modes["over"], modes["invalid"]} != {"ignore"}
-    return is_heeded and not np.isfinite(result).all()
+def _heeds(kind: str) -> bool:
+    return dict(np.geterr())[kind] != "ignore"
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the rules raised it, and not a signal handler that Python ran in their midst."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return (
+        isinstance(error, (ValueError, TypeError, MemoryError)) and packages <= _PACKAGES_OF_RULES
+    )
 
 
 def take_over(note: Callable[[int, Verdict, Any, list[Any], int, float], None]) -> None:
@@ -159,4 +180,4 @@ def take_over(note: Callable[[int, Verdict, Any, list[Any], int, float], None]) 
         else:
             warn(f"tilemul leaves numpy.{name} alone: something else has replaced it")
     _native.take_over_dot_method(np.ndarray.dot)
-    _native.serve_with(CACHE.arrays, _describe, _would_warn, note)
+    _native.serve_with(CACHE.arrays, _describe, _paths.follow, _heeds, _is_refusal, note)

@@ -48,6 +48,9 @@ class Einsum:
         self.shapes = [operand.shape for operand in operands]
         self.equation = _subscripts.parse(given.subscripts, tuple(map(len, self.shapes)))
         self.order = _options.result_order(given.order, operands, follows_operands=True)
+        # Of a new result: its axes, outermost first, and whether rank 0 makes it a NumPy scalar.
+        self.axes: Sequence[int] = _options.axes_in(self.order, len(self.equation.output))
+        self.unwraps_scalar = True
         self.strategy = given.strategy or _path.DEFAULT
         self.conj = given.conj or (False,) * len(operands)
         self.sizes = _subscripts.label_sizes(
@@ -78,7 +81,7 @@ class Einsum:
         if self.out is not None:
             return self.out
         shape = tuple(self.sizes[label] for label in self.equation.output)
-        return dense(shape, self.dtype, _options.axes_in(self.order, len(shape)))
+        return dense(shape, self.dtype, self.axes)
 
     def in_slices(self, slices: _slicing.Slices) -> Sliced:
         sum_type = _types.without_half(self.dtype)
@@ -126,14 +129,23 @@ class Einsum:
         a, b = inputs[0], inputs[1] if len(inputs) == 2 else _ONE
         labels, dtype, out = step.equation.output, self.dtype, self.out
         if step is self.steps[-1]:
-            order = _options.axes_in(self.order, len(labels))
+            order = self.axes
         else:
             dtype, out = self._intermediate_type(a.array, b.array), None
         triple = a.labels, b.labels, labels
         # A half type rounds the operands as they are read, but never an intermediate.
         read_as = [self.dtype if x.is_given else x.array.dtype for x in inputs]
         return _native.Pair(
-            triple, a.array, b.array, out, dtype, order, a.conj, b.conj, read_as=read_as
+            triple,
+            a.array,
+            b.array,
+            out,
+            dtype,
+            order,
+            a.conj,
+            b.conj,
+            unwraps_scalar=self.unwraps_scalar,
+            read_as=read_as,
         )
 
     def _for_its_reader(self, terms: Sequence[Term], fastest: _native.Pair) -> _native.Pair:

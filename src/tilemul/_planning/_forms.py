@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilemul import _native
 from tilemul._planning import _calls
 from tilemul._rules._forms import Form
@@ -15,20 +17,21 @@ def plan(
     operands: tuple[Strided, ...],
     out: Strided | None,
     dtype: DType,
-    order: str,
+    order: str | Sequence[int],
     activation: str | None = None,
     keeps_input: bool = False,
     unwraps_scalar: bool = True,
 ) -> _calls.Planned:
-    """The operands are a, b and perhaps a bias.
+    """The operands are a, b and perhaps a bias. `order` is "C", "F" or the axes, outermost first.
 
     If it `keeps_input`, the call takes one more, which lies as the result does, and writes the
     activation's input to it.
     """
     a, b, *bias = operands
+    axes = axes_in(order, len(form.out)) if isinstance(order, str) else order
     pair = _native.Pair(
         (form.a, form.b, form.out, form.bias),
-        *(a, b, out, dtype, axes_in(order, len(form.out)), form.conj_a),
+        *(a, b, out, dtype, axes, form.conj_a),
         bias=bias[0] if bias else None,
         activation=_native.Activation[activation or "none"],
         keeps_input=keeps_input,

@@ -1,0 +1,159 @@
+#include "sizes.h"
+
+#include <cstdlib>
+#include <cstring>
+
+namespace tilemul {
+namespace {
+
+enum class Part : char { stack, line, sum };
+
+template <class PartOf>
+Matrices by_parts(PyArrayObject* array, PartOf part_of) {
+  Matrices matrices{array};
+  for (int axis = 0; axis < PyArray_NDIM(array); ++axis) {
+    const Part part = part_of(axis);
+    const Int extent = PyArray_DIM(array, axis), stride = PyArray_STRIDE(array, axis);
+    if (part == Part::stack || extent == 1) continue;
+    double& size = part == Part::sum ? matrices.depth : matrices.lines;
+    Int& least = part == Part::sum ? matrices.depth_stride : matrices.line_stride;
+    matrices.is_scattered |= size > 1 && double(least) != double(stride) * double(extent);
+    if (size == 1 || std::abs(stride) < std::abs(least)) least = stride;
+    size *= double(extent);
+  }
+  return matrices;
+}
+
+// Stacks broadcast, or else, as in `dot`, each matrix of one meets each of the other.
+Sizes stacked(const Request& request, int a_core, int b_core, int b_summed, bool broadcasts) {
+  PyArrayObject *const a = request.array(0), *const b = request.array(1);
+  Sizes sizes{last_axes(a, a_core, 1), last_axes(b, b_core, b_summed)};
+  for (int i = PyArray_NDIM(a) - a_core, j = PyArray_NDIM(b) - b_core; i > 0 || j > 0; --i, --j) {
+    const double left = i > 0 ? double(PyArray_DIM(a, i - 1)) : 1;
+    const double right = j > 0 ? double(PyArray_DIM(b, j - 1)) : 1;
+    sizes.stack *= broadcasts ? std::max(left, right) : left * right;
+  }
+  return sizes;
+}
+
+// One axis or several, as bits. The rules refuse what is neither.
+std::uint64_t axes_in(PyObject* axes, int rank) {
+  std::uint64_t bits = 0;
+  if (PyTuple_Check(axes)) {
+    for (nb::handle item : nb::borrow<nb::tuple>(axes)) bits |= axes_in(item.ptr(), rank);
+    return bits;
+  }
+  const Py_ssize_t axis = PyNumber_AsSsize_t(axes, nullptr);
+  if (axis == -1) PyErr_Clear();
+  return axis < -rank || axis >= rank ? 0 : std::uint64_t{1} << (axis + rank) % rank;
+}
+
+Matrices summed_over(PyArrayObject* array, std::uint64_t axes, Part others) {
+  return by_parts(array, [&](int axis) { return axes >> axis & 1 ? Part::sum : others; });
+}
+
+std::optional<Sizes> over_given_axes(const Request& request) {
+  PyArrayObject *const a = request.array(0), *const b = request.array(1);
+  const int a_rank = PyArray_NDIM(a), b_rank = PyArray_NDIM(b);
+  const nb::object axes = frozen(request.argument);
+  if (!axes.is_valid()) return {};
+  if (request.function == Function::vecdot) {
+    Sizes sizes{summed_over(a, axes_in(axes.ptr(), a_rank), Part::stack),
+                summed_over(b, axes_in(axes.ptr(), b_rank), Part::stack)};
+    sizes.stack = std::max(elements_of(a), elements_of(b)) / std::max(sizes.a.depth, 1.0);
+    return sizes;
+  }
+  if (PyTuple_Check(axes.ptr())) {
+    if (PyTuple_GET_SIZE(axes.ptr()) != 2) return {};
+    return Sizes{summed_over(a, axes_in(PyTuple_GET_ITEM(axes.ptr(), 0), a_rank), Part::line),
+                 summed_over(b, axes_in(PyTuple_GET_ITEM(axes.ptr(), 1), b_rank), Part::line)};
+  }
+  const Py_ssize_t count = axes.is_none() ? 2 : PyNumber_AsSsize_t(axes.ptr(), nullptr);
+  if (count < 0) return PyErr_Clear(), std::nullopt;
+  return Sizes{
+      by_parts(a, [&](int axis) { return a_rank - axis <= count ? Part::sum : Part::line; }),
+      by_parts(b, [&](int axis) { return axis < count ? Part::sum : Part::line; })};
+}
+
+struct Label {
+  int name;  // a letter, or for an axis under "..." its place from the end, negative
+  double size;
+  int uses, operands, last_operand;
+  bool is_kept, has_one;  // in the result; one element in some operand
+};
+
+}  // namespace
+
+std::optional<Sizes> pair_sizes(const Request& request) {
+  switch (request.function) {
+    case Function::matmul:
+      return stacked(request, 2, 2, 2, true);
+    case Function::matvec:
+      return stacked(request, 2, 1, 1, true);
+    case Function::vecmat:
+      return stacked(request, 1, 2, 2, true);
+    case Function::dot:
+      return stacked(request, 2, 2, 2, false);
+    case Function::inner:
+      return stacked(request, 2, 2, 1, false);
+    case Function::vdot:
+      if (!PyArray_SAMESHAPE(request.array(0), request.array(1))) return {};
+      return Sizes{summed_over(request.array(0), ~0ull, Part::sum),
+                   summed_over(request.array(1), ~0ull, Part::sum)};
+    default:
+      if (request.function == Function::vecdot && request.argument == Py_None)
+        return stacked(request, 1, 1, 1, true);
+      return over_given_axes(request);
+  }
+}
+
+std::optional<EinsumSizes> einsum_sizes(const Request& request) {
+  const char* next = reinterpret_cast<const char*>(PyUnicode_1BYTE_DATA(request.argument));
+  ShortList<Label> labels;
+  ShortList<int> places[2];  // in `labels`, of the first two operands' axes
+  for (int i = 0; i < request.operands.size(); ++i, next += *next == ',') {
+    const char* end = next;
+    int named = 0;
+    for (; *end && *end != ',' && *end != '-'; ++end) named += *end >= 'A';
+    const int rank = PyArray_NDIM(request.array(i));
+    if (named > rank) return {};
+    int axis = 0;
+    const auto add = [&](int name) {
+      const auto has_name = [&](const Label& label) { return label.name == name; };
+      const int place = int(std::find_if(labels.begin(), labels.end(), has_name) - labels.begin());
+      if (place == labels.size()) labels.push_back({name, 1, 0, 0, -1, false, false});
+      Label& label = labels[place];
+      if (const Int size = PyArray_DIM(request.array(i), axis++); size != 1)
+        label.size = double(size);
+      else
+        label.has_one = true;
+      ++label.uses, label.operands += label.last_operand != i, label.last_operand = i;
+      if (i < 2) places[i].push_back(place);
+    };
+    for (int unnamed = rank - named; next != end; ++next) {
+      while (*next == '.' && unnamed > 0) add(-unnamed--);
+      if (*next >= 'A') add(*next);
+    }
+    if (axis != rank) return {};
+  }
+  EinsumSizes sizes;
+  for (Label& label : labels) {
+    const char sign = label.name < 0 ? '.' : char(label.name);
+    label.is_kept = *next ? std::strchr(next, sign) != nullptr : label.name < 0 || label.uses == 1;
+    sizes.terms *= label.size, sizes.labels += label.size > 1;
+    if (label.is_kept) sizes.results *= label.size;
+    if (label.is_kept && label.operands == 2) sizes.pair.stack *= label.size;
+    sizes.sums_alone |=
+        !label.is_kept && (label.operands == 1 || (label.has_one && label.size != 1));
+    sizes.is_view &= label.is_kept && request.operands.size() == 1;
+  }
+  for (int i = 0; i < 2 && request.operands.size() == 2; ++i) {
+    (i ? sizes.pair.b : sizes.pair.a) = by_parts(request.array(i), [&](int axis) {
+      const Label& label = labels[places[i][axis]];
+      return !label.is_kept ? Part::sum : label.operands == 2 ? Part::stack : Part::line;
+    });
+  }
+  return sizes;
+}
+
+}  // namespace tilemul
