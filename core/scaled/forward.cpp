@@ -149,24 +149,27 @@ class ScaledProduct : public Operation {
     return reinterpret_cast<GroupScale*>(slice + words_bytes_);
   }
 
-  // Where the first group of row `i` lies among a packed block's groups, and how far apart its
-  // groups are.
-  static std::pair<Int, Int> place_of(Int i, const Bands& bands, Int groups) {
-    const Band& band = i < bands.back().first ? bands[0] : bands.back();
-    const Int in_tile = (i - band.first) % band.size;
-    return {(i - in_tile) * groups + in_tile, band.size};
+  // Calls body(row, at, stride): where the row's first group lies among those of a packed block,
+  // and how far apart its groups are.
+  template <class Body>
+  static void for_each_row(const Bands& bands, Int groups, Body body) {
+    for (const Band& band : bands) {
+      for (Int first = band.first; first < band.first + band.tiles * band.size;
+           first += band.size) {
+        for (Int i = 0; i < band.size; ++i) body(first + i, first * groups + i, band.size);
+      }
+    }
   }
 
-  void pack_inputs(const char* x, Int first_row, Int rows, const Bands& bands,
-                   const WeightRange& range, char* to) const {
+  void pack_inputs(const char* x, Int first_row, const Bands& bands, const WeightRange& range,
+                   char* to) const {
     const Int start = range.first_group * kScaleGroup;
     const Int depth = std::min(range.groups * kScaleGroup, problem_.inputs - start);
     x += start * size_of(problem_.type);
-    for (Int i = 0; i < rows; ++i) {
-      const auto [at, stride] = place_of(i, bands, range.groups);
+    for_each_row(bands, range.groups, [&](Int i, Int at, Int stride) {
       of_type_.pack_row({x + row_at(first_row + i) * problem_.x_row_bytes, to + at * group_bytes_,
                          scales_in(to) + at, depth, stride, !by_dots_});
-    }
+    });
   }
 
   void run_box(const Arguments& arguments, const ScaledWeights& weights, Int block, Int first_panel,
@@ -194,7 +197,7 @@ class ScaledProduct : public Operation {
     Prefetcher ahead;
     for (Int slice = 0; slice < slices_; ++slice) {
       char* const inputs = inputs_.get(scratch, block * slices_ + slice, [&](char* to) {
-        pack_inputs(arguments.inputs[0], first_row, rows, bands, range_of(0, slice), to);
+        pack_inputs(arguments.inputs[0], first_row, bands, range_of(0, slice), to);
       });
       for (Int output = first; output < end;) {
         WeightRange range = range_of(output, slice);
@@ -223,9 +226,10 @@ class ScaledProduct : public Operation {
       }
       if (!error) continue;
       const WeightRange range = range_of(0, slice);
-      error->add(first_row, rows, range, [&](Int i) {
-        const auto [at, stride] = place_of(i, bands, range.groups);
-        return InputError::Steps{scales_in(inputs) + at, stride};
+      double gains[InputError::kMostGroups];
+      error->find_gains(range, gains);
+      for_each_row(bands, range.groups, [&](Int i, Int at, Int stride) {
+        error->add(first_row + i, scales_in(inputs) + at, stride, gains, range.groups);
       });
     }
     for (Int i = 0; stored < end && i < rows; ++i) {

@@ -2,8 +2,10 @@
 // inputs of a group keep few bits, and a sum that cancels magnifies what they lose.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
+#include "base/short_list.h"
 #include "scaled/scaled.h"
 #include "scaled/weights.h"
 
@@ -15,31 +17,30 @@ class InputError {
  public:
   InputError(const ScaledProblem& problem, const ScaledWeights& weights, int input_bits);
 
-  // Takes in some rows' groups, whose steps of quantization `steps_of(row)` gives.
-  struct Steps {
-    const GroupScale* first;
-    Int stride;
-  };
-  template <class StepsOf>
-  void add(Int first_row, Int rows, const WeightRange& range, StepsOf steps_of) {
-    double gains[kMostGroups];
-    find_gains(range, gains);
-    for (Int i = 0; i < rows; ++i)
-      variances_[first_row + i] += variance_of(steps_of(i), gains, range.groups);
+  // For each group of the range, the variance that a step of 1 in its inputs gives to the sample.
+  static constexpr Int kMostGroups = 512;
+  void find_gains(const WeightRange& range, double* gains) const;
+
+  // Takes in those groups of a row, whose steps of quantization lie `stride` apart.
+  void add(Int row, const GroupScale* steps, Int stride, const double* gains, Int groups) {
+    constexpr double kLargestSafeStep = 0x1p100;  // times a group's integer sum, it fits float32
+    double variance = 0, largest = 0;
+    for (Int g = 0; g < groups; ++g) {
+      const double step = steps[g * stride].scale;
+      variance += step * step * gains[g], largest = std::max(largest, step);
+    }
+    variances_[row] += largest <= kLargestSafeStep ? variance : NAN;
   }
-  static constexpr Int kMostGroups = 512;  // of a range
 
   // After all of the row's groups have been added. `x` and `out` are that row's.
   bool is_small(Int row, const char* x, const char* out) const;
 
  private:
-  Int start_of(Int run) const { return part_start(problem_.outputs, runs_, run); }
-  void find_gains(const WeightRange& range, double* gains) const;
-  static double variance_of(Steps steps, const double* gains, Int groups);
-
   const ScaledProblem& problem_;
   const ScaledWeights& weights_;
-  Int runs_, run_length_;  // the sample: runs of adjacent outputs, evenly spread
+  // The sample: runs of adjacent outputs, evenly spread.
+  ShortList<Int, 4> run_starts_;
+  Int run_length_;
   double tolerance_;
   std::vector<double> variances_;  // of each row's error, summed over the sample
 };

@@ -25,7 +25,7 @@ SAMPLE = [
 
 
 def error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
+    return ((found - expected).double().norm() / expected.double().norm()).item()
 
 
 def check_accelerated(model, inputs, expected, build, folder):
