@@ -79,6 +79,25 @@ def test_int8():
     assert ends_of(result) == [32, 60]
 
 
+def test_sparse():
+    x, layout = vector(2, 3)[:, None], tm.Layout([[1]], 1)
+    assert ends_of(tt.sparse_matmul(x, 2 * ONE.view(1, 1, 1), layout)) == [4, 6]
+    assert tt.sampled_matmul(x.T, x, layout) == 13
+
+
+def test_a_block_that_hangs_over_32_bits():
+    side, features = 3 * 2**26, 31 * 2**26
+    layout = tm.Layout([[0]] * 10 + [[1]], (side, 1), (features, 1))
+    x = vector(0, 0, features)
+    x[10 * side] = 3
+    assert tt.sparse_matmul(x, ONE.expand(1, side, 1), layout) == 3
+
+
+def test_block_scores():
+    scores = tt.block_scores(vector(2, 3)[:, None], ONE.view(1, 1), (128, 1), "max")
+    assert ends_of(scores) == [2, 3]
+
+
 @pytest.mark.parametrize(
     "layout", [None, tm.Layout([[1] * 8], (1, 2**28), (1, LONG))], ids=["band", "layout"]
 )

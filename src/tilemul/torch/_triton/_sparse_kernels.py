@@ -13,6 +13,7 @@ from tilemul.torch._triton._tile_ops import (
     multiply_add,
     offsets,
     store,
+    tiles_along,
 )
 
 
@@ -52,12 +53,13 @@ def _line_product(
     row_inside = inside(x_walks[0], row)[:, None]
     value_cols = values + offsets(value_walks[2], col.to(row.dtype))[None, :]
     total = tl.zeros((row.shape[0], COLS), tl.float32)
+    lane = tl.arange(0, DEPTH).to(row.dtype)
     for step in range((length * PITCH + DEPTH - 1) // DEPTH):
         if PITCH % DEPTH == 0:
             entry = step // (PITCH // DEPTH)
-            within = step % (PITCH // DEPTH) * DEPTH + tl.arange(0, DEPTH)
+            within = step % (PITCH // DEPTH) * DEPTH + lane
         else:
-            k = step * DEPTH + tl.arange(0, DEPTH)
+            k = step * DEPTH + lane
             entry = tl.minimum(k // PITCH, length - 1)
             within = k % PITCH
         source = tl.load(sources + entry * STRIDE).to(row.dtype)
@@ -137,7 +139,7 @@ def apply(
 ) -> None:
     """One tile of y, from one segment of a line of blocks, or of a bundle of lines."""
     col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    row_tiles = (y_walks[0].size + ROWS - 1) // ROWS
+    row_tiles = tiles_along(y_walks[0].size, ROWS, INDEX)
     program = tl.program_id(0).to(INDEX)
     # Segments vary fastest: programs that run together then share their rows of x in L2.
     count = tl.num_programs(0) // (col_tiles * row_tiles)
@@ -191,7 +193,7 @@ def join(
 ) -> None:
     """One tile of y in a line that was cut: the sum of its segments' parts, in their order."""
     col_tiles: tl.constexpr = (WIDTH + COLS - 1) // COLS
-    row_tiles = (y_walks[0].size + ROWS - 1) // ROWS
+    row_tiles = tiles_along(y_walks[0].size, ROWS, INDEX)
     program = tl.program_id(0).to(INDEX)
     col = program % col_tiles * COLS + tl.arange(0, COLS)
     row = program // col_tiles % row_tiles * ROWS + tl.arange(0, ROWS)
@@ -251,7 +253,7 @@ def sampled(
     col_inside &= slot < length
 
     first_step = split * (chunk // DEPTH)
-    steps = tl.minimum(chunk // DEPTH, (a_walks[1].size + DEPTH - 1) // DEPTH - first_step)
+    steps = tl.minimum(chunk // DEPTH, tiles_along(a_walks[1].size, DEPTH, INDEX) - first_step)
     steps = tl.where(length > 0, steps, 0)
     if gate is not None:
         scale = tl.load(gate + block).to(tl.float32)
@@ -288,15 +290,16 @@ def norms(
     INDEX: tl.constexpr,
 ) -> None:
     """The largest magnitude, or the L2 norm, of one block of features in COLS samples."""
-    blocks = (x_walks[0].size + SIDE - 1) // SIDE
+    blocks = tiles_along(x_walks[0].size, SIDE, INDEX)
     program = tl.program_id(0).to(INDEX)
     block = program % blocks
     sample = program // blocks * COLS + tl.arange(0, COLS)
     x_cols = x + offsets(x_walks[1], sample)[None, :]
     largest = tl.zeros((COLS,), tl.float32)
     squares = tl.zeros((COLS,), tl.float32)  # in units of largest**2, which may overflow
-    for start in range(0, SIDE, ROWS):
-        x_rows, row_inside = _features(x_walks[0], block, start + tl.arange(0, ROWS), SIDE)
+    for step in range((SIDE + ROWS - 1) // ROWS):
+        within = tl.cast(step, INDEX) * ROWS + tl.arange(0, ROWS)
+        x_rows, row_inside = _features(x_walks[0], block, within, SIDE)
         mask = row_inside[:, None] & inside(x_walks[1], sample)[None, :]
         tile = tl.abs(tl.load(x_cols + x_rows[:, None], mask, other=0.0).to(tl.float32))
         # tl.max drops NaN. Magnitudes order as their bits do, and there NaN is the greatest.
