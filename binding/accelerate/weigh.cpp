@@ -43,6 +43,14 @@ bool has_unit_stride(const Matrices& x) {
   return (x.lines > 1 && x.line_stride == item) || (x.depth > 1 && x.depth_stride == item);
 }
 
+bool skips_elements(PyArrayObject* array) {
+  for (int i = 0; i < PyArray_NDIM(array); ++i) {
+    const bool is_unit = PyArray_STRIDE(array, i) == PyArray_ITEMSIZE(array);
+    if (is_unit && PyArray_DIM(array, i) > 1) return false;
+  }
+  return true;
+}
+
 bool suits_blas(const Matrices& x) { return !x.is_scattered && has_unit_stride(x); }
 
 Verdict at_least(double terms, double least) {
@@ -72,8 +80,8 @@ bool is_planned_by_rule(const Sizes& sizes) {
 Verdict against_loops(const Sizes& sizes) {
   const auto& [a, b, stack] = sizes;
   const double terms = sizes.terms();
-  if (is_half(a.array) || is_half(b.array)) return at_least(terms, kAgainstHalfLoops);
   if (sizes.results() == 1 && !(suits_blas(a) && suits_blas(b))) return no_gain(terms);
+  if (is_half(a.array) || is_half(b.array)) return at_least(terms, kAgainstHalfLoops);
   const bool are_integers = PyArray_ISINTEGER(a.array) && PyArray_ISINTEGER(b.array);
   const bool reads_once = a.lines == 1 || b.lines == 1 || a.depth == 1;
   if (are_integers && a.lines == 1 && b.lines == 1 && a.depth <= kTinySide) return no_gain(terms);
@@ -92,12 +100,11 @@ Verdict against_gemv(const Sizes& sizes, bool casts) {
   }
   if (matrix.depth == 1) return no_gain(terms);  // NumPy only scales a vector
   if (!suits_blas(matrix)) return at_least(terms, kAgainstCopies);
-  const bool casts_matrix =
-      casts && PyArray_ITEMSIZE(matrix.array) < PyArray_ITEMSIZE(vector.array);
-  if (casts_matrix) return at_least(terms, kAgainstCopies);
-  if (PyArray_ISCOMPLEX(matrix.array) || std::min(matrix.lines, matrix.depth) < kNarrowSide)
-    return no_gain(terms);
-  return at_least(terms, kAgainstGemv);
+  if (std::min(matrix.lines, matrix.depth) < kNarrowSide) return no_gain(terms);
+  const Int item = PyArray_ITEMSIZE(matrix.array);
+  if (casts && item < PyArray_ITEMSIZE(vector.array) && matrix.depth_stride == item)
+    return at_least(terms, kAgainstCopies);
+  return PyArray_ISCOMPLEX(matrix.array) ? no_gain(terms) : at_least(terms, kAgainstGemv);
 }
 
 Verdict against_blas(const Sizes& sizes) {
@@ -117,7 +124,7 @@ Verdict against_blas(const Sizes& sizes) {
   const double copies = stack * (copied(a) + copied(b));
   if (copies >= kAgainstCopies / 4 || (copies && work >= kAgainstSmallGemm)) return Verdict::ours;
   if (a.depth <= kTinySide) return no_gain(terms);  // both only wait for the result's memory
-  return at_least(work, kAgainstGemm);
+  return at_least(work, std::min(a.lines, b.lines) < kNarrowSide ? kAgainstGemv : kAgainstGemm);
 }
 
 Verdict weigh_matrices(Function function, const Sizes& sizes) {
@@ -141,7 +148,8 @@ Verdict weigh_optimized(const Request& request, const EinsumSizes& sizes) {
     }
   }
   if (sizes.sums_alone) return Verdict::no_gain;
-  if (request.follows_path() || sizes.terms <= kWithinOptimizedEinsum) return Verdict::ours;
+  const double brief = sizes.pair.a.depth == 1 ? kWithinTensordot : kWithinOptimizedEinsum;
+  if (request.follows_path() || sizes.terms <= brief) return Verdict::ours;
   // To learn the result's layout, the rules run NumPy on two elements along each axis.
   if (std::ldexp(16, sizes.labels) > sizes.terms) return Verdict::no_gain;
   if (sizes.pair.a.depth == 1) return no_gain(sizes.terms);
@@ -157,22 +165,22 @@ Verdict weigh_einsum(const Request& request) {
   if (request.operands.size() == 1) {
     if (is_half(request.array(0))) return at_least(sizes->terms, kAgainstHalfLoops);
     if (sizes->results < kNarrowSide || are_bytes) return no_gain(sizes->terms);
-    return at_least(sizes->terms, kAgainstVectorLoops);
+    return at_least(sizes->terms, 4 * kAgainstVectorLoops);  // with half as much to read
   }
   if (request.optimize != Py_False) return weigh_optimized(request, *sizes);
   if (request.operands.size() == 2 && !sizes->sums_alone) {
     const auto& [a, b, stack] = sizes->pair;
     if (are_bytes && std::min({a.lines, b.lines, a.depth}) <= kTinySide)
       return no_gain(sizes->terms);
-    const bool has_gaps = !PyArray_ISONESEGMENT(a.array) && !PyArray_ISONESEGMENT(b.array);
-    if (stack == sizes->terms && has_gaps) return no_gain(sizes->terms);
+    if (stack == sizes->results && (skips_elements(a.array) || skips_elements(b.array)))
+      return no_gain(sizes->terms);
     return against_loops(sizes->pair);
   }
   // Several steps read each operand once more, for its magnitudes, and write intermediates.
   double elements = sizes->results;
   for (int i = 0; i < request.operands.size(); ++i) elements += elements_of(request.array(i));
   if (sizes->terms < 4 * elements) return no_gain(sizes->terms);
-  return at_least(sizes->terms, kAgainstNestedLoops);
+  return at_least(sizes->terms, (request.operands.size() > 2 ? 1 : 16) * kAgainstNestedLoops);
 }
 
 }  // namespace
