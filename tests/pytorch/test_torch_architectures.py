@@ -56,7 +56,9 @@ def check_int8(model, inputs, expected, build, folder):
         return  # transformers cannot restore even the plain model
     ours.save_pretrained(folder / "int8")
     restored = tt.from_pretrained(type(model), folder / "int8")
-    assert error(architectures.run(restored, inputs), found) < 1e-3
+    torch.testing.assert_close(restored.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    # In a deep model, rounding the inputs magnifies the low bits that alignment changes.
+    assert error(architectures.run(restored, inputs), found) < 0.05
 
 
 @pytest.mark.parametrize(
