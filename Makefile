@@ -14,7 +14,7 @@ SOURCES := CMakeLists.txt pyproject.toml \
            $(shell find binding core src -name __pycache__ -prune -o -print)
 C_FILES := $(shell find benchmarks binding core cuda examples tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-slow fuzz lint gpu clean
+.PHONY: demo test test-slow fuzz architectures lint gpu clean
 .NOTPARALLEL:
 
 demo: $(VENV)/has-tilemul
@@ -28,6 +28,9 @@ test-slow: $(VENV)/has-tools $(VENV)/has-tilemul
 
 fuzz: $(VENV)/has-tools $(VENV)/has-tilemul
 	cd tests && $(BIN)/python -m fuzz --count $(COUNT) --seed $(SEED)
+
+architectures: $(VENV)/has-tools $(VENV)/has-tilemul
+	ALL_ARCHITECTURES=1 $(PYTEST) tests/pytorch/test_torch_architectures.py
 
 lint: $(VENV)/has-tools
 	$(BIN)/ruff check

@@ -25,24 +25,34 @@ def _package_of(kind: type) -> str:
     return kind.__module__.rpartition(".")[0] or kind.__module__
 
 
-@functools.cache
-def _obstacle(config_class: type) -> str | None:
-    """A configuration is all that a mask's maker learns of the model, so every class counts that
-    may have it. If it is only a part of another's, those are all the classes of its package."""
+def _owners(config_class: type) -> list[Any]:
+    """The classes of model that may have it. If it is only a part of another configuration, those
+    are all the classes of its package."""
     models = list(_subclasses(sys.modules["transformers.modeling_utils"].PreTrainedModel))
     for base in config_class.__mro__:
-        near = [model for model in models if _package_of(model) == _package_of(base)]
-        if owners := [model for model in near if model.config_class is base] or near:
+        if _package_of(base) == "transformers":  # the base of all configurations
             break
-    for model in owners:
+        near = [model for model in models if _package_of(model) == _package_of(base)]
+        if owners := [model for model in models if model.config_class is base] or near:
+            return owners
+    return []
+
+
+@functools.cache
+def _obstacle(config_class: type) -> str | None:
+    """A configuration is all that a mask's maker learns of the model."""
+    for model in _owners(config_class):
         takes_others = model._supports_sdpa or model._supports_flash_attn
-        if not (takes_others and model._can_set_attn_implementation()):
+        # transformers reads the source to tell, which a user's class may not have.
+        is_built_in = model.__module__.startswith("transformers.")
+        if not takes_others or (is_built_in and not model._can_set_attn_implementation()):
             return f"{model.__name__}, which takes only the additive masks of eager attention"
     return None
 
 
 @assume_constant_result
 def _obstacle_while_compiling(config_class: type) -> str | None:
+    """The compiler would trace through a cached function."""
     return _obstacle(config_class)
 
 
