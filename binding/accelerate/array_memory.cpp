@@ -9,6 +9,7 @@
 #include <sys/resource.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
@@ -136,14 +137,20 @@ Shelf& shelf = *new Shelf;  // arrays may outlive static destructors
 
 PyObject* reusing_handler;
 
+// Large ufunc results since the shelf last served any result. While malloc does well, choosing the
+// allocator only costs time, and so just a sample of the calls looks whether that has changed.
+std::atomic<size_t> unserved{0};
+constexpr size_t kMostUnserved = 32, kCallsPerSample = 17;
+
 void* allocate(void* context, size_t bytes) {
   if (bytes < kLeastBytes) return numpys.malloc(context, bytes);
   const std::lock_guard lock(shelf.mutex);
-  if (void* const kept = shelf.take(bytes)) return kept;
+  if (void* const kept = shelf.take(bytes)) return unserved = 0, kept;
   void* const usual = numpys.malloc(context, bytes);
   if (!usual) return shelf.trim(0), numpys.malloc(context, bytes);
   if (!shelf.recurs(bytes) || is_resident(usual, bytes) || has_memory_limit()) return usual;
   void* const own = shelf.map(bytes);
+  unserved = 0;
   return own ? numpys.free(context, usual, bytes), own : usual;
 }
 
@@ -192,6 +199,8 @@ PyObject* call_ufunc(PyObject* self, PyObject* const* values, size_t count, PyOb
   const auto call = [&] { return call_numpys_ufunc(self, values, count, names); };
   auto* const ufunc = reinterpret_cast<PyUFuncObject*>(self);
   if (names || !overwrites_large_result(ufunc, values, PyVectorcall_NARGS(count))) return call();
+  if (const size_t calls = ++unserved; calls > kMostUnserved && calls % kCallsPerSample)
+    return call();
   try {
     const UsingAllocator reusing(reusing_handler);
     return or_sleep_at_exit(call);

@@ -9,8 +9,6 @@ bool is_named(PyObject* name, const char* text) {
   return PyUnicode_CompareWithASCIIString(name, text) == 0;
 }
 
-bool is_sequence(PyObject* value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
-
 bool spell(PyObject* labels, std::string& text) {
   if (!is_sequence(labels)) return false;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(labels); ++i) {

@@ -43,6 +43,10 @@ struct Request {
   bool follows_path() const { return optimize != Py_False && operands.size() > 2; }
 };
 
+inline bool is_sequence(PyObject* value) {
+  return PyList_CheckExact(value) || PyTuple_CheckExact(value);
+}
+
 // Both take nanoseconds. They depend on the call alone, so that a repeat gives the same bits.
 Verdict read_request(const Given& given, Request& request);
 Verdict weigh(const Request& request);

@@ -36,43 +36,58 @@ Sizes stacked(const Request& request, int a_core, int b_core, int b_summed, bool
   return sizes;
 }
 
-// One axis or several, as bits. The rules refuse what is neither.
-std::uint64_t axes_in(PyObject* axes, int rank) {
-  std::uint64_t bits = 0;
-  if (PyTuple_Check(axes)) {
-    for (nb::handle item : nb::borrow<nb::tuple>(axes)) bits |= axes_in(item.ptr(), rank);
-    return bits;
+using Axes = ShortList<int>;
+
+// Reads one axis or several. The rules refuse what is neither.
+Axes axes_in(PyObject* given, PyArrayObject* array) {
+  const bool is_simple = is_sequence(given) || PyLong_CheckExact(given);
+  const nb::object value = is_simple ? nb::borrow(given) : frozen(given);
+  Axes axes;
+  if (!value.is_valid()) return axes;
+  const int rank = PyArray_NDIM(array);
+  const bool has_items = is_sequence(value.ptr());
+  for (Py_ssize_t i = 0; i < (has_items ? PySequence_Fast_GET_SIZE(value.ptr()) : 1); ++i) {
+    PyObject* const item = has_items ? PySequence_Fast_GET_ITEM(value.ptr(), i) : value.ptr();
+    if (!PyLong_CheckExact(item) && !PyArray_IsScalar(item, Integer)) continue;
+    const Py_ssize_t axis = PyNumber_AsSsize_t(item, nullptr);
+    if (axis >= -rank && axis < rank) axes.push_back(int(axis + rank) % rank);
   }
-  const Py_ssize_t axis = PyNumber_AsSsize_t(axes, nullptr);
-  if (axis == -1) PyErr_Clear();
-  return axis < -rank || axis >= rank ? 0 : std::uint64_t{1} << (axis + rank) % rank;
+  return axes;
 }
 
-Matrices summed_over(PyArrayObject* array, std::uint64_t axes, Part others) {
-  return by_parts(array, [&](int axis) { return axes >> axis & 1 ? Part::sum : others; });
+Matrices summed_over(PyArrayObject* array, const Axes& axes, Part others) {
+  return by_parts(array, [&](int axis) { return axes.contains(axis) ? Part::sum : others; });
 }
 
-std::optional<Sizes> over_given_axes(const Request& request) {
-  PyArrayObject *const a = request.array(0), *const b = request.array(1);
-  const int a_rank = PyArray_NDIM(a), b_rank = PyArray_NDIM(b);
-  const nb::object axes = frozen(request.argument);
+Matrices summed_whole(PyArrayObject* array) {
+  return by_parts(array, [](int) { return Part::sum; });
+}
+
+Sizes vecdot_sizes(PyArrayObject* a, PyArrayObject* b, PyObject* axis) {
+  Sizes sizes{summed_over(a, axes_in(axis, a), Part::stack),
+              summed_over(b, axes_in(axis, b), Part::stack)};
+  sizes.stack = std::max(elements_of(a), elements_of(b)) / std::max(sizes.a.depth, 1.0);
+  return sizes;
+}
+
+std::optional<Sizes> tensordot_sizes(PyArrayObject* a, PyArrayObject* b, PyObject* given) {
+  const nb::object axes = is_sequence(given) ? nb::borrow(given) : frozen(given);
   if (!axes.is_valid()) return {};
-  if (request.function == Function::vecdot) {
-    Sizes sizes{summed_over(a, axes_in(axes.ptr(), a_rank), Part::stack),
-                summed_over(b, axes_in(axes.ptr(), b_rank), Part::stack)};
-    sizes.stack = std::max(elements_of(a), elements_of(b)) / std::max(sizes.a.depth, 1.0);
-    return sizes;
+  Axes left, right;
+  if (is_sequence(axes.ptr())) {
+    if (PySequence_Fast_GET_SIZE(axes.ptr()) != 2) return {};
+    left = axes_in(PySequence_Fast_GET_ITEM(axes.ptr(), 0), a);
+    right = axes_in(PySequence_Fast_GET_ITEM(axes.ptr(), 1), b);
+  } else {
+    const Py_ssize_t count = axes.is_none() ? 2 : PyNumber_AsSsize_t(axes.ptr(), nullptr);
+    if (count < 0 || count > PyArray_NDIM(a)) return PyErr_Clear(), std::nullopt;
+    for (int i = 0; i < count; ++i)
+      left.push_back(PyArray_NDIM(a) - int(count) + i), right.push_back(i);
   }
-  if (PyTuple_Check(axes.ptr())) {
-    if (PyTuple_GET_SIZE(axes.ptr()) != 2) return {};
-    return Sizes{summed_over(a, axes_in(PyTuple_GET_ITEM(axes.ptr(), 0), a_rank), Part::line),
-                 summed_over(b, axes_in(PyTuple_GET_ITEM(axes.ptr(), 1), b_rank), Part::line)};
-  }
-  const Py_ssize_t count = axes.is_none() ? 2 : PyNumber_AsSsize_t(axes.ptr(), nullptr);
-  if (count < 0) return PyErr_Clear(), std::nullopt;
-  return Sizes{
-      by_parts(a, [&](int axis) { return a_rank - axis <= count ? Part::sum : Part::line; }),
-      by_parts(b, [&](int axis) { return axis < count ? Part::sum : Part::line; })};
+  Sizes sizes{summed_over(a, left, Part::line), summed_over(b, right, Part::line)};
+  for (int i = 1; i < std::min(left.size(), right.size()); ++i)  // summed in different orders
+    sizes.b.is_scattered |= left[i] - left[i - 1] != right[i] - right[i - 1];
+  return sizes;
 }
 
 struct Label {
@@ -98,12 +113,12 @@ std::optional<Sizes> pair_sizes(const Request& request) {
       return stacked(request, 2, 2, 1, false);
     case Function::vdot:
       if (!PyArray_SAMESHAPE(request.array(0), request.array(1))) return {};
-      return Sizes{summed_over(request.array(0), ~0ull, Part::sum),
-                   summed_over(request.array(1), ~0ull, Part::sum)};
+      return Sizes{summed_whole(request.array(0)), summed_whole(request.array(1))};
+    case Function::vecdot:
+      if (request.argument == Py_None) return stacked(request, 1, 1, 1, true);
+      return vecdot_sizes(request.array(0), request.array(1), request.argument);
     default:
-      if (request.function == Function::vecdot && request.argument == Py_None)
-        return stacked(request, 1, 1, 1, true);
-      return over_given_axes(request);
+      return tensordot_sizes(request.array(0), request.array(1), request.argument);
   }
 }
 

@@ -55,6 +55,14 @@ def test_every_way_to_a_product_is_reached(way):
     assert_same(result, expected, expected.dtype)
 
 
+@pytest.mark.parametrize(("axes", "taken"), [(([1, 2], [0, 1]), 1), (([1, 2], [1, 0]), 0)])
+def test_a_small_tensordot_is_taken_only_as_a_plain_matrix_product(axes, taken):
+    cube = STACK[:4, :4, :4].copy()
+    with tm.accelerate() as handle:
+        np.tensordot(cube, cube, axes)
+    assert calls_on_tilemul(handle) == taken
+
+
 def test_each_step_of_a_path_is_a_call():
     with tm.accelerate() as handle:
         result = np.einsum("ij,jk,kl", A, B, A, optimize=["einsum_path", (1, 2), (0, 1)])
