@@ -123,6 +123,22 @@ def test_mistakes_raise_before_anything_runs():
             call()
 
 
+def test_masked_values_are_never_multiplied():
+    x = np.arange(6.0).reshape(2, 3)
+    masked = np.ma.masked_less(x, 1)
+    undeclared = da.from_array(x).map_blocks(np.ma.masked_less, 1, meta=x[:0, :0])
+    for call in [
+        lambda: tmd.matmul(masked, x.T),
+        lambda: tmd.matmul(list(masked), x.T),
+        lambda: tmd.matmul(undeclared, x.T).compute(),
+        lambda: tm.matmul(da.from_array(masked, asarray=False), x.T),
+        lambda: tm.matmul([da.from_array(masked, asarray=False)], x.T),
+    ]:
+        with pytest.raises(TypeError, match="mask"):
+            call()
+    assert np.array_equal(tmd.matmul(np.ma.array(x), x.T).compute(), x @ x.T)
+
+
 def test_result_chunks_stay_within_the_usual_size():
     (a, b), _ = small_integers(4, (100, 2), (2, 100))
     with dask.config.set({"array.chunk-size": 8000}):

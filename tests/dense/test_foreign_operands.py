@@ -1,4 +1,6 @@
-"""Operands that are no plain arrays: refused, or read with a word on what is lost."""
+"""Operands that are no plain arrays: read as plain ones, unless that loses their meaning."""
+
+from collections import deque
 
 import numpy as np
 import pytest
@@ -32,6 +34,9 @@ USES = {
     "from_dense": lambda x: tm.BlockSparse.from_dense(x, 2),
     "Layout": lambda x: tm.Layout(x),
     "sampled_matmul": lambda x: tm.sampled_matmul(x, X, W.layout),
+    "attention": lambda x: tm.attention([[X]], [[x]], [[X]]),
+    "grouped_matmul": lambda x: tm.grouped_matmul(x, X[None], [4]),
+    "a list of products": lambda x: tm.grouped_matmul([X, X], [X, x]),
     "block_norms": lambda x: tm.block_norms(x, 2),
     "block_scores": lambda x: tm.block_scores([X], [x], 2),
 }
@@ -54,6 +59,9 @@ class Wrapped:
 
     def __getitem__(self, index):
         return X[index]
+
+    def __dask_graph__(self):
+        return None
 
     def __len__(self):
         return len(X)
@@ -78,30 +86,50 @@ def test_so_is_whatever_numpy_would_take_for_one_object():
     ("x", "lost"),
     [(np.ma.masked_less(X, 3), "mask"), (X.view(Quantity), "unit 'km'"), (Wrapped(), "unit 'km'")],
 )
-def test_a_dropped_mask_or_unit_is_named_at_the_callers_line(use, x, lost):
-    for _ in range(2):  # a cached call too
-        with pytest.warns(UserWarning, match=f"{lost} .* is dropped") as caught:
-            USES[use](x)
-        assert {warning.filename for warning in caught} == {__file__}
+def test_a_mask_or_a_unit_is_refused(use, x, lost):
+    USES[use](X)  # so that the call is cached
+    with pytest.raises(TypeError, match=f"the {lost} of this"):
+        USES[use](x)
 
 
-@pytest.mark.filterwarnings("error")
-def test_values_gates_and_out_are_looked_at_too():
+def test_so_are_those_of_all_other_arguments():
     masked, out = np.ma.masked_less(W.values, 3), np.ma.masked_less(X, 3)
     for use in [
         lambda: tm.BlockSparse(W.layout, masked),
         lambda: setattr(W, "values", masked),
         lambda: W.apply(X, gate=out[0]),
+        lambda: W * np.ma.masked,
         lambda: tm.matmul(X, X, out),
+        lambda: tm.matmul(W, X, out),
+        lambda: tm.grouped_matmul([X], [X], out=[out]),
         lambda: tm.Graph().matmul(X, X, out),
+        lambda: tm.matmul(X, X, alpha=np.ma.masked),
+        lambda: tm.dot([1.0, 2, np.ma.masked, 4], X),
+        lambda: tm.dot(deque([X[0], out[0]]), X),
     ]:
-        with pytest.raises(UserWarning, match="mask"):
+        with pytest.raises(TypeError, match="mask"):
             use()
     assert np.array_equal(out.data, X)
 
 
+def test_a_graph_sees_a_mask_that_is_set_after_recording():
+    graph, x, out = tm.Graph(), np.ma.array(X), np.zeros((4, 4))
+    graph.matmul(x, X, out)
+    x[0, 0] = np.ma.masked
+    with pytest.raises(TypeError, match="mask"):
+        graph.run()
+    assert not out.any()
+
+
+def test_a_scaled_ratio_is_a_unit():
+    percent = X.view(Quantity)
+    percent.unit = "0.01*dimensionless"
+    with pytest.raises(TypeError, match="unit"):
+        tm.dot(percent, X)
+
+
 @pytest.mark.filterwarnings("error", "ignore::PendingDeprecationWarning")
-def test_where_nothing_is_lost_nothing_is_said(tmp_path):
+def test_where_nothing_is_lost_nothing_is_refused(tmp_path):
     np.save(tmp_path / "x.npy", X)
     ratio = X.view(Quantity)
     ratio.unit = ""

@@ -16,7 +16,7 @@ from tilemul._planning._calls import Planned, check_factors
 from tilemul._planning._einsum import Einsum
 from tilemul._rules import _types
 from tilemul._rules._geometry import Strided, dense, geometry_of, memory_order
-from tilemul._rules._operands import plain_array
+from tilemul._rules._operands import plain_array, refuse_losses
 from tilemul._rules._options import check_beta
 from tilemul._rules._overlap import overlaps_itself
 from tilemul._sparse import _products
@@ -69,6 +69,7 @@ class Graph:
     def __init__(self) -> None:
         self._recording = Recording()
         self._values: dict[int, _Values] = {}  # by the identity of what a matrix's views share
+        self._subclassed: dict[int, NDArray[Any]] = {}  # which may get a mask after they are bound
 
     def matmul(
         self,
@@ -134,6 +135,8 @@ class Graph:
 
     def run(self) -> None:
         """Run all steps; independent ones may run side by side."""
+        for array in self._subclassed.values():
+            refuse_losses(array)
         for values in self._values.values():
             values.follow_assignment(self._recording)
         program, arrays, *_ = self._recording.compiled()
@@ -141,7 +144,10 @@ class Graph:
 
     def _bind(self, operand: Any) -> Temporary:
         if not isinstance(operand, Temporary):
-            return self._recording.bind(plain_array(operand))
+            array = plain_array(operand)
+            if array is not operand and isinstance(operand, np.ndarray):
+                self._subclassed[id(operand)] = operand
+            return self._recording.bind(array)
         if not self._recording.owns(operand):
             raise ValueError("this temporary belongs to another graph")
         return operand

@@ -1,16 +1,16 @@
-"""Which objects are read as arrays, and what is lost when they are."""
+"""Which objects are read as arrays, and which are refused since they would lose their meaning."""
 
 from __future__ import annotations
 
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._system._warnings import warn
-
 _NUMBERS = float, int, complex, np.generic
+_NO_UNIT = "", "dimensionless", "1.0 dimensionless"  # as astropy, pint, unyt and quantities say it
 
 
 def refuse_sparse(operand: Any) -> None:
@@ -23,36 +23,49 @@ def refuse_sparse(operand: Any) -> None:
         )
 
 
-def _check_losses(operand: Any) -> None:
-    if isinstance(operand, (list, tuple)):
-        for item in operand if operand and not isinstance(operand[0], _NUMBERS) else ():
-            if type(item) is not np.ndarray:
-                _check_losses(item)
+def _computed(operand: Any) -> Any:
+    """A Dask array's own conversion would drop the masks of its chunks."""
+    is_lazy = hasattr(type(operand), "__dask_graph__") and operand.__dask_graph__() is not None
+    return operand.compute() if is_lazy else operand
+
+
+def refuse_losses(operand: Any) -> None:
+    """Raises TypeError if converting it to an array would drop a unit, or expose masked values."""
+    kind = type(operand)
+    if isinstance(operand, (list, tuple, deque)):
+        if not all(x is np.ndarray or issubclass(x, _NUMBERS) for x in set(map(type, operand))):
+            for item in operand:
+                refuse_losses(_computed(item))
         return
     refuse_sparse(operand)
-    kind, is_array = type(operand), isinstance(operand, np.ndarray)
-    mask = getattr(operand, "mask", None) if is_array else None
-    if mask is not None and not operand.dtype.names and np.any(mask):
-        warn(
-            f"the mask of a {kind.__name__} is dropped, and the values under it count: "
-            "filled(0) leaves them out of a product"
+    if hasattr(kind, "dims") and hasattr(kind, "data"):  # xarray wraps any other kind of array
+        return refuse_losses(operand.data)
+    # Tables answer to any name in their data, so for what is no array the class decides.
+    is_array = isinstance(operand, np.ndarray)
+    names = [name for name in ("unit", "units") if is_array or hasattr(kind, name)]
+    for unit in (getattr(operand, name, None) for name in names):
+        if unit is not None and str(unit) not in _NO_UNIT:
+            raise TypeError(
+                f"a product would drop the unit '{unit}' of this {kind.__name__}: "
+                "pass its plain numbers, such as x.value or x.magnitude"
+            )
+    mask = getattr(operand, "mask", None) if names else None
+    if isinstance(mask, (np.ndarray, np.bool_)) and mask.dtype == bool and mask.any():
+        raise TypeError(
+            f"a product would use the values under the mask of this {kind.__name__}: "
+            "x.filled(0) leaves them out"
         )
-    for name in "unit", "units":
-        # Labelled arrays and tables answer to any name in their data, so there the class decides.
-        unit = getattr(operand, name, None) if is_array or hasattr(kind, name) else None
-        if unit is not None and str(unit) and not str(unit).endswith("dimensionless"):
-            return warn(f"the unit '{unit}' of a {kind.__name__} is dropped")
 
 
 def plain_array(operand: Any) -> NDArray[Any]:
     """`numpy.asarray`, but never silently another thing than the caller meant."""
     if type(operand) is np.ndarray:
         return operand
-    _check_losses(operand)
+    refuse_losses(operand := _computed(operand))
     array: NDArray[Any] = np.asanyarray(operand)
     if type(array) is not np.ndarray:
         if array is not operand:  # a variable in a file may be read as a masked array
-            _check_losses(array)
+            refuse_losses(array)
         return np.asarray(array)
     if array.dtype.kind == "O" and not array.ndim and (shape := _shape_of(operand)):
         raise TypeError(

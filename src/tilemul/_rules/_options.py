@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilemul._rules._geometry import Strided
+from tilemul._rules._operands import plain_array
 
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
@@ -81,7 +82,7 @@ def as_number(name: str, value: Any) -> Any:
     if isinstance(value, (int, float, complex)):
         return value
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
-        value = value.item()
+        value = plain_array(value).item()
     if not isinstance(value, numbers.Complex):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return value

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from tilemul._einsum import _path, _steps
 from tilemul._einsum._steps import Step
 from tilemul._rules import _forms, _options, _subscripts, _types
-from tilemul._rules._operands import plain_array, refuse_sparse
+from tilemul._rules._operands import plain_array, refuse_losses
 from tilemul._rules._subscripts import Equation, Labels
 from tilemul.dask._chains import contract
 from tilemul.dask._chunking import Chunks, common_chunks
@@ -34,7 +34,10 @@ def _as_dask(operands: Sequence[Any]) -> list[Any]:
             "turn array.query-planning off before dask.array is imported"
         )
     for operand in operands:
-        refuse_sparse(operand._meta if isinstance(operand, Array) else operand)
+        # Dask stacks a list itself, lazily, and keeps the masks for the check below.
+        if not isinstance(operand, list | tuple) or not any(isinstance(x, Array) for x in operand):
+            refuse_losses(operand._meta if isinstance(operand, Array) else operand)
+    operands = [plain_array(x) if isinstance(x, np.ndarray) else x for x in operands]
     arrays = [da.asanyarray(x) for x in operands]  # type: ignore[no-untyped-call]
     for i, array in enumerate(arrays):
         if any(map(math.isnan, array.shape)):
@@ -42,8 +45,6 @@ def _as_dask(operands: Sequence[Any]) -> list[Any]:
         chunk = array._meta
         if not isinstance(chunk, np.ndarray | np.generic) or np.ma.isMaskedArray(chunk):
             raise TypeError(f"operand {i} has chunks of {type(chunk).__name__}, not NumPy arrays")
-        if type(chunk) is not np.ndarray:
-            plain_array(chunk)  # which warns here, where a task would on a worker
     return arrays
 
 
