@@ -9,6 +9,8 @@
 namespace tilemul {
 namespace {
 
+constexpr Int kMostFeatures = 1 << 20;  // a thread's scratch holds whole tokens
+
 void check_shapes(const Attention& x) {
   const Ints &q = x.q.shape, &k = x.k.shape, &v = x.v.shape;
   for (const auto& [name, shape] : {std::pair("q", &q), std::pair("k", &k), std::pair("v", &v)}) {
@@ -19,6 +21,8 @@ void check_shapes(const Attention& x) {
     refuse("q has shape ", q, " and k has shape ", k, ", but their batch and features must agree");
   if (!std::equal(k.begin(), k.end() - 1, v.begin()))
     refuse("k has shape ", k, " and v has shape ", v, ", but only their features may differ");
+  if (const Int features = std::max(q[kFeatures], v[kFeatures]); features > kMostFeatures)
+    refuse("a head has ", features, " features, but the limit is ", kMostFeatures);
   if (k[kHeads] == 0 ? q[kHeads] != 0 : q[kHeads] % k[kHeads] != 0)
     refuse("the ", q[kHeads], " heads of q are no multiple of the ", k[kHeads], " heads of k");
   if (const Ints mask{k[kBatch], k[kTokens]}; x.key_mask && !(x.key_mask->shape == mask))

@@ -189,6 +189,7 @@ class Forward {
 void attend(const Attention& attention, const Array& out, char* statistics, int threads) {
   const Ints& shape = attention.q.shape;
   if (!shape[kBatch] || !shape[kHeads] || !shape[kTokens]) return;
+  if (!attention.v.shape[kFeatures] && !statistics) return;
   attention.type == DType::float64 ? Forward<double>(attention, out, statistics).run(threads)
                                    : Forward<float>(attention, out, statistics).run(threads);
 }

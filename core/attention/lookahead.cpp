@@ -36,10 +36,12 @@ bool list_ahead(const Blocking& blocking, const Sight& sight, const RowBlock& bl
 void list_rows(const Blocking& blocking, const Array& array, const RowBlock& block,
                Prefetcher& ahead) {
   const Int fused = blocking.fused_heads;
-  for (Int head = block.first_head; head < block.first_head + fused; ++head) {
+  for (Int row = block.first_row; row < block.first_row + std::min(block.rows, fused); ++row) {
+    const Int head = block.first_head + row % fused;
     list_tokens(blocking, array,
                 array.data + block.batch * array.strides[kBatch] + head * array.strides[kHeads],
-                block.first_row / fused, ceil_div(block.first_row + block.rows, fused), ahead);
+                row / fused, row / fused + ceil_div(block.first_row + block.rows - row, fused),
+                ahead);
   }
 }
 

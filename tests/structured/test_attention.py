@@ -98,12 +98,24 @@ def test_absent_blocks_cost_nothing():
     assert (tm.attention(x, x, x, window=2, causal=True) == 1).all()
 
 
+def test_many_heads_on_one_key_head_take_linear_time():
+    """Their square would take hours."""
+    q, k = np.broadcast_to(np.float32(1), (1, 4_000_000, 1, 1)), column(2, 2)
+    assert (tm.attention(q, k, k) == 2).all()
+
+
+def test_an_empty_result_takes_no_time():
+    x = np.empty((1, 1, 2**40, 0))
+    assert tm.attention(x, x, x).shape == x.shape
+
+
 def test_types_are_promoted():
     result = tm.attention(column(0, dtype="e"), column(0, 0, dtype=">f4"), [[[[1.0], [2.0]]]])
     assert (result.dtype, result.item()) == (np.float64, 1.5)
 
 
 X, LAYOUT = np.ones((2, 4, 6, 8)), tm.Layout([[1]], 6)
+HUGE = np.broadcast_to(1.0, (2, 4, 6, 2**33))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +132,7 @@ X, LAYOUT = np.ones((2, 4, 6, 8)), tm.Layout([[1]], 6)
         ({"v": X.astype(int)}, TypeError, "v must hold real floating-point numbers, not int64"),
         ({"q": X.astype(complex)}, TypeError, "q must hold real"),
         ({"q": X.astype(str)}, TypeError, "q must hold real"),
+        ({"q": HUGE, "k": HUGE}, ValueError, "8589934592 features, but the limit is 1048576"),
         ({"window": 0}, ValueError, "window must be at least 1"),
         ({"window": 2.0}, TypeError, "window must be an integer"),
         ({"causal": "no"}, TypeError, "causal must be a bool"),
