@@ -136,7 +136,10 @@ class Lookup {
   nb::object plan_and_run(const Problem& problem, int factors, const Result& result) {
     const std::optional<Plan> by_rule = plan_by_rule(problem, isa());
     age_ = entries_.note_miss(exact_);
-    if (by_rule && !Cache<Known>::recurs_soon(age_)) {
+    // A Gram matrix is mirrored from its first call on, so that every call gives the same bits.
+    const bool may_be_gram = factors == 2 && passed_.inputs[0].data == passed_.inputs[1].data;
+    if (by_rule && !Cache<Known>::recurs_soon(age_) &&
+        !(may_be_gram && may_be_symmetric(*by_rule))) {
       // Its tables are in no helper's cache yet, so a helper pays only for twice the usual work.
       const int threads = threads_worth(by_rule->cycles / 2, available_threads());
       return tilemul::run(Product(*by_rule, threads, factors), result, passed_);

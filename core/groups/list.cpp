@@ -5,7 +5,10 @@
 #include <numeric>
 
 #include "groups/plans.h"
+#include "plan/planner.h"
+#include "plan/recast.h"
 #include "plan/rule.h"
+#include "run/scans.h"
 #include "run/tiles.h"
 #include "threads/scratch.h"
 
@@ -89,7 +92,8 @@ class List {
 
   void run(int threads) {
     std::vector<double> cycles(products_.size());
-    std::transform(products_.begin(), products_.end(), cycles.begin(), rough_cycles);
+    std::transform(products_.begin(), products_.end(), cycles.begin(),
+                   [](const MatrixProduct& product) { return rough_cycles(product); });
     const double total = std::accumulate(cycles.begin(), cycles.end(), 0.0);
     threads = Work{Int(products_.size()), total}.threads_to_use(threads);
     list_tasks(threads, cycles, total);
@@ -172,7 +176,29 @@ double rough_cycles(const MatrixProduct& product) {
 
 void multiply_each(const std::vector<MatrixProduct>& products, const Scalar& alpha,
                    const Scalar& beta, int threads, Int MatrixProduct::* varies) {
-  List(products, alpha, beta, varies).run(threads);
+  const auto is_bfloat16 = [](const MatrixProduct& x) {
+    return x.types->result == DType::bfloat16;
+  };
+  if (std::none_of(products.begin(), products.end(), is_bfloat16))
+    return List(products, alpha, beta, varies).run(threads);
+
+  // Computes the product in float32 instead, if the bfloat16 instructions fail this check.
+  const auto widens = [&](const MatrixProduct& product, bool (SubnormalCheck::*fails)() const) {
+    Problem problem = problem_of(product);
+    const Arguments arguments{product.data, product.data[C], alpha, beta, nullptr, threads};
+    if (!is_bfloat16(product) || !as_groups(problem, isa()) ||
+        !(SubnormalCheck(problem, arguments).*fails)()) {
+      return false;
+    }
+    problem.types.keeps_subnormals = true;
+    return Product(plan_as_it_is(problem, isa()), threads).run(arguments), true;
+  };
+  std::vector<MatrixProduct> rest;
+  for (const MatrixProduct& product : products) {
+    if (!widens(product, &SubnormalCheck::fails_before)) rest.push_back(product);
+  }
+  List(rest, alpha, beta, varies).run(threads);
+  for (const MatrixProduct& product : rest) widens(product, &SubnormalCheck::fails_after);
 }
 
 }  // namespace tilemul

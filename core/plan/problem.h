@@ -43,6 +43,7 @@ struct Types {
   std::optional<DType> bias = std::nullopt;
   Activation activation = Activation::none;
   bool keeps_input = false;  // of the activation, for its gradient, in an array that lies as C does
+  bool keeps_subnormals = false;  // which rules out the bfloat16 dot-product instructions
 
   DType accumulator() const { return accumulator_of(result); }
   int last_pass_operands() const { return bias.has_value() + keeps_input; }

@@ -15,7 +15,8 @@ bool holds(const Family& family, int operand, const Types& types) {
   const DType packed = family.packed[operand];
   if (format.type == DType::boolean || !kernels_for(family, format)) return false;
   // These instructions round more coarsely than float32 does, which only bfloat16 hides.
-  if (!is_integer(packed)) return types.result == packed && types.format[C].type == packed;
+  if (!is_integer(packed))
+    return types.result == packed && types.format[C].type == packed && !types.keeps_subnormals;
   if (family.needs_seven_bits && !is_signed(packed)) return format.has_seven_bits;
   const bool sign_wraps_away = size_of(types.result) <= size_of(format.type);
   return format.type == packed || size_of(format.type) < size_of(packed) || sign_wraps_away ||
@@ -76,6 +77,12 @@ std::optional<Grouped> as_groups(const Problem& problem, const Isa& target) {
   if (std::any_of(problem.axes.begin(), problem.axes.end(), is_of_a_block)) return std::nullopt;
   if (size_of(types.format[A].type) > 2 || size_of(types.format[B].type) > 2 || problem.tables ||
       problem.no_terms || problem.no_output) {
+    return std::nullopt;
+  }
+  // The check for subnormal numbers reads the smaller operand, and must not outweigh the product.
+  constexpr Int kLeastUses = 8;
+  if (!is_integer(types.result) &&
+      std::max(problem.extent_of(Role::m), problem.extent_of(Role::n)) < kLeastUses) {
     return std::nullopt;
   }
   for (const GroupFamily& kernels : group_families(target)) {

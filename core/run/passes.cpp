@@ -3,46 +3,18 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "run/stack.h"
 #include "run/work.h"
 
 namespace tilemul {
 namespace {
 
-// An operand as lines along its fastest axis, or as matrices, numbered through the other axes.
-struct Stack {
-  Axes axes;
-  int operand;
-  Int count = 1;
-
-  template <class Belongs>
-  Stack(const Problem& problem, int of, Belongs belongs) : operand(of) {
-    for (const Axis& axis : problem.axes) {
-      if (axis.stride[of] != 0 && belongs(axis)) axes.push_back(axis), count *= axis.extent;
-    }
-    axes.sort_by([&](const Axis& axis) { return std::abs(axis.stride[of]); });
-  }
-  Axis take_fastest() {
-    if (axes.empty()) return {1, {0, 0, 0, 0}, 1, Role::k, 0};
-    const Axis fastest = axes[0];
-    axes.erase(0), count /= fastest.extent;
-    return fastest;
-  }
-  Int offset(Int index) const {
-    Int bytes = 0;
-    for (const Axis& axis : axes)
-      bytes += index % axis.extent * axis.stride[operand], index /= axis.extent;
-    return bytes;
-  }
-};
-
-constexpr auto kEveryAxis = [](const Axis&) { return true; };
-
-// By subtraction, as the kernels do it: an imaginary part of zero stays positive.
+// A zero keeps its sign, since terms that cancel give the same zero in either order.
 template <class Real>
 void conjugate(char* number) {
   Real imag;
   std::memcpy(&imag, number + sizeof imag, sizeof imag);
-  imag = 0 - imag;
+  if (imag != 0) imag = -imag;
   std::memcpy(number + sizeof imag, &imag, sizeof imag);
 }
 
@@ -85,23 +57,6 @@ auto mirror_for(int bytes) {
 }
 
 }  // namespace
-
-bool has_seven_bits(const Problem& problem, int operand, const char* data) {
-  Stack lines(problem, operand, kEveryAxis);
-  const Axis along = lines.take_fastest();
-  const Int step = along.stride[operand];
-  for (Int line = 0; line < lines.count; ++line) {
-    const char* const bytes = data + lines.offset(line);
-    unsigned char bits = 0;
-    if (step == 1) {
-      for (Int i = 0; i < along.extent; ++i) bits |= bytes[i];
-    } else {
-      for (Int i = 0; i < along.extent; ++i) bits |= bytes[i * step];
-    }
-    if (bits >= 128) return false;
-  }
-  return true;
-}
 
 void conjugate_result(const Problem& problem, char* c, int threads) {
   Stack lines(problem, C, kEveryAxis);

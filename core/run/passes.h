@@ -1,12 +1,9 @@
-// Passes over one operand of a problem, before or after its product.
+// Passes that complete the result of a product.
 #pragma once
 
 #include "plan/problem.h"
 
 namespace tilemul {
-
-// Whether all of an operand's bytes lie from 0 to 127.
-bool has_seven_bits(const Problem& problem, int operand, const char* data);
 
 // For a result that is complex, in the machine's byte order.
 void conjugate_result(const Problem& problem, char* c, int threads);

@@ -7,6 +7,7 @@
 #include "plan/recast.h"
 #include "run/passes.h"
 #include "run/product.h"
+#include "run/scans.h"
 
 namespace tilemul {
 namespace {
@@ -131,6 +132,29 @@ class MaybeSevenBits : public SpecialCase {
   int operand_;
 };
 
+// Its plan has the bfloat16 instructions, which would lose subnormal numbers.
+class MaybeSubnormal : public SpecialCase {
+ public:
+  MaybeSubnormal(SharedOperation usual, const Problem& problem, int threads)
+      : SpecialCase(std::move(usual), threads), problem_(problem) {
+    problem_.types.keeps_subnormals = true;
+  }
+
+  void run(const Arguments& arguments) const override {
+    const SubnormalCheck check(problem_, arguments);
+    if (!check.fails_before()) {
+      usual_->run(arguments);
+      if (!check.fails_after()) return;
+    }
+    other([&] {
+      return make_product(problem_, best_plan(problem_, isa()), threads_);
+    }).run(arguments);
+  }
+
+ private:
+  Problem problem_;
+};
+
 // Its plan is of the real problem, which cannot take every call.
 class RealTimesComplex : public SpecialCase {
  public:
@@ -157,6 +181,8 @@ class RealTimesComplex : public SpecialCase {
 
 }  // namespace
 
+bool may_be_symmetric(const Plan& plan) { return MaybeSymmetric::suits(plan); }
+
 SharedOperation make_product(const Problem& problem, const Plan& plan, int threads, int factors) {
   SharedOperation product = std::make_shared<Product>(plan, threads, factors);
   if (plan.types.result != problem.types.result)
@@ -164,6 +190,8 @@ SharedOperation make_product(const Problem& problem, const Plan& plan, int threa
   if (factors == 1) return product;
   if (MaybeSymmetric::suits(plan))
     product = std::make_shared<MaybeSymmetric>(product, plan, threads);
+  if (plan.group.size > 1 && !is_integer(plan.types.result))
+    product = std::make_shared<MaybeSubnormal>(product, problem, threads);
   if (const int operand = MaybeSevenBits::operand_to_check(problem, isa()); operand >= 0)
     product = std::make_shared<MaybeSevenBits>(product, problem, operand, threads);
   return product;

@@ -11,4 +11,7 @@ namespace tilemul {
 SharedOperation make_product(const Problem& problem, const Plan& plan, int threads,
                              int factors = 2);
 
+// Whether that operation would mirror one triangle, if both operands were the same memory.
+bool may_be_symmetric(const Plan& plan);
+
 }  // namespace tilemul

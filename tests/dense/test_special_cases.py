@@ -26,6 +26,27 @@ def test_an_array_times_itself_has_the_bits_of_its_copy(rng, dtype, shape, order
         assert bits(gram) == bits(product)
 
 
+@pytest.mark.parametrize("dtype", "FD")
+@pytest.mark.parametrize("conj", [[True, False], [False, True]])
+@pytest.mark.parametrize("alpha", [1, -1])
+def test_the_zeros_of_a_gram_matrix_have_the_signs_of_its_copy(dtype, conj, alpha):
+    (a,) = small_integers((120, 60), dtype=dtype)
+    a[:, ::3] = a[:, ::3].real
+    found = (tm.einsum("ki,kj->ij", a, b, conj=conj, alpha=alpha) for b in (a, a.copy()))
+    assert len(set(map(bits, found))) == 1
+
+
+@pytest.mark.parametrize("dtype", "FD")
+def test_the_first_gram_matrix_has_the_bits_of_later_ones(rng, dtype):
+    """Terms that underflow leave zeros whose sign depends on their order."""
+    for depth in range(24, 64, 4):
+        a, found = inexact(rng, (depth, 40), dtype) * np.finfo(dtype).tiny, set()
+        for threads in 1, 1, 1, 8:
+            tm.set_num_threads(threads)
+            found.add(bits(tm.einsum("ki,kj->ij", a, a, conj=[True, False])))
+        assert len(found) == 1
+
+
 @pytest.mark.parametrize("dtype", "fd")
 def test_only_half_is_computed(dtype):
     """Which of two NaNs a product keeps depends on their order, so only a copy repeats them all."""
@@ -73,12 +94,23 @@ def test_no_integer_saturates(rng, types, shape):
                 assert_same(tm.matmul(a, b), exact, np.result_type(a, b))
 
 
-def test_a_float32_result_keeps_the_subnormals_of_bfloat16():
-    a, b = np.full((64, 256), 2.0**-130, BFLOAT16), np.full((256, 64), 2.0**100, BFLOAT16)
-    assert (tm.matmul(a, b, dtype=np.float32) == 2.0**-22).all()
-    assert (tm.matmul(a, b, np.empty((64, 64), np.float32)) == 2.0**-22).all()
-    instruction = {"vdpbf16ps", "bfdot"} & set(tm.plan("ij,jk", a, b).candidates[0].split())
-    assert (tm.matmul(a, b).astype(float) == (0 if instruction else 2.0**-22)).all()
+@pytest.mark.parametrize("shape", [(64, 256, 64), (4, 256, 300), (300, 256, 4), (200, 16, 200)])
+@pytest.mark.parametrize("powers", [(-130, 100), (100, -130), (-130, 10), (10, -130), (-66, -66)])
+def test_bfloat16_keeps_subnormal_factors_and_sums(shape, powers):
+    """Only the last element of the result has them."""
+    m, k, n = shape
+    a, b = np.ones((m, k), BFLOAT16), np.ones((n, k), BFLOAT16).T
+    a[-1], b[:, -1] = 2.0 ** powers[0], 2.0 ** powers[1]
+    exact = a.astype(float) @ b.astype(float)
+    for found in [
+        tm.matmul(a, b),
+        tm.matmul(a, b, dtype=np.float32),
+        tm.matmul(a, b, np.zeros((m, n), BFLOAT16), beta=1),
+        tm.matmul(a.repeat(2, 1)[:, ::2], b[:, ::-1])[:, ::-1],
+        tm.grouped_matmul([a, a], [b, b])[1],
+        tm.grouped_matmul(a, np.stack([b, b]), [1, m]),
+    ]:
+        assert np.array_equal(found.astype(float), exact)
 
 
 @pytest.mark.parametrize("dtype", "fd")
