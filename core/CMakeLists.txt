@@ -49,7 +49,7 @@ foreach(isa IN LISTS TILEMUL_ISAS)
   target_compile_options(${isa} PRIVATE ${flags} ${kernel_flags} ${${isa}_flags} -fno-math-errno)
   list(APPEND sources $<TARGET_OBJECTS:${isa}>)
 endforeach()
-set_property(SOURCE kernels/dispatch.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
+set_property(SOURCE kernels/dispatch.cpp run/scans.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
 set_property(SOURCE capi/library.cpp PROPERTY COMPILE_DEFINITIONS
              TILEMUL_VERSION="${PROJECT_VERSION}")
 

@@ -13,27 +13,30 @@
 namespace tilemul {
 namespace {
 
-constexpr Int kRun = 1024, kMostElementBytes = 16;
+constexpr Int kRun = 1024, kMostElementBytes = 16;  // a run that is copied fits the stack
+constexpr Int kLongRun = 16384;
 
-// Whether test(elements, count) holds for any run of at most kRun elements. It gets them adjacent,
-// and in the machine's byte order.
+// Whether test(elements, count) holds for any run of at most `longest` elements, which is kRun or
+// more. It gets them adjacent, and in the machine's byte order.
 template <class Test>
-bool any_run(const Problem& problem, int operand, const char* data, int threads, Test test) {
+bool any_run(const Problem& problem, int operand, const char* data, int threads, Int longest,
+             Test test) {
   constexpr double kBytesPerCycle = 32;
   const Format& format = problem.types.format[operand];
   Stack lines(problem, operand, [](const Axis& axis) { return axis.extent > 1; });
   const Axis along = lines.take_longest();
   const Int bytes = size_of(format.type), step = along.stride[operand];
-  const Int runs = ceil_div(along.extent, kRun);
+  const bool is_in_place = step == bytes && !format.byte_swapped;
+  const Int length = is_in_place ? longest : kRun, runs = ceil_div(along.extent, length);
   const Work work{lines.count * runs,
                   double(lines.count) * double(along.extent) * double(bytes) / kBytesPerCycle, 2};
   std::atomic<bool> found = false;
   work.share(threads, 0, [&](Int item, Int end, Worker& worker) {
     char gathered[kRun * kMostElementBytes];
     for (; item < end && !found.load(std::memory_order_relaxed) && !worker.should_stop(); ++item) {
-      const Int first = item % runs * kRun, count = std::min(kRun, along.extent - first);
+      const Int first = item % runs * length, count = std::min(length, along.extent - first);
       const char* elements = data + lines.offset(item / runs) + first * step;
-      if (step != bytes || format.byte_swapped) {
+      if (!is_in_place) {
         for (Int i = 0; i < count; ++i)
           std::memcpy(gathered + i * bytes, elements + i * step, bytes);
         if (format.byte_swapped) swap_bytes(format.type, gathered, count);
@@ -47,6 +50,22 @@ bool any_run(const Problem& problem, int operand, const char* data, int threads,
 
 double elements_of(const Problem& problem, int operand) {
   return static_cast<double>(Stack(problem, operand, kEveryAxis).count);
+}
+
+// Of the magnitudes' bits plus `offset`. On x86, the bfloat16 instructions imply AVX-512, whose
+// vectors keep this pass to a few percent of a product.
+#if defined(__x86_64__) && !defined(TILEMUL_EMULATE_AVX512)
+__attribute__((target("avx512f,avx512bw")))
+#endif
+std::int16_t lowest_magnitude(const char* elements, Int count, std::uint16_t offset) {
+  std::int16_t lowest = INT16_MAX;
+  for (Int i = 0; i < count; ++i) {
+    std::uint16_t bits;
+    std::memcpy(&bits, elements + 2 * i, 2);
+    const auto shifted = static_cast<std::int16_t>((bits & 0x7fff) + offset);
+    lowest = shifted < lowest ? shifted : lowest;
+  }
+  return lowest;
 }
 
 constexpr float kLeastSubnormal = 0x1p-133f, kLeastNormal = 0x1p-126f;  // of bfloat16
@@ -76,16 +95,18 @@ bool is_finite(const Problem& problem, int operand, const char* data, int thread
   if (is_integer(product) || (is_integer(stored) && product != DType::float16)) return true;
   const DType part = size_of(sum) == (is_complex(sum) ? 8 : 4) ? DType::float32 : DType::float64;
   const auto are_finite = family_for(isa(), part).softmax->is_finite;
-  return !any_run(problem, operand, data, threads, [&](const char* elements, Int count) {
-    char converted[2][kRun * kMostElementBytes];
-    if (stored != product) {
-      convert(stored, elements, product, converted[0], count), elements = converted[0];
-    }
-    if (product != sum) {
-      convert(product, elements, sum, converted[1], count), elements = converted[1];
-    }
-    return !are_finite(elements, count * size_of(sum));
-  });
+  return !any_run(
+      problem, operand, data, threads, stored == product && product == sum ? kLongRun : kRun,
+      [&](const char* elements, Int count) {
+        char converted[2][kRun * kMostElementBytes];
+        if (stored != product) {
+          convert(stored, elements, product, converted[0], count), elements = converted[0];
+        }
+        if (product != sum) {
+          convert(product, elements, sum, converted[1], count), elements = converted[1];
+        }
+        return !are_finite(elements, count * size_of(sum));
+      });
 }
 
 SubnormalCheck::SubnormalCheck(const Problem& problem, const Arguments& arguments)
@@ -117,16 +138,10 @@ bool SubnormalCheck::has_between(int operand, float least, float end) const {
   const int first = bits_as<std::uint32_t>(least) >> 16, last = bits_as<std::uint32_t>(end) >> 16;
   const auto offset = static_cast<std::uint16_t>(0x8000 - first);
   const char* const data = operand == C ? arguments_.out : arguments_.inputs[operand];
-  return any_run(problem_, operand, data, arguments_.threads, [&](const char* elements, Int count) {
-    std::int16_t lowest = INT16_MAX;
-#pragma GCC unroll 4
-    for (Int i = 0; i < count; ++i) {
-      std::uint16_t bits;
-      std::memcpy(&bits, elements + 2 * i, 2);
-      lowest = std::min(lowest, static_cast<std::int16_t>((bits & 0x7fff) + offset));
-    }
-    return lowest < INT16_MIN + last - first;
-  });
+  return any_run(problem_, operand, data, arguments_.threads, kLongRun,
+                 [&](const char* elements, Int count) {
+                   return lowest_magnitude(elements, count, offset) < INT16_MIN + last - first;
+                 });
 }
 
 }  // namespace tilemul
