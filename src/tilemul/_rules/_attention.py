@@ -42,15 +42,14 @@ def broadcast(q: Any, k: Any, v: Any, key_mask: Any, expand: Callable[..., Any])
     operands, of_q, of_k, of_v = (q, k, v, key_mask), q.shape, k.shape, v.shape
     if not len(of_q) == len(of_k) == len(of_v) == 4:
         return operands
-    batches = [of_q[0], of_k[0], of_v[0]]
-    if key_mask is not None:
-        if key_mask.ndim != 2:
-            return operands
-        batches.append(key_mask.shape[0])
-    batch = of_q[0]
-    if batches == [batch] * len(batches) and of_k[1] == of_v[1] and (of_q[1] != 1 or of_k[1] == 1):
+    batch, of_mask = of_q[0], (of_k[0], 0) if key_mask is None else key_mask.shape
+    if len(of_mask) != 2:
+        return operands
+    heads_fit = of_k[1] == of_v[1] and (of_q[1] != 1 or of_k[1] == 1)
+    if heads_fit and batch == of_k[0] == of_v[0] == of_mask[0]:
         return operands
 
+    batches = batch, of_k[0], of_v[0], of_mask[0]
     for size in batches:
         batch = size if batch == 1 else batch
     key_heads = of_v[1] if of_k[1] == 1 else of_k[1]
@@ -61,5 +60,5 @@ def broadcast(q: Any, k: Any, v: Any, key_mask: Any, expand: Callable[..., Any])
         expand(q, (batch, heads, *of_q[2:])),
         expand(k, (batch, key_heads, *of_k[2:])),
         expand(v, (batch, key_heads, *of_v[2:])),
-        None if key_mask is None else expand(key_mask, (batch, key_mask.shape[1])),
+        None if key_mask is None else expand(key_mask, (batch, of_mask[1])),
     )
