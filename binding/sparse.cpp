@@ -1,11 +1,14 @@
 // Plans block-sparse products.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include "call.h"
 #include "patterns.h"
 #include "sparse/apply.h"
 #include "sparse/norms.h"
+#include "sparse/padded.h"
 #include "sparse/pairs.h"
 #include "sparse/sampled.h"
 
@@ -45,7 +48,8 @@ Gates read_gates(const BlockIndex& index, nb::handle gate) {
 }
 
 Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle values, nb::handle x,
-                 int axis, nb::handle out, nb::handle dtype, nb::handle gate, nb::handle bias) {
+                 int axis, nb::handle out, nb::handle dtype, nb::handle gate, nb::handle bias,
+                 std::optional<std::vector<Element>> stored_zeros) {
   SparseProblem problem;
   problem.transposed = transposed, problem.gates = read_gates(*self.index, gate),
   problem.axis = axis;
@@ -67,7 +71,9 @@ Call plan_sparse(const Index& self, bool transposed, bool conj, nb::handle value
     problem.types.bias = format_of(bias.attr("dtype")).type;
     problem.bias_stride = ints_of(bias.attr("strides"))[0];
   }
-  return {make_sparse_apply(self.index, problem), result_like(out, dtype)};
+  return {stored_zeros ? make_padded_apply(self.index, problem, std::move(*stored_zeros))
+                       : make_sparse_apply(self.index, problem),
+          result_like(out, dtype)};
 }
 
 Call plan_sampled(const Index& self, const nb::tuple& operands, nb::handle out, nb::handle dtype,
@@ -120,7 +126,7 @@ void bind_sparse(nb::module_& module) {
       .def("__init__", make_index, "pattern"_a, "order"_a, "block"_a, "shape"_a)
       .def("plan_pairs", plan_pairs, "factors"_a, "operands"_a, "out"_a, "dtype"_a)
       .def("plan_apply", plan_sparse, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a,
-           "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none())
+           "out"_a, "dtype"_a, "gate"_a.none(), "bias"_a.none(), "stored_zeros"_a.none())
       .def_prop_ro("shape",
                    [](const Index& self) {
                      return tuple_of({self.index->side(0).size, self.index->side(1).size});

@@ -168,6 +168,15 @@ def test_bsr_goes_out(rng, dtype, shape, block):
     assert_same(w.H.to_scipy().toarray(), dense.conj().T)
 
 
+def test_indices_go_out_as_int32_where_they_fit():
+    small = tm.BlockSparse.from_dense(np.eye(4), 2).to_scipy()
+    for matrix in small, small.tocsr():
+        assert matrix.indices.dtype == matrix.indptr.dtype == np.int32
+    layout = tm.Layout.from_blocks([0], [2**27], (1, 32))
+    wide = tm.BlockSparse(layout, np.ones((1, 1, 32))).to_scipy()
+    assert wide.tocoo().col.tolist() == list(range(2**32, 2**32 + 32))
+
+
 def test_values_are_in_bsr_order(rng):
     w, dense = random_matrix(rng, (16, 32))
     theirs = sparse.bsr_array(dense, blocksize=(4, 8)).sorted_indices()

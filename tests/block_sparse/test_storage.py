@@ -1,11 +1,14 @@
 import io
 import os
 import pickle
+import resource
+import sys
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from isolated import isolated
 from sparse_cases import DTYPES, assert_same, random_matrix
 
 import tilemul as tm
@@ -142,3 +145,47 @@ def test_scipy_files(rng, tmp_path, form, compressed):
     for changes in {"shape": [2**60, 32]}, {"shape": [2**35, 32]}, {"data": np.ones(3)}:
         with pytest.raises(ValueError, match="cannot load"):
             tm.BlockSparse.load(altered(path, **changes))
+
+
+def scipy_file(form, shape, **arrays):
+    np.savez(file := io.BytesIO(), format=form, shape=shape, **arrays)
+    return file
+
+
+@pytest.mark.parametrize("offset", [2**32, -(2**32), -(2**63), np.uint64(2**64 - 1), 3])
+def test_a_diagonal_beyond_the_matrix_holds_nothing(offset):
+    file = scipy_file("dia", (3, 3), data=np.ones((1, 3)), offsets=[offset])
+    assert tm.BlockSparse.load(file).layout.nblocks == 0
+
+
+@pytest.mark.parametrize("index", [2**32, np.uint64(2**32), -(2**32)])
+def test_an_index_beyond_the_matrix_does_not_wrap(index):
+    for file in [
+        scipy_file("coo", (3, 3), data=[1.0], row=[index], col=[index]),
+        scipy_file("csr", (1, 3), data=[1.0], indices=[index], indptr=[0, 1]),
+        scipy_file("csc", (3, 1), data=[1.0], indices=[index], indptr=[0, 1]),
+        scipy_file("bsr", (1, 3), data=[[[1.0]]], indices=[index], indptr=[0, 1]),
+    ]:
+        with pytest.raises(ValueError, match="cannot load"):
+            tm.BlockSparse.load(file)
+
+
+def load_huge_and_nearly_empty_matrices():
+    import scipy.io  # noqa: F401 (its memory must not count)
+
+    side, unit = 2**28, 1 if sys.platform == "darwin" else 1024
+    text = f"%%MatrixMarket matrix coordinate real general\n{side} {side} 2\n{side} 1 1\n{side} 1 2"
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for file in [
+        scipy_file("dia", (side, side), data=np.ones((1, 3)), offsets=[0]),
+        scipy_file("coo", (side, side), data=[1.0, 2], row=[0, side - 1], col=[5, side - 1]),
+        scipy_file("csr", (1, side), data=[1.0, 2], indices=[0, side - 1], indptr=[0, 2]),
+        scipy_file("csc", (side, 1), data=[1.0, 2], indices=[0, side - 1], indptr=[0, 2]),
+        io.BytesIO(text.encode()),
+    ]:
+        assert tm.BlockSparse.load(file).values.sum() == 3
+    assert (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit < 150e6
+
+
+def test_a_tiny_file_takes_little_memory():
+    isolated(load_huge_and_nearly_empty_matrices)

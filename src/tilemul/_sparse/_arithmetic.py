@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilemul._rules import _types
-from tilemul._sparse import _blocks
+from tilemul._sparse import _blocks, _padding
 from tilemul._sparse._pairs import block_of, how_to_convert
 
 if TYPE_CHECKING:
@@ -21,10 +21,13 @@ def scaled(operation: np.ufunc, w: BlockSparse, number: Any) -> BlockSparse:
             f"a BlockSparse can be scaled only by a number, not by {type(number).__name__}; "
             "`@` is the matrix product"
         )
-    values = operation(w._values_to_read(), number)
+    given = w._values_to_read()
+    values = operation(given, number)
+    if w._zeros is not None and not np.isfinite(values).all():  # the padding must stay zero
+        values[~_padding.is_entry(w.layout, given, w._resolved_zeros())] = 0
     if _types.is_bfloat16(w.dtype) and type(number) in (int, float):  # NumPy keeps other types
         values = values.astype(w.dtype, copy=False)
-    return type(w)(w.layout, values)
+    return w._derived(w.layout, values)
 
 
 def combined(operation: np.ufunc, a: BlockSparse, b: BlockSparse) -> BlockSparse:
@@ -38,10 +41,11 @@ def combined(operation: np.ufunc, a: BlockSparse, b: BlockSparse) -> BlockSparse
         )
     dtype = _types.result_type((a.dtype, b.dtype), None, None, "unsafe")
     left, right = (w._values_to_read().astype(dtype, copy=False) for w in (a, b))
+    zeros = _padding.of_result(a._zeros, b._zeros)
     if a.layout == b.layout:
-        return type(a)(a.layout, operation(left, right))
+        return a._of(a.layout, operation(left, right), zeros)
     layout, of_a, of_b = _blocks.union(a.layout, b.layout)
     values = _blocks.new_values(layout, dtype)
     values[of_a] = left
     values[of_b] = operation(values[of_b], right)
-    return type(a)(layout, values)
+    return a._of(layout, values, zeros)

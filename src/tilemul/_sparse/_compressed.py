@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from tilemul import _native
 from tilemul._rules import _types
 from tilemul._rules._blocks import Pair, as_block, block_grid
-from tilemul._sparse import _blocks
+from tilemul._sparse import _blocks, _padding
 from tilemul._sparse._layout import Indices, Layout, as_indices, checked_indices
 from tilemul._system._warnings import warn
 
 _MOST_PADDING = 20  # stored elements for each entry, without a warning
+_LONGEST_TABLES = 1 << 20  # beyond the number of entries, in rows or columns of blocks
 
 
 class Entries(NamedTuple):
@@ -49,7 +50,12 @@ def _values(entries: Entries, cut: Layout, data: NDArray[Any], layout: Layout) -
     dtype = _blocks.held_type(data.dtype).newbyteorder("=")
     terms = np.require(data[: len(entries.cols)], _types.without_half(dtype), ["C", "A"])
     values = _blocks.new_values(layout, terms.dtype, np.empty)
-    if values.size:
+    if max(cut._grid) > len(terms) + _LONGEST_TABLES:  # the core's tables would dwarf the matrix
+        rows = np.repeat(entries.rows, np.diff(entries.starts))
+        places = _padding.places_of(cut, rows, entries.cols.astype(np.int64))
+        values[...] = 0
+        np.add.at(values.reshape(-1, *terms.shape[1:]), places, terms)
+    elif values.size:
         real = terms.real.dtype
         rows = terms.reshape(len(terms), -1).view(real)
         _native.fill_blocks(entries, cut._index, rows, values.reshape(-1).view(real))
@@ -70,6 +76,16 @@ def from_elements(entries: Entries, data: NDArray[Any], block: Pair) -> tuple[La
             "products slow down as much; without `block`, the fastest one is chosen"
         )
     return layout, _values(entries, layout, data, layout)
+
+
+def stored_zeros(entries: Entries, layout: Layout, values: NDArray[Any]) -> _padding.StoredZeros:
+    """Of what `from_elements` has made of these entries."""
+    if layout.block == (1, 1):
+        return None
+    if np.count_nonzero(values != 0) == len(entries.cols):  # no entry is zero or repeated
+        return None if values.size == len(entries.cols) else b""
+    counts = _values(entries, layout, np.ones(len(entries.cols), np.float32), layout)
+    return _padding.stored_zeros(layout, values, counts != 0)
 
 
 def from_blocks(entries: Entries, data: NDArray[Any], shape: Pair) -> tuple[Layout, NDArray[Any]]:
@@ -97,5 +113,5 @@ def to_blocks(layout: Layout, values: NDArray[Any]) -> tuple[Indices, Indices, N
         inside = (rows < grid[0]) & (cols < grid[1])
         order = np.argsort(rows[inside], kind="stable")
         rows, cols, values = rows[inside][order], cols[inside][order], parts[inside][order]
-    starts = np.searchsorted(rows, np.arange(grid[0] + 1))
+    starts = np.repeat(np.arange(len(rows) + 1), np.diff(rows, prepend=-1, append=grid[0]))
     return starts, cols, np.ascontiguousarray(values, values.dtype.newbyteorder("="))

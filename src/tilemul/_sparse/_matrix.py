@@ -12,8 +12,9 @@ from tilemul._rules import _types
 from tilemul._rules._blocks import Pair, PairLike, as_block, as_columns, count_at_density
 from tilemul._rules._operands import plain_array
 from tilemul._rules._options import checked_order
-from tilemul._sparse import _arithmetic, _blocks, _norms, _pairs, _products
+from tilemul._sparse import _arithmetic, _blocks, _norms, _padding, _pairs, _products
 from tilemul._sparse._layout import Layout, check_layout
+from tilemul._sparse._padding import StoredZeros
 
 
 def _checked_values(layout: Layout, values: ArrayLike) -> NDArray[Any]:
@@ -35,7 +36,7 @@ class BlockSparse:
     """
 
     __module__ = "tilemul"  # what pickles name
-    __slots__ = ("__weakref__", "_conjugated", "_shared", "_stored", "_transposed")
+    __slots__ = ("__weakref__", "_conjugated", "_shared", "_stored", "_transposed", "_zeros")
     __array_ufunc__ = None  # makes `array @ matrix` defer to __rmatmul__
 
     def __init__(self, layout: Layout, values: ArrayLike) -> None:
@@ -43,6 +44,17 @@ class BlockSparse:
         self._stored = layout
         self._shared = [_checked_values(layout, values)]  # so that views see an assignment
         self._transposed = self._conjugated = False
+        self._zeros: StoredZeros = None  # as stored, not transposed
+
+    @classmethod
+    def _of(cls, layout: Layout, values: ArrayLike, zeros: StoredZeros) -> BlockSparse:
+        matrix = cls(layout, values)
+        matrix._zeros = zeros
+        return matrix
+
+    def _derived(self, layout: Layout, values: ArrayLike) -> BlockSparse:
+        """A matrix of this orientation, whose padding is where ours is."""
+        return self._of(layout, values, self._resolved_zeros())
 
     @classmethod
     def from_dense(
@@ -70,10 +82,11 @@ class BlockSparse:
 
         The default block is the one that should multiply `columns` vectors at once the fastest.
         Without that hint a BSR input keeps its block, and others are cut for one vector.
+        Zeros that fill a default block are no entries: they carry no infinity or NaN.
         """
         from tilemul._sparse import _scipy
 
-        return cls(*_scipy.from_scipy(s, block, as_columns(columns)))
+        return cls._of(*_scipy.from_scipy(s, block, as_columns(columns)))
 
     @classmethod
     def from_torch(cls, t: Any) -> BlockSparse:
@@ -84,14 +97,14 @@ class BlockSparse:
 
     @classmethod
     def load(cls, path: Any, *, columns: int | None = None) -> BlockSparse:
-        """Read a file written by `save`, or one of `scipy.sparse.save_npz` as `from_scipy` does.
+        """Read a file of `save` or `scipy.sparse.save_npz`, or a Matrix Market one, gzipped or not.
 
-        `columns` is that function's hint. Nothing is unpickled, and a file that is damaged or of a
-        newer format raises ValueError.
+        `columns` is the hint of `from_scipy`, which cuts the last two into blocks. Nothing is
+        unpickled, and a file that is damaged or of a newer format raises ValueError.
         """
         from tilemul._sparse import _storage
 
-        return _storage.load(path, as_columns(columns), cls)
+        return _storage.load(path, as_columns(columns), cls._of)
 
     @property
     def layout(self) -> Layout:
@@ -130,7 +143,7 @@ class BlockSparse:
 
     def _flipped(self, conjugated: bool) -> BlockSparse:
         view = object.__new__(type(self))
-        view._stored, view._shared = self._stored, self._shared
+        view._stored, view._shared, view._zeros = self._stored, self._shared, self._zeros
         view._transposed, view._conjugated = not self._transposed, conjugated
         return view
 
@@ -150,6 +163,19 @@ class BlockSparse:
         """The layout and a copy of the blocks, in the order that other formats need."""
         layout, order = self.layout._row_major()
         return layout, self._resolved_values()[order]
+
+    def _resolved_zeros(self) -> StoredZeros:
+        if self._zeros and self._transposed:
+            return _padding.packed(*_padding.unpacked(self._zeros)[::-1])
+        return self._zeros
+
+    def _unpadded(self) -> tuple[Layout, NDArray[Any]]:
+        """A copy of the entries, as blocks of one element."""
+        return _padding.unpadded(self.layout, self._values_to_read(), self._resolved_zeros())
+
+    def _exported(self) -> tuple[Layout, NDArray[Any]]:
+        """For other libraries, in which padding would count as entries."""
+        return self._row_major() if self._zeros is None else self._unpadded()
 
     def _values_to_read(self) -> NDArray[Any]:
         """The same, but no copy where none is needed."""
@@ -178,7 +204,8 @@ class BlockSparse:
 
     def _options(self, flipped: bool, axis: int | None, rest: Any) -> _products.Options:
         transposed = self._transposed != flipped
-        return _products.describe, self._stored._index, transposed, self._conjugated, axis, rest
+        index, zeros = self._stored._index, self._zeros
+        return _products.describe, index, transposed, self._conjugated, axis, rest, zeros
 
     def __matmul__(self, x: ArrayLike | BlockSparse) -> Any:
         if isinstance(x, BlockSparse):
@@ -217,7 +244,7 @@ class BlockSparse:
         return _arithmetic.scaled(np.true_divide, self, divisor)
 
     def __neg__(self) -> BlockSparse:
-        return type(self)(self.layout, -self._values_to_read())
+        return self._derived(self.layout, -self._values_to_read())
 
     def __add__(self, other: BlockSparse) -> BlockSparse:
         if not isinstance(other, BlockSparse):
@@ -232,7 +259,7 @@ class BlockSparse:
     def astype(self, dtype: DTypeLike) -> BlockSparse:
         """A copy with values of another type."""
         _blocks.check_dtype(np.dtype(dtype))
-        return type(self)(self.layout, self._values_to_read().astype(dtype, order="C"))
+        return self._derived(self.layout, self._values_to_read().astype(dtype, order="C"))
 
     def diagonal(self) -> NDArray[Any]:
         """The main diagonal, as a new array."""
@@ -245,12 +272,12 @@ class BlockSparse:
         layout, values = self._row_major()
         kept = _norms.strongest(values, count)
         pruned = Layout._from_positions(layout._positions()[kept], layout.block, layout.shape)
-        return type(self)(pruned, values[kept])
+        return self._derived(pruned, values[kept])
 
     def with_layout(self, layout: Layout) -> BlockSparse:
         """A copy on another layout: common blocks keep their values, and new ones are zero."""
         check_layout(layout)
-        return type(self)(layout, _blocks.move(self.layout, self._resolved_values(), layout))
+        return self._derived(layout, _blocks.move(self.layout, self._resolved_values(), layout))
 
     def to_dense(self) -> NDArray[Any]:
         """The matrix as a new C-order array."""
@@ -260,19 +287,19 @@ class BlockSparse:
         """A copy as a `scipy.sparse.bsr_array`; half precision becomes float32."""
         from tilemul._sparse import _scipy
 
-        return _scipy.to_scipy(*self._row_major())
+        return _scipy.to_scipy(*self._exported())
 
     def to_torch(self) -> Any:
         """A copy as a PyTorch tensor of layout `sparse_bsr`."""
         from tilemul._sparse import _torch
 
-        return _torch.to_torch(*self._row_major())
+        return _torch.to_torch(*self._exported())
 
     def save(self, path: Any) -> None:
         """Write an .npz file at exactly this path, whole or not at all; or to a binary file."""
         from tilemul._sparse import _storage
 
-        _storage.save(path, *self._row_major())
+        _storage.save(path, *self._row_major(), self._resolved_zeros())
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -281,12 +308,14 @@ class BlockSparse:
             "shared": self._shared,  # a matrix and its views, pickled together, stay one
             "transposed": self._transposed,
             "conjugated": self._conjugated,
+            "zeros": self._zeros,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         BlockSparse.__init__(self, state["layout"], state["values"])
         self._transposed, self._conjugated = state["transposed"], state["conjugated"]
         self._shared = state.get("shared", self._shared)
+        self._zeros = state.get("zeros")
 
     def __copy__(self) -> BlockSparse:
         """On the same array, but with assignments of its own."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilemul import _native
+from tilemul._sparse import _padding
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._products import Factor, describe_pairs
 
@@ -67,6 +70,14 @@ def multiply(
         if out._transposed:
             a, b = b.T, a.T
     given = describe_pairs, layout._index, (_as_factor(a), _as_factor(b)), dtype, casting
-    target = None if out is None else out._values_to_write()
-    values = layout._calls.arrays(target, alpha, beta, given, a.values, b.values)
-    return type(a)(layout, values) if out is None else out
+    target: Any = None if out is None else out._values_to_write()
+    zeros = _padding.of_result(a._zeros, b._zeros)
+    by_entries = zeros is not None and not all(np.isfinite(w.values).all() for w in (a, b))
+    if target is None or not by_entries:  # a new result gets its type and shape here
+        target = layout._calls.arrays(target, alpha, beta, given, a.values, b.values)
+    if by_entries:  # padding would carry an infinity or a NaN
+        singles, places = _padding.entries(layout, target, None)
+        sums = type(a)(singles, target.take(places).reshape(-1, 1, 1))
+        left, right = (type(w)(*w._unpadded()) for w in (a, b))
+        target.put(places, multiply(left, right, sums, alpha, beta, dtype, casting).values)
+    return a._of(layout, target, zeros) if out is None else out

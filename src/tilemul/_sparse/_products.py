@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from tilemul._rules._forms import check_out
 from tilemul._rules._geometry import Strided, dense
 from tilemul._rules._operands import plain_array
 from tilemul._rules._options import axes_in, result_order
+from tilemul._sparse._padding import StoredZeros
 
 # `describe`, the index, whether it is transposed and conjugated, x's axis (None: the one that
-# matmul sums over), and dtype, casting and order.
-Options = tuple[Any, _native.BlockIndex, bool, bool, int | None, tuple[Any, Any, Any]]
+# matmul sums over), then dtype, casting and order, and the stored zeros of a padded matrix.
+Options = tuple[Any, _native.BlockIndex, bool, bool, int | None, tuple[Any, Any, Any], StoredZeros]
 # An index, and whether its matrix is transposed and conjugated.
 Factor = tuple[_native.BlockIndex, bool, bool]
 DEFAULTS = None, "same_kind", "K"
@@ -53,7 +55,7 @@ def describe(
     bias: Strided | None = None,
 ) -> _native.Call:
     """Sparse times dense, along any axis of the dense operand."""
-    _, index, transposed, conjugated, axis, (dtype, casting, order) = given
+    _, index, transposed, conjugated, axis, (dtype, casting, order), zeros = given
     made, summed = index.shape[::-1] if transposed else index.shape
     axis = max(len(x.shape) - 2, 0) if axis is None else axis
     shape, axis = _blocks.applied_shape(x.shape, axis, summed, made)
@@ -62,7 +64,8 @@ def describe(
     if out is None:
         out = dense(shape, dtype, axes_in(order, len(shape)))
     check_out("the sparse product", out.shape, shape)
-    return index.plan_apply(transposed, conjugated, values, x, axis, out, dtype, gate, bias)
+    listed = None if zeros is None else list(struct.iter_unpack("<qq", zeros))
+    return index.plan_apply(transposed, conjugated, values, x, axis, out, dtype, gate, bias, listed)
 
 
 def describe_sampled(given: Any, out: Strided | None, *operands: Strided) -> _native.Call:

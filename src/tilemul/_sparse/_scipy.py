@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._rules._blocks import Pair, PairLike, as_block, as_shape, block_grid
+from tilemul._rules._blocks import Pair, PairLike, as_block, as_shape
 from tilemul._sparse import _compressed
 from tilemul._sparse._compressed import Entries
 from tilemul._sparse._layout import Layout, checked_indices
+from tilemul._sparse._padding import Parts
 
 if TYPE_CHECKING:
     from tilemul._sparse._matrix import BlockSparse
@@ -32,13 +33,25 @@ def _checked(matrix: Any) -> Entries:
     return _compressed.checked_entries(grid, matrix.indptr, matrix.indices, len(matrix.data), name)
 
 
+def from_diagonals(data: NDArray[Any], offsets: NDArray[Any], shape: Pair) -> Any:
+    """The DIA format as COO. SciPy's conversion builds a table of all rows, even empty ones."""
+    if data.ndim != 2 or offsets.shape != data.shape[:1]:
+        raise ValueError(f"there are {offsets.shape} offsets for diagonals of shape {data.shape}")
+    meets_matrix = (offsets > -shape[0]) & (offsets < shape[1])
+    diagonals, cols = np.nonzero((data[:, : shape[1]] != 0) & meets_matrix[:, None])
+    rows = cols - offsets.astype(np.int64)[diagonals]
+    inside = (rows >= 0) & (rows < shape[0])
+    entries = data[diagonals, cols][inside], (rows[inside], cols[inside])
+    return scipy_sparse().coo_array(entries, shape)
+
+
 def _elements(matrix: Any, shape: Pair) -> tuple[Entries, NDArray[Any]]:
     if matrix.format == "csr":
         return _checked(matrix), matrix.data
     if matrix.format in ("bsr", "csc"):
         _checked(matrix)  # SciPy's converters trust the indices
     if matrix.format == "dia":
-        block_grid(shape, (1, 1))  # and build a table of all rows for this format
+        matrix = from_diagonals(matrix.data, matrix.offsets, shape)
     is_mostly_empty = shape[0] > 8 * matrix.nnz  # such a table would dwarf the matrix
     if matrix.format in ("bsr", "csc") and not is_mostly_empty:
         return _elements(matrix.tocsr(), shape)
@@ -53,9 +66,7 @@ def _elements(matrix: Any, shape: Pair) -> tuple[Entries, NDArray[Any]]:
     return Entries(shape, *(part.astype(np.int64) for part in parts)), listed.data[order]
 
 
-def from_scipy(
-    matrix: Any, block: PairLike | None, columns: int | None
-) -> tuple[Layout, NDArray[Any]]:
+def from_scipy(matrix: Any, block: PairLike | None, columns: int | None) -> Parts:
     if not scipy_sparse().issparse(matrix):
         raise TypeError(f"expected a SciPy sparse array or matrix, not {type(matrix).__name__}")
     if len(matrix.shape) != 2:
@@ -63,16 +74,21 @@ def from_scipy(
     shape, wanted = as_shape(matrix.shape), None if block is None else as_block(block)
     has_no_wish = wanted is None and columns is None
     if matrix.format == "bsr" and (has_no_wish or wanted == matrix.blocksize):
-        return _compressed.from_blocks(_checked(matrix), matrix.data, shape)
+        return *_compressed.from_blocks(_checked(matrix), matrix.data, shape), None
     entries, data = _elements(matrix, shape)
-    wanted = wanted or _compressed.fastest_block(entries, data.dtype, columns or 1)
-    return _compressed.from_elements(entries, data, wanted)
+    if wanted:
+        return *_compressed.from_elements(entries, data, wanted), None
+    fastest = _compressed.fastest_block(entries, data.dtype, columns or 1)
+    layout, values = _compressed.from_elements(entries, data, fastest)
+    return layout, values, _compressed.stored_zeros(entries, layout, values)
 
 
 def to_scipy(layout: Layout, values: NDArray[Any]) -> Any:
     if values.dtype.name in ("float16", "bfloat16"):  # SciPy has neither
         values = values.astype(np.float32)
     starts, cols, data = _compressed.to_blocks(layout, values)
+    if max(*layout.shape, data.size) <= np.iinfo(np.int32).max:  # scikit-learn refuses int64
+        starts, cols = starts.astype(np.int32), cols.astype(np.int32)
     return scipy_sparse().bsr_array((data, cols, starts), layout.shape, blocksize=data.shape[1:])
 
 

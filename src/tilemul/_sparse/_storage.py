@@ -1,9 +1,11 @@
-"""The .npz file format of a block-sparse matrix, which docs/block-sparse.md describes."""
+"""The .npz format of docs/block-sparse.md, and the choice of a reader for any file."""
 
 from __future__ import annotations
 
 import contextlib
+import gzip
 import importlib
+import io
 import math
 import os
 import tokenize
@@ -15,14 +17,17 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemul._sparse import _scipy
-from tilemul._sparse._layout import Layout
+from tilemul._rules._blocks import as_shape
+from tilemul._sparse import _matrix_market, _padding, _scipy
+from tilemul._sparse._layout import Layout, checked_indices
+from tilemul._sparse._padding import Parts, StoredZeros
 from tilemul._system._atomic import replacing
 
 _Matrix = TypeVar("_Matrix")
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "tilemul_format"
+_ZIP_MAGIC, _GZIP_MAGIC = b"PK", b"\x1f\x8b"
 _MOST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}  # the methods' own limits
 _HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
@@ -47,12 +52,12 @@ _DAMAGE = (
 def _is_path(file: Any) -> bool:
     if isinstance(file, str | os.PathLike):
         return True
-    if hasattr(file, "seek"):
+    if hasattr(file, "seek") and not isinstance(file, io.TextIOBase):
         return False
     raise TypeError(f"expected a path or a binary file, not {type(file).__name__}")
 
 
-def save(file: Any, layout: Layout, values: NDArray[Any]) -> None:
+def save(file: Any, layout: Layout, values: NDArray[Any], zeros: StoredZeros) -> None:
     name, (rows, cols) = values.dtype.name, layout._coordinates()
     arrays: dict[str, Any] = {
         _VERSION_KEY: np.int64(FORMAT_VERSION),
@@ -63,6 +68,8 @@ def save(file: Any, layout: Layout, values: NDArray[Any]) -> None:
         "dtype": np.array(name),
         "values": values.view(np.uint16) if name == "bfloat16" else values,  # .npy has no bfloat16
     }
+    if zeros is not None:
+        arrays["zero_rows"], arrays["zero_cols"] = _padding.unpacked(zeros)
     with replacing(file) if _is_path(file) else contextlib.nullcontext(file) as stream:
         np.savez(stream, **arrays)
 
@@ -111,7 +118,7 @@ class _Archive:
         return [int(side) for side in array]
 
 
-def _read_own(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
+def _read_own(archive: _Archive) -> Parts:
     version = archive.scalar(_VERSION_KEY)
     if version != FORMAT_VERSION:
         raise ValueError(
@@ -127,10 +134,14 @@ def _read_own(archive: _Archive) -> tuple[Layout, NDArray[Any]]:
     values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
     if name == "bfloat16":
         values = values.view(importlib.import_module("ml_dtypes").bfloat16)
-    return layout, values
+    if "zero_rows" not in archive:
+        return layout, values, None
+    rows = checked_indices(archive["zero_rows"], "zero_rows", layout.shape[0])
+    cols = checked_indices(archive["zero_cols"], "zero_cols", layout.shape[1])
+    return layout, values, _padding.packed(rows, cols)
 
 
-def _read_scipy(archive: _Archive, columns: int | None) -> tuple[Layout, NDArray[Any]]:
+def _read_scipy(archive: _Archive) -> Any:
     kind = archive.scalar("format")
     kind = kind.decode("ascii") if isinstance(kind, bytes) else kind
     parts: tuple[Any, ...]
@@ -144,23 +155,45 @@ def _read_scipy(archive: _Archive, columns: int | None) -> tuple[Layout, NDArray
         raise ValueError(f"it has the unknown SciPy format {kind!r}")
     if any(np.asarray(part).dtype.kind not in "iu" for part in parts):
         raise ValueError("its indices are not integers")
-    build = getattr(_scipy.scipy_sparse(), f"{kind}_array")
-    matrix = build((archive["data"], *parts), shape=tuple(archive.pair("shape")))
+    data, shape = archive["data"], as_shape(archive.pair("shape"))
+    if kind == "dia":  # SciPy's own class would wrap an offset that its index type cannot hold
+        return _scipy.from_diagonals(data, parts[0], shape)
+    return getattr(_scipy.scipy_sparse(), f"{kind}_array")((data, *parts), shape=shape)
+
+
+def _read_text(stream: Any) -> Any:
+    # Only comments can hold characters beyond ASCII, so their encoding does not matter.
+    text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
+    try:
+        return _matrix_market.read(text)
+    finally:
+        text.detach()  # or it would close the caller's file
+
+
+def _read(stream: BinaryIO, columns: int | None) -> Parts:
+    """The contents tell the format, as `save` writes its own under any name."""
+    stream.seek(0)
+    start = stream.read(2)
+    stream.seek(0)
+    if start == _GZIP_MAGIC:
+        with gzip.open(stream) as unzipped:
+            matrix = _read_text(unzipped)
+    elif start != _ZIP_MAGIC:
+        matrix = _read_text(stream)
+    elif _VERSION_KEY in (archive := _Archive(stream)):
+        return _read_own(archive)
+    elif "format" in archive:
+        matrix = _read_scipy(archive)
+    else:
+        raise ValueError("neither BlockSparse.save nor scipy.sparse.save_npz wrote it")
     return _scipy.from_scipy(matrix, None, columns)
 
 
-def load(
-    file: Any, columns: int | None, build: Callable[[Layout, NDArray[Any]], _Matrix]
-) -> _Matrix:
-    """`build(layout, values)` on a file's contents; its refusals count as damage too."""
+def load(file: Any, columns: int | None, build: Callable[..., _Matrix]) -> _Matrix:
+    """`build` on the parts of a file's matrix; its refusals count as damage too."""
     with open(file, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
         try:
-            archive = _Archive(stream)
-            if _VERSION_KEY in archive:
-                return build(*_read_own(archive))
-            if "format" in archive:
-                return build(*_read_scipy(archive, columns))
-            raise ValueError("neither BlockSparse.save nor scipy.sparse.save_npz wrote it")
+            return build(*_read(stream, columns))
         except zipfile.BadZipFile as error:
             raise ValueError(
                 f"cannot load {file}: it is truncated, damaged or no .npz file ({error})"

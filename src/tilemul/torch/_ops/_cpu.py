@@ -179,7 +179,7 @@ def apply(
     bias: Tensor | None,
 ) -> Runner:
     rules = numpy_dtype(x.dtype), "same_kind", "C"
-    options = None, layout._index, not transpose, False, axis, rules
+    options = None, layout._index, not transpose, False, axis, rules, None
     return _products.describe(
         options, None, _geometry(values), _geometry(x), _optional(gate), _optional(bias)
     )
