@@ -152,6 +152,7 @@ class BlockIndex:
         dtype: np.dtype[Any],
         gate: Strided | None,
         bias: Strided | None,
+        stored_zeros: list[tuple[int, int]] | None,
     ) -> Call: ...
     def plan_sampled(
         self,

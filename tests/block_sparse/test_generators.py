@@ -85,3 +85,8 @@ def test_watts_strogatz_on_a_full_graph(nodes):
 def test_bad_arguments(generate, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         generate((128, 128), *arguments)
+
+
+def test_empty_rows_cost_nothing():
+    assert tm.layouts.banded((2**28, 2), 1, block=1).rows.tolist() == [0, 0, 1, 1, 2]
+    assert tm.BlockSparse.from_dense(np.empty((2**28, 0)), 1).layout.nblocks == 0

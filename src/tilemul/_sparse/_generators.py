@@ -76,7 +76,7 @@ def banded(shape: PairLike, width: int, *, block: PairLike = 32, seed: Any = Non
     """The diagonal of blocks, and `width` more diagonals on each side of it."""
     grid = _grid(shape, block)
     width = min(checked_count(width, "width", 0), max(grid))
-    rows = np.arange(grid[0])
+    rows = np.arange(min(grid[0], grid[1] + width))  # the later ones lie below the band
     return _from_spans(
         np.maximum(rows - width, 0), np.minimum(rows + width + 1, grid[1]), shape, block
     )

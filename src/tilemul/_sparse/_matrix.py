@@ -67,7 +67,8 @@ class BlockSparse:
         a = a.astype(_blocks.held_type(a.dtype), copy=False)
         grid = _blocks.as_grid(a, block)
         if density is None:
-            positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in grid])
+            strips = grid if a.size else ()
+            positions = np.flatnonzero([(strip != 0).any(axis=(1, 2)) for strip in strips])
         else:
             count = count_at_density(density, (grid.shape[0], grid.shape[1]))
             positions = _norms.strongest(grid, count)
