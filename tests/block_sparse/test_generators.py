@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tilemul import layouts
+from tilemul import BlockSparse, layouts
 
 SEEDED = [
     (layouts.random, (0.2,)),
@@ -88,5 +88,5 @@ def test_bad_arguments(generate, arguments, cause):
 
 
 def test_empty_rows_cost_nothing():
-    assert tm.layouts.banded((2**28, 2), 1, block=1).rows.tolist() == [0, 0, 1, 1, 2]
-    assert tm.BlockSparse.from_dense(np.empty((2**28, 0)), 1).layout.nblocks == 0
+    assert layouts.banded((2**28, 2), 1, block=1).rows.tolist() == [0, 0, 1, 1, 2]
+    assert BlockSparse.from_dense(np.empty((2**28, 0)), 1).layout.nblocks == 0

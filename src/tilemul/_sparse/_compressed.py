@@ -51,8 +51,8 @@ def _values(entries: Entries, cut: Layout, data: NDArray[Any], layout: Layout) -
     terms = np.require(data[: len(entries.cols)], _types.without_half(dtype), ["C", "A"])
     values = _blocks.new_values(layout, terms.dtype, np.empty)
     if max(cut._grid) > len(terms) + _LONGEST_TABLES:  # the core's tables would dwarf the matrix
-        rows = np.repeat(entries.rows, np.diff(entries.starts))
-        places = _padding.places_of(cut, rows, entries.cols.astype(np.int64))
+        row_of_each = np.repeat(entries.rows, np.diff(entries.starts))
+        places = _padding.places_of(cut, row_of_each, entries.cols.astype(np.int64))
         values[...] = 0
         np.add.at(values.reshape(-1, *terms.shape[1:]), places, terms)
     elif values.size:

@@ -40,8 +40,8 @@ def places_of(layout: Layout, rows: Indices, cols: Indices) -> Indices:
     (height, width), stored = layout.block, layout._positions()
     wanted, order = rows // height * layout._grid[1] + cols // width, np.argsort(stored)
     blocks = order.take(np.searchsorted(stored, wanted, sorter=order), mode="clip")
-    places: Indices = (blocks * height + rows % height) * width + cols % width
-    return places[stored[blocks] == wanted]
+    places = (blocks * height + rows % height) * width + cols % width
+    return np.asarray(places[stored[blocks] == wanted])
 
 
 def _elements_at(layout: Layout, places: NDArray[Any]) -> tuple[Indices, Indices]:

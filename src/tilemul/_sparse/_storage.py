@@ -157,7 +157,7 @@ def _read_scipy(archive: _Archive) -> Any:
         raise ValueError("its indices are not integers")
     data, shape = archive["data"], as_shape(archive.pair("shape"))
     if kind == "dia":  # SciPy's own class would wrap an offset that its index type cannot hold
-        return _scipy.from_diagonals(data, parts[0], shape)
+        return _scipy.from_diagonals(data, archive["offsets"], shape)
     return getattr(_scipy.scipy_sparse(), f"{kind}_array")((data, *parts), shape=shape)
 
 
