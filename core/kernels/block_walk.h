@@ -50,8 +50,8 @@ struct BlockWalk {
     return listed(last_place - place > lead ? place + lead : last_place);
   }
   TILEMUL_INLINE void skip(Int count) {
-    column += count * columns.width, left -= count;
-    place += count * (IsReordered ? blocks.width : block_bytes);
+    column += count * columns.width, place += count * (IsReordered ? blocks.width : block_bytes);
+    left -= count;
     // Or GCC works out afresh where each loop ends, which takes longer than a short row.
     asm("" : "+r"(column), "+r"(place), "+r"(left));
   }

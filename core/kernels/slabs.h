@@ -17,7 +17,7 @@ struct Slabs {
   static constexpr int kChains = IsSingle && kSumRegisters <= 2 ? 2 : 1;
 
   template <bool IsReordered>
-  static void gather(const BlockSweep& s) {
+  __attribute__((noinline)) static void gather(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, s.block_bytes);
     const char* const x = s.by_column;
     char* y = s.by_row;
@@ -69,7 +69,7 @@ struct Slabs {
   }
 
   template <bool IsReordered>
-  static void scatter(const BlockSweep& s) {
+  __attribute__((noinline)) static void scatter(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, s.block_bytes);
     const char* x = s.by_row;
     char* const y = s.by_column;

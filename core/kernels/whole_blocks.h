@@ -59,7 +59,7 @@ struct WholeBlocks {
   }
 
   template <bool IsReordered>
-  static void gather(const BlockSweep& s) {
+  __attribute__((noinline)) static void gather(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, kBytes);
     const char* const x = s.by_column;
     char* y = s.by_row;
@@ -110,7 +110,7 @@ struct WholeBlocks {
   }
 
   template <bool IsReordered>
-  static void scatter(const BlockSweep& s) {
+  __attribute__((noinline)) static void scatter(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, kBytes);
     const char* x = s.by_row;
     char* const y = s.by_column;
@@ -169,7 +169,7 @@ struct WideBlocks {
   }
 
   template <bool IsReordered>
-  static void gather(const BlockSweep& s) {
+  __attribute__((noinline)) static void gather(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, s.block_bytes);
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     U32 is_new;  // the lanes of the last vector that its neighbour lacks
@@ -214,7 +214,7 @@ struct WideBlocks {
   }
 
   template <bool IsReordered>
-  static void scatter(const BlockSweep& s) {
+  __attribute__((noinline)) static void scatter(const BlockSweep& s) {
     BlockWalk<IsReordered> walk(s, s.block_bytes);
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     const T alpha = real_part<T>(s.epilogue.alpha);

@@ -13,6 +13,7 @@ namespace tilemul {
 namespace {
 
 constexpr int kColumnAxis = 0, kRowAxis = 1, kDepthAxis = 2;
+constexpr Int kBlocksAhead = 2, kMostFetched = 512;  // the latter in bytes
 
 }  // namespace
 
@@ -141,6 +142,13 @@ void SampledProduct::run_strip(const Arguments& arguments, Int first, Int end,
         const Int entry = piece / per_block, down = piece % per_block / columns_.per_block;
         const Int across = piece % columns_.per_block, column = stored.columns[entry];
         const Int block = stored.block(entry);
+        if (step == 0 && entry + kBlocksAhead < stored.blocks.size()) {
+          // The hardware cannot foresee where a reordered block lies.
+          const char* const ahead =
+              arguments.out + stored.blocks[entry + kBlocksAhead] * value_strides_[0];
+          for (Int at = 0; at < std::min(value_strides_[0], kMostFetched); at += 64)
+            __builtin_prefetch(ahead + at, 1);
+        }
         while (stored.starts[row + 1] <= entry) ++row;
         const int row_kind = rows_.kind(row, down), column_kind = columns_.kind(column, across);
         if (row_kind < 0 || column_kind < 0) continue;
