@@ -283,6 +283,16 @@ def test_a_mask_that_the_model_makes_or_names_itself():
         assert_alike(model, batch, [text[None] for text in texts])
 
 
+@pytest.mark.parametrize("reach", [2, 16])
+def test_a_mask_between_positions_is_no_padding(reach):
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0](x, torch.ones(16, 16).tril().triu(-reach))
+
+    model, x = Model(1), correlated(256, 16).view(16, 16, 16)
+    assert_close(*([*weights_of(each, [x]).values()] for each in (Outer(model), model)))
+
+
 class OfOneLength(nn.Module):
     def __init__(self):
         super().__init__()

@@ -121,7 +121,7 @@ def make_dense(layers: list[BlockSparseLinear]) -> None:
     for layer in layers:
         for name in "values", "gate", "gain":
             if f"{name}_mask" in layer._buffers:
-                prune.remove(layer, name)  # type: ignore[no-untyped-call]
+                prune.remove(layer, name)
         weight, is_conv1d = layer.to_dense().detach(), layer._was_conv1d
         change = functools.partial(_state_as_matrix, layer.layout, is_conv1d)
         weight = holders.refill(

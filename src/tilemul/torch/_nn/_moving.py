@@ -55,4 +55,5 @@ def as_matrix(blocks: Tensor, index: Tensor, shape: tuple[int, int], fill: float
 def as_blocks(matrix: Tensor, layout: Layout) -> Tensor:
     (height, width), (rows, cols) = layout.block, new_index(layout, matrix.device)
     matrix = nn.functional.pad(matrix, (0, -matrix.shape[1] % width, 0, -len(matrix) % height))
-    return matrix.unflatten(1, (-1, width)).unflatten(0, (-1, height))[rows, :, cols].contiguous()
+    grid = matrix.reshape(layout._grid[0], height, layout._grid[1], width)
+    return grid[rows, :, cols].contiguous()

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -42,7 +42,9 @@ def _mapped(function: Callable[[str, Tensor], Any], name: str, value: Any) -> An
 
 
 def _map_call(function: Callable[[str, Tensor], Any], module: nn.Module, call: Call) -> Call:
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters: Iterable[inspect.Parameter] = ()
+    with contextlib.suppress(ValueError):  # a built-in function has no signature
+        parameters = inspect.signature(module.forward).parameters.values()
     names = (x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD))
     by_position = tuple(_mapped(function, next(names, ""), each) for each in call[0])
     return by_position, _mapped(function, "", call[1])
@@ -58,15 +60,22 @@ def _masks_among(tensors: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tenso
     """Each with its side, as (sequences, positions), and true where there is no padding."""
     for name, mask in tensors:
         match = _MASK_NAME.fullmatch(name)
-        if not match or not (mask.ndim == 2 or (mask.ndim == 4 and name == "attention_mask")):
+        is_square = name == "attention_mask" and mask.ndim > 2 and mask.shape[-2] == mask.shape[-1]
+        if not match or not (mask.ndim == 2 or is_square):
             continue
-        if mask.is_floating_point() and (mask.ndim == 4 or mask.lt(0).any()):  # added to scores
+        if mask.is_floating_point() and (mask.lt(0).any() or not mask.any()):  # added to scores
             is_real = mask > -1e3
         else:
             is_real = mask != 0 if match[2] == "attention_mask" else mask == 0
-        if mask.ndim == 4:  # a padded position is hidden from all real ones, which see themselves
-            is_real = is_real.diagonal(0, 2, 3).any(1)
+        if is_square:  # real positions see themselves, and none sees a padded one
+            is_real = is_real.diagonal(0, -2, -1).reshape(len(mask), -1, mask.shape[-1]).any(1)
         yield match[1] or "", is_real.cpu()
+
+
+def _is_for_padding(mask: Tensor) -> bool:
+    """Inside a model, `attention_mask` may also have a row for each query: causal, or a band."""
+    is_causal = len(mask) == mask.shape[1] == len(mask.sum(1).unique())
+    return not is_causal and bool(mask.diff(dim=1).sum(1).le(1).all())
 
 
 class Padding:
@@ -105,12 +114,8 @@ class Padding:
 
         def note(module: nn.Module, *call: Any) -> None:
             tensors = [(name, x) for name, x in _tensors_of(module, (call[0], call[1])) if name]
-            # A square mask that only an attention layer gets is more likely a causal one.
-            masks = {
-                side: mask
-                for side, mask in _masks_among([x for x in tensors if x[1].ndim == 2])
-                if side or len(mask) != mask.shape[1] or not mask.equal(mask.tril())
-            }
+            found = _masks_among([each for each in tensors if each[1].ndim == 2])
+            masks = {side: mask for side, mask in found if side or _is_for_padding(mask)}
             if masks and not any(masks[x].equal(y) for x in masks for y in self._masks.values()):
                 self._masks = masks | self._masks
                 self._names = {id(x): name for name, x in tensors} | self._names
@@ -120,6 +125,13 @@ class Padding:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             self._model(*self._call[0], **self._call[1])
+        # A model may lengthen all sequences alike, to a multiple of its window. That is its affair.
+        lengths = {size for _, tensor in self._tensors for size in tensor.shape[:2]}
+        self._masks = {
+            side: mask
+            for side, mask in self._masks.items()
+            if mask.shape[1] in lengths or (mask != mask[:1]).any()
+        }
 
     def _find_targets(self) -> None:
         """A causal decoder needs no mask for padding at the end, so it is seldom given one."""
@@ -188,7 +200,7 @@ class Padding:
             name = name or self._names.get(id(tensor), "")
             for side, _ in _masks_among([(name, tensor)]):
                 tensor = tensor[rows][..., real(side)]
-                return tensor[:, :, real(side)] if tensor.ndim == 4 else tensor
+                return tensor[..., real(side), :] if tensor.ndim > 2 else tensor
             for mask in self._masks.values() if name.endswith("mask") else ():
                 # It is one of them, or its opposite, under a name of the model's own.
                 if mask.equal(tensor.cpu() != 0) or mask.equal(tensor.cpu() == 0):
