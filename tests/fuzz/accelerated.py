@@ -60,12 +60,12 @@ def _options(draw, name):
     return options
 
 
-def _outcome(call, operands, options):
-    with warnings.catch_warnings(record=True) as caught:
+def outcome(call, operands, options, **errors):
+    with warnings.catch_warnings(record=True) as caught, np.errstate(**errors):
         warnings.simplefilter("always")
         try:
             result = call(*operands, **options)
-        except (ValueError, TypeError, IndexError) as error:
+        except (ValueError, TypeError, IndexError, FloatingPointError) as error:
             result = error
     return result, {str(warning.message) for warning in caught}
 
@@ -86,16 +86,16 @@ def against_numpy(draw):
     if name == "vecmat" and options.get("dtype") == "D":
         del options["dtype"]
     draw.note(function=name, operands=operands, options=options)
-    expected, expected_warnings = _outcome(call, operands, options)
+    expected, expected_warnings = outcome(call, operands, options)
     if takes_any_result and isinstance(expected, np.ndarray | np.generic) and draw.chance(0.3):
         dtype = draw.choice("efdl") if draw.chance(0.1) else expected.dtype
         ours = draw.empty(expected.shape, dtype)
         theirs = np.ndarray(ours.shape, ours.dtype, ours.base.copy(), *place_of(ours))
-        expected, expected_warnings = _outcome(call, operands, options | {"out": theirs})
+        expected, expected_warnings = outcome(call, operands, options | {"out": theirs})
         our_options["out"] = ours
         draw.note(out=ours)
     with at_any_size():
-        result, our_warnings = _outcome(call, operands, options | our_options)
+        result, our_warnings = outcome(call, operands, options | our_options)
 
     assert type(result) is type(expected), f"{result!r}, not {expected!r}"
     assert our_warnings <= expected_warnings

@@ -1,7 +1,5 @@
 """One random sequence of NumPy's calls and of writes, with and without `accelerate`."""
 
-import warnings
-
 import numpy as np
 
 import tilemul as tm
@@ -44,16 +42,6 @@ def _write(draw, count):
 
     draw.notes["steps"].append((kind, index, share, special))
     return write
-
-
-def _outcome(call, operands, options, errors):
-    with warnings.catch_warnings(record=True) as caught, np.errstate(**errors):
-        warnings.simplefilter("always")
-        try:
-            result = call(*operands, **options)
-        except (ValueError, TypeError, FloatingPointError) as error:
-            result = error
-    return result, {str(warning.message) for warning in caught}
 
 
 def _compare(ours, theirs, operands):
@@ -106,8 +94,8 @@ def against_plain_numpy(draw):
                 write(theirs), write(ours)
         errors = draw.choice(_ERRORS)
         draw.notes["steps"].append(errors)
-        expected = _outcome(call, theirs, options, errors)
+        expected = accelerated.outcome(call, theirs, options, **errors)
         with accelerated.at_any_size() if forces else tm.accelerate():
-            found = _outcome(call, ours, options, errors)
+            found = accelerated.outcome(call, ours, options, **errors)
         with np.errstate(all="ignore"):
             _compare(found, expected, theirs)
