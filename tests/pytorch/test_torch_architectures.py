@@ -46,7 +46,11 @@ def check_by_name(model, inputs, expected, build, folder):
 
 def check_int8(model, inputs, expected, build, folder):
     ours = tt.accelerate(copy.deepcopy(model), weights="int8")
-    found = architectures.run(ours, inputs)
+    try:
+        found = architectures.run(ours, inputs)
+    except RuntimeError as refusal:  # RWKV rescales its weights as it runs
+        assert "cannot be changed" in str(refusal)
+        return
     assert error(found, architectures.run(tt.densify(copy.deepcopy(ours)), inputs)) < 0.05
     try:
         model.save_pretrained(folder / "plain")
@@ -54,7 +58,11 @@ def check_int8(model, inputs, expected, build, folder):
         torch.testing.assert_close(again, expected)
     except Exception:
         return  # transformers cannot restore even the plain model
-    ours.save_pretrained(folder / "int8")
+    permutes_rows = model.config.model_type in ("kimi_k25", "mistral_large4")
+    if permutes_rows:
+        with pytest.raises(RuntimeError):
+            ours.save_pretrained(folder / "int8")
+    ours.save_pretrained(folder / "int8", save_original_format=not permutes_rows)
     restored = tt.from_pretrained(type(model), folder / "int8")
     torch.testing.assert_close(restored.state_dict(), ours.state_dict(), rtol=0, atol=0)
     # In a deep model, rounding the inputs magnifies the low bits that alignment changes.
