@@ -15,7 +15,7 @@ from tilemul import _cli
 from tilemul._bench._suites import SUITES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW_TO_START = {"torch", "distributed", "pyscf"}
 
 
@@ -79,8 +79,8 @@ def test_the_commands_exist():
 
 
 def test_one_table_has_every_environment_variable():
-    sources = [x for top in ("src", "core", "binding") for x in (ROOT / top).rglob("*.[pc][yp]*")]
-    text = "".join(path.read_text() for path in sources if path.suffix != ".pyc")
+    sources = [x for top in ("src", "core", "binding") for x in (ROOT / top).rglob("*")]
+    text = "".join(path.read_text() for path in sources if path.suffix in (".py", ".cpp"))
     read = set(re.findall(r'"((?:TILEMUL|OMP|OPENBLAS|XDG)_[A-Z_]+)"', text))
     table = (ROOT / "docs/tuning-and-threads.md").read_text().split("## Environment variables")[1]
     assert "TILEMUL_ISA" in read

@@ -46,11 +46,7 @@ def check_by_name(model, inputs, expected, build, folder):
 
 def check_int8(model, inputs, expected, build, folder):
     ours = tt.accelerate(copy.deepcopy(model), weights="int8")
-    try:
-        found = architectures.run(ours, inputs)
-    except RuntimeError as refusal:  # RWKV rescales its weights as it runs
-        assert "cannot be changed" in str(refusal)
-        return
+    found = architectures.run(ours, inputs)
     assert error(found, architectures.run(tt.densify(copy.deepcopy(ours)), inputs)) < 0.05
     try:
         model.save_pretrained(folder / "plain")
@@ -65,6 +61,10 @@ def check_int8(model, inputs, expected, build, folder):
     ours.save_pretrained(folder / "int8", save_original_format=not permutes_rows)
     restored = tt.from_pretrained(type(model), folder / "int8")
     torch.testing.assert_close(restored.state_dict(), ours.state_dict(), rtol=0, atol=0)
+    if model.config.model_type == "rwkv":  # which rescales its weights as it first runs
+        with pytest.raises(RuntimeError, match="cannot be changed"):
+            architectures.run(restored, inputs)
+        return
     # In a deep model, rounding the inputs magnifies the low bits that alignment changes.
     assert error(architectures.run(restored, inputs), found) < 0.05
 

@@ -53,7 +53,8 @@ def as_call(
             k, v = k[:, :, :queries], v[:, :, :queries]
         return (k, v, {"causal": True}) if keys >= queries else None
     if mask.shape[1:] == (1, 1, keys):
-        return k, v, {"key_mask": mask[:, 0, 0]}
+        key_mask = mask[:, 0, 0]  # which may be edited before the backward pass
+        return k, v, {"key_mask": key_mask.clone() if torch.is_grad_enabled() else key_mask}
     if mask.shape[1:] != (1, queries, keys):
         return None
     is_lazy = isinstance(mask, (LazyMask, TracedMask))

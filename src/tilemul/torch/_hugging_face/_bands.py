@@ -43,7 +43,7 @@ def options_for(mask: Tensor) -> dict[str, Any] | None:
     """
     if not (_can_be_read(mask) and mask.numel()):
         return None
-    shown = mask.numpy()
+    shown: Any = mask.numpy()
     batch, queries, keys = shown.shape
     is_seen = shown.any(1)
     causal, window = _likely_band(shown, is_seen) if is_seen.any() else (False, None)

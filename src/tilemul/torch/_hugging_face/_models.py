@@ -15,7 +15,7 @@ from tilemul.torch._ops._attention import refuse
 from tilemul.torch._ops._constants import assume_constant_result
 
 
-def _subclasses(kind: type) -> Iterator[Any]:
+def _subclasses(kind: Any) -> Iterator[Any]:
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

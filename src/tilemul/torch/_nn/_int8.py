@@ -93,7 +93,7 @@ class Int8(Accelerated):
         """PEFT copies the modules that it trains whole, such as a classifier's head, and then marks
         their parameters. So its copies get weights that are parameters."""
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         callers = (names.get("self") for package, names in calls_of("update") if package == "peft")
         if any(type(each).__name__ == "ModulesToSaveWrapper" for each in callers):
             holder = self._holder or self
