@@ -233,6 +233,20 @@ def test_a_traced_parent_may_use_the_weight_in_any_way():
     assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
+def test_a_compiled_parent_holds_the_weight_across_a_break_but_cannot_write_it():
+    layer, x = int8(nn.Linear(40, 8)), torch.randn(3, 40)
+
+    def read(x):
+        weight = layer.weight
+        torch._dynamo.graph_break()
+        return x @ weight.T
+
+    assert_close(torch.compile(read, backend="aot_eager")(x), read(x))
+    for write in lambda: layer.weight.div_(2), lambda: layer.weight.data.zero_():
+        with pytest.raises(RuntimeError, match="densify"):
+            torch.compile(write, backend="eager")()
+
+
 def test_layers_that_train_in_a_frozen_model_stay_as_they_are():
     model = nn.Sequential(nn.Linear(40, 40), nn.Linear(40, 2, False), nn.Linear(2, 40, False))
     model[0].requires_grad_(False)

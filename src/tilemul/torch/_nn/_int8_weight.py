@@ -35,11 +35,21 @@ def _asks_to_train(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in _SETS_REQUIRES_GRAD and all([*args[1:], *kwargs.values()])
 
 
+def _is_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
 def _on_floats(kind: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """While a program is recorded: it widens the weight for each use that needs the values."""
     if function in _DESCRIBES:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+    if args and isinstance(args[0], kind):
+        if function in _ALIASES:
+            return args[0]
+        if _is_in_place(function):
+            raise RuntimeError(REFUSAL)
     args, kwargs = tree_map_only(kind, lambda weight: weight.layer._dense(), (args, kwargs))
     return function(*args, **kwargs)
 
@@ -127,5 +137,10 @@ def _read_only(view: Tensor) -> Any:
 
 _SETTERS = (Tensor.data.__set__,)  # type: ignore[attr-defined]
 _SETS_REQUIRES_GRAD = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
-_DESCRIBES = Tensor.size, *(getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device"))
+_DESCRIBES = (
+    *(Tensor.size, Tensor.stride, Tensor.dim),
+    *(getattr(Tensor, x).__get__ for x in ("shape", "ndim", "dtype", "device")),
+)
+_ALIASES = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
+_IN_PLACE_OPERATORS = "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__"
 _READS_MEMORY = Tensor.numpy, Tensor.tolist, Tensor.__array__
