@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,11 +36,6 @@ def _asks_to_train(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in _SETS_REQUIRES_GRAD and all([*args[1:], *kwargs.values()])
 
 
-def _is_in_place(function: Any) -> bool:
-    name = getattr(function, "__name__", "")
-    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-
-
 def _on_floats(kind: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """While a program is recorded: it widens the weight for each use that needs the values."""
     if function in _DESCRIBES:
@@ -48,7 +44,7 @@ def _on_floats(kind: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if args and isinstance(args[0], kind):
         if function in _ALIASES:
             return args[0]
-        if _is_in_place(function):
+        if function in _IN_PLACE:
             raise RuntimeError(REFUSAL)
     args, kwargs = tree_map_only(kind, lambda weight: weight.layer._dense(), (args, kwargs))
     return function(*args, **kwargs)
@@ -142,5 +138,9 @@ _DESCRIBES = (
     *(getattr(Tensor, x).__get__ for x in ("shape", "ndim", "dtype", "device")),
 )
 _ALIASES = Tensor.detach, Tensor.data.__get__  # type: ignore[attr-defined]
-_IN_PLACE_OPERATORS = "__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__"
+_IN_PLACE = tuple(
+    getattr(Tensor, name)
+    for name in dir(Tensor)
+    if re.fullmatch(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__", name)
+)
 _READS_MEMORY = Tensor.numpy, Tensor.tolist, Tensor.__array__
