@@ -168,7 +168,10 @@ Verdict try_engine(const Request& request, nb::object& result) {
   try {
     return run_engine(request, result);
   } catch (const nb::python_error& error) {
-    if (checked(call_python(python.is_refusal, error.value().ptr())).ptr() != Py_True) throw;
+    // Not its value, which before Python 3.12 may still be the bare message.
+    const nb::object kind = nb::borrow(error.type()), trace = error.traceback();
+    PyObject* const frames = trace.is_valid() ? trace.ptr() : Py_None;
+    if (checked(call_python(python.is_refusal, kind.ptr(), frames)).ptr() != Py_True) throw;
     return error.matches(PyExc_MemoryError) ? Verdict::memory : Verdict::arguments;
   }
 }

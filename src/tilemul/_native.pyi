@@ -236,7 +236,7 @@ def serve_with(
     describe: Callable[..., Any],
     follow_path: Callable[..., Any],
     heeds: Callable[[str], bool],
-    is_refusal: Callable[[BaseException], bool],
+    is_refusal: Callable[[type[BaseException], Any], bool],
     note: Callable[[int, Verdict, Any, list[Any], int, float], None],
 ) -> None: ...
 def take_over(function: int, numpys: object) -> bool: ...

@@ -113,6 +113,8 @@ def test_a_program_keeps_its_own_modules_of_well_known_names(python, tmp_path, p
         {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])} if place == "PYTHONPATH" else {}
     )
     expected = python(folder / "main.py", **variables)
+    if expected[0] and np.__version__.startswith("1."):
+        pytest.skip("this NumPy itself needs the standard `random`")
     status, printout, report = python(
         "-m", "tilemul", "run", "--report", folder / "main.py", **variables
     )

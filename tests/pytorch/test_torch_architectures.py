@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 # Eager attention in all or in part, fused checkpoints, scaled embeddings, windows, experts.
 SAMPLE = [
     *("bart", "blip", "blip_2", "clip", "clvp", "falcon", "flava", "gemma3", "gpt2", "groupvit"),
-    *("gte", "modernbert", "opt", "param2moe", "qwen2_moe", "t5", "trocr", "whisper"),
+    *("gte", "modernbert", "opt", "nomic_bert", "qwen2_moe", "t5", "trocr", "whisper"),
 ]
 
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
+from types import TracebackType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from tilemul._system._warnings import warn
 # In the order of the binding's `Function`.
 NAMES = "matmul", "matvec", "vecmat", "vecdot", "dot", "inner", "vdot", "tensordot", "einsum"
 _KEYWORDS = {"tensordot": "axes", "vecdot": "axis"}
+_DEPRECATES_STACKED_DOT = np.lib.NumpyVersion(np.__version__) >= "2.6.0"
 _PACKAGES_OF_RULES = {"tilemul", "numpy", "opt_einsum", *sys.stdlib_module_names}
 
 Array = NDArray[Any]
@@ -137,6 +139,9 @@ def _describe(fields: tuple[Any, ...], out: Array | None, *operands: Array) -> R
     given = Given(*fields)
     if given.casting not in (None, "safe", "same_kind"):  # NumPy may warn, or refuse by the sizes
         return _declining(Verdict.arguments)
+    is_dot = NAMES[given.function] == "dot"
+    if _DEPRECATES_STACKED_DOT and is_dot and operands[0].ndim > 1 and operands[1].ndim > 2:
+        return _declining(Verdict.arguments)  # so that NumPy warns
     kinds, of_any_layout = tuple(map(_kind, operands)), given._replace(stride_ranks=None)
     sample = _sample(of_any_layout, None, kinds)
     dtypes = tuple([x.dtype for x in operands])
@@ -157,13 +162,11 @@ def _heeds(kind: str) -> bool:
     return dict(np.geterr())[kind] != "ignore"
 
 
-def _is_refusal(error: BaseException) -> bool:
+def _is_refusal(kind: type[BaseException], trace: TracebackType | None) -> bool:
     """Whether the rules raised it, and not a signal handler that Python ran in their midst."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = (frame for frame, _ in traceback.walk_tb(trace))
     packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
-    return (
-        isinstance(error, (ValueError, TypeError, MemoryError)) and packages <= _PACKAGES_OF_RULES
-    )
+    return issubclass(kind, (ValueError, TypeError, MemoryError)) and packages <= _PACKAGES_OF_RULES
 
 
 def take_over(note: Callable[[int, Verdict, Any, list[Any], int, float], None]) -> None:
