@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipapp
 
+import numpy as np
 import pytest
 from reports import calls_by_place
 
