@@ -50,8 +50,9 @@ def check_int8(model, inputs, expected, build, folder):
     assert error(found, architectures.run(tt.densify(copy.deepcopy(ours)), inputs)) < 0.05
     try:
         model.save_pretrained(folder / "plain")
-        again = architectures.run(type(model).from_pretrained(folder / "plain"), inputs)
-        torch.testing.assert_close(again, expected)
+        again = type(model).from_pretrained(folder / "plain")
+        torch.testing.assert_close(architectures.run(again, inputs), expected)
+        torch.testing.assert_close(again.state_dict(), model.state_dict())
     except Exception:
         return  # transformers cannot restore even the plain model
     permutes_rows = model.config.model_type in ("kimi_k25", "mistral_large4")
