@@ -99,6 +99,5 @@ def densify(model: nn.Module) -> nn.Module:
         layer.__class__ = _accelerated.plain_class(type(layer))
     for module in model.modules():
         _sdpa.unmark(module)
-    if sparse:
-        _conversion.make_dense(sparse)
+    _conversion.make_dense(sparse)
     return model

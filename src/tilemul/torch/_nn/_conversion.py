@@ -90,6 +90,8 @@ def _state_as_matrix(
 @torch.inference_mode(False)
 def make_sparse(models: Mapping[nn.Module, BlockSparseLinear]) -> None:
     """Each dense layer takes over the blocks of its sparse model."""
+    if not models:  # finding the holders walks all of the program's objects
+        return
     holders = _Holders()
     for layer, sparse in models.items():
         change = functools.partial(_state_as_blocks, sparse.layout, sparse._was_conv1d)
@@ -117,6 +119,8 @@ def check_can_be_dense(model: nn.Module, names: Mapping[BlockSparseLinear, str])
 
 @torch.inference_mode(False)
 def make_dense(layers: list[BlockSparseLinear]) -> None:
+    if not layers:
+        return
     holders = _Holders()
     for layer in layers:
         for name in "values", "gate", "gain":

@@ -94,9 +94,8 @@ def _find(model: Any, path: str) -> Any:
     """The saved model may have had a head that this one lacks, or the reverse."""
     modules, base = dict(model.named_modules(remove_duplicate=False)), model.base_model_prefix
     for name in (path, path.removeprefix(f"{base}."), f"{base}.{path}"):
-        if base_of(found := modules.get(name, model)) or isinstance(
-            found, (nn.Embedding, BlockSparseLinear)
-        ):
+        found = modules.get(name, model)
+        if base_of(found) or isinstance(found, (nn.Embedding, BlockSparseLinear)):
             return found
     return None
 
