@@ -1,5 +1,6 @@
 #include "engine/call.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -76,26 +77,25 @@ Arguments arguments_of(const Passed& passed, const Result& result, char** data) 
 
 void make_step(CallStep* step, const Call& call, std::vector<Int> reads, Int writes,
                nb::handle alpha, nb::handle beta, std::vector<Int> offsets,
-               std::vector<Int> extra_writes) {
+               std::vector<Int> extra_writes, std::vector<Int> after) {
   const nb::handle dtype = call.result.scalar_dtype;
   CallStep made{{call.operation, std::move(reads), writes}, nb::find(call)};
   made.alpha = scalar_of("alpha", alpha, dtype), made.beta = scalar_of("beta", beta, dtype);
   made.offsets = std::move(offsets), made.extra_writes = std::move(extra_writes);
+  made.after = std::move(after);
   new (step) CallStep(std::move(made));
 }
 
-// Each of the program's results has the geometry that the step which writes it gives it.
-Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
-                  const std::vector<CallStep>& steps, int extra_outputs) {
-  std::vector<Step> plain(steps.begin(), steps.end());
-  Call program{std::make_shared<Program>(inputs, temporary_bytes, std::move(plain), extra_outputs),
-               {}};
-  program.extra_results.resize(extra_outputs);
-  for (const CallStep& step : steps) {
-    const Call& call = *nb::inst_ptr<Call>(step.call);
-    for (std::size_t i = 0; i <= step.extra_writes.size(); ++i) {
-      const Int output = step.buffer(step.reads.size() + i) - inputs;
-      if (output < 0 || output > extra_outputs) continue;
+// Gives each of the program's results the geometry that the step which writes it gives it.
+void take_results_from_steps(Call& program, const std::vector<const CallStep*>& steps) {
+  const Operation& operation = *program.operation;
+  for (const CallStep* step : steps) {
+    const Call& call = *nb::inst_ptr<Call>(step->call);
+    for (std::size_t i = 0; i <= step->extra_writes.size(); ++i) {
+      const Int output = step->buffer(step->reads.size() + i) - operation.input_count;
+      if (output < 0 || output > operation.extra_output_count) continue;
+      if (!call.result.dtype.is_valid())
+        throw nb::value_error("a step does not know its result, so the program needs `results`");
       (output ? program.extra_results[output - 1] : program.result) =
           i ? call.extra_results.at(i - 1) : call.result;
     }
@@ -103,6 +103,31 @@ Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
   for (const Result& result : program.extra_results) {
     if (!result.dtype.is_valid() || !program.result.dtype.is_valid())
       throw nb::value_error("no step writes one of the program's results");
+  }
+}
+
+Call make_program(int inputs, const std::vector<Int>& temporary_bytes,
+                  const std::vector<const CallStep*>& steps, int extra_outputs,
+                  const std::optional<std::vector<PyStrided>>& results) {
+  std::vector<Step> plain;
+  plain.reserve(steps.size());
+  for (const Step* step : steps) {
+    if (!step) throw nb::type_error("a step is None");
+    plain.push_back(*step);
+  }
+  Call program{std::make_shared<Program>(inputs, temporary_bytes, std::move(plain), extra_outputs),
+               {}};
+  program.extra_results.resize(extra_outputs);
+  if (!results) {
+    take_results_from_steps(program, steps);
+    return program;
+  }
+  if (results->size() != std::size_t(extra_outputs) + 1)
+    throw nb::value_error("results must have an entry for each of the program's outputs");
+  for (int i = 0; i <= extra_outputs; ++i) {
+    const PyStrided& geometry = (*results)[i];
+    (i ? program.extra_results[i - 1] : program.result) =
+        result_like(geometry, geometry.attr("dtype"));
   }
   return program;
 }
@@ -222,10 +247,13 @@ void bind_calls(nb::module_& module) {
       });
   nb::class_<CallStep>(module, "Step")
       .def("__init__", make_step, "call"_a, "reads"_a, "writes"_a, "alpha"_a.none() = 1,
-           "beta"_a.none() = 0, "offsets"_a = nb::tuple(), "extra_writes"_a = nb::tuple())
+           "beta"_a.none() = 0, "offsets"_a = nb::tuple(), "extra_writes"_a = nb::tuple(),
+           "after"_a = nb::tuple())
       .def_ro("after", &CallStep::after);
-  module.def("program", make_program, "inputs"_a, "temporary_bytes"_a, "steps"_a,
-             "extra_outputs"_a = 0);
+  module.def(
+      "program", make_program, "inputs"_a, "temporary_bytes"_a, "steps"_a, "extra_outputs"_a = 0,
+      "results"_a = nb::none(),
+      "`results` says what to allocate for each output, in place of the steps that write them.");
   module.def("run_program", run_program, "program"_a, "arrays"_a);
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "base/refusal.h"
 #include "base/short_list.h"
 #include "threads/work.h"
 
@@ -52,6 +53,7 @@ Program::Program(int inputs, const std::vector<Int>& temporary_bytes, std::vecto
   check(inputs >= 0 && extra_outputs >= 0);
   const Int buffers = first_temporary() + static_cast<Int>(temporary_bytes.size());
   std::vector<Int> bytes;
+  bytes.reserve(steps_.size() + temporary_bytes.size());
   for (const Step& step : steps_) {
     const Operation& operation = *step.operation;
     check(step.reads.size() == std::size_t(operation.input_count));
@@ -59,7 +61,7 @@ Program::Program(int inputs, const std::vector<Int>& temporary_bytes, std::vecto
     check(step.offsets.empty() || step.offsets.size() == step.buffer_count());
     for (std::size_t i = 0; i < step.buffer_count(); ++i)
       check(step.buffer(i) >= 0 && step.buffer(i) < buffers);
-    for (Int buffer : step.extra_writes) check(buffer != inputs);  // it would miss alpha and beta
+    for (Int buffer : step.extra_writes) out_is_extra_write_ |= buffer == inputs;
     for (Int earlier : step.after) check(earlier >= 0 && earlier < &step - steps_.data());
     cycles += operation.cycles;
     flops += operation.flops;
@@ -197,6 +199,8 @@ void Program::run_waves(std::size_t first, std::size_t end, const Arguments& arg
 
 // One team serves all the waves that are worth several threads. A single such wave needs none.
 void Program::run(const Arguments& arguments) const {
+  if (out_is_extra_write_ && !(is_one(arguments.alpha) && is_zero(arguments.beta)))
+    refuse("this program takes no alpha or beta, as a step writes its out as an extra output");
   const int threads = arguments.threads;
   if (parallel_.count < 2) return run_waves(0, waves_.size(), arguments, threads);
   if (Work{Int(parallel_.count), parallel_.cycles}.threads_to_use(threads) == 1)

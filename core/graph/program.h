@@ -20,7 +20,9 @@ struct Step {
   std::vector<Int> after = {};
   // For a step on parts of its buffers: a byte offset for each, in the order of `buffer`.
   std::vector<Int> offsets = {};
-  std::vector<Int> extra_writes = {};  // one for each of the operation's extra outputs
+  // One for each of the operation's extra outputs. A program whose `out` is among them runs only
+  // with alpha 1 and beta 0.
+  std::vector<Int> extra_writes = {};
 
   // All its buffers as one list: `reads`, then `writes`, then `extra_writes`.
   std::size_t buffer_count() const { return reads.size() + 1 + extra_writes.size(); }
@@ -61,6 +63,7 @@ class Program : public Operation {
   } parallel_;  // the waves that are worth more than one thread; others may lie between them
   // Where each step's own workspace starts in the program's, and then where each temporary does.
   std::vector<Int> starts_;
+  bool out_is_extra_write_ = false;
 };
 
 }  // namespace tilemul
