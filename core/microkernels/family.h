@@ -159,6 +159,7 @@ struct StoredKernels {
 };
 
 struct QuantizedKernels;
+struct RowKernels;
 struct SmallBlockKernels;
 struct SoftmaxKernels;
 
@@ -201,6 +202,7 @@ struct Isa {
   const Families* plain[4];                // one family for each accumulator
   const Families* k_packs;                 // those of dot-product instructions, the fastest first
   const SmallBlockKernels* small_blocks;   // by accumulator
+  const RowKernels* rows;                  // of the row-wise operation
   double (*spin)(DType type, Int rounds);  // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };

@@ -1,10 +1,16 @@
-// Operations that pass over one array, and multiply nothing.
+// Operations that pass over arrays, and multiply no matrices.
 #pragma once
 
 #include "base/operation.h"
 #include "plan/problem.h"
 
 namespace tilemul {
+
+struct RowProblem;
+
+// Its `out` is the problem's first output, and it takes no alpha or beta. A run throws
+// std::out_of_range at an index that is not in its table, and may by then have written other rows.
+SharedOperation make_rowwise(const RowProblem& problem);
 
 // Copies the problem's A to its C, which has the same shape and type, bit for bit.
 SharedOperation make_copy(const Problem& problem);
