@@ -136,3 +136,24 @@ TEST(a_step_must_name_all_of_its_outputs) {
   const Step step{std::make_shared<Statistics>(1), {0}, 1, kOne, kZero, {}, {}, {2}};
   CHECK_THROWS_AS(Program(1, Sizes(2, 8), {step}), std::invalid_argument);
 }
+
+TEST(a_temporary_that_is_written_in_parts_stays_whole) {
+  // Buffers 0 to 2 are the inputs, and 3 the result. The steps fill the three parts of temporary 4
+  // one after another, while temporaries 5 to 8 come and go.
+  const auto of_1 = std::make_shared<Statistics>(1), of_3 = std::make_shared<Statistics>(3);
+  const Program program(3, {24, 8, 8, 8, 8},
+                        {{of_1, {0}, 4, kOne, kZero, {}, {0, 0, 0, 0}, {5, 5}},
+                         {of_1, {1}, 6, kOne, kZero, {0}, {}, {7, 7}},
+                         {of_1, {6}, 8, kOne, kZero, {}, {0, 0, 8, 0}, {4, 8}},
+                         {of_1, {2}, 4, kOne, kZero, {}, {0, 16, 0, 0}, {8, 8}},
+                         {of_3, {4, 4, 4}, 0, kOne, kZero, {}, {0, 8, 16, 0, 0, 0}, {1, 3}}});
+  std::vector<Line> workspace(program.workspace_bytes / 64);
+  Sizes numbers{100, 20, 3, 0};
+  std::vector<char*> data;
+  for (Int& number : numbers) data.push_back(reinterpret_cast<char*>(&number));
+  program.run({data.data(), data[3], kOne, kZero, workspace[0].bytes});
+  CHECK(numbers == Sizes{123, 3, 3, 100});
+  // Its `out` is an extra output of the last step, and so cannot be scaled.
+  CHECK_THROWS_AS(program.run({data.data(), data[3], kOne, kOne, workspace[0].bytes}),
+                  std::invalid_argument);
+}
