@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/optional.h>
 
+#include "base/refusal.h"
 #include "engine/patterns.h"
 #include "engine/replanner.h"
 
@@ -75,6 +76,48 @@ Call plan_backward(nb::handle spec, const nb::tuple& operands) {
   return Replanner::first_call(planner, Replanner::Sizes::transient, operands, nb::none());
 }
 
+StridedShape step_geometry(const char* name, nb::handle array) {
+  const StridedShape geometry{shape_of(array), strides_of(array)};
+  if (geometry.shape.size() != geometry.strides.size())
+    refuse(name, " has the shape ", geometry.shape, " but the strides ", geometry.strides);
+  for (Int extent : geometry.shape) {
+    if (extent < 0) refuse(name, " has a negative extent: ", geometry.shape);
+  }
+  return geometry;
+}
+
+DType step_type(const char* name, nb::handle array) {
+  const Format format = element_of(array);
+  if (format.byte_swapped) refuse(name, " must have the machine's byte order");
+  return format.type;
+}
+
+// The forward pass as a step of a program, from geometries alone.
+Call plan_step(const PyStrided& q, const PyStrided& k, const PyStrided& v, const PyStrided& mask,
+               const PyStrided& out, bool causal, std::optional<double> scale) {
+  AttentionProblem problem;
+  problem.type = step_type("q", q), problem.causal = causal, problem.scale = scale;
+  const auto like_q = [&](const char* name, nb::handle array) {
+    if (const DType type = step_type(name, array); type != problem.type)
+      refuse(name, " has the type ", name_of(type), ", but q has ", name_of(problem.type));
+    return step_geometry(name, array);
+  };
+  problem.q = step_geometry("q", q), problem.k = like_q("k", k), problem.v = like_q("v", v);
+  if (!mask.is_none()) {
+    const bool is_boolean = nb::object(mask.attr("dtype")).is(numpy_dtype(NPY_BOOL));
+    problem.set_mask({step_geometry("mask", mask),
+                      is_boolean ? std::nullopt : std::optional(step_type("mask", mask))});
+  }
+  problem.check();
+  const StridedShape result = like_q("out", out);
+  if (!(result.shape == problem.result_shape()))
+    refuse("out has shape ", result.shape, ", but the result has ", problem.result_shape());
+  const nb::object dtype = out.attr("dtype");
+  Call call{nullptr, {result.shape, result.strides, dtype, problem.type, dtype}};
+  call.operation = attention_forward(std::move(problem), result.strides, false);
+  return call;
+}
+
 // For the GPU's kernels, which have the same rules.
 void check_shapes(nb::handle q, nb::handle k, nb::handle v, nb::handle key_mask,
                   std::optional<double> scale) {
@@ -91,6 +134,8 @@ void check_shapes(nb::handle q, nb::handle k, nb::handle v, nb::handle key_mask,
 void bind_attention(nb::module_& module) {
   module.def("plan_attention", plan_forward, "spec"_a, "operands"_a);
   module.def("plan_attention_gradients", plan_backward, "spec"_a, "operands"_a);
+  module.def("plan_attention_step", plan_step, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "out"_a,
+             "causal"_a, "scale"_a.none(), "With `causal`, the last query stands at the last key.");
   module.def("check_attention", check_shapes, "q"_a, "k"_a, "v"_a, "key_mask"_a.none(),
              "scale"_a.none());
 }

@@ -79,6 +79,23 @@ struct Softmax {
     for (; keys > 0; --keys, offset += step) body(offset, one);
   }
 
+  static void add_bias(const SoftmaxArgs& s, const char* bias, bool is_per_key, double factor) {
+    const V factors = splat<V>(Real(factor));
+    const Int step = s.step;
+    char *score = s.scores, *const end = score + s.keys * step;
+    const auto add = [&](V term) {
+      store(score, multiply_add(term, factors, load<V>(score))), score += kVectorBytes;
+    };
+    if (is_per_key) {
+      for (; score != end; bias += sizeof(Real)) {
+        const V term = splat<V>(load<Real>(bias));
+        for (Int v = 0; v < step; v += kVectorBytes) add(term);
+      }
+    } else {
+      for (; score != end; bias += kVectorBytes) add(load<V>(bias));
+    }
+  }
+
   static void mask(const SoftmaxArgs& s, const MaskedKey* masked, Int count) {
     Bits bit_of_lane;
     for (int lane = 0; lane < kLanes; ++lane) bit_of_lane[lane] = 1u << lane;
@@ -166,7 +183,7 @@ struct Softmax {
     return !found[0];
   }
 
-  static constexpr SoftmaxKernels kKernels = {mask, forward, backward, is_finite};
+  static constexpr SoftmaxKernels kKernels = {add_bias, mask, forward, backward, is_finite};
 };
 
 }  // namespace

@@ -18,6 +18,8 @@ struct MaskedKey {
 };
 
 struct SoftmaxKernels {
+  // Adds `factor` times a bias, which lies as the scores do, or else has one number for each key.
+  void (*add_bias)(const SoftmaxArgs&, const char* bias, bool is_per_key, double factor);
   // Sets each key's score to minus infinity in the lanes that do not see it.
   void (*mask)(const SoftmaxArgs&, const MaskedKey* keys, Int count);
   // Replaces the scores by their exponentials, and brings the maxima and the sums up to date. Each

@@ -33,7 +33,7 @@ RowPacker::RowPacker(const StoredKernels& kernels, const Rows& rows, Int width)
 }
 
 void RowPacker::move(MoveKernel kernel, char* origin, const Int* indices, Int step, Int count,
-                     char* packed) const {
+                     Int length, char* packed) const {
   if (!is_transposed_) {
     ShortList<Place, 512> places;
     places.resize(count);
@@ -42,13 +42,13 @@ void RowPacker::move(MoveKernel kernel, char* origin, const Int* indices, Int st
     kernel({whole_.begin(), scattered_.begin(), lanes_.begin(), places.begin(), whole_.size(),
             scattered_.size(), count, 1, 0},
            origin, packed);
-  } else if (!places_.empty()) {
+  } else if (length > 0) {
     ShortList<Int, 32> lanes;
     lanes.resize(scattered_.size() * vector_lanes_);
     for (Int i = 0; i < count; ++i) lanes[i] = indices[i] * step;
     std::fill(lanes.begin() + count, lanes.end(), lanes[count - 1]);
     kernel({nullptr, scattered_.begin(), lanes.begin(), places_.begin(), 0, scattered_.size(),
-            places_.size(), is_contiguous_ ? places_.size() : 1, 0},
+            length, is_contiguous_ ? length : 1, 0},
            origin, packed);
   }
 }

@@ -29,14 +29,19 @@ class RowPacker {
 
   // Row i lies at origin + step * indices[i]. The packed copy has the accumulator's type.
   void pack(const char* origin, const Int* indices, Int step, Int count, char* packed) const {
-    move(kernels_.pack, const_cast<char*>(origin), indices, step, count, packed);
+    move(kernels_.pack, const_cast<char*>(origin), indices, step, count, places_.size(), packed);
+  }
+  // If transposed: only the first `length` elements of the rows at these offsets.
+  void pack_front(const char* origin, const Int* offsets, Int count, Int length,
+                  char* packed) const {
+    move(kernels_.pack, const_cast<char*>(origin), offsets, 1, count, length, packed);
   }
   void unpack(char* origin, const Int* indices, Int step, Int count, char* packed) const {
-    move(kernels_.unpack, origin, indices, step, count, packed);
+    move(kernels_.unpack, origin, indices, step, count, places_.size(), packed);
   }
 
  private:
-  void move(MoveKernel kernel, char* origin, const Int* indices, Int step, Int count,
+  void move(MoveKernel kernel, char* origin, const Int* indices, Int step, Int count, Int length,
             char* packed) const;
 
   const StoredKernels& kernels_;

@@ -100,6 +100,11 @@ AttentionPlan::AttentionPlan(const AttentionSizes& sizes, AttentionPass pass, bo
   flops = passes * 2 * all_queries * visible * width;
 }
 
+double AttentionPlan::cycles_within(double shown_keys) const {
+  const InFloatMode standard;
+  return cycles * std::min((shown_keys + kStartKeys) / (keys_per_query(*this) + kStartKeys), 1.0);
+}
+
 bool AttentionPlan::packing_keys_pays(Int stride) const {
   return !uses_dot_kernel && !reads_keys_once && stride % kCrowdingStride == 0;
 }

@@ -45,6 +45,8 @@ struct AttentionPlan : AttentionSizes {
   Int all_kv_heads() const { return batch * kv_heads; }
   Int blocks_per_kv_head() const { return head_sets * ceil_div(rows, block_rows()); }
 
+  // The cycles if a mask leaves a query at most so many keys, on average.
+  double cycles_within(double shown_keys) const;
   // Whether to pack keys that the micro-kernels could read in place, `stride` bytes apart.
   bool packing_keys_pays(Int stride) const;
   // Forward: among how many tasks a query block's keys are split, if it sees so many.

@@ -39,6 +39,15 @@ void check_shapes(const AttentionProblem& x) {
   }
 }
 
+void check_mask(const AttentionProblem& x) {
+  if (const Ints needed = x.shape_per_query(x.k.shape[kSequence]); !(x.mask->shape == needed))
+    refuse("mask has shape ", x.mask->shape,
+           ", but needs (batch, heads, queries, keys) = ", needed);
+  if (const auto type = x.mask->bias_type; type && type != x.type && type != DType::float32)
+    refuse("an additive mask must have the type of q or float32, not ", name_of(*type));
+  if (x.key_mask || !x.layouts.empty()) refuse("a mask goes with no key mask and no layout");
+}
+
 // The share of a block row's blocks that the next block row has too, from a few samples.
 double overlap_of(const BlockIndex& layout) {
   const BlockIndex::Rows& index = layout.rows(false);
@@ -59,10 +68,25 @@ double overlap_of(const BlockIndex& layout) {
 
 }  // namespace
 
+void AttentionProblem::set_mask(AttentionMask given) {
+  check_shapes(*this);
+  const Ints needed = shape_per_query(k.shape[kSequence]);
+  for (int axis = 0; axis < needed.size() && given.shape.size() == needed.size(); ++axis) {
+    if (given.shape[axis] == 1) given.shape[axis] = needed[axis], given.strides[axis] = 0;
+  }
+  const Ints& strides = given.strides;
+  if (!given.bias_type && given.shape == needed && !strides[kHeads] && !strides[kSequence]) {
+    key_mask = {{needed[kBatch], needed[kKeys]}, {strides[kBatch], strides[kKeys]}};
+  } else {
+    mask = given;
+  }
+}
+
 void AttentionProblem::check() const {
   if (is_integer(type) || is_complex(type))
     refuse("attention needs real floating-point numbers, not ", name_of(type));
   check_shapes(*this);
+  if (mask) check_mask(*this);
   if (window && *window < 1) refuse("window must be at least 1, not ", *window);
   const double largest = type == DType::float64 ? DBL_MAX : FLT_MAX;
   if (!(std::abs(scale_or_default()) < largest / 2))

@@ -12,19 +12,32 @@ struct StridedShape {
 };
 // The axes of q, k, v and the result.
 constexpr int kBatch = 0, kHeads = 1, kSequence = 2, kFeatures = 3;
+constexpr int kKeys = 3;  // of a mask, whose sequence is that of the queries
+
+// (batch, heads, queries, keys), with the heads of q. Without a `bias_type` it has bytes, of which
+// 0 hides a key. With one, it is added to the scaled scores.
+struct AttentionMask : StridedShape {
+  std::optional<DType> bias_type;
+};
 
 struct AttentionProblem {
   DType type;
   StridedShape q, k, v;
   std::optional<StridedShape> key_mask;  // of bytes, (batch, keys); 0 hides a key
+  std::optional<AttentionMask> mask;     // only forward, and without a key mask or layouts
   bool causal = false;
   std::optional<Int> window;
   std::optional<double> scale;
   std::vector<std::shared_ptr<const BlockIndex>> layouts;  // none, one, or one for each head
 
+  // For a mask whose axes may have the extent 1, to be broadcast. Bytes that are the same for all
+  // heads and queries become the key mask. q and k must be set. Throws std::invalid_argument.
+  void set_mask(AttentionMask given);
+
   // Throws std::invalid_argument. All that follows in this file needs a problem that has passed.
   void check() const;
 
+  bool has_boolean_mask() const { return mask && !mask->bias_type; }
   AttentionSizes sizes() const;
   double scale_or_default() const;
   // (batch, heads, queries, count)
@@ -39,8 +52,8 @@ struct AttentionProblem {
 // and the inverse of its row sum. They have the accumulator's type.
 constexpr Int kStatistics = 2;
 
-// The inputs are q, k, v and any key mask. If it `keeps_statistics`, those are an extra output, in
-// C order. Neither pass takes a beta.
+// The inputs are q, k, v and any mask or key mask. If it `keeps_statistics`, those are an extra
+// output, in C order. Neither pass takes a beta.
 SharedOperation attention_forward(AttentionProblem problem, const Ints& out_strides,
                                   bool keeps_statistics);
 

@@ -238,6 +238,7 @@ class Backward : public AttentionOperation {
 
 SharedOperation attention_backward(AttentionProblem problem, const StridedShape& upstream,
                                    const StridedShape& statistics, const StridedShape& deltas) {
+  if (problem.mask) refuse("attention with a mask for each query has no backward pass");
   if (!(upstream.shape == problem.result_shape()))
     refuse("the upstream gradient has another shape than the result");
   if (!(statistics.shape == problem.shape_per_query(kStatistics) &&

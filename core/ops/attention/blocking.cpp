@@ -22,7 +22,27 @@ Blocking::Blocking(const AttentionProblem& given, AttentionPass pass, bool singl
   int exponent;
   const double mantissa = std::frexp(scale = given.scale_or_default(), &exponent);
   query_factor = mantissa == 0 ? 0 : std::copysign(std::ldexp(1, exponent - 1), mantissa);
-  rate = (mantissa == 0 ? 1 : 2 * std::abs(mantissa)) / M_LN2;
+  const double rest = mantissa == 0 ? 1 : 2 * std::abs(mantissa);
+  rate = rest / M_LN2, bias_factor = 1 / rest;
+
+  if (pass != AttentionPass::forward) return;
+  if (given.has_boolean_mask()) mask_bounds.emplace(*given.mask);
+  if (const auto& mask = given.key_mask)
+    mask_bounds.emplace(
+        StridedShape{{batch, 1, 1, keys}, {mask->strides[0], 0, 0, mask->strides[1]}});
+}
+
+KeyRange Blocking::visible_range(const AttentionInputs& inputs, const QueryBlock& block) const {
+  const KeyRange in_band = visible_range(block.first_row, block.rows);
+  if (!inputs.mask_bounds) return in_band;
+  Int offsets[kMaxBlockRows];
+  find_rows(block, mask_bounds->strides(), offsets);
+  KeyRange any{keys, 0};
+  for (Int row = 0; row < block.rows; ++row) {
+    if (const ShownKeys& shown = inputs.shown_at(offsets[row]); shown.end > 0)
+      any = {std::min(any.first, shown.first), std::max(any.end, shown.end)};
+  }
+  return in_band.within(any);
 }
 
 QueryBlock Blocking::block(Int kv_index, Int index) const {

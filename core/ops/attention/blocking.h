@@ -5,13 +5,17 @@
 
 #include "microkernels/softmax_args.h"
 #include "operand/prefetch.h"
-#include "ops/attention/attention.h"
+#include "ops/attention/mask_bounds.h"
 
 namespace tilemul {
 
 struct KeyRange {
   Int first, end;
 
+  KeyRange within(KeyRange bounds) const {
+    return {std::max(first, bounds.first), std::min(end, bounds.end)};
+  }
+  KeyRange moved(Int by) const { return {first + by, end + by}; }
   // One of so many nearly equal parts.
   KeyRange part(Int index, Int parts) const {
     const Int size = std::max<Int>(end - first, 0);
@@ -35,8 +39,15 @@ struct AttentionInputs {
       : q(inputs[0]),
         k(inputs[1]),
         v(inputs[2]),
-        key_mask(problem.key_mask ? inputs[3] : nullptr) {}
-  const char *q, *k, *v, *key_mask;
+        key_mask(problem.key_mask ? inputs[3] : nullptr),
+        mask(problem.mask ? inputs[3] : nullptr) {}
+
+  const ShownKeys& shown_at(Int offset) const {
+    return *reinterpret_cast<const ShownKeys*>(mask_bounds + offset);
+  }
+
+  const char *q, *k, *v, *key_mask, *mask;
+  const char* mask_bounds = nullptr;  // their table, if the run has found them
 };
 
 struct Blocking : AttentionPlan {
@@ -63,6 +74,9 @@ struct Blocking : AttentionPlan {
             std::min((first_row + count - 1) / fused_heads + band.end, keys)};
   }
 
+  // The same for a query block, within any bounds of its rows of the mask.
+  KeyRange visible_range(const AttentionInputs& inputs, const QueryBlock& block) const;
+
   bool has_adjacent_features(const StridedShape& array) const {
     return array.strides[kFeatures] == size_of(type);
   }
@@ -79,6 +93,8 @@ struct Blocking : AttentionPlan {
   KeyRange band;  // causality and the window show query i the keys from i + first up to i + end
   // The scale is applied in two parts: a power of two to the queries, and `SoftmaxArgs::rate`.
   double scale, query_factor, rate;
+  double bias_factor;  // undoes that second part, which a bias must not get; at most 1
+  std::optional<MaskBounds> mask_bounds;  // forward, of a boolean mask or a key mask
   Int scratch_bytes = 0;
 };
 
@@ -95,7 +111,7 @@ class AttentionOperation : public Operation {
 
  protected:
   explicit AttentionOperation(AttentionProblem problem) : problem_(std::move(problem)) {
-    input_count = 3 + problem_.key_mask.has_value();
+    input_count = 3 + (problem_.key_mask || problem_.mask);
     for (const auto& layout : problem_.layouts) table_bytes += layout->bytes();
   }
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "ops/attention/gemms.h"
+#include "ops/attention/masks.h"
 #include "output/rows.h"
 #include "threads/scratch.h"
 #include "threads/work.h"
@@ -35,7 +36,9 @@ class ForwardKernel {
         out_(out),
         row_bytes_(row_bytes),
         scores_(blocking, problem.q, problem.k, blocking.query_factor, 1),
-        values_(blocking, problem.v, row_bytes) {}
+        values_(blocking, problem.v, row_bytes) {
+    if (problem.mask && problem.mask->bias_type) bias_.emplace(blocking);
+  }
 
   // Returns whether it multiplied any key that is masked for some row.
   bool run(const ForwardData& data, const QueryBlock& block, KeyRange range,
@@ -50,6 +53,9 @@ class ForwardKernel {
     }
     std::memset(partial.outputs, 0, block.rows * row_bytes_);
     scores_.pack_rows(inputs.q, block, scratch);
+    if (bias_) bias_->find_rows(block, scratch);
+    std::optional<BooleanMask> shown;
+    if (blocking.problem.has_boolean_mask()) shown.emplace(blocking, inputs, block);
 
     bool has_masked = false;
     SubBlockMask mask;
@@ -62,7 +68,9 @@ class ForwardKernel {
         blocking.prefetch_queries(out_, data.out, block, prefetcher);
       for (Int i = 0; i < sub_blocks; ++i) {
         keys.find_mask(i, mask);
+        if (shown) shown->narrow(keys, i, mask);
         char* const scores = scores_.multiply(k, i, mask, scratch, prefetcher);
+        if (bias_) bias_->add(inputs.mask, block, keys, i, mask, scores, scratch);
         SoftmaxArgs args{scores, 0, blocking.score_step, blocking.rate, maxima[i], sums[i]};
         softmax.mask(args, mask.masked.begin(), mask.masked.size());
         has_masked |= !mask.masked.empty();
@@ -89,6 +97,7 @@ class ForwardKernel {
   const Int row_bytes_;
   const ScoreGemm scores_;
   const ValueGemm values_;
+  std::optional<AdditiveMask> bias_;
 };
 
 template <class Real>
@@ -111,29 +120,46 @@ class Forward : public AttentionOperation {
   void run(const Arguments& arguments) const override {
     check_no_beta(arguments);
     if (!kernel_) return;
-    const AttentionInputs inputs(problem_, arguments.inputs);
+    AttentionInputs inputs(problem_, arguments.inputs);
     const Int per_head = blocking_->blocks_per_kv_head(),
               blocks = blocking_->all_kv_heads() * per_head;
     const auto block_at = [&](Int i) { return blocking_->block(i / per_head, i % per_head); };
-    const Scratch split(splits_ > 1 ? blocks * splits_ * partial_bytes_ : 0);
-    Work{blocks * splits_, cycles}.share(
-        arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
-          for (; item < end && !worker.should_stop(); ++item) {
-            const QueryBlock block = block_at(item / splits_),
-                             next = block_at(std::min((item + 1) / splits_, blocks - 1));
-            const KeyRange keys = blocking_->visible_range(block.first_row, block.rows);
-            char* const partial =
-                splits_ > 1 ? split.data() + item * partial_bytes_ : worker.scratch + own_partial_;
-            accumulate({inputs, arguments.out, next}, block, keys.part(item % splits_, splits_),
-                       partial_at(partial), worker);
-            if (splits_ == 1) finish(arguments, block, partial);
-          }
-        });
-    for (Int i = 0; i < blocks && splits_ > 1; ++i)
-      finish(arguments, block_at(i), split.data() + i * splits_ * partial_bytes_);
+    const std::optional<MaskBounds>& bounds = blocking_->mask_bounds;
+    const Int split_bytes = splits_ > 1 ? blocks * splits_ * partial_bytes_ : 0;
+    const Scratch common(split_bytes + (bounds ? bounds->bytes() : 0));
+    Work work{blocks * splits_, cycles};
+    if (bounds) {
+      char* const table = common.data() + split_bytes;
+      const double shown = bounds->find(arguments.inputs[3], table, arguments.threads);
+      inputs.mask_bounds = table, work.cycles = blocking_->cycles_within(shown);
+    }
+    work.share(arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
+      for (; item < end && !worker.should_stop(); ++item) {
+        const QueryBlock block = block_at(item / splits_),
+                         next = block_at(std::min((item + 1) / splits_, blocks - 1));
+        const KeyRange keys = blocking_->visible_range(inputs, block);
+        const Int splits = splits_of(keys);
+        if (item % splits_ >= splits) continue;
+        char* const partial =
+            splits_ > 1 ? common.data() + item * partial_bytes_ : worker.scratch + own_partial_;
+        accumulate({inputs, arguments.out, next}, block, keys.part(item % splits_, splits),
+                   partial_at(partial), worker);
+        if (splits_ == 1) finish(arguments, block, partial, 1);
+      }
+    });
+    for (Int i = 0; i < blocks && splits_ > 1; ++i) {
+      const QueryBlock block = block_at(i);
+      finish(arguments, block, common.data() + i * splits_ * partial_bytes_,
+             splits_of(blocking_->visible_range(inputs, block)));
+    }
   }
 
  private:
+  // Fewer than planned, if a mask hides many keys.
+  Int splits_of(KeyRange visible) const {
+    return splits_ > 1 ? blocking_->key_splits(visible.end - visible.first) : 1;
+  }
+
   Partial<Real> partial_at(char* start) const {
     Real* const maxima =
         reinterpret_cast<Real*>(start + blocking_->block_rows() * rows_.row_bytes());
@@ -162,12 +188,12 @@ class Forward : public AttentionOperation {
 
   // Leaves the row maxima and sums of all the splits in the first, and the weight of each split's
   // rows in `factors`.
-  void combine_splits(char* partials, Int rows, double* factors) const {
+  void combine_splits(char* partials, Int splits, Int rows, double* factors) const {
     const auto split = [&](Int i) { return partial_at(partials + i * partial_bytes_); };
     for (Int row = 0; row < rows; ++row) {
       Real maximum = split(0).row_maxima[row], sum = 0;
-      for (Int i = 1; i < splits_; ++i) maximum = std::max(maximum, split(i).row_maxima[row]);
-      for (Int i = 0; i < splits_; ++i) {
+      for (Int i = 1; i < splits; ++i) maximum = std::max(maximum, split(i).row_maxima[row]);
+      for (Int i = 0; i < splits; ++i) {
         const Real weight = std::exp2((split(i).row_maxima[row] - maximum) * Real(blocking_->rate));
         sum += weight * split(i).row_sums[row], factors[i * rows + row] = weight;
       }
@@ -176,16 +202,17 @@ class Forward : public AttentionOperation {
   }
 
   // Has the output stage divide each row by its row sum, and writes any statistics.
-  void finish(const Arguments& arguments, const QueryBlock& block, char* partials) const {
+  void finish(const Arguments& arguments, const QueryBlock& block, char* partials,
+              Int splits) const {
     const Int rows = block.rows;
     ShortList<double, kMaxBlockRows> factors;
-    factors.resize(splits_ * rows);
-    splits_ > 1 ? combine_splits(partials, rows, factors.begin())
-                : std::fill(factors.begin(), factors.end(), 1);
+    factors.resize(splits * rows);
+    splits > 1 ? combine_splits(partials, splits, rows, factors.begin())
+               : std::fill(factors.begin(), factors.end(), 1);
     const Partial<Real> whole = partial_at(partials);
     Real* const inverses = whole.row_sums;
     for (Int row = 0; row < rows; ++row) inverses[row] = inverses[row] == 0 ? 0 : 1 / inverses[row];
-    for (Int i = 0; i < splits_; ++i) {
+    for (Int i = 0; i < splits; ++i) {
       for (Int row = 0; row < rows; ++row) factors[i * rows + row] *= inverses[row];
     }
     Int offsets[kMaxBlockRows];
@@ -197,13 +224,13 @@ class Forward : public AttentionOperation {
       }
     }
     blocking_->find_rows(block, out_.strides, offsets);
-    rows_.close(arguments, offsets, rows, {partials, splits_, partial_bytes_}, factors.begin());
+    rows_.close(arguments, offsets, rows, {partials, splits, partial_bytes_}, factors.begin());
   }
 
   const StridedShape out_;
   const RowOutput rows_;
   std::optional<ForwardKernel<Real>> kernel_;
-  Int splits_ = 1;  // of each query block's keys, among tasks with a `Partial` each
+  Int splits_ = 1;  // the most of a query block's keys, among tasks with a `Partial` each
   Int partial_bytes_ = 0, own_partial_ = 0;
 };
 

@@ -19,8 +19,7 @@ KeyBlocks::KeyBlocks(const Blocking& blocking, const QueryBlock& block, KeyRange
                      const char* key_mask)
     : blocking_(blocking), block_(block) {
   const AttentionProblem& problem = blocking.problem;
-  const KeyRange visible = blocking.visible_range(block.first_row, block.rows);
-  remaining_ = {std::max(visible.first, range.first), std::min(visible.end, range.end)};
+  remaining_ = range.within(blocking.visible_range(block.first_row, block.rows));
   if (key_mask) key_mask_ = key_mask + block.batch * problem.key_mask->strides[0];
   if (problem.layouts.empty()) {
     column_.end = remaining_.end;

@@ -20,7 +20,7 @@ bool KeyBlocks::prefetch_next(const AttentionInputs& inputs, const QueryBlock& n
   if (blocking_.uses_dot_kernel) return false;  // which does not prefetch
   const bool is_last = remaining_.first >= remaining_.end;
   if (is_last) blocking_.prefetch_queries(blocking_.problem.q, inputs.q, next, prefetcher);
-  const KeyRange keys = is_last ? blocking_.visible_range(next.first_row, next.rows) : remaining_;
+  const KeyRange keys = is_last ? blocking_.visible_range(inputs, next) : remaining_;
   if (blocking_.layout) return is_last;  // it may hide the keys that come next in memory
   const QueryBlock& block = is_last ? next : block_;
   const StridedShape &k = blocking_.problem.k, &v = blocking_.problem.v;
