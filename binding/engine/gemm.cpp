@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ops/gemm/gemm.h"
+#include "ops/gemm/joint.h"
 #include "ops/gemm/quantized.h"
 #include "ops/gemm/special_cases.h"
 #include "ops/rowwise/rowwise.h"
@@ -117,6 +118,19 @@ Call quantized_call(nb::handle out, Int rows, Int x_row_bytes, std::array<Int, 2
   return {make_quantized_gemm(problem, available_threads()), result};
 }
 
+Call joint_call(const std::vector<const Call*>& calls) {
+  std::vector<SharedOperation> parts;
+  for (const Call* call : calls) {
+    if (!call || !call->result.dtype.is_valid())
+      throw nb::value_error("each part of a joint operation must be a call with a result");
+    parts.push_back(call->operation);
+  }
+  SharedOperation operation = make_joint(std::move(parts), available_threads());
+  Call joint{std::move(operation), calls[0]->result};
+  for (std::size_t i = 1; i < calls.size(); ++i) joint.extra_results.push_back(calls[i]->result);
+  return joint;
+}
+
 // The merged axes of a contraction, for a planner other than the core's. Each argument has an entry
 // for a, b and the result.
 std::vector<Axis> problem_axes(const std::array<PyInts, 3>& labels,
@@ -219,6 +233,9 @@ void bind_gemm(nb::module_& module) {
   module.def("plan_quantized", quantized_call, "out"_a, "rows"_a, "x_row_bytes"_a,
              "weights_shape"_a, "format"_a, nb::kw_only(), "has_bias"_a, "is_transposed"_a,
              "activation"_a, "keeps_input"_a, "input_bits"_a);
+  module.def("joint", joint_call, "calls"_a,
+             "Calls with the same first input as one, which takes that input and then each call's "
+             "others, and has all their results.");
   module.def("problem_axes", problem_axes, "labels"_a, "shapes"_a, "strides"_a);
 }
 

@@ -1,5 +1,7 @@
 #include "plan/packed_layout.h"
 
+#include <tuple>
+
 #include "plan/quantized.h"
 
 namespace tilemul {
@@ -66,6 +68,32 @@ View view_of(const Plan& plan, int operand) {
   for (Role role : {Role::n, Role::batch}) stack_role(role);
   view.bytes = round_up(bytes, 64);
   return view;
+}
+
+bool packs_alike(const Plan& plan, const Plan& other, int operand) {
+  const View view = view_of(plan, operand), other_view = view_of(other, operand);
+  const auto traits = [&](const Plan& x, const View& packed) {
+    const Format& format = x.types.format[operand];
+    return std::tuple(x.packed[operand], x.family, x.kernel, x.stored[operand], x.types.result,
+                      format.type, format.byte_swapped, format.rounded_to, x.k_pack.size,
+                      x.k_pack.stride[operand], x.no_terms, x.quantizes_a() ? x.mr : 0,
+                      x.weights.columns, x.weights.is_read_in_place, packed.panel_bytes ? x.nr : 0,
+                      packed.bytes, packed.panel_bytes, x.axes.size());
+  };
+  if (plan.tables || other.tables || traits(plan, view) != traits(other, other_view) ||
+      !(view.lanes == other_view.lanes)) {
+    return false;
+  }
+  for (int i = 0; i < plan.axes.size(); ++i) {
+    const Axis &x = plan.axes[i], &y = other.axes[i];
+    if (x.role != y.role) return false;
+    if (has(operand, x.role) &&
+        std::tie(x.extent, x.cache_block, x.stride[operand], view.stride[i]) !=
+            std::tie(y.extent, y.cache_block, y.stride[operand], other_view.stride[i])) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace tilemul

@@ -18,6 +18,9 @@ struct View {
 // gaps.
 View view_of(const Plan& plan, int operand);
 
+// Whether two plans cut the same array into the same cache blocks, and pack each to the same bytes.
+bool packs_alike(const Plan& plan, const Plan& other, int operand);
+
 // How a plan's cache blocks are seen and fetched, whatever their shape.
 struct Views {
   View of[3];

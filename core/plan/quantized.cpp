@@ -103,14 +103,9 @@ void block_layer(Plan& plan, int threads) {
     n.cache_block = std::min(std::max(panel, kLeastNc), n.extent);
     return;
   }
-  // Each task is one cache block, so that its streams through memory are as long as can be.
   plan.weights.is_read_in_place = true;
   cut_evenly(k, ceil_div(k.extent, kMostGemvBlocks), 1);
-  threads = threads_worth(plan.cycles, threads);
-  const Int tasks = std::clamp<Int>(n.extent * plan.weights.columns / (threads * kLeastTaskBytes),
-                                    1, kMostGemvTasksPerThread);
-  cut_evenly(n, threads * std::max(tasks, ceil_div(n.extent, threads * kMostGemvOutputs)),
-             std::max<Int>(panel, kQuantBlock));
+  share_outputs(plan, threads_worth(plan.cycles, threads));
 }
 
 // The scales change with every step of this sum, so the packer applies them, for ordinary tiles.
@@ -144,6 +139,20 @@ Plan plan_quantized(const QuantizedProblem& problem, const Isa& target, int thre
   plan.packed[B] = true, plan.packed[C] = !plan.is_plain(C) || plan.tables;
   problem.is_gradient ? block_gradient(plan) : block_layer(plan, threads);
   return plan;
+}
+
+void share_rows(Plan& plan, Int outputs, int threads) {
+  Axis& m = plan.axes[kAxisM];
+  cut_evenly(m, row_parts(m.extent, outputs, threads), 1);
+}
+
+// Each task is one cache block, so that its streams through memory are as long as can be.
+void share_outputs(Plan& plan, int threads) {
+  Axis& n = plan.axes[kAxisN];
+  const Int tasks = std::clamp<Int>(n.extent * plan.weights.columns / (threads * kLeastTaskBytes),
+                                    1, kMostGemvTasksPerThread);
+  cut_evenly(n, threads * std::max(tasks, ceil_div(n.extent, threads * kMostGemvOutputs)),
+             std::max<Int>(kQuantizedNr * plan.vector_lanes(), kQuantBlock));
 }
 
 Int least_quantized_task(const Plan& plan) {

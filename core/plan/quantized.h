@@ -29,6 +29,11 @@ constexpr int kAxisN = 0, kAxisK = 1, kAxisM = 2;
 // Throws std::invalid_argument for an unknown format, a type without kernels, or a side of 0.
 Plan plan_quantized(const QuantizedProblem& problem, const Isa& target, int threads);
 
+// These cut a layer's plan anew, and change no sum. The first cuts the rows, for threads that share
+// so many outputs, of this layer and of others with the same input. The second is for a GEMV.
+void share_rows(Plan& plan, Int outputs, int threads);
+void share_outputs(Plan& plan, int threads);
+
 // The fewest cache blocks of a layer's plan that are worth a task.
 Int least_quantized_task(const Plan& plan);
 

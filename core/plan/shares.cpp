@@ -72,7 +72,6 @@ int threads_worth(double cycles, int threads) {
 }
 
 void share_cache_blocks(Plan& plan, int threads) {
-  threads = threads_worth(plan.cycles, threads);
   // Of many threads some will be slow, and the others need something to take from them.
   constexpr double kCyclesOfSpareItem = 16 * kCyclesPerThread;
   const Int least_each = threads > 4 && plan.cycles > 4 * threads * kCyclesOfSpareItem ? 4 : 1;

@@ -38,40 +38,35 @@ Views views_of(const Plan& plan, bool prefetches) {
 
 }  // namespace
 
-struct Gemm::Running {
-  Running(const Gemm& product, const Arguments& arguments, char* sums = nullptr)
-      : c(arguments.out),
-        partial_sums(sums),
-        output(product.plan_, arguments,
-               product.input_count - product.plan_.types.post_ops.operand_count()) {
-    const Plan& plan = product.plan_;
-    const int second = plan.swapped_operands ? A : B;
-    if (!plan.no_terms) factors[1 - second] = arguments.inputs[0];
-    if (!plan.no_terms && product.factors_ == 2) factors[second] = arguments.inputs[1];
-    if (plan.weights.format) weights = arguments.inputs + 1;
-    if (product.factors_ == 2) return;
-    if (!plan.no_terms) convert(DType::uint8, "\1", plan.types.format[second].type, constant, 1);
-    output.set_implicit_one(second);
-  }
+void Product::run(const Arguments& arguments) const {
+  struct Alone final : Runner {
+    void run(const Gemm& gemm, const Arguments& given, InputError* error) override {
+      gemm.run(given, error);
+    }
+  } alone;
+  run_with(alone, usual_gemm(), arguments);
+}
 
-  Origin origin(int operand, const Position& at) const {
-    return {factors[operand] + at.offset[operand], at.corner, weights};
-  }
+Gemm::Running::Running(const Gemm& product, const Arguments& arguments, char* sums)
+    : c(arguments.out),
+      partial_sums(sums),
+      output(product.plan_, arguments,
+             product.input_count - product.plan_.types.post_ops.operand_count()) {
+  const Plan& plan = product.plan_;
+  const int second = 1 - product.first_input();
+  if (!plan.no_terms) factors[1 - second] = arguments.inputs[0];
+  if (!plan.no_terms && product.factors_ == 2) factors[second] = arguments.inputs[1];
+  if (plan.weights.format) weights = arguments.inputs + 1;
+  if (product.factors_ == 2) return;
+  if (!plan.no_terms) convert(DType::uint8, "\1", plan.types.format[second].type, constant, 1);
+  output.set_implicit_one(second);
+}
 
-  alignas(16) char constant[16] = {};
-  char* factors[2] = {constant, constant};
-  char *c, *partial_sums;
-  char* shared = nullptr;  // null if each thread packs for itself
-  char* const* weights = nullptr;
-  InputError* error = nullptr;
-  Output output;
-};
-
-Gemm::Gemm(const Plan& plan, int threads, int factors)
+Gemm::Gemm(const Plan& plan, int threads, int factors, bool keeps_cache_blocks)
     : factors_(factors),
       threads_(threads_worth(plan.cycles, threads)),
       plan_(plan),
-      nest_(share_among(plan_, threads_)),
+      nest_(share_among(plan_, keeps_cache_blocks ? 1 : threads_)),
       prefetches_(prefetches(plan_, nest_.grid())),
       views_(views_of(plan_, prefetches_)),
       full_kernel_(plan_, views_, nest_.grid().extents(plan_, 0)) {
@@ -89,10 +84,15 @@ Gemm::Gemm(const Plan& plan, int threads, int factors)
   work_ = {nest_.items(), cycles, 32, least_task_items()};
 }
 
+std::unique_ptr<const Gemm> Gemm::with_cache_blocks_of(const Plan& plan) const {
+  return std::unique_ptr<const Gemm>(new Gemm(plan, threads_, factors_, true));
+}
+
+// The first input's cache comes first, where it can outlast this product's turn in the scratch.
 void Gemm::lay_out_scratch() {
   const Grid& grid = nest_.grid();
   Int unused_bytes = 0;
-  for (int operand : {A, B}) {
+  for (int operand : {first_input(), 1 - first_input()}) {
     const Int bytes = views_.of[operand].bytes;
     if (bytes == 0) continue;
     const Int slots = pack_cache_slots(bytes);
@@ -124,6 +124,13 @@ void Gemm::lay_out_scratch() {
       thread_bytes_ + partial_bytes_ + std::max<Int>(shared_bytes_ / threads_ - unused_bytes, 0);
 }
 
+bool Gemm::packs_first_input_as(const Gemm& other) const {
+  const int operand = first_input();
+  const PackCache &own = caches_[operand], &others = other.caches_[operand];
+  return operand == other.first_input() && own.slots() > 0 && own.slots() == others.slots() &&
+         !shared_[operand] && !other.shared_[operand] && packs_alike(plan_, other.plan_, operand);
+}
+
 Int Gemm::least_task_items() const {
   if (plan_.quantizes_a()) return least_quantized_task(plan_);
   if (!nest_.has_strips()) return 1;
@@ -153,18 +160,26 @@ void Gemm::run(const Arguments& arguments, InputError* error) const {
   Running run(*this, arguments);
   run.error = error;
   if (Prefetcher nothing; runs_as_one_cache_block(run, nothing)) return;
-  const bool shares = shared_bytes_ > 0 && arguments.threads >= threads_;
-  const Scratch common(partial_bytes_ + (shares ? shared_bytes_ : 0));
-  if (partial_bytes_) run.partial_sums = common.data();
-  if (shares) {
-    run.shared = common.data() + partial_bytes_;
-    for (const SharedPacks& packs : shared_) packs.clear(run.shared);
-  }
+  const Scratch common(common_bytes(arguments.threads));
+  lend_common(run, common.data(), arguments.threads);
   work_.share(arguments.threads, thread_bytes_, [&](Int first, Int end, Worker& worker) {
+    if (worker.is_new) clear_scratch(worker.scratch);
     Prefetcher prefetcher;
     run_items(run, first, end, worker, prefetcher);
   });
   if (run.partial_sums) add_partial_sums(run, arguments.threads);
+}
+
+void Gemm::lend_common(Running& run, char* memory, int threads) const {
+  if (partial_bytes_) run.partial_sums = memory;
+  if (!shares_packs(threads)) return;
+  run.shared = memory + partial_bytes_;
+  for (const SharedPacks& packs : shared_) packs.clear(run.shared);
+}
+
+void Gemm::clear_scratch(char* scratch, bool keeps_first_input) const {
+  if (!keeps_first_input) caches_[first_input()].clear(scratch);
+  caches_[1 - first_input()].clear(scratch);
 }
 
 void Gemm::run_part(const Arguments& arguments, Int part, Int parts, char* partial_sums,
@@ -173,6 +188,7 @@ void Gemm::run_part(const Arguments& arguments, Int part, Int parts, char* parti
   if (plan_.no_output || (parts == 1 && runs_as_one_cache_block(run, prefetcher))) return;
   const Scratch scratch(thread_bytes_);
   Worker own{scratch.data(), true, worker.interrupt, worker.is_caller, worker.checks};
+  clear_scratch(own.scratch);
   run_items(run, part_start(work_.items, parts, part), part_start(work_.items, parts, part + 1),
             own, prefetcher);
   worker.checks = own.checks;
@@ -184,9 +200,6 @@ void Gemm::finish_parts(const Arguments& arguments, char* partial_sums) const {
 
 void Gemm::run_items(const Running& run, Int first, Int end, Worker& worker,
                      Prefetcher& prefetcher) const {
-  for (const PackCache& cache : caches_) {
-    if (worker.is_new) cache.clear(worker.scratch);
-  }
   nest_.visit_items(first, end, [&](const LoopNest::Iterator& cursor) {
     run_cache_blocks(run, cursor, worker, prefetcher);
   });

@@ -6,7 +6,7 @@
 namespace tilemul {
 namespace {
 
-class MaybeSpoilt : public Operation {
+class MaybeSpoilt : public Product {
  public:
   MaybeSpoilt(const QuantizedProblem& problem, const Plan& plan, int threads)
       : problem_(problem), gemm_(plan, threads) {
@@ -14,15 +14,16 @@ class MaybeSpoilt : public Operation {
     table_bytes += sizeof problem;
   }
 
-  void run(const Arguments& arguments) const override {
+  const Gemm& usual_gemm() const override { return gemm_; }
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
     // A second try would find `out` changed, and the check knows only the plain sums.
     if (!is_one(arguments.alpha) || !is_zero(arguments.beta)) {
       QuantizedProblem exact = problem_;
       exact.input_bits = 32;
       return make_quantized_gemm(exact, arguments.threads)->run(arguments);
     }
-    InputError error(gemm_.plan(), arguments);
-    gemm_.run(arguments, &error);
+    InputError error(gemm.plan(), arguments);
+    runner.run(gemm, arguments, &error);
     std::vector<Int> spoilt;
     for (Int i = 0; i < problem_.rows; ++i) {
       if (!error.is_small(i))

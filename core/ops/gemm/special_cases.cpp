@@ -13,16 +13,19 @@
 namespace tilemul {
 namespace {
 
+using SharedProduct = std::shared_ptr<const Product>;
+
 // A product with a second operation, which `make_other` makes when a call first needs it.
-class SpecialCase : public Operation {
+class SpecialCase : public Product {
  public:
-  SpecialCase(SharedOperation usual, const Problem& problem, int threads)
+  SpecialCase(SharedProduct usual, const Problem& problem, int threads)
       : usual_(std::move(usual)), problem_(problem), threads_(threads) {
     static_cast<Operation&>(*this) = *usual_;
     table_bytes = 2 * table_bytes + sizeof(Plan);
   }
   ~SpecialCase() override { delete other_.load(); }
   std::string describe() const override { return usual_->describe(); }
+  const Gemm& usual_gemm() const override { return usual_->usual_gemm(); }
 
  protected:
   virtual SharedOperation make_other() const {
@@ -36,7 +39,7 @@ class SpecialCase : public Operation {
     return other_.compare_exchange_strong(known, made.get()) ? **made.release() : **known;
   }
 
-  const SharedOperation usual_;
+  const SharedProduct usual_;
   const Problem problem_;  // of the second operation
   const int threads_;
 
@@ -47,18 +50,18 @@ class SpecialCase : public Operation {
 // If both operands are the same memory, half of the result is the mirror image of the other half.
 // That half runs by the same plan, and so has the same bits.
 struct MaybeSymmetric : SpecialCase {
-  MaybeSymmetric(SharedOperation usual, const Plan& plan, int threads)
+  MaybeSymmetric(SharedProduct usual, const Plan& plan, int threads)
       : SpecialCase(std::move(usual), plan, threads), triangle(plan) {
     triangle.is_triangle = true, triangle.cycles /= 2;
   }
 
   SharedOperation make_other() const override { return std::make_shared<Gemm>(triangle, threads_); }
-  void run(const Arguments& arguments) const override {
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
     const Types& types = problem_.types;
     const bool conjugates = is_complex(types.result) && types.conj[A] != types.conj[B];
     if (arguments.inputs[0] != arguments.inputs[1] || !is_zero(arguments.beta) ||
         (conjugates && arguments.alpha.imag != 0)) {
-      return usual_->run(arguments);
+      return usual_->run_with(runner, gemm, arguments);
     }
     other().run(arguments);
     mirror_triangle(problem_, arguments.out, conjugates, arguments.threads);
@@ -72,10 +75,10 @@ struct MaybeSymmetric : SpecialCase {
 struct MaybeSevenBits : SpecialCase {
   using SpecialCase::SpecialCase;
 
-  void run(const Arguments& arguments) const override {
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
     const int operand = problem_.types.format[A].has_seven_bits ? A : B;
     const bool holds = has_seven_bits(problem_, operand, arguments.inputs[operand]);
-    (holds ? other() : *usual_).run(arguments);
+    holds ? other().run(arguments) : usual_->run_with(runner, gemm, arguments);
   }
 };
 
@@ -105,10 +108,10 @@ std::optional<Problem> with_seven_bits(const Problem& problem) {
 struct MaybeSubnormal : SpecialCase {
   using SpecialCase::SpecialCase;
 
-  void run(const Arguments& arguments) const override {
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
     const SubnormalCheck check(problem_, arguments);
     if (check.fails_before()) return other().run(arguments);
-    usual_->run(arguments);
+    usual_->run_with(runner, gemm, arguments);
     if (check.fails_after()) other().run(arguments);
   }
 };
@@ -121,14 +124,14 @@ struct RealTimesComplex : SpecialCase {
   SharedOperation make_other() const override {
     return std::make_shared<Gemm>(plan_as_it_is(problem_, isa()), threads_);
   }
-  void run(const Arguments& arguments) const override {
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
     const Types& types = problem_.types;
     const bool conjugates = types.conj[is_complex(types.format[A].type) ? A : B];
     if (arguments.alpha.imag != 0 || arguments.beta.imag != 0 ||
         (conjugates && !is_zero(arguments.beta))) {
       return other().run(arguments);
     }
-    usual_->run(arguments);
+    usual_->run_with(runner, gemm, arguments);
     if (conjugates) conjugate_result(problem_, arguments.out, arguments.threads);
   }
 };
@@ -157,7 +160,7 @@ bool may_be_symmetric(const Plan& plan) {
 }
 
 SharedOperation make_gemm(const Problem& problem, const Plan& plan, int threads, int factors) {
-  SharedOperation product = std::make_shared<Gemm>(plan, threads, factors);
+  SharedProduct product = std::make_shared<Gemm>(plan, threads, factors);
   if (plan.types.result != problem.types.result)
     return std::make_shared<RealTimesComplex>(product, problem, threads);
   if (factors == 1) return product;
