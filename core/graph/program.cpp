@@ -1,8 +1,8 @@
 #include "graph/program.h"
 
-#include <map>
-#include <set>
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "base/refusal.h"
 #include "base/short_list.h"
@@ -16,28 +16,31 @@ class Arena {
  public:
   Int take(Int bytes) {
     auto hole = holes_.begin();
-    while (hole->second < bytes) ++hole;
-    const auto [start, size] = *hole;
-    holes_.erase(hole);
-    if (size > bytes) holes_[start + bytes] = size - bytes;
+    while (hole->end - hole->start < bytes) ++hole;
+    const Int start = std::exchange(hole->start, hole->start + bytes);
+    if (hole->start == hole->end) holes_.erase(hole);
     peak_ = std::max(peak_, start + bytes);
     return start;
   }
   void give_back(Int start, Int bytes) {
-    auto hole = holes_.emplace(start, bytes).first;
-    if (hole != holes_.begin() && end_of(std::prev(hole)) == start) --hole;
-    for (auto next = std::next(hole); next != holes_.end() && end_of(hole) == next->first;) {
-      hole->second += next->second;
-      next = holes_.erase(next);
+    const auto is_before = [&](const Hole& hole) { return hole.start < start; };
+    auto hole = std::partition_point(holes_.begin(), holes_.end(), is_before);
+    if (hole->start == start + bytes) {
+      hole->start = start;
+    } else {
+      hole = holes_.insert(hole, {start, start + bytes});
     }
+    if (hole == holes_.begin() || hole[-1].end != start) return;
+    hole[-1].end = hole->end;
+    holes_.erase(hole);
   }
   Int peak() const { return peak_; }
 
  private:
-  using Holes = std::map<Int, Int>;  // sizes, by start
-  static Int end_of(Holes::iterator hole) { return hole->first + hole->second; }
-
-  Holes holes_{{0, Int{1} << 62}};
+  struct Hole {
+    Int start, end;
+  };
+  std::vector<Hole> holes_{{0, Int{1} << 62}};  // in order; the last is never used up
   Int peak_ = 0;
 };
 
@@ -84,7 +87,8 @@ Program::Program(int inputs, const std::vector<Int>& temporary_bytes, std::vecto
 // comes after all that it waits for, and after the last large step.
 void Program::form_waves(Int buffers) {
   std::vector<Int> wave_of(steps_.size()), last_written_in(buffers, -1);
-  std::set<Int> open_waves;
+  std::vector<Int> open_waves;  // in order
+  waves_.reserve(steps_.size());
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const Step& step = steps_[i];
     Int waits_for = -1;
@@ -97,18 +101,19 @@ void Program::form_waves(Int buffers) {
     const double step_cycles = step.operation->cycles;
     const bool is_small = step_cycles < kSmallStepCycles;
     if (!is_small) open_waves.clear();
-    if (const auto open = open_waves.upper_bound(waits_for); open != open_waves.end()) {
+    auto open = std::upper_bound(open_waves.begin(), open_waves.end(), waits_for);
+    if (open != open_waves.end()) {
       wave_of[i] = *open;
     } else {
       wave_of[i] = static_cast<Int>(waves_.size());
-      if (is_small) open_waves.insert(wave_of[i]);
+      if (is_small) open = open_waves.insert(open, wave_of[i]);
       waves_.emplace_back();
     }
     Wave& wave = waves_[wave_of[i]];
     wave.steps.push_back(static_cast<Int>(i));
     wave.cycles += step_cycles;
     wave.longest_step_cycles = std::max(wave.longest_step_cycles, step_cycles);
-    if (wave.cycles >= kMaxWaveCycles) open_waves.erase(wave_of[i]);
+    if (is_small && wave.cycles >= kMaxWaveCycles) open_waves.erase(open);
     for (std::size_t j = step.reads.size(); j < step.buffer_count(); ++j)
       last_written_in[step.buffer(j)] = wave_of[i];
   }
