@@ -5,8 +5,8 @@
 
 namespace tilemul::row_costs {
 
-// What a block of rows should keep in L1, and the most rows that it has.
-constexpr Int kBlockBytes = 16 << 10, kMaxBlockRows = 256;
+// The bytes that a block of rows touches, which should fit L1, and the most rows that it has.
+constexpr Int kBlockBytes = 32 << 10, kMaxBlockRows = 256;
 // An axis with fewer rows leaves the blocks to a longer one, if the rows are short.
 constexpr Int kFewRows = 8, kShortRow = 128;
 
