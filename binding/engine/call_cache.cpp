@@ -294,6 +294,8 @@ PyObject* enter(PyObject* self, PyObject* const* args, Py_ssize_t count) {
     PyErr_SetString(is_type ? PyExc_TypeError : PyExc_ValueError, error.what());
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::out_of_range& error) {
+    PyErr_SetString(PyExc_IndexError, error.what());
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError, "there is no memory for the product's scratch space");
   } catch (const std::exception& error) {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilemul import _native
-from tilemul._ops._tune import Preplanned
+from tilemul._ops._calls import Preplanned
 
 ROWS = ("float32", (32,), 4)
 NEGATE = [("load", 4, (0,), 0.0), ("negate", 4, (0,), 0.0), ("store", 4, (1, 0), 0.0)]
@@ -52,5 +52,5 @@ def test_an_index_out_of_range_raises():
     ],
 )
 def test_a_bad_list_is_refused(array, first):
-    with pytest.raises(ValueError, match="type|integer|instruction"):
+    with pytest.raises(ValueError, match=r"type|integer|instruction"):
         _native.plan_rowwise((3,), [array], [ROWS], [first, *NEGATE[1:]])
