@@ -17,6 +17,9 @@ constexpr Int kSubBlockVectors = 2, kLineBytes = 64;
 // Keys that lie a multiple of so many bytes apart crowd into a few sets of the caches.
 constexpr Int kCrowdingStride = 1024;
 
+// Arrays that together fill less than one part in so many of L2 do not repay listing their rows.
+constexpr double kUnprefetchedParts = 8;
+
 // The share of a full sub-block's time for a key that a sub-block of any height takes.
 constexpr double kFixedTimeShare = 0.25;
 // A sub-block that sees little of its query block's keys has short sums. So a query block takes in
@@ -96,6 +99,9 @@ AttentionPlan::AttentionPlan(const AttentionSizes& sizes, AttentionPass pass, bo
   const double vectors = all_queries * (visible + kStartKeys) * (width + kSoftmaxFeatures) /
                          double(vector_bytes / element);
   const double bytes = double(all_kv_heads()) * visible * width * size_of(type);
+  const double all_rows = all_queries + double(all_kv_heads()) * double(keys);
+  prefetches = !uses_dot_kernel &&
+               all_rows * width * size_of(type) * kUnprefetchedParts > double(isa().l2_bytes);
   cycles = passes * (vectors / kVectorMultiplyAddsPerCycle + bytes / kBytesReadPerCycle);
   flops = passes * 2 * all_queries * visible * width;
 }

@@ -63,6 +63,7 @@ struct AttentionPlan : AttentionSizes {
   Int head_sets, fused_heads, rows;
   bool uses_dot_kernel;  // as the rows are too few to fill a vector
   bool reads_keys_once;  // as all rows are one sub-block
+  bool prefetches;       // not with the dot kernel, which cannot, nor for small arrays
   Int sub_block_rows, sub_blocks, block_keys;
   Int score_step;  // the bytes of a sub-block's scores for one key
   double cycles, flops;

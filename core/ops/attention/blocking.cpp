@@ -37,11 +37,8 @@ KeyRange Blocking::visible_range(const AttentionInputs& inputs, const QueryBlock
   if (!inputs.mask_bounds) return in_band;
   Int offsets[kMaxBlockRows];
   find_rows(block, mask_bounds->strides(), offsets);
-  KeyRange any{keys, 0};
-  for (Int row = 0; row < block.rows; ++row) {
-    if (const ShownKeys& shown = inputs.shown_at(offsets[row]); shown.end > 0)
-      any = {std::min(any.first, shown.first), std::max(any.end, shown.end)};
-  }
+  KeyRange any = kNoKeys;
+  for (Int row = 0; row < block.rows; ++row) inputs.shown_at(offsets[row]).widen(any);
   return in_band.within(any);
 }
 
@@ -54,13 +51,15 @@ QueryBlock Blocking::block(Int kv_index, Int index) const {
 
 void Blocking::find_rows(const QueryBlock& block, const Ints& strides, Int* offsets) const {
   const Int start = block.batch * strides[kBatch] + block.first_head * strides[kHeads];
-  Int query = block.first_row / fused_heads, head = block.first_row % fused_heads;
-  for (Int row = 0; row < block.rows; ++row) {
-    offsets[row] = start + query * strides[kSequence] + head * strides[kHeads];
-    if (++head == fused_heads) head = 0, ++query;
+  // In copies, as the compiler must take any other Int to be changed by a store to `offsets`.
+  const Int fused = fused_heads, count = block.rows;
+  const Int query_step = strides[kSequence], head_step = strides[kHeads];
+  Int query = start + block.first_row / fused * query_step, head = block.first_row % fused;
+  for (Int row = 0; row < count; ++row) {
+    offsets[row] = query + head * head_step;
+    if (++head == fused) head = 0, query += query_step;
   }
-  std::fill(offsets + block.rows, offsets + sub_blocks_of(block) * sub_block_rows,
-            offsets[block.rows - 1]);
+  std::fill(offsets + count, offsets + sub_blocks_of(block) * sub_block_rows, offsets[count - 1]);
 }
 
 Ints Blocking::strides_for(Int count) const {

@@ -63,13 +63,17 @@ class ForwardKernel {
          keys.next() && !worker.should_stop();) {
       const char* const k = scores_.load_keys(inputs.k, block, keys, scratch);
       const char* const v = values_.load(inputs.v, block, keys, scratch);
-      Prefetcher prefetcher;
+      Prefetcher prefetcher, of_bias;
       if (keys.prefetch_next(inputs, data.next, prefetcher))
         blocking.prefetch_queries(out_, data.out, block, prefetcher);
       for (Int i = 0; i < sub_blocks; ++i) {
         keys.find_mask(i, mask);
         if (shown) shown->narrow(keys, i, mask);
-        char* const scores = scores_.multiply(k, i, mask, scratch, prefetcher);
+        // A bias may be far larger than the keys, so it has the first product's fetches to itself.
+        const bool fetches_bias =
+            bias_ && bias_->prefetch(inputs.mask, block, keys, i, mask, scratch, of_bias);
+        char* const scores =
+            scores_.multiply(k, i, mask, scratch, fetches_bias ? of_bias : prefetcher);
         if (bias_) bias_->add(inputs.mask, block, keys, i, mask, scores, scratch);
         SoftmaxArgs args{scores, 0, blocking.score_step, blocking.rate, maxima[i], sums[i]};
         softmax.mask(args, mask.masked.begin(), mask.masked.size());
@@ -127,37 +131,44 @@ class Forward : public AttentionOperation {
     const std::optional<MaskBounds>& bounds = blocking_->mask_bounds;
     const Int split_bytes = splits_ > 1 ? blocks * splits_ * partial_bytes_ : 0;
     const Scratch common(split_bytes + (bounds ? bounds->bytes() : 0));
-    Work work{blocks * splits_, cycles};
+    Int most_splits = splits_;
+    double work_cycles = cycles;
     if (bounds) {
       char* const table = common.data() + split_bytes;
-      const double shown = bounds->find(arguments.inputs[3], table, arguments.threads);
-      inputs.mask_bounds = table, work.cycles = blocking_->cycles_within(shown);
+      const MaskBounds::Summary shown = bounds->find(arguments.inputs[3], table, arguments.threads);
+      inputs.mask_bounds = table, most_splits = splits_of(shown.bounds);
+      work_cycles = blocking_->cycles_within(shown.mean_keys);
     }
-    work.share(arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
-      for (; item < end && !worker.should_stop(); ++item) {
-        const QueryBlock block = block_at(item / splits_),
-                         next = block_at(std::min((item + 1) / splits_, blocks - 1));
-        const KeyRange keys = blocking_->visible_range(inputs, block);
-        const Int splits = splits_of(keys);
-        if (item % splits_ >= splits) continue;
-        char* const partial =
-            splits_ > 1 ? common.data() + item * partial_bytes_ : worker.scratch + own_partial_;
-        accumulate({inputs, arguments.out, next}, block, keys.part(item % splits_, splits),
-                   partial_at(partial), worker);
-        if (splits_ == 1) finish(arguments, block, partial, 1);
-      }
-    });
-    for (Int i = 0; i < blocks && splits_ > 1; ++i) {
+    const auto partials_of = [&](Int i) {
+      return common.data() + i * most_splits * partial_bytes_;
+    };
+    Work{blocks * most_splits, work_cycles}.share(
+        arguments.threads, scratch_bytes, [&](Int item, Int end, Worker& worker) {
+          Int index = item / most_splits, split = item % most_splits;
+          for (QueryBlock next = block_at(index); item < end && !worker.should_stop(); ++item) {
+            const QueryBlock block = next;
+            char* const partial = most_splits > 1 ? partials_of(index) + split * partial_bytes_
+                                                  : worker.scratch + own_partial_;
+            const Int part = split;
+            if (++split == most_splits && ++index < blocks) split = 0, next = block_at(index);
+            const KeyRange keys = blocking_->visible_range(inputs, block);
+            const Int splits = most_splits > 1 ? splits_of(keys) : 1;
+            if (part >= splits) continue;
+            accumulate({inputs, arguments.out, next}, block,
+                       splits > 1 ? keys.part(part, splits) : keys, partial_at(partial), worker);
+            if (most_splits == 1) finish(arguments, block, partial, 1);
+          }
+        });
+    for (Int i = 0; i < blocks && most_splits > 1; ++i) {
       const QueryBlock block = block_at(i);
-      finish(arguments, block, common.data() + i * splits_ * partial_bytes_,
-             splits_of(blocking_->visible_range(inputs, block)));
+      finish(arguments, block, partials_of(i), splits_of(blocking_->visible_range(inputs, block)));
     }
   }
 
  private:
   // Fewer than planned, if a mask hides many keys.
   Int splits_of(KeyRange visible) const {
-    return splits_ > 1 ? blocking_->key_splits(visible.end - visible.first) : 1;
+    return splits_ > 1 ? std::min(blocking_->key_splits(visible.end - visible.first), splits_) : 1;
   }
 
   Partial<Real> partial_at(char* start) const {

@@ -7,27 +7,29 @@
 namespace tilemul {
 namespace {
 
-constexpr Int kKeysAtOnce = 32;
-
-bool hides_all(const char* keys) {
-  std::uint64_t words[kKeysAtOnce / 8], any = 0;
-  std::memcpy(words, keys, sizeof words);
-  for (std::uint64_t word : words) any |= word;
-  return !any;
+// By memcmp, which has the processor's widest vectors.
+bool hides_all(const char* keys, Int count) {
+  return count == 0 || (!keys[0] && std::memcmp(keys, keys + 1, count - 1) == 0);
 }
 
+// A row without gaps is read forwards only, as the hardware prefetches it.
 ShownKeys shown_by(const char* row, Int keys, Int step) {
   Int first = 0, end = keys;
-  while (step == 1 && end - first >= kKeysAtOnce && hides_all(row + first)) first += kKeysAtOnce;
-  while (first < end && !row[first * step]) ++first;
-  if (first == end) return {0, 0, false};
-  while (step == 1 && end - first >= kKeysAtOnce && hides_all(row + end - kKeysAtOnce))
-    end -= kKeysAtOnce;
+  for (Int run : {256, 16}) {
+    while (step == 1 && keys - first >= run && hides_all(row + first, run)) first += run;
+  }
+  while (first < keys && !row[first * step]) ++first;
+  if (first == keys) return {{0, 0}, false};
+  Int hidden = first;
+  if (step == 1) {
+    const auto* const found = static_cast<const char*>(std::memchr(row + first, 0, keys - first));
+    hidden = found ? found - row : keys;
+    if (hides_all(row + hidden, keys - hidden)) return {{first, hidden}, false};
+    while (end - first >= 64 && hides_all(row + end - 64, 64)) end -= 64;
+  }
   while (!row[(end - 1) * step]) --end;
-  if (step == 1) return {first, end, std::memchr(row + first, 0, end - first) != nullptr};
-  Int key = first;
-  while (key < end && row[key * step]) ++key;
-  return {first, end, key < end};
+  while (hidden < end && row[hidden * step]) ++hidden;
+  return {{first, end}, hidden < end};
 }
 
 }  // namespace
@@ -42,7 +44,7 @@ MaskBounds::MaskBounds(const StridedShape& mask) : mask_(mask) {
   }
 }
 
-double MaskBounds::find(const char* mask, char* table, int threads) const {
+MaskBounds::Summary MaskBounds::find(const char* mask, char* table, int threads) const {
   ShownKeys* const shown = reinterpret_cast<ShownKeys*>(table);
   const Ints &shape = mask_.shape, &strides = mask_.strides;
   const Work scan{rows_, double(rows_) * double(shape[kKeys]) / kScannedBytesPerCycle, kScanTasks};
@@ -55,9 +57,11 @@ double MaskBounds::find(const char* mask, char* table, int threads) const {
       shown[row] = shown_by(mask + offset, shape[kKeys], strides[kKeys]);
     }
   });
-  Int keys = 0;
-  for (Int row = 0; row < rows_; ++row) keys += shown[row].end - shown[row].first;
-  return double(keys) / double(rows_);
+  Int sum = 0;
+  KeyRange any = kNoKeys;
+  for (Int row = 0; row < rows_; ++row)
+    sum += shown[row].end - shown[row].first, shown[row].widen(any);
+  return {any, double(sum) / double(rows_)};
 }
 
 }  // namespace tilemul

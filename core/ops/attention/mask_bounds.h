@@ -3,13 +3,20 @@
 #pragma once
 
 #include "ops/attention/attention.h"
+#include "ops/attention/key_range.h"
 
 namespace tilemul {
 
-struct ShownKeys {
-  Int first, end;  // both 0 if the row shows no key
+// Both bounds are 0 if the row shows no key.
+struct ShownKeys : KeyRange {
   bool has_gaps;
+
+  // Makes `bounds` take in these keys too. They may start as `kNoKeys`.
+  void widen(KeyRange& bounds) const {
+    if (end > 0) bounds = {std::min(bounds.first, first), std::max(bounds.end, end)};
+  }
 };
+constexpr KeyRange kNoKeys{INT64_MAX / 2, 0};
 
 class MaskBounds {
  public:
@@ -20,8 +27,12 @@ class MaskBounds {
   const Ints& strides() const { return strides_; }
   Int bytes() const { return round_up(rows_ * sizeof(ShownKeys), 64); }
 
-  // Fills the table, and returns how many keys lie within a row's bounds on average.
-  double find(const char* mask, char* table, int threads) const;
+  struct Summary {
+    KeyRange bounds;   // of all rows
+    double mean_keys;  // within a row's own bounds
+  };
+  // Fills the table.
+  Summary find(const char* mask, char* table, int threads) const;
 
  private:
   StridedShape mask_;

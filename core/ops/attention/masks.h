@@ -6,7 +6,7 @@
 
 namespace tilemul {
 
-// Narrows the sub-blocks' masks. It reads the array only for keys on which the rows' bounds differ.
+// Narrows the sub-blocks' masks. It reads the array only for sub-blocks in which a row has gaps.
 class BooleanMask {
  public:
   BooleanMask(const Blocking& blocking, const AttentionInputs& inputs, const QueryBlock& block);
@@ -15,13 +15,16 @@ class BooleanMask {
   void narrow(const KeyBlocks& keys, Int sub_block, SubBlockMask& mask) const;
 
  private:
-  // Sets a bit of seen_by[i] for each row that sees the key `keys.first + i`.
+  // These set a bit of seen_by[i] for each row that sees the key `keys.first + i`: from the rows'
+  // bounds, and from the array.
+  void derive(Int sub_block, KeyRange keys, std::uint32_t* seen_by) const;
   void read(Int sub_block, KeyRange keys, std::uint32_t* seen_by) const;
 
   const Blocking& blocking_;
   const QueryBlock& block_;
-  const char* const data_;
-  Int offsets_[kMaxBlockRows];
+  const AttentionInputs& inputs_;
+  Int in_bounds_[kMaxBlockRows], in_mask_[kMaxBlockRows];  // the rows' offsets
+  unsigned has_gaps_ = 0;                                  // a bit for each sub-block
   // By sub-block: the bounds of the keys that any row sees, and a range that all rows see.
   KeyRange any_[kMaxSubBlocks], all_[kMaxSubBlocks];
 };
@@ -32,10 +35,14 @@ class AdditiveMask {
   explicit AdditiveMask(Blocking& blocking);
 
   void find_rows(const QueryBlock& block, char* scratch) const;
+  // Replaces the prefetcher's list by what `add` will read, or else returns false.
+  bool prefetch(const char* data, const QueryBlock& block, const KeyBlocks& keys, Int sub_block,
+                const SubBlockMask& mask, const char* scratch, Prefetcher& prefetcher) const;
   void add(const char* data, const QueryBlock& block, const KeyBlocks& keys, Int sub_block,
            const SubBlockMask& mask, char* scores, char* scratch) const;
 
  private:
+  const Int* offsets_of(Int sub_block, const char* scratch) const;
   void pack(const char* first, const Int* offsets, Int rows, Int keys, char* packed) const;
 
   const Blocking& blocking_;

@@ -17,7 +17,7 @@ void prefetch_rows(const Blocking& blocking, const StridedShape& array, const ch
 
 bool KeyBlocks::prefetch_next(const AttentionInputs& inputs, const QueryBlock& next,
                               Prefetcher& prefetcher) const {
-  if (blocking_.uses_dot_kernel) return false;  // which does not prefetch
+  if (!blocking_.prefetches) return false;
   const bool is_last = remaining_.first >= remaining_.end;
   if (is_last) blocking_.prefetch_queries(blocking_.problem.q, inputs.q, next, prefetcher);
   const KeyRange keys = is_last ? blocking_.visible_range(inputs, next) : remaining_;
