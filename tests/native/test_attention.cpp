@@ -1,4 +1,5 @@
 // Attention through the C interface, and both its passes as a program, against their definitions.
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -61,6 +62,7 @@ struct Case {
   double scale = 0.3 / std::sqrt(double(features));
   std::vector<std::uint8_t> key_mask = {};
   Sizes rows = {}, columns = {};
+  Reals bias = {};  // if not empty, for each head, query and key; minus infinity hides the key
 
   Case() {
     for (Int i = one_in(3) ? batch * keys : 0; i > 0; --i) key_mask.push_back(!one_in(4));
@@ -100,7 +102,10 @@ Expected by_definition(const Case& x, const Reals& q, const Reals& k, const Real
     double total = 0;
     for (Int j = first; j < first + x.keys; ++j) {
       if (!x.sees(head / x.heads, i % x.queries, j - first)) continue;
-      total += weights.emplace_back(j, std::exp(x.scale * dot(&q[i * d], &k[j * d], d))).second;
+      const double bias = x.bias.empty() ? 0 : x.bias[i * x.keys + j - first];
+      if (bias == -INFINITY) continue;
+      const double score = x.scale * dot(&q[i * d], &k[j * d], d) + bias;
+      total += weights.emplace_back(j, std::exp(score)).second;
     }
     for (auto& [j, weight] : weights) add(&e.result[i * dv], weight /= total, &v[j * dv], dv);
     const double delta = e.deltas.emplace_back(dot(&e.result[i * dv], &upstream[i * dv], dv));
@@ -178,7 +183,124 @@ void expect_attention(const Case& x) {
   expect_near(d_q, expected.d_q), expect_near(d_k, expected.d_k), expect_near(d_v, expected.d_v);
 }
 
+// Bands, with or without gaps, and some rows that show nothing.
+void expect_masked_attention(Case x) {
+  using tilemul::DType;
+  x.key_mask.clear(), x.block = 0, x.window = one_in(4) ? x.window : 0;
+  if (x.queries > 3 && one_in(6)) x.keys = random_in(257, 300), x.batch = 1, x.outputs = 3;
+  const DType type = tilemul::read_dtype(x.dtype, "q");
+  const tilemul_dtype stored =
+      one_of<tilemul_dtype>({TILEMUL_UINT8, TILEMUL_UINT8, x.dtype, TILEMUL_FLOAT32});
+  const bool is_boolean = stored == TILEMUL_UINT8;
+  const Sizes whole{x.batch, x.heads, x.queries, x.keys};
+  Sizes extents = whole;
+  for (int axis = 0; axis < 4; ++axis) extents[axis] = one_in(axis < 3 ? 3 : 12) ? 1 : whole[axis];
+  const Array mask =
+      one_in(3) ? Array(stored, extents) : Array(stored, extents, row_major(extents));
+  const Int start = random_in(-x.queries, x.keys / 2), width = random_in(1, x.keys + x.queries + 1);
+  const Int gaps = one_of<Int>({0, 0, 2, 200});
+  INFO(x.batch, " x ", x.heads, " heads on ", x.kv_heads, ", ", x.queries, " x ", x.keys,
+       ", dtype ", int(x.dtype), ", mask of ", int(stored), " from ", start, " for ", width,
+       ", gaps ", gaps);
+  const Int count = x.batch * x.heads * x.queries * x.keys;
+  for (Int i = 0; i < count; ++i) {
+    Int at[4], offset = 0;
+    for (Int axis = 3, rest = i; axis >= 0; rest /= whole[axis--])
+      at[axis] = rest % whole[axis] % extents[axis], offset += at[axis] * mask.strides[axis];
+    const Int hash = (((at[0] * 7 + at[1]) * 101 + at[2]) * 1009 + at[3]) * 2654435761 >> 9;
+    const Int along = at[3] - at[2] - start - 5 * at[1] - 40 * at[0];
+    const bool shows = along >= 0 && along < width && at[2] % 23 != 9 && (!gaps || hash % gaps);
+    const double bias = x.bias.emplace_back(!shows ? -INFINITY : is_boolean ? 0 : hash / 7 % 9 - 4);
+    const double element = is_boolean ? shows * (1 + hash % 255) : bias;
+    tilemul::convert(DType::float64, reinterpret_cast<const char*>(&element),
+                     tilemul::read_dtype(stored, "mask"), mask.data() + offset * bytes_of(stored),
+                     1);
+  }
+  const Array q = random_operand(x.dtype, {x.batch, x.heads, x.queries, x.features});
+  const Array k = random_operand(x.dtype, {x.batch, x.kv_heads, x.keys, x.features});
+  const Array v = random_operand(x.dtype, {x.batch, x.kv_heads, x.keys, x.outputs});
+  const Array out(x.dtype, {x.batch, x.heads, x.queries, x.outputs});
+
+  tilemul::AttentionProblem problem;
+  problem.type = type, problem.q = shape_of(q), problem.k = shape_of(k), problem.v = shape_of(v);
+  problem.causal = x.causal, problem.scale = x.scale;
+  if (x.window) problem.window = x.window;
+  problem.set_mask({shape_of(mask), is_boolean
+                                        ? std::nullopt
+                                        : std::optional(tilemul::read_dtype(stored, "mask"))});
+  problem.check();
+  const auto attention = attention_forward(problem, shape_of(out).strides, false);
+  char* const inputs[] = {q.data(), k.data(), v.data(), mask.data()};
+  const auto run = [&](int threads) {
+    out.poison();
+    attention->run({inputs, out.data(), tilemul::kOne, tilemul::kZero, nullptr, threads});
+    return read(out);
+  };
+  const Reals alone = run(1);
+  CHECK(run(int(random_in(2, 7))) == alone);
+  expect_near(out, by_definition(x, read(q), read(k), read(v), Reals(alone.size())).result);
+}
+
+// Of four queries on two keys, with the scores 1 and -1.
+std::vector<float> attend_to_two(const void* mask, std::optional<tilemul::DType> bias_type,
+                                 float second_value) {
+  tilemul::AttentionProblem problem;
+  problem.type = tilemul::DType::float32, problem.scale = 1;
+  problem.q = {{1, 1, 4, 1}, {0, 0, 4, 4}}, problem.k = problem.v = {{1, 1, 2, 1}, {0, 0, 4, 4}};
+  const Int step = bias_type ? 4 : 1;
+  problem.set_mask({{{1, 1, 4, 2}, {0, 0, 2 * step, step}}, bias_type});
+  const float q[] = {1, 1, 1, 1}, k[] = {1, -1}, v[] = {2, second_value};
+  char* const inputs[] = {(char*)q, (char*)k, (char*)v, (char*)mask};
+  std::vector<float> out(4, 7);
+  attention_forward(problem, problem.q.strides, false)->run({inputs, (char*)out.data()});
+  return out;
+}
+
 }  // namespace
+
+TEST(attention_with_any_mask) {
+#ifdef TILEMUL_IS_EMULATED
+  constexpr int kCases = 50;
+#else
+  constexpr int kCases = 150;
+#endif
+  for (int i = 0; i < kCases; ++i) {
+    INFO("case ", i);
+    expect_masked_attention(Case());
+  }
+}
+
+TEST(extreme_biases) {
+  const float bias[] = {-FLT_MAX, -FLT_MAX, -INFINITY, -INFINITY, -FLT_MAX, 0, NAN, -INFINITY};
+  const std::vector<float> out = attend_to_two(bias, tilemul::DType::float32, 4);
+  CHECK(out[0] == 3);  // the bias has absorbed the scores
+  CHECK(out[1] == 0);
+  CHECK(out[2] == 4);
+  CHECK(std::isnan(out[3]));
+}
+
+TEST(a_nan_behind_a_boolean_mask_does_not_show) {
+  const char shows[] = {1, 0, 0, 0, 1, 1, 1, 0};
+  const std::vector<float> out = attend_to_two(shows, std::nullopt, NAN);
+  CHECK(out[0] == 2);
+  CHECK(out[1] == 0);
+  CHECK(std::isnan(out[2]));
+  CHECK(out[3] == 2);
+}
+
+TEST(bad_masks_are_refused) {
+  const auto check = [](const tilemul::AttentionMask& mask) {
+    tilemul::AttentionProblem problem;
+    problem.type = tilemul::DType::float32;
+    problem.q = problem.k = problem.v = {{1, 2, 3, 1}, {24, 12, 4, 4}};
+    problem.set_mask(mask), problem.check();
+  };
+  CHECK_THROWS_AS(check({{{3, 3}, {3, 1}}, {}}), std::invalid_argument);
+  CHECK_THROWS_AS(check({{{1, 1, 1, 2}, {0, 0, 0, 1}}, {}}), std::invalid_argument);
+  CHECK_THROWS_AS(check({{{1, 3, 3, 3}, {0, 0, 0, 1}}, {}}), std::invalid_argument);
+  CHECK_THROWS_AS(check({{{1, 2, 3, 3}, {0, 0, 6, 2}}, tilemul::DType::float16}),
+                  std::invalid_argument);
+}
 
 TEST(attention_and_its_gradients) {
 #ifdef TILEMUL_IS_EMULATED
