@@ -54,7 +54,7 @@ _native.introduce_torch(torch, getattr(Tensor, "__dlpack_c_exchange_api__", None
 
 
 @functools.cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     scalar = getattr(importlib.import_module("ml_dtypes") if name == "bfloat16" else np, name, None)
     if scalar is None and name != "bool":
@@ -64,7 +64,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def _geometry(tensor: Tensor) -> Geometry:
-    dtype = _numpy_dtype(tensor.dtype)
+    dtype = numpy_dtype(tensor.dtype)
     strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
     return Geometry(tuple(tensor.shape), strides, dtype)
 
@@ -91,7 +91,7 @@ def _without_kernels(contraction: Contraction) -> Runner:
 
 def _einsum(contraction: Contraction, out: Out, operands: Sequence[Tensor]) -> CheckedEinsum:
     subscripts, conj, dtype, _, order, strategy, _ = contraction
-    options = Einsum(subscripts, _numpy_dtype(dtype), "unsafe", order, strategy, conj)
+    options = Einsum(subscripts, numpy_dtype(dtype), "unsafe", order, strategy, conj)
     return CheckedEinsum(options, _optional(out), [_geometry(operand) for operand in operands])
 
 
@@ -122,7 +122,7 @@ def matmul(out: Out, *operands: Tensor, contraction: Contraction) -> Runner:
     if contraction.dtype == torch.bool:
         return _without_kernels(contraction)
     labels = _labels.matmul_labels(operands[0].ndim, operands[1].ndim)
-    gemm = Gemm(labels, _numpy_dtype(contraction.dtype), contraction.order or "C")
+    gemm = Gemm(labels, numpy_dtype(contraction.dtype), contraction.order or "C")
     return gemm.plan(_optional(out), *map(_geometry, operands))
 
 
@@ -150,7 +150,7 @@ def quantized_linear(out: None, *tensors: Tensor, spec: Quantized, shape: Shape)
             None, 1, 0, spec, *[tensor.contiguous() for tensor in tensors]
         )
     return _native.plan_quantized(
-        dense(shape, _numpy_dtype(x.dtype), range(len(shape))),
+        dense(shape, numpy_dtype(x.dtype), range(len(shape))),
         math.prod(shape[:-1]),
         stride * x.itemsize,
         tuple(values.shape),
@@ -193,8 +193,8 @@ def sddmm(out: Out, *tensors: Tensor, sparsity: Sparsity, dtype: torch.dtype) ->
     assert sparsity.block_index is not None
     matrices = tensors[: len(tensors) // 2 * 2]
     widest = functools.reduce(torch.promote_types, [matrix.dtype for matrix in matrices], dtype)
-    values = _optional(out) or dense(sparsity.sizes.values, _numpy_dtype(dtype), range(3))
-    return Sddmm(sparsity.block_index, _numpy_dtype(widest)).plan(values, *map(_geometry, tensors))
+    values = _optional(out) or dense(sparsity.sizes.values, numpy_dtype(dtype), range(3))
+    return Sddmm(sparsity.block_index, numpy_dtype(widest)).plan(values, *map(_geometry, tensors))
 
 
 class _NormsOfTensor(NamedTuple):

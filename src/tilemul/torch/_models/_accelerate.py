@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers import _dense
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import Accelerated, matrix_of
@@ -42,6 +43,7 @@ def accelerate(
     *,
     weights: str | None = None,
     filter: Callable[[str, Any], bool] | None = None,
+    fuse: bool = True,
 ) -> Model:
     """Run each `nn.Linear` on tilemul; in a Hugging Face model also `Conv1D`, stacked experts, and
     attention where that wins. In place; returns the model.
@@ -52,6 +54,9 @@ def accelerate(
 
     weights: None reads them as they are. "int8" replaces them by frozen ones of about a quarter of
     their float32 size, and so the embeddings that are tied to them. Adapters stay as they are.
+
+    fuse: when no gradient is needed, each block runs as a few native programs, with its norms,
+    activations and residuals. False leaves the layers as separate calls, for debugging.
     """
     if weights not in (None, *FORMATS):
         names = " or ".join(f'"{name}"' for name in FORMATS)
@@ -75,6 +80,10 @@ def accelerate(
             not filter or any(isinstance(layer, Accelerated) for layer in module.modules())
         ):
             _sdpa.mark(module)
+    _blocks.unfuse(model)
+    if fuse:
+        plain = {x for x, _ in survey.dense_layers() if not isinstance(x, Accelerated)}
+        _blocks.fuse(model, left_out=plain if filter else set())
     return model
 
 
@@ -90,5 +99,6 @@ def densify(model: nn.Module) -> nn.Module:
     for layer, _ in survey.dense_layers():
         layer.__class__ = _dense.plain_class(type(layer))
     _sdpa.unmark(model)
+    _blocks.unfuse(model)
     _conversion.make_dense(sparse)
     return model

@@ -1,0 +1,82 @@
+"""Runs a Python function's own bytecode, with proxies for its globals, closure and defaults."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+import types
+from typing import Any
+
+from tilemul.torch._fusion._objects import (
+    ABSENT,
+    Traced,
+    shared_item,
+    tracer,
+    wrap,
+    wrap_constant,
+)
+from tilemul.torch._fusion._script import refuse, script
+
+
+def _import(name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
+    """Only of a module that is loaded already."""
+    if level or shared_item(sys.modules, name) is ABSENT:
+        refuse(f"it imports {name}")
+    return wrap_constant(sys.modules[name if members else name.partition(".")[0]])
+
+
+class _Globals(dict[str, Any]):
+    """It stays empty, so that the interpreter asks for each name."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        super().__init__(__builtins__={"__import__": _import})
+        self._real = real
+
+    def __missing__(self, name: str) -> Any:
+        for namespace in self._real, vars(builtins):
+            if (value := shared_item(namespace, name)) is not ABSENT:
+                return wrap_constant(value)
+        raise KeyError(name)
+
+
+class Function(Traced):
+    _twin: types.FunctionType | None = None
+
+    def twin(self) -> types.FunctionType:
+        if self._twin is None:
+            self._twin = self._make_twin()
+        return self._twin
+
+    def _part(self, path: str, real: Any) -> Any:
+        """What a function holds is as shared as the function is."""
+        if not script().is_constant(self.name):
+            return wrap(real, self.name + path)
+        script().require(f"{self.name}{path} is {script().constant(real)}")
+        return wrap_constant(real)
+
+    def _make_twin(self) -> types.FunctionType:
+        real = self.real
+        script().require(f"{self.name}.__code__ is {script().constant(real.__code__)}")
+        if not script().is_constant(self.name):
+            script().require(f"{self.name}.__globals__ is {script().constant(real.__globals__)}")
+        held = [
+            self._part(f".__closure__[{i}].cell_contents", cell.cell_contents)
+            for i, cell in enumerate(real.__closure__ or ())
+        ]
+        cells, names = tuple(map(types.CellType, held)), _Globals(real.__globals__)
+        twin = types.FunctionType(real.__code__, names, real.__name__, None, cells)
+        if real.__defaults__:
+            twin.__defaults__ = self._part(".__defaults__", real.__defaults__)
+        if real.__kwdefaults__:
+            twin.__kwdefaults__ = {
+                name: self._part(f".__kwdefaults__[{name!r}]", value)
+                for name, value in real.__kwdefaults__.items()
+            }
+
+        def check_nothing_was_assigned() -> None:
+            is_kept = (cell.cell_contents is x for cell, x in zip(cells, held, strict=True))
+            if len(names) > 1 or not all(is_kept):
+                refuse(f"{real.__name__} assigns to a global or nonlocal variable")
+
+        tracer().final_checks.append(check_nothing_was_assigned)
+        return twin

@@ -1,0 +1,185 @@
+"""The tensors of traced code: those from outside, and those that it computes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilemul.torch._fusion._builtins import stands_for
+from tilemul.torch._fusion._graph import graph
+from tilemul.torch._fusion._objects import ABSENT, Traced, traced_of, tracer, wrap
+from tilemul.torch._fusion._script import refuse, script
+from tilemul.torch._fusion._sizes import Extent, new_size, simplified
+from tilemul.torch._fusion._values import Shape
+from tilemul.torch._fusion._views import Buffer, View, need
+
+PLAIN = Tensor, nn.Parameter
+
+_ANY_TENSOR = torch.empty(0, device="cpu")
+_CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass(eq=False)
+class Storage:
+    """What a tensor and its views have in common. An operator in place gives it a new buffer."""
+
+    buffer: Buffer
+
+
+class TracedTensor(Traced):
+    """One that the replay has as a variable is looked at only when the code needs to."""
+
+    def __init__(self, real: Tensor, name: str, level: int = 0) -> None:
+        super().__init__(real, name)
+        self.level = level  # of the script, at which it is defined
+        self.is_shared = level == 0
+        self._storage: Storage | None = None
+        self._view: View
+
+    @staticmethod
+    def of(view: View, storage: Storage | None = None) -> TracedTensor:
+        tensor = TracedTensor(_ANY_TENSOR, "")
+        tensor._storage, tensor._view = storage or Storage(view.buffer), view
+        tracer().known[id(tensor)] = tensor
+        return tensor
+
+    @property
+    def storage(self) -> Storage:
+        if self._storage is None:
+            self._look(is_static=self.kind is nn.Parameter)
+        assert self._storage is not None
+        return self._storage
+
+    @property
+    def view(self) -> View:
+        if self.storage.buffer is not self._view.buffer:
+            self._view, self.name = dataclasses.replace(self._view, buffer=self.storage.buffer), ""
+        return self._view
+
+    def as_weight(self) -> View:
+        """Its sizes are taken for constants, which cost a replay nothing."""
+        if self._storage is None:
+            self._look(is_static=self.level == 0)
+        return self.view
+
+    def alias(self, view: View) -> TracedTensor:
+        return TracedTensor.of(view, self.storage)
+
+    def buffer_if_looked_at(self) -> Buffer | None:
+        return self._storage.buffer if self._storage else None
+
+    def variable(self) -> str:
+        if self._storage is not None:
+            view = self.view
+            self.name = self.name or graph().variable_for(view)
+        return self.name
+
+    def own_attribute(self, name: str) -> Any:
+        is_from_outside = self.name and self.level == 0 and self.real is not _ANY_TENSOR
+        if is_from_outside and not hasattr(self.kind, name):
+            return super().own_attribute(name)
+        return ABSENT
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        refuse(f"it sets {name} of a tensor")
+
+    def check_needs_no_gradient(self) -> None:
+        if torch.is_grad_enabled() and self.level == 0 and self.real is not _ANY_TENSOR:
+            if wrap(self.real.requires_grad, f"{self.name}.requires_grad"):
+                refuse("it needs a gradient")
+
+    def _look(self, is_static: bool) -> None:
+        real, name, level = self.real, self.name, self.level
+        self.check_needs_no_gradient()
+        is_usual = real.is_cpu and real.layout is torch.strided and not real.is_nested
+        is_usual = is_usual and not (real.is_neg() or real.is_conj() or real.is_quantized)
+        usual = f"{name}.is_cpu and {name}.layout is strided and not {name}.is_nested"
+        if not is_usual:
+            script().require(f"not ({usual}) or {name}.is_neg() or {name}.is_conj()", level)
+            refuse("a tensor is not an ordinary one on the CPU")
+        buffer = Buffer(real.dtype, real, level, name, is_given=True, is_static=is_static)
+        graph().given.append(buffer)
+        buffer.is_shared = self.is_shared
+        if is_static:
+            buffer.layout = View(buffer, tuple(real.shape), real.stride())
+        else:
+            dtype = script().constant(real.dtype)
+            script().require(f"{usual} and {name}.dtype is {dtype} and {name}.ndim == {real.ndim}", level)
+            sizes = script().read(f"{name}.shape", level), script().read(f"{name}.stride()", level)
+            shape, strides = (
+                tuple(_symbol(f"{text}[{i}]", x, level) for i, x in enumerate(values))
+                for text, values in zip(sizes, (real.shape, real.stride()), strict=True)
+            )
+            buffer.layout = View(buffer, shape, strides)
+        self._storage, self._view = Storage(buffer), buffer.layout
+
+
+def _symbol(expression: str, value: int, level: int) -> Extent:
+    """For a size or a stride. Zero is a case of its own."""
+    name = script().read(expression, level)
+    script().require(name if value else f"not {name}", level)
+    return new_size(name, value, level, is_positive=True) if value else 0
+
+
+def view_of(x: Any) -> View:
+    need(type(x) is TracedTensor)
+    view: View = x.view
+    return view
+
+
+def static_guard(buffer: Buffer) -> str:
+    name, view, dtype = buffer.variable, buffer.layout, script().constant(buffer.dtype)
+    sizes = f"{name}.shape == {view.shape} and {name}.stride() == {view.strides}"
+    usual = f"{name}.is_cpu and {name}.layout is strided and not {name}.is_neg()"
+    return f"{usual} and {name}.dtype is {dtype} and {sizes}"
+
+
+def _property(name: str, read: Any) -> None:
+    @stands_for(getattr(Tensor, name))
+    def rule(proxy: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor := traced_of(proxy), TracedTensor):
+            refuse(f"it reads {name} of a {tensor.kind.__name__}")
+        return read(tensor.view, *args, **kwargs)
+
+
+def _sizes(sizes: Any, dim: Any) -> Any:
+    return Shape(map(simplified, sizes)) if dim is None else simplified(sizes[dim])
+
+
+_PROPERTIES = {
+    "shape": lambda view: _sizes(view.shape, None),
+    "size": lambda view, dim=None: _sizes(view.shape, dim),
+    "stride": lambda view, dim=None: tuple(view.strides) if dim is None else view.strides[dim],
+    "dtype": lambda view: view.dtype,
+    "is_floating_point": lambda view: view.dtype.is_floating_point,
+    "is_complex": lambda view: view.dtype.is_complex,
+    "is_contiguous": lambda view: view.is_contiguous(),
+    "device": lambda view: _CPU,
+    "layout": lambda view: torch.strided,
+    "is_cpu": lambda view: True,
+    **dict.fromkeys(("ndim", "dim"), lambda view: view.rank),
+    "numel": lambda view: math.prod(view.shape),
+    **dict.fromkeys(("itemsize", "element_size"), lambda view: view.dtype.itemsize),
+    **dict.fromkeys(("is_cuda", "is_meta", "is_mps", "is_xpu", "is_xla"), lambda view: False),
+    **dict.fromkeys(("is_nested", "is_sparse", "is_quantized"), lambda view: False),
+}
+for _name, _read in _PROPERTIES.items():
+    _property(_name, _read)
+for _name in "is_floating_point", "is_complex", "numel":
+    stands_for(getattr(torch, _name))(lambda x, name=_name: getattr(x, name)())
+
+
+@stands_for(Tensor.requires_grad)
+def _requires_grad(proxy: Any) -> Any:
+    tensor = traced_of(proxy)
+    if not isinstance(tensor, TracedTensor):
+        refuse(f"it reads requires_grad of a {tensor.kind.__name__}")
+    if tensor.level == 0 and tensor.real is not _ANY_TENSOR:
+        return wrap(tensor.real.requires_grad, f"{tensor.name}.requires_grad")
+    if tensor.view.buffer.is_shared:
+        refuse("it asks whether a view needs a gradient")
+    return False

@@ -1,0 +1,115 @@
+"""What traced code gets for each kind of object, and what happens when it calls one."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilemul.torch._fusion import _builtins, _containers, _operators
+from tilemul.torch._fusion._builtins import RULES
+from tilemul.torch._fusion._containers import Container
+from tilemul.torch._fusion._functions import Function
+from tilemul.torch._fusion._objects import (
+    ABSENT,
+    METHODS,
+    Proxy,
+    Traced,
+    class_attribute,
+    traced_of,
+    tracer,
+    wrap,
+    wrap_constant,
+)
+from tilemul.torch._fusion._script import refuse, script
+from tilemul.torch._fusion._sizes import new_size
+from tilemul.torch._fusion._tensors import PLAIN, TracedTensor
+from tilemul.torch._fusion._values import SCALARS, SINGLETONS, Shape
+
+# Guards compare these by identity. All other objects may be replaced by their like.
+_CODE = type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, *METHODS
+
+
+def _is_code(real: Any) -> bool:
+    """A function with a closure is often made anew for each layer, as a hook is."""
+    has_closure = type(real) is types.FunctionType and real.__closure__ and id(real) not in RULES
+    return issubclass(type(real), _CODE) and not has_closure
+
+
+def _scalar_guard(real: Any, name: str) -> str:
+    constant, kind = script().constant(real), script().constant(type(real))
+    is_ambiguous = isinstance(real, (float, complex, np.inexact)) and not abs(real) > 0  # -0, NaN
+    is_equal = f"repr({name}) == {repr(real)!r}" if is_ambiguous else f"{name} == {constant}"
+    return f"{name} is {constant} or type({name}) is {kind} and {is_equal}"
+
+
+def wrap_any(real: Any, expression: str) -> Any:
+    kind, name = type(real), script().read(expression)
+    is_constant, known = script().is_constant(name), tracer().known
+    require = (lambda _: None) if is_constant else script().require
+    if issubclass(kind, SINGLETONS) or _builtins.is_harmless(real):
+        require(f"{name} is {script().constant(real)}")
+        return real
+    if kind in SCALARS or issubclass(kind, np.generic) and issubclass(kind, SCALARS):
+        require(_scalar_guard(real, name))
+        return real
+    if _is_code(real) and not is_constant:
+        require(f"{name} is {script().constant(real)}")
+        return wrap_constant(real)
+    if id(real) in known:
+        script().require(f"{name} is {known[id(real)].name}")
+        return known[id(real)].proxy
+
+    if not (is_constant and (_is_code(real) or kind in (int, tuple, dict, types.FunctionType))):
+        script().require(f"type({name}) is {script().constant(kind)}")
+    if kind is int:
+        return real if is_constant else new_size(name, real)
+    if kind in (tuple, torch.Size):
+        require(f"len({name}) == {len(real)}")
+        items = (wrap_constant(x) if is_constant else wrap(x, f"{name}[{i}]") for i, x in enumerate(real))
+        return tuple(items) if kind is tuple else Shape(items)
+    if kind is types.MethodType:
+        parts = wrap(real.__func__, f"{name}.__func__"), wrap(real.__self__, f"{name}.__self__")
+        return types.MethodType(*parts)
+    is_container = issubclass(kind, _containers.KINDS)
+    make = TracedTensor if kind in PLAIN else Function if kind is types.FunctionType else Container if is_container else Traced
+    known[id(real)] = make(real, name)
+    return known[id(real)].proxy
+
+
+def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    real, kind = traced.real, traced.kind
+    if rule := RULES.get(id(real)):
+        return rule(*args, **kwargs)
+    if isinstance(traced, Function):
+        return traced.twin()(*args, **kwargs)
+    if kind is np.ufunc and not kwargs:
+        return _builtins.call_ufunc(real, *args)
+    if issubclass(kind, type):
+        refuse(f"it makes a {real.__name__}")
+    if kind not in (types.BuiltinFunctionType, *METHODS):
+        if type(class_attribute(kind, "__call__")) is types.FunctionType or kind is _builtins.functools.partial:
+            return traced_of(traced.proxy).bound(class_attribute(kind, "__call__"))(*args, **kwargs)
+    elif _operators.is_operator(real):
+        return _operators.call(real, args, kwargs)
+    elif kind in METHODS and args and type(args[0]) is Proxy and not kwargs:
+        if isinstance(container := traced_of(args[0]), Container):
+            return container.method(real.__name__, *args[1:])
+    refuse(f"it calls {getattr(real, '__qualname__', f'a {kind.__name__}')}")
+
+
+def require_distinct() -> None:
+    """Objects that were two must not have become one: the code may have compared them by `is`, or
+    changed one and then read the other."""
+    objects = [x for key, x in tracer().known.items() if key == id(x.real) and not _is_code(x.real)]
+    containers = [x for x in objects if isinstance(x, Container) and not x.is_namespace]
+    changed = {x.kind for x in containers if x.written or x.has_grown}
+    by_kind = collections.defaultdict(list)
+    for each in objects:
+        if not isinstance(each, (Container, Function)) or (each in containers and each.kind in changed):
+            by_kind[each.kind].append(each.name)
+    if names := [name for group in by_kind.values() if len(group) > 1 for name in group]:
+        script().require(f"len({{*map(id, ({', '.join(names)}))}}) == {len(names)}")
