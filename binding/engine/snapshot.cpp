@@ -9,24 +9,26 @@ using namespace nb::literals;
 
 class Snapshot {
  public:
-  // Each item is (dictionary or class, key, value), with `absent` for the value of a missing key.
+  // Each item is (owner, key, value). The key is that of an entry in a dictionary or a class, with
+  // `absent` for the value of a missing one. Of any other owner, it names an attribute.
   Snapshot(const nb::list& items, nb::handle absent) : owners_(items) {
     for (nb::handle item : items) {
-      nb::object dictionary = item[0];
+      nb::object owner = item[0];
       // A class shows only a proxy of its dictionary.
-      if (PyType_Check(dictionary.ptr()))
-        dictionary = checked(PyObject_GenericGetDict(dictionary.ptr(), nullptr));
-      if (!PyDict_Check(dictionary.ptr())) throw nb::type_error("expected a dictionary or a class");
+      if (PyType_Check(owner.ptr())) owner = checked(PyObject_GenericGetDict(owner.ptr(), nullptr));
       const nb::object key = item[1], value = item[2];
-      items_.push_back({dictionary.ptr(), key.ptr(), value.is(absent) ? nullptr : value.ptr()});
+      (PyDict_Check(owner.ptr()) ? entries_ : attributes_)
+          .push_back({owner.ptr(), key.ptr(), value.is(absent) ? nullptr : value.ptr()});
     }
   }
 
   bool holds() const {
-    for (const Item& item : items_) {
-      if (PyDict_GetItemWithError(item.dictionary, item.key) == item.value) continue;
-      if (PyErr_Occurred()) throw nb::python_error();
-      return false;
+    for (const Item& entry : entries_) {
+      if (PyDict_GetItem(entry.owner, entry.key) != entry.value) return false;
+    }
+    for (const Item& attribute : attributes_) {
+      const nb::object value = nb::getattr(attribute.owner, attribute.key, nb::handle());
+      if (value.ptr() != attribute.value) return false;
     }
     return true;
   }
@@ -40,10 +42,10 @@ class Snapshot {
 
  private:
   struct Item {
-    PyObject *dictionary, *key, *value;
+    PyObject *owner, *key, *value;
   };
   nb::tuple owners_;  // keeps the items alive
-  std::vector<Item> items_;
+  std::vector<Item> entries_, attributes_;
 };
 
 }  // namespace

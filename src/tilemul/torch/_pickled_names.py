@@ -8,7 +8,15 @@ from tilemul.torch._layers._dense import _accelerated_layer
 from tilemul.torch._training._rewiring import Rewiring, _Record
 from tilemul.torch._transformers._in_place_of_sdpa import _attention_mark
 
-__all__ = ["BlockSparseLinear", "Rewiring", "_Record", "_accelerated_layer", "_attention_mark", "_fusion_family", "_fusion_mark"]
+__all__ = [
+    "BlockSparseLinear",
+    "Rewiring",
+    "_Record",
+    "_accelerated_layer",
+    "_attention_mark",
+    "_fusion_family",
+    "_fusion_mark",
+]
 
 _int8_layer = _accelerated_layer  # its name in 0.2.0
 

@@ -65,7 +65,9 @@ class Entry:
         module = sys._getframe(1).f_locals["self"]
         if is_compiling() or _native.is_watched() or is_autocasting():
             return module._call_impl(*args, **kwargs)
-        trains = torch.is_grad_enabled() and args and type(args[0]) is Tensor and args[0].requires_grad
+        trains = (
+            torch.is_grad_enabled() and args and type(args[0]) is Tensor and args[0].requires_grad
+        )
         result = EAGER if trains else self._replayed(module, args, kwargs)
         return module._call_impl(*args, **kwargs) if result is EAGER else result
 
@@ -84,7 +86,9 @@ class Entry:
         self._rest = _CALLS_AFTER_MISS
         return EAGER
 
-    def _others(self, module: nn.Module, args: Any, kwargs: Any, recent: tuple[Replay, ...]) -> Iterator[Replay]:
+    def _others(
+        self, module: nn.Module, args: Any, kwargs: Any, recent: tuple[Replay, ...]
+    ) -> Iterator[Replay]:
         yield from recent[1:]
         yield from (x for x in self.family.replays if not any(x is each for each in recent))
         if self.family.may_trace():
@@ -121,7 +125,9 @@ def entry_of(module: nn.Module) -> Entry | None:
 
 def _has_code_to_fuse(module: nn.Module) -> bool:
     kind = type(module)
-    if kind.forward is nn.Module.forward or isinstance(module, (torch.jit.ScriptModule, BlockSparseLinear)):
+    if kind.forward is nn.Module.forward or isinstance(
+        module, (torch.jit.ScriptModule, BlockSparseLinear)
+    ):
         return False
     is_single_operator = kind.__module__.startswith("torch.nn.") and not module._modules
     return not (is_single_operator or isinstance(module, nn.Embedding) or base_of(module))
@@ -148,7 +154,12 @@ def fuse(model: nn.Module, left_out: set[nn.Module]) -> None:
     for module in model.modules():
         inside = [*module.modules()][1:]
         is_free = vars(module).get(_ENTRY) is None
-        if is_free and _has_code_to_fuse(module) and blocks.isdisjoint(inside) and left_out.isdisjoint(inside):
+        if (
+            is_free
+            and _has_code_to_fuse(module)
+            and blocks.isdisjoint(inside)
+            and left_out.isdisjoint(inside)
+        ):
             vars(module)[_MARK] = Mark(module, families[type(module)])
 
 

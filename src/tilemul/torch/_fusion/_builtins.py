@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -18,13 +19,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from tilemul.torch._fusion._containers import copy_of
+from tilemul.torch._fusion._containers import Container, copy_of
 from tilemul.torch._fusion._functions import Function
 from tilemul.torch._fusion._objects import (
     ABSENT,
     Proxy,
     class_attribute,
     traced_of,
+    tracer,
     wrap,
     wrap_constant,
 )
@@ -84,7 +86,6 @@ def queries(*functions: Any) -> None:
         stands_for(function)(functools.partial(query, function))
 
 
-queries(contextvars.ContextVar.get)
 always(NotImplemented, object.__eq__, object.__ne__)  # Python then compares the proxies' identity
 
 
@@ -118,7 +119,55 @@ def _vars(value: Any) -> Any:
     return value.__dict__
 
 
-@stands_for(object.__hash__)
+@stands_for(id)
+class _Identity:
+    """It serves only as a key, so that a trace holds for other objects too."""
+
+    def __init__(self, value: Any) -> None:
+        if type(value) is not Proxy or isinstance(traced_of(value), (Container, Function)):
+            refuse("it asks for an id")
+        self._traced = traced_of(value)
+
+    def __hash__(self) -> int:
+        return id(self._traced.real)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            self._traced is other._traced if type(other) is _Identity else refuse("it uses an id")
+        )
+
+    def __repr__(self) -> str:
+        refuse("it uses an id")
+
+
+@stands_for(contextvars.ContextVar.get)
+def _get_variable(variable: Any, *default: Any) -> Any:
+    values = tracer().context.get(variable)
+    return values[-1] if values else query(contextvars.ContextVar.get, variable, *default)
+
+
+@stands_for(contextvars.ContextVar.set)
+def _set_variable(variable: Any, value: Any) -> _Token:
+    """The replay has nothing to do, provided that the code resets it."""
+    values = tracer().context.setdefault(variable, [])
+    values.append(value)
+    tracer().final_checks.append(lambda: refuse("it sets a context variable") if values else None)
+    return _Token(len(values) - 1)
+
+
+@dataclasses.dataclass
+class _Token:
+    depth: int
+
+
+@stands_for(contextvars.ContextVar.reset)
+def _reset_variable(variable: Any, token: Any) -> None:
+    if type(token) is not _Token or len(tracer().context.get(variable, ())) != token.depth + 1:
+        refuse("it resets a context variable")
+    tracer().context[variable].pop()
+
+
+@stands_for(object.__hash__, contextvars.ContextVar.__hash__)
 def _hash(value: Any) -> int:
     return id(traced_of(value))
 

@@ -47,30 +47,32 @@ class Function(Traced):
             self._twin = self._make_twin()
         return self._twin
 
-    def _part(self, path: str, real: Any) -> Any:
+    def _part(self, path: str, owner: Any, key: str) -> Any:
         """What a function holds is as shared as the function is."""
-        if not script().is_constant(self.name):
-            return wrap(real, self.name + path)
-        script().require(f"{self.name}{path} is {script().constant(real)}")
-        return wrap_constant(real)
+        if script().is_constant(self.name):
+            return wrap_constant(shared_item(owner, key))
+        return wrap(owner[key] if type(owner) is dict else getattr(owner, key), self.name + path)
 
     def _make_twin(self) -> types.FunctionType:
         real = self.real
-        script().require(f"{self.name}.__code__ is {script().constant(real.__code__)}")
-        if not script().is_constant(self.name):
-            script().require(f"{self.name}.__globals__ is {script().constant(real.__globals__)}")
+        if script().is_constant(self.name):
+            shared_item(real, "__code__")
+        else:
+            for key in "__code__", "__globals__":
+                script().require(f"{self.name}.{key} is {script().constant(getattr(real, key))}")
         held = [
-            self._part(f".__closure__[{i}].cell_contents", cell.cell_contents)
+            self._part(f".__closure__[{i}].cell_contents", cell, "cell_contents")
             for i, cell in enumerate(real.__closure__ or ())
         ]
         cells, names = tuple(map(types.CellType, held)), _Globals(real.__globals__)
         twin = types.FunctionType(real.__code__, names, real.__name__, None, cells)
         if real.__defaults__:
-            twin.__defaults__ = self._part(".__defaults__", real.__defaults__)
-        if real.__kwdefaults__:
+            twin.__defaults__ = self._part(".__defaults__", real, "__defaults__")
+        if named := real.__kwdefaults__:
+            if script().is_constant(self.name):
+                shared_item(real, "__kwdefaults__")
             twin.__kwdefaults__ = {
-                name: self._part(f".__kwdefaults__[{name!r}]", value)
-                for name, value in real.__kwdefaults__.items()
+                x: self._part(f".__kwdefaults__[{x!r}]", named, x) for x in named
             }
 
         def check_nothing_was_assigned() -> None:

@@ -156,7 +156,9 @@ class Graph:
             buffer.layout = view if view.covers_buffer() else buffer.layout
         if view.key() == buffer.layout.key():
             return buffer.variable
-        shape, strides = ("".join(f"{source(x)}, " for x in xs) for xs in (view.shape, view.strides))
+        shape, strides = (
+            "".join(f"{source(x)}, " for x in xs) for xs in (view.shape, view.strides)
+        )
         sizes = f"({shape}), ({strides})"
         if any(buffer is each for _, each in self.extended):
             expression = f"alias({buffer.variable}, {sizes}, {source(view.offset)})"
@@ -191,5 +193,7 @@ def copied(view: View, order: Sequence[int] | None = None) -> View:
 
 def row_axis(out: View) -> int:
     """The last, unless another is the innermost."""
-    is_innermost = [same(x, 1) and not same(n, 1) for n, x in zip(out.shape, out.strides, strict=True)]
+    is_innermost = [
+        same(x, 1) and not same(n, 1) for n, x in zip(out.shape, out.strides, strict=True)
+    ]
     return is_innermost.index(True) if True in is_innermost else out.rank - 1

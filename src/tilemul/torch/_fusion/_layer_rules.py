@@ -63,7 +63,9 @@ stands_for(torch.no_grad)(_NoGradients)
 
 
 @stands_for(torch.autocast)
-def _autocast(device_type: str, dtype: Any = None, enabled: Any = True, cache_enabled: Any = None) -> Any:
+def _autocast(
+    device_type: str, dtype: Any = None, enabled: Any = True, cache_enabled: Any = None
+) -> Any:
     return refuse("it turns autocast on") if enabled else contextlib.nullcontext()
 
 
@@ -73,7 +75,12 @@ def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     own = [f"{traced.dictionary().name}['_forward{x}_hooks']" for x in ("", "_pre")]
     everyones = hooks._global_forward_hooks, hooks._global_forward_pre_hooks
     has_usual_call = traced.kind._call_impl is nn.Module._call_impl  # type: ignore[attr-defined]
-    if traced.real._forward_hooks or traced.real._forward_pre_hooks or any(everyones) or not has_usual_call:
+    if (
+        traced.real._forward_hooks
+        or traced.real._forward_pre_hooks
+        or any(everyones)
+        or not has_usual_call
+    ):
         return module._call_impl(*args, **kwargs)
     # Without forward hooks, and with no gradient to hook, that comes down to `forward`.
     wrap_constant(traced.kind)._call_impl  # noqa: B018
@@ -142,7 +149,12 @@ def _compute(operator: Any, tensors: Any, *, or_none: bool = False) -> Any:
 
 for _function in (
     *(_dense.einsum, _dense.matmul, _sparse.sparse_matmul, _sparse.sampled_matmul),
-    *(_structured.attention, _structured.grouped_matmul, BlockSparseLinear.forward, _Experts.forward),
+    *(
+        _structured.attention,
+        _structured.grouped_matmul,
+        BlockSparseLinear.forward,
+        _Experts.forward,
+    ),
 ):
     _name = _function.__qualname__.removesuffix(".forward").lstrip("_")
     stands_for(_function)(functools.partial(_piece, _function, _name))
@@ -155,7 +167,9 @@ def _heads(x: Any, heads: Any) -> Any:
 @stands_for(torch._native_multi_head_attention)
 def _multi_head_attention(*arguments: Any) -> Any:
     """The fast path of `nn.MultiheadAttention`, for which q, k and v are one tensor."""
-    x, _, _, _, heads, weight, bias, out_weight, out_bias, mask, needs_weights, averages, kind = arguments
+    x, _, _, _, heads, weight, bias, out_weight, out_bias, mask, needs_weights, averages, kind = (
+        arguments
+    )
     if x is not arguments[1] or x is not arguments[2]:
         refuse("it calls _native_multi_head_attention")
     q, k, v = (_heads(part, heads) for part in _linear(x, weight, bias).chunk(3, -1))
@@ -180,9 +194,20 @@ def _encoder_layer(x: Any, width: Any, heads: Any, *arguments: Any) -> Any:
     activate = wrap_constant(_C._nn.gelu if is_gelu else torch.relu)
 
     def attend(x: Any) -> Any:
-        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, kind)[0]
+        return _multi_head_attention(x, x, x, width, heads, *projections, mask, False, False, kind)[
+            0
+        ]
 
-    for sublayer, affine in (attend, norms[:2]), (lambda x: _linear(activate(_linear(x, *up)), *down), norms[2:]):
-        normalize = functools.partial(wrap_constant(torch.layer_norm), normalized_shape=[width], weight=affine[0], bias=affine[1], eps=eps)
+    for sublayer, affine in (
+        (attend, norms[:2]),
+        (lambda x: _linear(activate(_linear(x, *up)), *down), norms[2:]),
+    ):
+        normalize = functools.partial(
+            wrap_constant(torch.layer_norm),
+            normalized_shape=[width],
+            weight=affine[0],
+            bias=affine[1],
+            eps=eps,
+        )
         x = x + sublayer(normalize(x)) if norms_first else normalize(x + sublayer(x))
     return x

@@ -79,13 +79,20 @@ class Lowering:
         self.outputs = [x for x in used if x.variable and x not in self.inputs]
         temporaries = [x for x in used if not x.variable]
         # A program that only appends to a cache still has to have a result.
-        results = [_geometry(x.layout) for x in self.outputs] or [((0,), (1,), numpy_dtype(next(iter(used)).dtype))]
+        results = [_geometry(x.layout) for x in self.outputs] or [
+            ((0,), (1,), numpy_dtype(next(iter(used)).dtype))
+        ]
         buffers = [*self.inputs, *(self.outputs or [None]), *temporaries]
         self._numbers = {buffer: i for i, buffer in enumerate(buffers)}
 
         calls = [self._step(*each, step) for each, step in zip(planned, steps, strict=True)]
         room = tuple(math.prod(x.layout.shape) * x.dtype.itemsize for x in temporaries)
-        arguments = [len(self.inputs), self._source(room), f"[{', '.join(calls)}]", len(results) - 1]
+        arguments = [
+            len(self.inputs),
+            self._source(room),
+            f"[{', '.join(calls)}]",
+            len(results) - 1,
+        ]
         geometries = f"[*map(geometry, {self._source(tuple(results))})]"
         body = f"return program({', '.join(map(str, arguments))}, {geometries})"
         self.sizes = [symbol.name for symbol in symbols_in(self._sizes)]

@@ -8,7 +8,6 @@ proxy cannot follow is refused, so nothing reaches the real objects.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
 import types
 from collections import OrderedDict, defaultdict, namedtuple
@@ -42,6 +41,8 @@ class Tracer:
     wrapped: dict[str, Any] = dataclasses.field(default_factory=dict)  # by expression
     # The changes that are put off: a format for a line, and the values that go into it.
     changes: list[tuple[str, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    # The values that the code has given each context variable, and not yet reset.
+    context: dict[Proxy, list[Any]] = dataclasses.field(default_factory=dict)
     final_checks: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
@@ -61,8 +62,11 @@ def wrap_constant(real: Any) -> Any:
 
 
 def shared_item(owner: Any, key: str) -> Any:
-    """The real entry of a class's or a module's dictionary, which is guarded by its identity."""
-    value = (vars(owner) if issubclass(type(owner), type) else owner).get(key, ABSENT)
+    """An entry of a dictionary or a class, or else an attribute. It is guarded by its identity."""
+    if issubclass(type(owner), (dict, type)):
+        value = (vars(owner) if issubclass(type(owner), type) else owner).get(key, ABSENT)
+    else:
+        value = getattr(owner, key)
     script().shared_items[id(owner), key] = owner, key, value
     return value
 
@@ -112,11 +116,54 @@ class Proxy:
 traced_of: Callable[[Any], Traced] = Proxy.traced.__get__  # type: ignore[attr-defined]
 _set_traced = Proxy.traced.__set__  # type: ignore[attr-defined]
 
-_ARITHMETIC = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()
+_ARITHMETIC = [
+    "add",
+    "sub",
+    "mul",
+    "matmul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 _BINARY = [f"{side}{name}" for name in _ARITHMETIC for side in ("", "r", "i")]
-_BINARY += "eq ne lt le gt ge".split()
-_OTHERS = """setattr delattr getitem setitem delitem len iter next reversed enter exit hash neg pos
-    abs invert int float complex index round floor ceil trunc repr str format bytes dir""".split()
+_BINARY += ["eq", "ne", "lt", "le", "gt", "ge"]
+_OTHERS = [
+    "setattr",
+    "delattr",
+    "getitem",
+    "setitem",
+    "delitem",
+    "len",
+    "iter",
+    "next",
+    "reversed",
+    "enter",
+    "exit",
+    "hash",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "int",
+    "float",
+    "complex",
+    "index",
+    "round",
+    "floor",
+    "ceil",
+    "trunc",
+    "repr",
+    "str",
+    "format",
+    "bytes",
+    "dir",
+]
 
 
 def _forwarded(name: str, is_binary: bool) -> Callable[..., Any]:

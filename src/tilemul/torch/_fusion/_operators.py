@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tilemul.torch._fusion import _pieces
-from tilemul.torch._fusion._builtins import Rule, stands_for
+from tilemul.torch._fusion._builtins import Rule
 from tilemul.torch._fusion._containers import copy_of
 from tilemul.torch._fusion._graph import FLOATS, copy_into, graph, row_axis
 from tilemul.torch._fusion._objects import Proxy, Traced, traced_of

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,15 +17,55 @@ from tilemul.torch._fusion._sizes import Size, hint
 from tilemul.torch._fusion._tensors import TracedTensor
 from tilemul.torch._fusion._values import expression_of, mapped
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+_OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 # They are no operators of ATen by name, but only call such.
 _PURE = {
-    *"float half bfloat16 double long int short bool byte char type cpu tensor new_tensor".split(),
-    *(f"__{name}__" for name in "getitem invert neg eq ne lt le gt ge matmul".split()),
+    *[
+        "float",
+        "half",
+        "bfloat16",
+        "double",
+        "long",
+        "int",
+        "short",
+        "bool",
+        "byte",
+        "char",
+        "type",
+        "cpu",
+        "tensor",
+        "new_tensor",
+    ],
+    *(
+        f"__{name}__"
+        for name in ["getitem", "invert", "neg", "eq", "ne", "lt", "le", "gt", "ge", "matmul"]
+    ),
     *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
 }
 # Their schemas do not say that they update running statistics, or read no more than metadata.
-_UNDECLARED = "batch_norm", "instance_norm", "embedding_bag", "_nested", "_fused", "_transformer", "_native"
+_UNDECLARED = (
+    "batch_norm",
+    "instance_norm",
+    "embedding_bag",
+    "_nested",
+    "_fused",
+    "_transformer",
+    "_native",
+)
 _CONVOLUTIONS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
 
 
@@ -59,7 +98,13 @@ def objection(name: str) -> str | None:
 
 def _example(value: Any) -> Any:
     if type(value) is not TracedTensor:
-        return value.real if isinstance(value, Traced) else hint(value) if type(value) is Size else value
+        return (
+            value.real
+            if isinstance(value, Traced)
+            else hint(value)
+            if type(value) is Size
+            else value
+        )
     if value.buffer_if_looked_at() is None:
         return value.real
     view, whole = value.view, value.view.buffer.example
@@ -123,8 +168,12 @@ def call_pure(function: Callable[..., Any], name: str, args: Any, kwargs: dict[s
 
     if results is real:
         script().require(f"len({variable}) == {len(results)}", level)
-    names = [script().read(f"{variable}[{i}]", level) for i in range(len(results) * (results is real))]
-    tensors = [TracedTensor(*pair, level) for pair in zip(results, names or [variable], strict=False)]
+    names = [
+        script().read(f"{variable}[{i}]", level) for i in range(len(results) * (results is real))
+    ]
+    tensors = [
+        TracedTensor(*pair, level) for pair in zip(results, names or [variable], strict=False)
+    ]
     tracer().known.update({id(x): x for x in tensors})
     # Whether an operator such as `reshape` or `to` returns a view may differ from call to call.
     if _may_return_view(name):

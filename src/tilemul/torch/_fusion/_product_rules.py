@@ -55,7 +55,11 @@ def quantized_linear(operator: QuantizedLinear, input: Any, *weights: Any) -> Vi
     rows = reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     rows = rows if rows.strides[1] == 1 else copied(rows)
     out = graph().new((*x.shape[:-1], values.shape[0]), x.dtype)
-    options = {"format": operator.format, "bits": operator.input_bits, "activation": operator.activation}
+    options = {
+        "format": operator.format,
+        "bits": operator.input_bits,
+        "activation": operator.activation,
+    }
     return graph().add(Product(out, "quantized", [rows, values, scales, *bias], options, True))
 
 
@@ -89,7 +93,9 @@ def _plus(input: Any, product: View, beta: Any, alpha: Any) -> View:
     need(type(alpha) is not TracedTensor and type(beta) is not TracedTensor)
     if beta == 0:  # PyTorch then reads nothing of `input`
         return elementwise(lambda p, a: p * a, TracedTensor.of(product), alpha)
-    return elementwise(lambda p, x, a, b: p * a + x * b, TracedTensor.of(product), input, alpha, beta)
+    return elementwise(
+        lambda p, x, a, b: p * a + x * b, TracedTensor.of(product), input, alpha, beta
+    )
 
 
 @rule("addmm")
@@ -155,12 +161,21 @@ def _attention(
 ) -> View:
     q, k, v = view_of(query), view_of(key), view_of(value)
     need(type(dropout_p) is not TracedTensor and dropout_p == 0 and type(is_causal) is bool)
-    need(q.dtype in FLOATS and q.dtype is k.dtype is v.dtype and q.rank == k.rank == v.rank in (3, 4))
+    need(
+        q.dtype in FLOATS and q.dtype is k.dtype is v.dtype and q.rank == k.rank == v.rank in (3, 4)
+    )
     scale = scale if scale is None else float(int(scale) if type(scale) is Size else scale)
     need(scale is None or 0 < scale < 1e30)
-    need(q.shape[-1] == k.shape[-1] and all(a == b for a, b in zip(k.shape[:-1], v.shape, strict=False)))
+    need(
+        q.shape[-1] == k.shape[-1]
+        and all(a == b for a, b in zip(k.shape[:-1], v.shape, strict=False))
+    )
     need(q.rank == 3 or q.shape[0] == k.shape[0] or k.shape[0] == 1)
-    need(q.shape[-3] == k.shape[-3] or k.shape[-3] == 1 or (enable_gqa and q.shape[-3] % k.shape[-3] == 0))
+    need(
+        q.shape[-3] == k.shape[-3]
+        or k.shape[-3] == 1
+        or (enable_gqa and q.shape[-3] % k.shape[-3] == 0)
+    )
     scores, shape = (*q.shape[:-1], k.shape[-2]), (*q.shape[:-1], v.shape[-1])
     order = memory_order(q.shape, [q]) if q.rank == 4 and same(q.strides[-1], 1) else None
     out = graph().new(shape, q.dtype, order)
@@ -169,7 +184,11 @@ def _attention(
     k, v = shorter if all_same(shorter[0].shape[:-1], shorter[1].shape[:-1]) else (k, v)
     operands = [_before_copying(q, may_repeat_heads=False), k, v]
     if attn_mask is not None:
-        need(not is_causal and view_of(attn_mask).dtype in (torch.bool, q.dtype) and attn_mask.view.rank >= 2)
+        need(
+            not is_causal
+            and view_of(attn_mask).dtype in (torch.bool, q.dtype)
+            and attn_mask.view.rank >= 2
+        )
         operands.append(attn_mask.view.expanded(scores))
     operands = [x if x.rank == 4 else x.unsqueezed(0) for x in operands]
     batch, _, queries, _ = operands[0].shape
@@ -179,5 +198,7 @@ def _attention(
             need(queries <= operands[i].shape[2])
             operands[i] = operands[i].narrowed(2, 0, queries)
     options = {"causal": is_causal, "scale": scale}
-    graph().add(Product(out if out.rank == 4 else out.unsqueezed(0), "attention", operands, options))
+    graph().add(
+        Product(out if out.rank == 4 else out.unsqueezed(0), "attention", operands, options)
+    )
     return out

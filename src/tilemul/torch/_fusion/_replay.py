@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +29,6 @@ from tilemul.torch._fusion._operators import is_from_signal_handler
 from tilemul.torch._fusion._script import Refusal, Script, refuse
 from tilemul.torch._fusion._tensors import TracedTensor, static_guard
 from tilemul.torch._fusion._values import expression_of
-from tilemul.torch._fusion._views import Buffer
 
 # Without a product, a program must save so many operators, and so many for each that it leaves.
 _LEAST_NODES, _NODES_PER_OPERATOR = 3, 3
@@ -121,7 +119,9 @@ class _Trace:
                 unchecked = {x: None for x in unchecked if x not in program.inputs}
             count += 1
         self._guard(unchecked)
-        run = self._compile(levels[: committed or len(levels)], levels[committed or len(levels) :], ending)
+        run = self._compile(
+            levels[: committed or len(levels)], levels[committed or len(levels) :], ending
+        )
         return Replay(run, None, count, operators)
 
     def _guard(self, buffers: Any) -> None:
@@ -138,14 +138,24 @@ class _Trace:
         self._guard(self.graph.given)
         return Replay(self._compile(self.script.levels[:1], [], ["return EAGER"]), reason)
 
-    def _compile(self, tentative: list[list[str]], committed: list[list[str]], ending: list[str]) -> Any:
+    def _compile(
+        self, tentative: list[list[str]], committed: list[list[str]], ending: list[str]
+    ) -> Any:
         def guarded(levels: list[list[str]], outcome: str) -> list[str]:
             # Only a signal's handler, or the planner, adds a frame to the traceback.
-            handler = ["except Exception as error:", " if error.__traceback__.tb_next and is_from_signal_handler(error): raise", f" return {outcome}"]
+            handler = [
+                "except Exception as error:",
+                " if error.__traceback__.tb_next and is_from_signal_handler(error): raise",
+                f" return {outcome}",
+            ]
             return ["try:", " pass", *[f" {line}" for level in levels for line in level], *handler]
 
         shared = _native.Snapshot([*self.script.shared_items.values()], ABSENT)
-        lines = [*guarded(tentative[:1], "MISS"), "if not shared.holds(): return MISS", *guarded(tentative[1:], "EAGER")]
+        lines = [
+            *guarded(tentative[:1], "MISS"),
+            "if not shared.holds(): return MISS",
+            *guarded(tentative[1:], "EAGER"),
+        ]
         lines += [line for level in committed for line in level] + ending
         return self.script.compile("module, args, kwargs", lines, shared=shared, **_NAMES)
 

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 
 from tilemul.torch._fusion._builtins import query, stands_for
-from tilemul.torch._fusion._graph import FLOATS, LOADED, Rows, Term, constant, graph, load, row_axis, term
+from tilemul.torch._fusion._graph import (
+    FLOATS,
+    LOADED,
+    Rows,
+    Term,
+    constant,
+    graph,
+    load,
+    row_axis,
+    term,
+)
 from tilemul.torch._fusion._operators import call, overwrite, rule
 from tilemul.torch._fusion._sizes import Size, same
 from tilemul.torch._fusion._tensors import TracedTensor, view_of
@@ -46,17 +56,23 @@ def _promoted(*kinds: tuple[torch.dtype, bool]) -> torch.dtype:
 
 
 def float_type(*operands: Any) -> torch.dtype:
-    return _promoted(*[(x.view.dtype, x.view.rank > 0) for x in operands if type(x) is TracedTensor])
+    return _promoted(
+        *[(x.view.dtype, x.view.rank > 0) for x in operands if type(x) is TracedTensor]
+    )
 
 
 def _emit(out: View, axis: int, formula: Term) -> View:
-    graph().add(Rows(out.with_last(axis) if out.rank else out.unsqueezed(0), formula.rounded(out.dtype)))
+    graph().add(
+        Rows(out.with_last(axis) if out.rank else out.unsqueezed(0), formula.rounded(out.dtype))
+    )
     return out
 
 
 def _rows_of(view: View, shape: Extents, axis: int) -> Term:
     """Broadcast to this shape, but for a row of one element."""
-    padded = view.like((1,) * (len(shape) - view.rank) + view.shape, (0,) * (len(shape) - view.rank) + view.strides)
+    padded = view.like(
+        (1,) * (len(shape) - view.rank) + view.shape, (0,) * (len(shape) - view.rank) + view.strides
+    )
     if not shape:
         return load(view.unsqueezed(0))
     length = 1 if same(padded.shape[axis], 1) else shape[axis]
@@ -77,7 +93,9 @@ def elementwise(
     out = graph().new(shape, dtype or computed_in, order)
     axis = row_axis(out)
     terms = [
-        _rows_of(x.view, shape, axis).rounded(computed_in) if type(x) is TracedTensor else constant(_number(x))
+        _rows_of(x.view, shape, axis).rounded(computed_in)
+        if type(x) is TracedTensor
+        else constant(_number(x))
         for x in operands
     ]
     return _emit(out, axis, formula(*terms))
@@ -87,7 +105,20 @@ def _unary(names: str, formula: Callable[[Term], Term]) -> None:
     rule(names)(lambda input: elementwise(formula, input))
 
 
-for _name in "abs exp log sqrt rsqrt tanh sigmoid erf sin cos relu silu".split():
+for _name in [
+    "abs",
+    "exp",
+    "log",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "sin",
+    "cos",
+    "relu",
+    "silu",
+]:
     _unary(_name, functools.partial(term, _name))
 _unary("neg negative __neg__", functools.partial(term, "negate"))
 _unary("square", lambda x: x * x)
@@ -103,7 +134,9 @@ def _gelu(input: Any, approximate: str = "none") -> View:
 @rule("leaky_relu")
 def _leaky_relu(input: Any, negative_slope: Any = 0.01) -> View:
     need(type(negative_slope) is not TracedTensor)
-    return elementwise(lambda x, k: term("where", term("less", 0, x), x, x * k), input, negative_slope)
+    return elementwise(
+        lambda x, k: term("where", term("less", 0, x), x, x * k), input, negative_slope
+    )
 
 
 def _binary(names: str, instruction: str, is_reflected: bool = False) -> None:
@@ -136,7 +169,9 @@ _sum_or_difference("rsub", "subtract", is_reflected=True)
 
 for _name in "maximum", "minimum":
     rule(_name)(
-        lambda input, other, name=_name: view_of(other) and elementwise(functools.partial(term, name), input, other)
+        lambda input, other, name=_name: (
+            view_of(other) and elementwise(functools.partial(term, name), input, other)
+        )
     )
 
 _POWERS: dict[float, Callable[[Term], Term]] = {
@@ -182,7 +217,9 @@ def _comparison(names: str, instruction: str, is_reflected: bool = False) -> Non
         dtype = float_type(input, other)
 
         def formula(*sides: Term) -> Term:
-            return term(instruction, *[x.rounded(dtype) for x in sides[:: -1 if is_reflected else 1]])
+            return term(
+                instruction, *[x.rounded(dtype) for x in sides[:: -1 if is_reflected else 1]]
+            )
 
         return elementwise(formula, input, other, dtype=torch.bool, computed_in=dtype)
 
@@ -217,7 +254,9 @@ def _where(condition: Any, input: Any, other: Any) -> View:
     return elementwise(functools.partial(term, "where"), condition, input, other, dtype=dtype)
 
 
-stands_for(torch.Tensor.where)(lambda x, condition, other: call(torch.where, (condition, x, other), {}))
+stands_for(torch.Tensor.where)(
+    lambda x, condition, other: call(torch.where, (condition, x, other), {})
+)
 
 
 @rule("dropout dropout_")
@@ -230,7 +269,9 @@ def _cast(x: Any, dtype: torch.dtype, copy: bool = False) -> Any:
     if view_of(x).dtype is dtype and not copy:
         return x
     if dtype is torch.bool:
-        return elementwise(lambda each: term("not_equal", each, 0), x, dtype=dtype, computed_in=torch.float32)
+        return elementwise(
+            lambda each: term("not_equal", each, 0), x, dtype=dtype, computed_in=torch.float32
+        )
     return elementwise(lambda each: each, x, dtype=dtype, computed_in=torch.float32)
 
 
@@ -246,7 +287,14 @@ def _is_cpu(device: Any) -> bool:
 
 
 @rule("to")
-def _to(x: Any, *args: Any, dtype: Any = None, device: Any = None, non_blocking: Any = False, copy: Any = False) -> Any:
+def _to(
+    x: Any,
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    non_blocking: Any = False,
+    copy: Any = False,
+) -> Any:
     need(len(args) <= 2 and type(copy) is bool and _is_cpu(device))
     for each in args:
         each = each.view.dtype if type(each) is TracedTensor else each
@@ -263,7 +311,9 @@ def _filled(shape: Extents, value: Any, dtype: Any, device: Any, order: Any = No
 
 def _full_like(input: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> View:
     view = view_of(input)
-    return _filled(view.shape, fill_value, dtype or view.dtype, device, memory_order(view.shape, [view]))
+    return _filled(
+        view.shape, fill_value, dtype or view.dtype, device, memory_order(view.shape, [view])
+    )
 
 
 def _factories(name: str, value: float) -> None:
@@ -304,7 +354,9 @@ def _row_axis_of(view: View, dim: Any) -> int:
     return axis
 
 
-def _reduce(input: Any, dim: Any, keepdim: Any, formula: Callable[[Term], Term], dtype: Any = None) -> View:
+def _reduce(
+    input: Any, dim: Any, keepdim: Any, formula: Callable[[Term], Term], dtype: Any = None
+) -> View:
     view = view_of(input)
     axis = _row_axis_of(view, dim)
     need(type(keepdim) is bool and dtype in (None, *FLOATS))
@@ -340,7 +392,9 @@ def _amax(input: Any, dim: Any, keepdim: Any = False) -> View:
 
 def _spread(name: str, finish: Callable[[Term], Term]) -> None:
     @rule(name)
-    def apply(input: Any, dim: Any, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None) -> View:
+    def apply(
+        input: Any, dim: Any, unbiased: Any = None, keepdim: Any = False, *, correction: Any = None
+    ) -> View:
         need(unbiased is None or (correction is None and type(unbiased) is bool))
         less = int(unbiased is not False) if correction is None else sizes_in([correction])[0]
         return _reduce(input, dim, keepdim, lambda x: finish(_variance(x, less)))
@@ -351,7 +405,9 @@ _spread("std", lambda x: term("sqrt", x))
 
 
 @rule("linalg_vector_norm")
-def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: Any = False, *, dtype: Any = None) -> View:
+def _vector_norm(
+    x: Any, ord: Any = 2, dim: Any = None, keepdim: Any = False, *, dtype: Any = None
+) -> View:
     need(type(ord) is not TracedTensor and ord == 2 and dtype is None)
     return _reduce(x, dim, keepdim, lambda each: term("sqrt", (each * each).reduced("sum")))
 
@@ -371,19 +427,32 @@ _over_rows("softmax", lambda _, e: e * (constant(1.0) / e.reduced("sum")))
 _over_rows("log_softmax", lambda x, e: x - term("log", e.reduced("sum")))
 
 
-def _normalized(input: Any, shape: Any, weight: Any, bias: Any, formula: Callable[[Term], Term]) -> View:
+def _normalized(
+    input: Any, shape: Any, weight: Any, bias: Any, formula: Callable[[Term], Term]
+) -> View:
     view, sizes = view_of(input), sizes_in([shape])
     need(view.dtype in FLOATS and view.rank and len(sizes) == 1 and view.shape[-1] == sizes[0])
     y = formula(load(view))
     for name, factor in ("multiply", weight), ("add", bias):
         if factor is not None:
-            need(view_of(factor).rank == 1 and factor.view.shape[0] == sizes[0] and factor.view.dtype is view.dtype)
+            need(
+                view_of(factor).rank == 1
+                and factor.view.shape[0] == sizes[0]
+                and factor.view.dtype is view.dtype
+            )
             y = term(name, y, _rows_of(factor.view, view.shape, view.rank - 1))
     return _emit(graph().new(view.shape, view.dtype), view.rank - 1, y)
 
 
 @rule("layer_norm")
-def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, cudnn_enable: Any = True) -> View:
+def _layer_norm(
+    input: Any,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: Any = 1e-5,
+    cudnn_enable: Any = True,
+) -> View:
     def formula(x: Term) -> Term:
         centred = _centred(x)
         return centred * term("rsqrt", (centred * centred).mean() + _number(eps))
@@ -395,15 +464,25 @@ def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> View:
     need(eps is not None or view_of(input).dtype is torch.float32)  # the default varies by version
     eps = torch.finfo(torch.float32).eps if eps is None else _number(eps)
-    return _normalized(input, normalized_shape, weight, None, lambda x: x * term("rsqrt", (x * x).mean() + eps))
+    return _normalized(
+        input, normalized_shape, weight, None, lambda x: x * term("rsqrt", (x * x).mean() + eps)
+    )
 
 
 @rule("embedding")
-def _embedding(weight: Any, indices: Any, padding_idx: Any = -1, scale_grad_by_freq: Any = False, sparse: Any = False) -> View:
+def _embedding(
+    weight: Any,
+    indices: Any,
+    padding_idx: Any = -1,
+    scale_grad_by_freq: Any = False,
+    sparse: Any = False,
+) -> View:
     table, index = view_of(weight), view_of(indices)
     need(table.rank == 2 and table.dtype in FLOATS and index.dtype in (torch.int64, torch.int32))
     need(table.shape[0] < 2**24)  # the instruction holds it as a float
     out = graph().new((*index.shape, table.shape[1]), table.dtype)
-    rows = Term("gather", table.shape[1], views=(table, index.unsqueezed(index.rank)), value=table.shape[0])
+    rows = Term(
+        "gather", table.shape[1], views=(table, index.unsqueezed(index.rank)), value=table.shape[0]
+    )
     graph().add(Rows(out, rows))
     return out

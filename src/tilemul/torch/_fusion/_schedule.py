@@ -40,13 +40,20 @@ def with_post_ops(nodes: Sequence[Node]) -> list[Node]:
     layers = {x.out.key(): x for x in nodes if isinstance(x, Product) and x.is_layer}
     kept = []
     for node in nodes:
-        if isinstance(node, Rows) and (formula := node.formula.unrounded(node.out.dtype)).name in ACTIVATIONS:
+        if (
+            isinstance(node, Rows)
+            and (formula := node.formula.unrounded(node.out.dtype)).name in ACTIVATIONS
+        ):
             operand = formula.operands[0]
             layer = layers.get(operand.views[0].key()) if operand.name == "load" else None
             if layer and layer.level == node.level and not layer.options["activation"]:
                 sums = layer.out
                 is_private = readers[sums.buffer] == 1 and sums.buffer.variable is None
-                if is_private and node.out.key()[1:] == sums.key()[1:] and node.out.dtype is sums.dtype:
+                if (
+                    is_private
+                    and node.out.key()[1:] == sums.key()[1:]
+                    and node.out.dtype is sums.dtype
+                ):
                     layer.out, layer.options["activation"] = node.out, formula.name
                     continue
         kept.append(node)

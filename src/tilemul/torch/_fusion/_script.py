@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -19,7 +22,7 @@ class Script:
 
     def __init__(self) -> None:
         self.levels: list[list[str]] = [[], []]
-        # (dictionary, key, value): guards on classes and on globals, which all modules share.
+        # (owner, key, value): guards on classes, functions and globals, which all modules share.
         self.shared_items: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.refusal: str | None = None
         # The level whose first line changes something that the caller can see. From there on, the
@@ -81,5 +84,9 @@ script = CURRENT.get
 
 def refuse(reason: str) -> NoReturn:
     """The reason is kept too, since a bare `except` or a `finally` may swallow the exception."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    traced = next((frame for frame in frames if type(frame.f_globals) is not dict), None)
+    if traced:  # only traced code has globals of another class
+        reason += f" ({os.path.basename(traced.f_code.co_filename)}, line {traced.f_lineno})"
     script().refusal = script().refusal or reason
     raise Refusal(reason)

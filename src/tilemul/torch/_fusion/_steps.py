@@ -28,7 +28,13 @@ def gemm(out: Array, *operands: Array, labels: AxisLabels, activation: str | Non
 
 
 def quantized(
-    out: Array, x: Array, values: Array, *others: Array, format: str, bits: int, activation: str | None
+    out: Array,
+    x: Array,
+    values: Array,
+    *others: Array,
+    format: str,
+    bits: int,
+    activation: str | None,
 ) -> _native.Call:
     rows = Geometry._make(x)
     return _native.plan_quantized(
@@ -50,7 +56,9 @@ def attention(out: Array, *operands: Array, causal: bool, scale: float | None) -
     return _native.plan_attention_step(q, k, v, mask[0] if mask else None, result, causal, scale)
 
 
-def products(planners: Sequence[Callable[..., _native.Call]], *arrays: Sequence[Array]) -> _native.Call:
+def products(
+    planners: Sequence[Callable[..., _native.Call]], *arrays: Sequence[Array]
+) -> _native.Call:
     calls = [plan(*each) for plan, each in zip(planners, arrays, strict=True)]
     return calls[0] if len(calls) == 1 else _native.joint(calls)
 
@@ -63,7 +71,9 @@ def remembering(plan: Callable[..., _native.Call]) -> Callable[..., _native.Call
 class Recipe:
     """`make(circumstances, *sizes)` returns the program."""
 
-    def __init__(self, make: Callable[..., _native.Call], fixed: dict[int, tuple[Any, ...]]) -> None:
+    def __init__(
+        self, make: Callable[..., _native.Call], fixed: dict[int, tuple[Any, ...]]
+    ) -> None:
         self._make = make
         self._fixed = fixed  # the type, shape and strides of the operands that have no guards
 

@@ -78,9 +78,11 @@ class TracedTensor(Traced):
             self.name = self.name or graph().variable_for(view)
         return self.name
 
+    def is_from_outside(self) -> bool:
+        return self.level == 0 and self.real is not _ANY_TENSOR
+
     def own_attribute(self, name: str) -> Any:
-        is_from_outside = self.name and self.level == 0 and self.real is not _ANY_TENSOR
-        if is_from_outside and not hasattr(self.kind, name):
+        if self.is_from_outside() and not hasattr(self.kind, name):
             return super().own_attribute(name)
         return ABSENT
 
@@ -88,7 +90,7 @@ class TracedTensor(Traced):
         refuse(f"it sets {name} of a tensor")
 
     def check_needs_no_gradient(self) -> None:
-        if torch.is_grad_enabled() and self.level == 0 and self.real is not _ANY_TENSOR:
+        if torch.is_grad_enabled() and self.is_from_outside():
             if wrap(self.real.requires_grad, f"{self.name}.requires_grad"):
                 refuse("it needs a gradient")
 
@@ -108,7 +110,9 @@ class TracedTensor(Traced):
             buffer.layout = View(buffer, tuple(real.shape), real.stride())
         else:
             dtype = script().constant(real.dtype)
-            script().require(f"{usual} and {name}.dtype is {dtype} and {name}.ndim == {real.ndim}", level)
+            script().require(
+                f"{usual} and {name}.dtype is {dtype} and {name}.ndim == {real.ndim}", level
+            )
             sizes = script().read(f"{name}.shape", level), script().read(f"{name}.stride()", level)
             shape, strides = (
                 tuple(_symbol(f"{text}[{i}]", x, level) for i, x in enumerate(values))
@@ -178,7 +182,7 @@ def _requires_grad(proxy: Any) -> Any:
     tensor = traced_of(proxy)
     if not isinstance(tensor, TracedTensor):
         refuse(f"it reads requires_grad of a {tensor.kind.__name__}")
-    if tensor.level == 0 and tensor.real is not _ANY_TENSOR:
+    if tensor.is_from_outside():
         return wrap(tensor.real.requires_grad, f"{tensor.name}.requires_grad")
     if tensor.view.buffer.is_shared:
         refuse("it asks whether a view needs a gradient")

@@ -159,7 +159,11 @@ def _sliced(view: View, axis: int, part: slice) -> View:
 
     def clamped(bound: Any, default: Extent) -> Any:
         bound = default if bound is None else _whole(bound)
-        return (0 if bound <= -size else bound + size) if bound < 0 else (size if bound > size else bound)
+        return (
+            (0 if bound <= -size else bound + size)
+            if bound < 0
+            else (size if bound > size else bound)
+        )
 
     start, stop = clamped(part.start, 0), clamped(part.stop, size)
     length = (stop - start + step - 1) // step if stop > start else 0

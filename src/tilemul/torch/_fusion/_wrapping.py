@@ -14,7 +14,6 @@ from tilemul.torch._fusion._builtins import RULES
 from tilemul.torch._fusion._containers import Container
 from tilemul.torch._fusion._functions import Function
 from tilemul.torch._fusion._objects import (
-    ABSENT,
     METHODS,
     Proxy,
     Traced,
@@ -53,7 +52,7 @@ def wrap_any(real: Any, expression: str) -> Any:
     if issubclass(kind, SINGLETONS) or _builtins.is_harmless(real):
         require(f"{name} is {script().constant(real)}")
         return real
-    if kind in SCALARS or issubclass(kind, np.generic) and issubclass(kind, SCALARS):
+    if kind in SCALARS or (issubclass(kind, np.generic) and issubclass(kind, SCALARS)):
         require(_scalar_guard(real, name))
         return real
     if _is_code(real) and not is_constant:
@@ -69,13 +68,23 @@ def wrap_any(real: Any, expression: str) -> Any:
         return real if is_constant else new_size(name, real)
     if kind in (tuple, torch.Size):
         require(f"len({name}) == {len(real)}")
-        items = (wrap_constant(x) if is_constant else wrap(x, f"{name}[{i}]") for i, x in enumerate(real))
+        items = (
+            wrap_constant(x) if is_constant else wrap(x, f"{name}[{i}]") for i, x in enumerate(real)
+        )
         return tuple(items) if kind is tuple else Shape(items)
     if kind is types.MethodType:
         parts = wrap(real.__func__, f"{name}.__func__"), wrap(real.__self__, f"{name}.__self__")
         return types.MethodType(*parts)
     is_container = issubclass(kind, _containers.KINDS)
-    make = TracedTensor if kind in PLAIN else Function if kind is types.FunctionType else Container if is_container else Traced
+    make = (
+        TracedTensor
+        if kind in PLAIN
+        else Function
+        if kind is types.FunctionType
+        else Container
+        if is_container
+        else Traced
+    )
     known[id(real)] = make(real, name)
     return known[id(real)].proxy
 
@@ -91,7 +100,10 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if issubclass(kind, type):
         refuse(f"it makes a {real.__name__}")
     if kind not in (types.BuiltinFunctionType, *METHODS):
-        if type(class_attribute(kind, "__call__")) is types.FunctionType or kind is _builtins.functools.partial:
+        if (
+            type(class_attribute(kind, "__call__")) is types.FunctionType
+            or kind is _builtins.functools.partial
+        ):
             return traced_of(traced.proxy).bound(class_attribute(kind, "__call__"))(*args, **kwargs)
     elif _operators.is_operator(real):
         return _operators.call(real, args, kwargs)
@@ -109,7 +121,9 @@ def require_distinct() -> None:
     changed = {x.kind for x in containers if x.written or x.has_grown}
     by_kind = collections.defaultdict(list)
     for each in objects:
-        if not isinstance(each, (Container, Function)) or (each in containers and each.kind in changed):
+        if not isinstance(each, (Container, Function)) or (
+            each in containers and each.kind in changed
+        ):
             by_kind[each.kind].append(each.name)
     if names := [name for group in by_kind.values() if len(group) > 1 for name in group]:
         script().require(f"len({{*map(id, ({', '.join(names)}))}}) == {len(names)}")
