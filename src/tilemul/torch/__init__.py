@@ -9,7 +9,6 @@ from tilemul.torch._models._sparsify import sparsify
 from tilemul.torch._pickled_names import (  # noqa: F401
     _accelerated_layer,
     _attention_mark,
-    _fusion_family,
     _fusion_mark,
     _int8_layer,
 )

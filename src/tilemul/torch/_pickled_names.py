@@ -2,7 +2,7 @@
 
 import sys
 
-from tilemul.torch._fusion._blocks import _fusion_family, _fusion_mark
+from tilemul.torch._fusion._blocks import _fusion_mark
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import _accelerated_layer
 from tilemul.torch._training._rewiring import Rewiring, _Record
@@ -14,7 +14,6 @@ __all__ = [
     "_Record",
     "_accelerated_layer",
     "_attention_mark",
-    "_fusion_family",
     "_fusion_mark",
 ]
 

@@ -1,1 +1,1 @@
-"""Runs a module's `forward` as native programs. docs/architecture.md, "Fused blocks", has the plan."""
+"""Runs a module's `forward` as native programs. See "Fused blocks" in docs/architecture.md."""

@@ -19,13 +19,16 @@ from tilemul.torch._fusion._steps import EAGER, MISS
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import base_of
 
-# `nn.Module.__call__` calls this attribute in place of `forward` and the hooks, if it is set.
+# `nn.Module.__call__` calls the first in place of `forward` and the hooks, if it is set.
 _ENTRY, _MARK = "_compiled_call_impl", "_tilemul_fusion"
 
 _RECENT_REPLAYS = 4  # that a module tries before those of its whole family
-# A family keeps so many replays, and one more for each module. It may trace twice as often at first,
-# and from then on once in so many calls. So code that specializes without end costs little.
-_LEAST_REPLAYS, _CALLS_PER_TRACE = 16, 500
+_LEAST_REPLAYS = 24  # that a family keeps; and one more for each of its modules
+# Tracing as many as that puts a family in debt, and it then waits so many calls for each trace.
+_CALLS_PER_TRACE = 500
+# A trace that differs from the module's earlier one only in numbers promises many more, as when the
+# code loops over the length. So many of those use up the allowance.
+_MOST_SPECIALIZATIONS = 3
 _CALLS_AFTER_MISS = 16  # for which a module that could not trace does not search either
 
 
@@ -33,89 +36,97 @@ class Family:
     """The modules of one class in a model, which share their replays."""
 
     def __init__(self) -> None:
-        self.replays: tuple[Replay, ...] = ()
-        self.size = 0
-        self.calls = 0
-        self.traces = 0
+        self.replays: tuple[Replay, ...] = ()  # the latest first
+        self.allowance = _LEAST_REPLAYS
+        self.calls = 0  # since `debt` was last reduced
+        self._debt = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fusion_family, ()
+        return list, ()  # for `_fusion_mark` to fill
 
     def may_trace(self) -> bool:
-        allowance = 2 * (_LEAST_REPLAYS + self.size)
-        self.traces = max(self.traces, self.calls // _CALLS_PER_TRACE)  # unused ones do not pile up
-        return self.traces < allowance + self.calls // _CALLS_PER_TRACE
+        self._debt, self.calls = max(self._debt - self.calls / _CALLS_PER_TRACE, 0), 0
+        return self._debt + 1 <= self.allowance
 
-    def add(self, replay: Replay) -> None:
-        self.traces += 1
-        self.replays = (replay, *self.replays)[: _LEAST_REPLAYS + self.size]
+    def add(self, replay: Replay, earlier: tuple[Replay, ...]) -> None:
+        specializes = any(replay.outline == each.outline for each in earlier)
+        self._debt += max(replay.cost, specializes * self.allowance / _MOST_SPECIALIZATIONS)
+        self.replays = (replay, *self.replays)[: self.allowance]
 
 
 class Entry:
-    """It holds no module: a shallow copy or a replica of one has the same entry."""
+    """What a fused module calls. Threads may race here: any replay is right for any call."""
 
-    def __init__(self, family: Family) -> None:
-        self.family = family
+    def __init__(self, module: nn.Module, family: Family) -> None:
+        self.module, self.family = weakref.ref(module), family
         self.recent: tuple[Replay, ...] = ()  # the latest first
-        self.latest: Replay | None = None
+        self.is_throttled = False
         self._rest = 0
-        family.size += 1
+        family.allowance += 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = sys._getframe(1).f_locals["self"]
-        if is_compiling() or _native.is_watched() or is_autocasting():
+        module: Any = self.module()
+        if is_compiling():
             return module._call_impl(*args, **kwargs)
-        trains = (
-            torch.is_grad_enabled() and args and type(args[0]) is Tensor and args[0].requires_grad
-        )
-        result = EAGER if trains else self._replayed(module, args, kwargs)
+        # A replica, such as `nn.DataParallel` makes, has the entry of its original.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not module and isinstance(caller, nn.Module) and entry_of(caller) is self:
+            module = caller
+        result = EAGER
+        if not (_native.is_watched() or is_autocasting() or _trains(args)):
+            self.family.calls += 1
+            result = self.recent[0].run(module, args, kwargs) if self.recent else MISS
+            if result is MISS:
+                result = self._search(module, args, kwargs)
         return module._call_impl(*args, **kwargs) if result is EAGER else result
 
-    def _replayed(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.family.calls += 1
-        recent = self.recent
-        if recent and (result := recent[0].run(module, args, kwargs)) is not MISS:
-            return result
+    def _search(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rest > 0:
             self._rest -= 1
             return EAGER
-        for replay in self._others(module, args, kwargs, recent):
+        recent = self.recent
+        for replay in self._candidates(module, args, kwargs):
             if (result := replay.run(module, args, kwargs)) is not MISS:
                 self.recent = (replay, *[x for x in recent if x is not replay])[:_RECENT_REPLAYS]
+                self.is_throttled = False
                 return result
-        self._rest = _CALLS_AFTER_MISS
+        self._rest, self.is_throttled = _CALLS_AFTER_MISS, True
         return EAGER
 
-    def _others(
-        self, module: nn.Module, args: Any, kwargs: Any, recent: tuple[Replay, ...]
-    ) -> Iterator[Replay]:
+    def _candidates(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[Replay]:
+        recent, family = self.recent, self.family
         yield from recent[1:]
-        yield from (x for x in self.family.replays if not any(x is each for each in recent))
-        if self.family.may_trace():
-            self.family.add(replay := trace(module, args, kwargs))
+        yield from (x for x in family.replays if not any(x is each for each in recent))
+        if family.may_trace():
+            family.add(replay := trace(module, args, kwargs), recent)
             yield replay
+
+
+def _trains(args: tuple[Any, ...]) -> bool:
+    """A quick way out for most such calls. A replay's guards find the others."""
+    return torch.is_grad_enabled() and any(type(x) is Tensor and x.requires_grad for x in args[:1])
 
 
 class Mark:
     """PyTorch leaves the entry out of a module's copies and pickles. This puts a new one in."""
 
     def __init__(self, module: nn.Module, family: Family) -> None:
-        self.module, self.entry = weakref.ref(module), Entry(family)
-        vars(module)[_ENTRY] = self.entry
+        vars(module)[_ENTRY] = self.entry = Entry(module, family)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _fusion_mark, (self.module(), self.entry.family)
+        return _fusion_mark, (self.entry.module(), self.entry.family)
 
 
-def _fusion_family() -> Family:
-    return Family()
+def _fusion_mark(module: nn.Module | None, family: list[Family]) -> Mark | None:
+    """The copies of one family's modules all get the same list, which is empty at first."""
+    family += [] if family else [Family()]
+    return None if module is None else Mark(module, family[0])
 
 
-def _fusion_mark(module: nn.Module | None, family: Family) -> Mark | None:
-    return None if module is None else Mark(module, family)
-
-
-_fusion_family.__module__ = _fusion_mark.__module__ = "tilemul.torch"  # pickles name them
+_fusion_mark.__module__ = "tilemul.torch"  # pickles name it
 
 
 def entry_of(module: nn.Module) -> Entry | None:
@@ -124,42 +135,36 @@ def entry_of(module: nn.Module) -> Entry | None:
 
 
 def _has_code_to_fuse(module: nn.Module) -> bool:
-    kind = type(module)
-    if kind.forward is nn.Module.forward or isinstance(
-        module, (torch.jit.ScriptModule, BlockSparseLinear)
-    ):
+    kind: Any = type(module)
+    if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
+        return False  # it may pickle its attributes before itself, which a `Mark` cannot take
+    if isinstance(module, (torch.jit.ScriptModule, BlockSparseLinear, nn.Embedding)):
         return False
-    is_single_operator = kind.__module__.startswith("torch.nn.") and not module._modules
-    return not (is_single_operator or isinstance(module, nn.Embedding) or base_of(module))
+    is_one_operator = kind.__module__.startswith("torch.nn.") and not module._modules
+    return not (kind.forward is nn.Module.forward or is_one_operator or base_of(module))
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules of which a list has several of one class, each with layers of its own."""
+    """The outermost modules that have parts, and of whose class a list has several."""
     blocks: list[nn.Module] = []
-    children = [*model.children()]
     is_list = isinstance(model, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
-    counts = collections.Counter(type(x) for x in children if x._modules and _has_code_to_fuse(x))
-    for child in children:
-        is_repeated = is_list and counts[type(child)] > 1 and child._modules
-        blocks += [child] if is_repeated else repeated_blocks(child)
+    alike = [x for x in model.children() if is_list and x._modules and _has_code_to_fuse(x)]
+    counts = collections.Counter(map(type, alike))
+    for child in model.children():
+        blocks += [child] if child in alike and counts[type(child)] > 1 else repeated_blocks(child)
     return blocks
 
 
 def fuse(model: nn.Module, left_out: set[nn.Module]) -> None:
-    """Every module with code of its own gets an entry, so that where one is refused, its parts are
-    fused. But not one that has repeated blocks, since these can share a trace; nor one that has a
-    layer which is `left_out`."""
-    blocks = set(repeated_blocks(model))
+    """Every module with code of its own gets an entry, so that the parts of one that is refused are
+    still fused. Not so one that has a layer which is `left_out`, or that has repeated blocks, since
+    those can share one trace."""
+    excluding = left_out.union(repeated_blocks(model))
     families: dict[type, Family] = collections.defaultdict(Family)
     for module in model.modules():
-        inside = [*module.modules()][1:]
-        is_free = vars(module).get(_ENTRY) is None
-        if (
-            is_free
-            and _has_code_to_fuse(module)
-            and blocks.isdisjoint(inside)
-            and left_out.isdisjoint(inside)
-        ):
+        _, *parts = module.modules()
+        is_free = vars(module).get(_ENTRY) is None  # or its owner has compiled it
+        if is_free and _has_code_to_fuse(module) and excluding.isdisjoint(parts):
             vars(module)[_MARK] = Mark(module, families[type(module)])
 
 

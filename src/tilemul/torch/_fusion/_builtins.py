@@ -48,7 +48,7 @@ _HARMLESS = {
     for function in (
         *(getattr(builtins, name) for name in _BUILT_IN.split()),
         *(x for module in (math, operator, itertools) for x in vars(module).values()),
-        *(functools.partial, functools.reduce, contextlib.nullcontext, contextlib.suppress),
+        *(functools.partial, functools.reduce, contextlib.nullcontext),
         *(torch.device, torch.dtype, torch.iinfo, torch.promote_types, torch.can_cast),
     )
     if callable(function) and getattr(function, "__name__", "_")[0] != "_"

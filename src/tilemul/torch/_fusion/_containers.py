@@ -62,6 +62,10 @@ class Container(Traced):
             refuse(f"it calls {name} of a {self.kind.__name__} from outside")
         return getattr(self.copy(), name)(*map(copy_of, args))
 
+    def missing_operator(self, name: str, other: Any) -> Any:
+        """A real list would take a real one on its right."""
+        return other + self.copy() if name == "__radd__" else NotImplemented
+
     def length(self) -> Size:
         if self._length is None:
             self._length = new_size(f"len({self.name})", len(self.real))

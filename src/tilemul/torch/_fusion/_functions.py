@@ -18,6 +18,10 @@ from tilemul.torch._fusion._objects import (
 from tilemul.torch._fusion._script import refuse, script
 
 
+class Escape(BaseException):
+    """Carries an exception out of traced code, past its handlers."""
+
+
 def _import(name: str, _globals: Any, _locals: Any, members: Any, level: int) -> Any:
     """Only of a module that is loaded already."""
     if level or shared_item(sys.modules, name) is ABSENT:
@@ -30,9 +34,14 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, real: dict[str, Any]) -> None:
         super().__init__(__builtins__={"__import__": _import})
-        self._real = real
+        self._real, self._outer_error = real, sys.exc_info()[1]
 
     def __missing__(self, name: str) -> Any:
+        # An `except` clause looks up its class. Any other error may be due to a proxy.
+        error = sys.exc_info()[1]
+        is_faithful = isinstance(error, (AttributeError, LookupError, StopIteration))
+        if isinstance(error, Exception) and error is not self._outer_error and not is_faithful:
+            raise Escape(error)
         for namespace in self._real, vars(builtins):
             if (value := shared_item(namespace, name)) is not ABSENT:
                 return wrap_constant(value)

@@ -20,6 +20,7 @@ from tilemul.torch._fusion._script import refuse, script
 ABSENT: Any = object()
 METHODS = types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 
+_MOST_STEPS = 50_000
 _IMMUTABLE_TYPE = 1 << 8  # of `type.__flags__`
 _FIELD = type(namedtuple("_", "field").field)  # type: ignore[attr-defined]
 # Built-in classes whose attributes are found as those of any object are.
@@ -43,6 +44,7 @@ class Tracer:
     changes: list[tuple[str, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
     # The values that the code has given each context variable, and not yet reset.
     context: dict[Proxy, list[Any]] = dataclasses.field(default_factory=dict)
+    steps: int = 0  # how often the code has asked for an object
     final_checks: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
@@ -52,6 +54,9 @@ tracer = CURRENT.get
 
 def wrap(real: Any, expression: str) -> Any:
     state = tracer()
+    state.steps += 1
+    if state.steps > _MOST_STEPS:  # it may be waiting for a change that no proxy would show
+        refuse("it is too long")
     if expression not in state.wrapped:
         state.wrapped[expression] = state.wrap(real, expression)
     return state.wrapped[expression]
@@ -170,7 +175,7 @@ def _forwarded(name: str, is_binary: bool) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any) -> Any:
         traced = traced_of(self)
         if is_binary and class_attribute(traced.kind, name) is ABSENT:
-            return NotImplemented
+            return traced.missing_operator(name, *args)
         return traced.special(name, *args)
 
     return method
@@ -187,6 +192,9 @@ class Traced:
         self.real, self.name, self.kind = real, name, type(real)
         self.proxy: Any = object.__new__(Proxy)
         _set_traced(self.proxy, self)
+
+    def missing_operator(self, name: str, other: Any) -> Any:
+        return NotImplemented
 
     def special(self, name: str, *args: Any) -> Any:
         """Calls a method as Python's operators do, which look only at the class."""

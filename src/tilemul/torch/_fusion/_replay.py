@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from tilemul.torch._fusion import (
     _wrapping,
 )
 from tilemul.torch._fusion._builtins import RULES, query
+from tilemul.torch._fusion._functions import Escape
 from tilemul.torch._fusion._graph import Graph, Product
 from tilemul.torch._fusion._lowering import Lowering
 from tilemul.torch._fusion._objects import ABSENT, Traced, Tracer, wrap
@@ -32,6 +34,7 @@ from tilemul.torch._fusion._values import expression_of
 
 # Without a product, a program must save so many operators, and so many for each that it leaves.
 _LEAST_NODES, _NODES_PER_OPERATOR = 3, 3
+_STEPS_OF_A_BLOCK = 3000
 
 
 class Replay(NamedTuple):
@@ -39,6 +42,8 @@ class Replay(NamedTuple):
     refusal: str | None = None  # why it never does more than return EAGER
     programs: int = 0
     operators: tuple[str, ...] = ()  # that it leaves to PyTorch
+    outline: int = 0  # a hash of its source, without the numbers
+    cost: float = 1  # of tracing it, in traces of an ordinary block
 
 
 def _mutable_parts(value: Any) -> Iterator[int]:
@@ -62,10 +67,11 @@ class _Trace:
             return self._replay_of(self._result(module, args, kwargs))
         except Refusal:
             return self._refusal(str(self.script.refusal))
-        except Exception as error:
+        except (Exception, Escape) as caught:
+            error = caught.args[0] if isinstance(caught, Escape) else caught
             if is_from_signal_handler(error):
-                raise
-            return self._refusal(self.script.refusal or f"tracing it raised {error!r}")
+                raise error from None
+            return self._refusal(self.script.refusal or f"it raises {type(error).__name__}")
         finally:  # proxies form cycles, which would keep the call's tensors alive
             for traced in self.tracer.known.values():
                 if isinstance(traced, TracedTensor) and (buffer := traced.buffer_if_looked_at()):
@@ -181,4 +187,5 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
         replay = contextvars.copy_context().run(attempt.run, module, args, kwargs)
         if not (replay.refusal and attempt.graph.extended):
             break
-    return replay
+    outline = hash(re.sub(r"\d+", "", replay.run.__doc__ or ""))
+    return replay._replace(outline=outline, cost=max(attempt.tracer.steps / _STEPS_OF_A_BLOCK, 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import types
 from typing import Any
 
@@ -91,6 +92,8 @@ def wrap_any(real: Any, expression: str) -> Any:
 
 def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     real, kind = traced.real, traced.kind
+    if torch._C._len_torch_function_stack():
+        refuse("it sets a default device")
     if rule := RULES.get(id(real)):
         return rule(*args, **kwargs)
     if isinstance(traced, Function):
@@ -99,17 +102,13 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return _builtins.call_ufunc(real, *args)
     if issubclass(kind, type):
         refuse(f"it makes a {real.__name__}")
-    if kind not in (types.BuiltinFunctionType, *METHODS):
-        if (
-            type(class_attribute(kind, "__call__")) is types.FunctionType
-            or kind is _builtins.functools.partial
-        ):
-            return traced_of(traced.proxy).bound(class_attribute(kind, "__call__"))(*args, **kwargs)
-    elif _operators.is_operator(real):
+    if kind is functools.partial or type(class_attribute(kind, "__call__")) is types.FunctionType:
+        return traced.bound(class_attribute(kind, "__call__"))(*args, **kwargs)
+    if kind in (types.BuiltinFunctionType, *METHODS) and _operators.is_operator(real):
         return _operators.call(real, args, kwargs)
-    elif kind in METHODS and args and type(args[0]) is Proxy and not kwargs:
-        if isinstance(container := traced_of(args[0]), Container):
-            return container.method(real.__name__, *args[1:])
+    receiver = traced_of(args[0]) if args and type(args[0]) is Proxy else None
+    if kind in METHODS and isinstance(receiver, Container) and not kwargs:
+        return receiver.method(real.__name__, *args[1:])
     refuse(f"it calls {getattr(real, '__qualname__', f'a {kind.__name__}')}")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tilemul import _patches
+from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers import _dense
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import quantized_weight
@@ -39,6 +40,47 @@ def _exceptions(
         if reason := reason_of(layer):
             names.setdefault(reason, []).append(name)
     return (f"Not {some_of(left)}: {reason}." for reason, left in names.items())
+
+
+def _outermost_fused(module: nn.Module) -> Iterator[nn.Module]:
+    """Of those that have an entry. The parts of one that has been refused follow it."""
+    entry = _blocks.entry_of(module)
+    yield from [module] if entry else []
+    if not entry or _reason_not_fused(module):
+        for child in module.children():
+            yield from _outermost_fused(child)
+
+
+def _reason_not_fused(module: nn.Module) -> str | None:
+    if not (entry := _blocks.entry_of(module)):
+        return "it was left out by filter, or compiled"
+    if entry.is_throttled:
+        return "what it does changes too often"
+    return entry.recent[0].refusal if entry.recent else None
+
+
+def _fusion_lines(model: nn.Module, survey: Survey) -> Iterator[str]:
+    """They tell of each module's latest call without gradients."""
+    entries = {x: entry for x in _outermost_fused(model) if (entry := _blocks.entry_of(x))}
+    blocks = _blocks.repeated_blocks(model)
+    if not any(entry.recent for entry in entries.values()):
+        yield from ["Blocks are fused once they run without gradients."] if entries else []
+        return
+    fused = {x: e.recent[0] for x, e in entries.items() if e.recent and not _reason_not_fused(x)}
+    count, programs = sum(x in fused for x in blocks), sum(x.programs for x in fused.values())
+    others = f"{len(fused) - count} other" if blocks else len(fused)
+    yield (
+        f"{count} of {len(blocks)} repeated blocks and " * bool(blocks)
+        + f"{others} modules are fused, into {programs} native programs."
+    )
+    named = [(x, survey.names[x]) for x in dict.fromkeys([*blocks, *entries])]
+    yield from _exceptions(named, _reason_not_fused)
+    leaving: dict[str, list[str]] = {}
+    for module, replay in fused.items():
+        if operators := ", ".join(dict.fromkeys(replay.operators)):
+            leaving.setdefault(operators, []).append(survey.names[module])
+    for operators, names in leaving.items():
+        yield f"In {some_of(names)}, these have no native step and stay calls: {operators}."
 
 
 def _lines(survey: Survey) -> Iterator[str]:
@@ -75,5 +117,6 @@ def _lines(survey: Survey) -> Iterator[str]:
 
 
 def report(model: nn.Module) -> str:
-    """How many layers are sparse, run on tilemul or are quantized, and why the others are not."""
-    return "\n".join(_lines(Survey(model)))
+    """What is sparse, runs on tilemul, is quantized or is fused, and why the rest is not."""
+    survey = Survey(model)
+    return "\n".join([*_lines(survey), *_fusion_lines(model, survey)])
