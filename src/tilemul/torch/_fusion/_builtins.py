@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -48,7 +49,7 @@ _HARMLESS = {
     for function in (
         *(getattr(builtins, name) for name in _BUILT_IN.split()),
         *(x for module in (math, operator, itertools) for x in vars(module).values()),
-        *(functools.partial, functools.reduce, contextlib.nullcontext),
+        *(functools.partial, functools.reduce, contextlib.nullcontext, collections.OrderedDict),
         *(torch.device, torch.dtype, torch.iinfo, torch.promote_types, torch.can_cast),
     )
     if callable(function) and getattr(function, "__name__", "_")[0] != "_"
@@ -87,6 +88,9 @@ def queries(*functions: Any) -> None:
 
 
 always(NotImplemented, object.__eq__, object.__ne__)  # Python then compares the proxies' identity
+
+
+always(None, object.__init__)
 
 
 @stands_for(isinstance)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tilemul.torch import _dense, _dispatch, _sparse, _structured
 from tilemul.torch._fusion import _operators, _pieces, _product_rules
 from tilemul.torch._fusion._builtins import always, queries, query, stands_for
-from tilemul.torch._fusion._objects import Proxy, traced_of, wrap_constant
+from tilemul.torch._fusion._objects import Proxy, Traced, class_attribute, traced_of, wrap_constant
 from tilemul.torch._fusion._operators import unwrapped, wrapped
 from tilemul.torch._fusion._script import refuse, script
 from tilemul.torch._fusion._tensors import TracedTensor
@@ -27,12 +27,16 @@ from tilemul.torch._transformers import _in_place_of_sdpa
 from tilemul.torch._weights import _stand_ins
 
 _C: Any = torch._C
+_USUAL_CALL = nn.Module._call_impl
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 # No call is traced or replayed while one of these would say otherwise.
 always(False, torch.jit.is_scripting, torch.jit.is_tracing, _C._is_tracing)
 always(False, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 always(False, torch.is_autocast_enabled, _C._is_any_autocast_enabled)
-always(None, _C._get_tracing_state)
+always(None, _C._get_tracing_state, _C._log_api_usage_once)
+always(False, _C._are_functorch_transforms_active)
 always(0, _C._len_torch_dispatch_stack)
 # It leaves the call to transformers' function, whose operator has a rule.
 always(None, _in_place_of_sdpa._attend)
@@ -71,22 +75,35 @@ def _autocast(
 
 @stands_for(nn.Module._wrapped_call_impl)
 def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    traced, hooks = traced_of(module), torch.nn.modules.module
-    own = [f"{traced.dictionary().name}['_forward{x}_hooks']" for x in ("", "_pre")]
-    everyones = hooks._global_forward_hooks, hooks._global_forward_pre_hooks
-    has_usual_call = traced.kind._call_impl is nn.Module._call_impl  # type: ignore[attr-defined]
-    if (
-        traced.real._forward_hooks
-        or traced.real._forward_pre_hooks
-        or any(everyones)
-        or not has_usual_call
-    ):
+    """Without forward hooks, and with no gradient to hook, that comes down to `forward`."""
+    traced = traced_of(module)
+    is_usual = type(traced) is Traced and class_attribute(traced.kind, "_call_impl") is _USUAL_CALL
+    if not is_usual or any(_GLOBAL_HOOKS) or any(getattr(traced.real, name) for name in _HOOKS):
         return module._call_impl(*args, **kwargs)
-    # Without forward hooks, and with no gradient to hook, that comes down to `forward`.
-    wrap_constant(traced.kind)._call_impl  # noqa: B018
-    script().require(f"not ({' or '.join(map(script().constant, everyones))})")
-    script().require(f"not ({' or '.join(own)})")
+    own = [f"{traced.dictionary().name}[{name!r}]" for name in _HOOKS]
+    for hooks in map(script().constant, _GLOBAL_HOOKS), own:
+        script().require(f"not ({' or '.join(hooks)})")
     return module.forward(*args, **kwargs)
+
+
+class _Context:
+    """Of an `autograd.Function`, which is to have no backward pass."""
+
+    def save_for_backward(self, *_: Any) -> None:
+        pass
+
+    mark_non_differentiable = set_materialize_grads = save_for_forward = save_for_backward
+
+    def __getattr__(self, name: str) -> Any:
+        refuse(f"it reads {name} of an autograd context")
+
+
+@stands_for(vars(torch.autograd.Function)["apply"].__func__)
+def _apply_function(function: Any, *args: Any) -> Any:
+    if query(torch.is_grad_enabled):
+        refuse("it calls an autograd.Function with gradients on")
+    takes_context = function.setup_context is wrap_constant(torch.autograd.Function).setup_context
+    return function.forward(*[_Context()] * takes_context, *args)
 
 
 class _QuantizedWeight:

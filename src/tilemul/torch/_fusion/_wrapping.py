@@ -14,6 +14,7 @@ from tilemul.torch._fusion import _builtins, _containers, _operators
 from tilemul.torch._fusion._builtins import RULES
 from tilemul.torch._fusion._containers import Container
 from tilemul.torch._fusion._functions import Function
+from tilemul.torch._fusion._instances import construct
 from tilemul.torch._fusion._objects import (
     METHODS,
     Proxy,
@@ -101,7 +102,7 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if kind is np.ufunc and not kwargs:
         return _builtins.call_ufunc(real, *args)
     if issubclass(kind, type):
-        refuse(f"it makes a {real.__name__}")
+        return construct(real, args, kwargs)
     if kind is functools.partial or type(class_attribute(kind, "__call__")) is types.FunctionType:
         return traced.bound(class_attribute(kind, "__call__"))(*args, **kwargs)
     if kind in (types.BuiltinFunctionType, *METHODS) and _operators.is_operator(real):
@@ -109,7 +110,7 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     receiver = traced_of(args[0]) if args and type(args[0]) is Proxy else None
     if kind in METHODS and isinstance(receiver, Container) and not kwargs:
         return receiver.method(real.__name__, *args[1:])
-    refuse(f"it calls {getattr(real, '__qualname__', f'a {kind.__name__}')}")
+    refuse(f"it calls {getattr(real, '__name__', f'a {kind.__name__}')}")
 
 
 def require_distinct() -> None:
