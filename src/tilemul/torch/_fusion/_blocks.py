@@ -60,6 +60,7 @@ class Entry:
     def __init__(self, module: nn.Module, family: Family) -> None:
         self.module, self.family = weakref.ref(module), family
         self.recent: tuple[Replay, ...] = ()  # the latest first
+        self.latest: Replay | None = None  # of a call that needed no gradient
         self.is_throttled = False
         self._rest = 0
         family.allowance += 1
@@ -92,6 +93,8 @@ class Entry:
             if (result := replay.run(module, args, kwargs)) is not MISS:
                 self.recent = (replay, *[x for x in recent if x is not replay])[:_RECENT_REPLAYS]
                 self.is_throttled = False
+                if not (replay.refusal and torch.is_grad_enabled()):
+                    self.latest = replay
                 return result
         self._rest, self.is_throttled = _CALLS_AFTER_MISS, True
         return EAGER

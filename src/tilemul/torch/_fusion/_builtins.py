@@ -58,7 +58,7 @@ _HARMLESS = {
 
 def is_harmless(real: Any) -> bool:
     kind = type(real)
-    if issubclass(kind, type) and issubclass(real, BaseException):
+    if issubclass(kind, type) and issubclass(real, (BaseException, np.number)):
         return True
     return id(real) in _HARMLESS or kind is types.UnionType
 

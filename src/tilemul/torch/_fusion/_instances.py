@@ -5,7 +5,8 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from tilemul.torch._fusion._objects import ABSENT, Traced, class_attribute, tracer
+from tilemul.torch._fusion._builtins import stands_for
+from tilemul.torch._fusion._objects import ABSENT, Traced, class_attribute, traced_of, tracer
 from tilemul.torch._fusion._script import refuse
 
 
@@ -32,6 +33,27 @@ class Instance(Traced):
 
     def dictionary(self) -> Any:
         return self._attributes
+
+    def _is_slot(self, name: str) -> bool:
+        return type(class_attribute(self.kind, name)) is types.MemberDescriptorType
+
+    def ordinary_attribute(self, name: str) -> Any:
+        if self._is_slot(name):
+            return self._attributes.get(name, ABSENT)
+        return super().ordinary_attribute(name)
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        (self._attributes.set if self._is_slot(name) else super().set_attribute)(name, value)
+
+
+@stands_for(object.__delattr__)
+def _delete_attribute(target: Any, name: str) -> None:
+    instance = traced_of(target)
+    if (
+        not isinstance(instance, Instance)
+        or instance.dictionary().proxy.pop(name, ABSENT) is ABSENT
+    ):
+        refuse(f"it deletes {name} of a {instance.kind.__name__}")
 
 
 def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 from typing import Any
 
@@ -15,7 +16,7 @@ from tilemul.torch._fusion._builtins import always, queries, query, stands_for
 from tilemul.torch._fusion._objects import Proxy, Traced, class_attribute, traced_of, wrap_constant
 from tilemul.torch._fusion._operators import unwrapped, wrapped
 from tilemul.torch._fusion._script import refuse, script
-from tilemul.torch._fusion._tensors import TracedTensor
+from tilemul.torch._fusion._tensors import PLAIN, TracedTensor
 from tilemul.torch._fusion._values import Shape, mapped
 from tilemul.torch._fusion._views import UnsupportedError
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
@@ -28,6 +29,7 @@ from tilemul.torch._weights import _stand_ins
 
 _C: Any = torch._C
 _USUAL_CALL = nn.Module._call_impl
+_IS_HANDLING = contextvars.ContextVar("is_handling", default=False)
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 
@@ -46,14 +48,27 @@ queries(_C._get_cudnn_enabled, _C._get_deterministic_algorithms, _C._get_mkldnn_
 
 @stands_for(_C._has_torch_function_unary, _C._has_torch_function_variadic)
 def _any_has_torch_function(*values: Any) -> bool:
-    """Only a quantized weight may. Any operator refuses a subclass of `Tensor`."""
-    return any(type(x) is _QuantizedWeight for x in values)
+    kinds = [traced_of(x).kind if type(x) is Proxy else type(x) for x in values]
+    return any(
+        (kind is _QuantizedWeight and not _IS_HANDLING.get())
+        or (kind not in PLAIN and hasattr(kind, "__torch_function__"))
+        for kind in kinds
+    )
 
 
 stands_for(_C._has_torch_function)(lambda values: _any_has_torch_function(*values))
-stands_for(torch.overrides.handle_torch_function)(
-    lambda function, _, *args, **kwargs: traced_of(function).twin()(*args, **kwargs)  # type: ignore[attr-defined]
-)
+
+
+@stands_for(torch.overrides.handle_torch_function)
+def _handle_torch_function(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A quantized weight runs the function's own code, and takes the products in that."""
+    if _any_has_torch_function(*[x for x in relevant if type(x) is not _QuantizedWeight]):
+        refuse("an argument has a __torch_function__")
+    token = _IS_HANDLING.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _IS_HANDLING.reset(token)
 
 
 class _NoGradients(contextlib.nullcontext[None]):

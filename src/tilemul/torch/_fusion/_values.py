@@ -74,7 +74,7 @@ def expression_of(value: Any, name_of: Callable[[Traced], str] = lambda x: x.nam
         return source(value)
     if kind is str:
         return repr(value)
-    if issubclass(kind, SINGLETONS + SCALARS):
+    if issubclass(kind, SINGLETONS + SCALARS) or any(value is x for x in (int, float, bool)):
         return script().constant(value)
     if kind is dict:
         pairs = [[expression_of(x, name_of) for x in pair] for pair in value.items()]

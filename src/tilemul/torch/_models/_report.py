@@ -56,17 +56,19 @@ def _reason_not_fused(module: nn.Module) -> str | None:
         return "it was left out by filter, or compiled"
     if entry.is_throttled:
         return "what it does changes too often"
-    return entry.recent[0].refusal if entry.recent else None
+    return entry.latest.refusal if entry.latest else None
 
 
 def _fusion_lines(model: nn.Module, survey: Survey) -> Iterator[str]:
     """They tell of each module's latest call without gradients."""
     entries = {x: entry for x in _outermost_fused(model) if (entry := _blocks.entry_of(x))}
     blocks = _blocks.repeated_blocks(model)
-    if not any(entry.recent for entry in entries.values()):
-        yield from ["Blocks are fused once they run without gradients."] if entries else []
+    if not any(entry.latest for entry in entries.values()):
+        yield from (
+            ["Blocks are fused once they run without gradients."] if entries and blocks else []
+        )
         return
-    fused = {x: e.recent[0] for x, e in entries.items() if e.recent and not _reason_not_fused(x)}
+    fused = {x: e.latest for x, e in entries.items() if e.latest and not _reason_not_fused(x)}
     count, programs = sum(x in fused for x in blocks), sum(x.programs for x in fused.values())
     others = f"{len(fused) - count} other" if blocks else len(fused)
     yield (
