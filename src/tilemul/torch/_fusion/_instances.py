@@ -21,8 +21,8 @@ class _Attributes:
 class Instance(Traced):
     """The replay does not have it, and so has no name for it."""
 
-    def __init__(self, kind: type) -> None:
-        super().__init__(object.__new__(kind), "")
+    def __init__(self, example: Any) -> None:
+        super().__init__(example, "")
         self._attributes = _Attributes()
         del self.name
 
@@ -65,7 +65,7 @@ def construct(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     )
     if not is_plain:
         refuse(f"it makes a {kind.__name__}")
-    instance = Instance(kind)
+    instance = Instance(object.__new__(kind))
     tracer().known[id(instance)] = instance
     instance.bound(class_attribute(kind, "__init__"))(*args, **kwargs)
     return instance.proxy

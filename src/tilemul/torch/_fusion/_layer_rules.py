@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tilemul.torch import _dense, _dispatch, _sparse, _structured
 from tilemul.torch._fusion import _operators, _pieces, _product_rules
 from tilemul.torch._fusion._builtins import always, queries, query, stands_for
+from tilemul.torch._fusion._instances import Instance
 from tilemul.torch._fusion._objects import Proxy, Traced, class_attribute, traced_of, wrap_constant
 from tilemul.torch._fusion._operators import unwrapped, wrapped
 from tilemul.torch._fusion._script import refuse, script
@@ -48,12 +49,10 @@ queries(_C._get_cudnn_enabled, _C._get_deterministic_algorithms, _C._get_mkldnn_
 
 @stands_for(_C._has_torch_function_unary, _C._has_torch_function_variadic)
 def _any_has_torch_function(*values: Any) -> bool:
-    kinds = [traced_of(x).kind if type(x) is Proxy else type(x) for x in values]
-    return any(
-        (kind is _QuantizedWeight and not _IS_HANDLING.get())
-        or (kind not in PLAIN and hasattr(kind, "__torch_function__"))
-        for kind in kinds
-    )
+    if not _IS_HANDLING.get() and any(_quantized_layer(x) is not None for x in values):
+        return True
+    kinds = [traced_of(x).kind for x in values if type(x) is Proxy]
+    return any(kind not in PLAIN and hasattr(kind, "__torch_function__") for kind in kinds)
 
 
 stands_for(_C._has_torch_function)(lambda values: _any_has_torch_function(*values))
@@ -62,7 +61,7 @@ stands_for(_C._has_torch_function)(lambda values: _any_has_torch_function(*value
 @stands_for(torch.overrides.handle_torch_function)
 def _handle_torch_function(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A quantized weight runs the function's own code, and takes the products in that."""
-    if _any_has_torch_function(*[x for x in relevant if type(x) is not _QuantizedWeight]):
+    if _any_has_torch_function(*[x for x in relevant if _quantized_layer(x) is None]):
         refuse("an argument has a __torch_function__")
     token = _IS_HANDLING.set(True)
     try:
@@ -121,35 +120,37 @@ def _apply_function(function: Any, *args: Any) -> Any:
     return function.forward(*[_Context()] * takes_context, *args)
 
 
-class _QuantizedWeight:
+class _QuantizedWeight(Instance):
     """What `.weight` of a quantized layer gives. It serves only products, and tells its kind."""
 
     def __init__(self, layer: Any) -> None:
-        self._layer = layer
+        super().__init__(torch.empty(0, device="cpu"))
+        self.layer = layer
 
-    def __getattr__(self, name: str) -> Any:
-        weight = self._layer._tilemul_weight
+    def attribute(self, name: str) -> Any:
+        weight = self.layer._tilemul_weight
         if name == "shape":
             return Shape(weight.shape[:: -1 if weight.is_transposed else 1])
         if name == "device":
-            return weight.tensors(self._layer)[0].device
+            return weight.tensors(self.layer)[0].device
         return weight.dtype if name == "dtype" else refuse(f"it reads {name} of a quantized weight")
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
-        return Tensor
+
+stands_for(_stand_ins.for_quantized)(lambda layer: _QuantizedWeight(layer).proxy)
 
 
-stands_for(_stand_ins.for_quantized)(_QuantizedWeight)
+def _quantized_layer(weight: Any) -> Any:
+    traced = traced_of(weight) if type(weight) is Proxy else None
+    return traced.layer if isinstance(traced, _QuantizedWeight) else None
 
 
 @stands_for(_C._nn.linear)
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if type(weight) is not _QuantizedWeight:
+    if (layer := _quantized_layer(weight)) is None:
         return _operators.call(_C._nn.linear, (input, weight, bias), {})
-    if weight._layer._tilemul_weight.is_transposed:
+    if layer._tilemul_weight.is_transposed:
         refuse("it multiplies by a transposed quantized weight")
-    return weight._layer._tilemul_weight.linear(weight._layer, input, bias)
+    return layer._tilemul_weight.linear(layer, input, bias)
 
 
 @stands_for(_dense.linear)
