@@ -21,6 +21,7 @@ from tilemul.torch._layers._dense import base_of
 
 # `nn.Module.__call__` calls the first in place of `forward` and the hooks, if it is set.
 _ENTRY, _MARK = "_compiled_call_impl", "_tilemul_fusion"
+_UNSCRIPTED = "__jit_ignored_attributes__"  # TorchScript fails on the annotation of the entry
 
 _RECENT_REPLAYS = 4  # that a module tries before those of its whole family
 _LEAST_REPLAYS = 24  # that a family keeps; and one more for each of its modules
@@ -118,6 +119,7 @@ class Mark:
 
     def __init__(self, module: nn.Module, family: Family) -> None:
         vars(module)[_ENTRY] = self.entry = Entry(module, family)
+        vars(module).setdefault(_UNSCRIPTED, [*getattr(type(module), _UNSCRIPTED, ()), _ENTRY])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _fusion_mark, (self.entry.module(), self.entry.family)
@@ -174,5 +176,7 @@ def fuse(model: nn.Module, left_out: set[nn.Module]) -> None:
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(_MARK, None)
+        if _ENTRY in vars(module).get(_UNSCRIPTED, ()):
+            del vars(module)[_UNSCRIPTED]
         if entry_of(module):
             del vars(module)[_ENTRY]
