@@ -18,6 +18,7 @@ MODULES = {
     "suites": "products attention density tokens",
     "applications": "programs examples elasticity",
     "models": "models smaller_models training_step rewiring",
+    "inference": "onnx_runtime generation",
     "scipy_matrices": "scipy spgemm",
     "calls": "first_calls tensors threads alternating accuracy planner",
     "memory": "memory growth",

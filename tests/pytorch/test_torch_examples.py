@@ -56,6 +56,21 @@ def test_an_accelerated_model_writes_the_same_text(tmp_path, words):
     assert "8 of 8 dense layers" in printout
 
 
+def test_the_chat_answers_each_question_and_tells_its_speed(tmp_path, words):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.LlamaConfig(
+        vocab_size=len(words), hidden_size=32, eos_token_id=None, **sizes
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    tokenizer.save_pretrained(tmp_path)
+    printout = run("chat.py", "--model", tmp_path, "--tokens", "5", "hello", "and then")
+    assert len(re.findall(r"then [1-9]\d* tokens a second", printout)) == 2
+
+
 def test_int8_is_smallest_and_keeps_the_perplexity(tmp_path, words):
     transformers = pytest.importorskip("transformers")
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 2048}
