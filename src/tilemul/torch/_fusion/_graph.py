@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 
 from tilemul.torch._fusion._script import script
-from tilemul.torch._fusion._sizes import Extent, same, source
+from tilemul.torch._fusion._sizes import Extent, same, source, tuple_source
 from tilemul.torch._fusion._views import Buffer, Extents, View, dense_strides, need
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -61,7 +60,8 @@ class Term:
     def loads(self, seen: set[Term]) -> Iterator[Term]:
         if self not in seen:
             seen.add(self)
-            yield from [self] if self.views else []
+            if self.views:
+                yield self
             for operand in self.operands:
                 yield from operand.loads(seen)
 
@@ -148,18 +148,16 @@ class Graph:
         script().levels.append([])
 
     def variable_for(self, view: View) -> str:
-        """A tensor of the replay. It makes a temporary an output of its program."""
+        """A tensor of the replay, another for each call. A temporary becomes an output."""
         buffer = view.buffer
         if buffer.variable is None:
             buffer.variable = script().new_variable()
             buffer.original = buffer.original if view is buffer.layout else None
             buffer.layout = view if view.covers_buffer() else buffer.layout
-        if view.key() == buffer.layout.key():
+        if not buffer.is_claimed and view.key() == buffer.layout.key():
+            buffer.is_claimed = True
             return buffer.variable
-        shape, strides = (
-            "".join(f"{source(x)}, " for x in xs) for xs in (view.shape, view.strides)
-        )
-        sizes = f"({shape}), ({strides})"
+        sizes = f"{tuple_source(view.shape)}, {tuple_source(view.strides)}"
         if any(buffer is each for _, each in self.extended):
             expression = f"alias({buffer.variable}, {sizes}, {source(view.offset)})"
         else:
@@ -172,21 +170,20 @@ CURRENT: ContextVar[Graph] = ContextVar("graph")
 graph = CURRENT.get
 
 
-def element_count(view: View) -> Any:
-    return math.prod(view.shape)
+def rows_along(view: View, axis: int) -> View:
+    """With that axis as the last. A single number makes a row of one."""
+    return view.with_last(axis) if view.rank else view.unsqueezed(0)
 
 
-def copy_into(out: View, original: View) -> View:
-    if out.rank == 0:
-        out, original = out.unsqueezed(0), original.unsqueezed(0)
-    return graph().add(Rows(out, load(original).rounded(out.dtype)))
+def copy_into(out: View, original: View, axis: int = -1) -> None:
+    """`axis` is that of the rows."""
+    axis = out.rank - 1 if axis < 0 else axis
+    graph().add(Rows(rows_along(out, axis), load(rows_along(original, axis)).rounded(out.dtype)))
 
 
 def copied(view: View, order: Sequence[int] | None = None) -> View:
-    need(view.dtype in (*FLOATS, torch.bool))
     out = graph().new(view.shape, view.dtype, order)
-    axis = row_axis(out)
-    copy_into(*[x.with_last(axis) if x.rank else x for x in (out, view)])
+    copy_into(out, view, row_axis(out))
     out.buffer.original = view
     return out
 

@@ -38,51 +38,64 @@ class _Instructions:
         self.reads: list[View] = []
         self.writes: list[View] = []
         self.items: list[tuple[Any, ...]] = []
-        self._numbers: dict[Any, int] = {}  # by term, or by the key of a view that is at hand
+        self._numbers: dict[Any, int] = {}  # by term, or by the key of a view that is loaded
+        self._at_hand: dict[Any, Term] = {}  # by the key of a view that this step computes
         for node in nodes:
             out = node.out
             if out.buffer in needed:
                 value = self._number(node.formula.unrounded(out.dtype))
                 self.items.append(("store", out.shape[-1], (value, len(self.writes)), 0.0))
                 self.writes.append(out)
-            self._numbers[out.key()] = node.formula  # type: ignore[assignment]
+            self._at_hand[out.key()] = node.formula
 
     def _number(self, term: Term) -> int:
         key = term.views[0].key() if term.name == "load" else term
-        if isinstance(known := self._numbers.get(key), Term):
-            return self._number(known)
-        if known is None:
+        if key in self._at_hand:
+            return self._number(self._at_hand[key])
+        if key not in self._numbers:
             arguments = [*map(self._number, term.operands)]
             arguments += range(len(self.reads), len(self.reads) + len(term.views))
             self.reads += term.views
             self.items.append((term.name, term.length, tuple(arguments), term.value))
-            known = self._numbers[key] = len(self.items) - 1
-        return known
+            self._numbers[key] = len(self.items) - 1
+        return self._numbers[key]
+
+
+def _stored_buffers(steps: Sequence[Step]) -> set[Buffer]:
+    """All but those that one row-wise step computes for itself alone."""
+    stored: set[Buffer] = set()
+    earlier: set[Buffer] = set()
+    for step in steps:
+        written = {node.out.buffer for node in step.nodes}
+        read = {view.buffer for node in step.nodes for view in node.inputs()}
+        stored |= {buffer for buffer in written if buffer.variable or buffer not in read}
+        stored |= earlier & (read | written)
+        earlier |= written
+    return stored
 
 
 class Lowering:
     """`later` are the buffers that the programs after this one read."""
 
     def __init__(self, steps: Sequence[Step], later: set[Buffer], replay: Script) -> None:
-        self._script, self._sizes = Script(), []  # type: ignore[var-annotated]
+        self._script = Script()
+        self._sizes: list[Size] = []
         written = {node.out.buffer: None for step in steps for node in step.nodes}
         for buffer in later.intersection(written):
             buffer.variable = buffer.variable or replay.new_variable()
-        needed = {buffer for buffer in written if buffer.variable}
-        for step in steps:
-            at_hand = {node.out.buffer for node in step.nodes if isinstance(node, Rows)}
-            needed |= {view.buffer for node in step.nodes for view in node.inputs()} - at_hand
+        needed = _stored_buffers(steps)
         planned = [self._plan(step, needed) for step in steps]
 
         used = {view.buffer: None for _, reads, writes in planned for view in (*reads, *writes)}
         self.inputs = [x for x in used if x not in written or x.is_given]
         self.outputs = [x for x in used if x.variable and x not in self.inputs]
         temporaries = [x for x in used if not x.variable]
-        # A program that only appends to a cache still has to have a result.
-        results = [_geometry(x.layout) for x in self.outputs] or [
-            ((0,), (1,), numpy_dtype(next(iter(used)).dtype))
-        ]
-        buffers = [*self.inputs, *(self.outputs or [None]), *temporaries]
+        results = [_geometry(x.layout) for x in self.outputs]
+        buffers: list[Buffer | None] = [*self.inputs, *self.outputs]
+        if not results:  # a program that only appends to a cache still has to have one
+            results.append(((0,), (1,), numpy_dtype(next(iter(used)).dtype)))
+            buffers.append(None)
+        buffers += temporaries
         self._numbers = {buffer: i for i, buffer in enumerate(buffers)}
 
         calls = [self._step(*each, step) for each, step in zip(planned, steps, strict=True)]

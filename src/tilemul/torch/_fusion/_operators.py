@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tilemul.torch._fusion import _pieces
 from tilemul.torch._fusion._builtins import Rule
@@ -18,18 +19,20 @@ from tilemul.torch._fusion._graph import FLOATS, copy_into, graph, row_axis
 from tilemul.torch._fusion._objects import Proxy, Traced, traced_of
 from tilemul.torch._fusion._script import refuse
 from tilemul.torch._fusion._sizes import all_same
-from tilemul.torch._fusion._tensors import TracedTensor
-from tilemul.torch._fusion._values import mapped
-from tilemul.torch._fusion._views import Buffer, UnsupportedError, View, need
+from tilemul.torch._fusion._tensors import TracedTensor, view_of
+from tilemul.torch._fusion._values import mapped, real_of
+from tilemul.torch._fusion._views import UnsupportedError, View, need
 
 _C: Any = torch._C
 _NAMESPACES = _C.TensorBase, _C._VariableFunctions, _C._nn, _C._special, _C._fft, _C._linalg
+_ANY_VECTOR = torch.empty(1, device="cpu")
 _BY_NAME: dict[str, Callable[..., Any]] = {}
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
     """For the functions and methods of these names. It takes their arguments, with `TracedTensor`s
-    for tensors, and may return a `View` for a new tensor. A `TypeError` is as `UnsupportedError`."""
+    for tensors, and may return a `View` for a new tensor. If it raises `UnsupportedError` or
+    `TypeError`, PyTorch runs the operator."""
 
     def register(function: Rule) -> Rule:
         _BY_NAME.update(dict.fromkeys(names.split(), function))
@@ -62,29 +65,56 @@ def wrapped(value: Any) -> Any:
     return mapped(value, _wrapped_leaf)
 
 
-def overwrite(target: Any, result: Any) -> TracedTensor:
+def overwrite(target: TracedTensor, result: TracedTensor | View) -> TracedTensor:
     """Gives a temporary, and all its views, new values. Earlier nodes still read the old ones."""
-    need(type(target) is TracedTensor and result is not target)
-    old, new = target.view, result.view if type(result) is TracedTensor else result
+    need(result is not target)
+    old, new = view_of(target), result.view if isinstance(result, TracedTensor) else result
     need(not old.buffer.is_shared and old.covers_buffer() and all_same(old.shape, new.shape))
     need(old.dtype in FLOATS if new.dtype in FLOATS else old.dtype is new.dtype)
     is_fresh = new is result and new is new.buffer.layout and new.dtype is old.dtype
     if not (is_fresh and all_same(old.strides, new.strides)):
         out = graph().new(old.shape, old.dtype)
         out = out.buffer.layout = dataclasses.replace(old, buffer=out.buffer)
-        copy_into(*[x.with_last(row_axis(out)) if x.rank else x for x in (out, new)])
+        copy_into(out, new, row_axis(out))
         new = out
-    buffer: Buffer = new.buffer
-    target.storage.buffer = buffer
-    return target  # type: ignore[no-any-return]
+    target.storage.buffer = new.buffer
+    return target
 
 
-def _natively(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+class _OnlyParsing(TorchFunctionMode):
+    """PyTorch hands it a call after it has matched the arguments with one of its signatures."""
+
+    def __torch_function__(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def _parsed_leaf(value: Any) -> Any:
+    return _ANY_VECTOR if type(value) is TracedTensor else real_of(value)
+
+
+def _has_signature_for(real: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A rule serves a function and a method alike, and so takes more than either does."""
+    args, kwargs = mapped((args, kwargs), _parsed_leaf)
+    with _OnlyParsing():
+        return real(*args, **kwargs) is None
+
+
+def _overlaps(target: View, operands: Any) -> bool:
+    """PyTorch refuses that in place, or its result depends on the order of its loop."""
+    views = [x.view for x in _pieces.tensors_in(operands)]
+    return any(view.buffer is target.buffer and view.key() != target.key() for view in views)
+
+
+def _natively(real: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = real.__name__
+    functional = _pieces.functional_name(name)
+    need((name in _BY_NAME or functional in _BY_NAME) and _has_signature_for(real, args, kwargs))
+    if functional:
+        need(args and not _overlaps(view_of(args[0]), (args, kwargs)))
     if name in _BY_NAME:
         return _BY_NAME[name](*args, **kwargs)
-    need((functional := _pieces.functional_name(name)) in _BY_NAME)
     need(_pieces.objection(name) is None)
-    return overwrite(args[0], _BY_NAME[functional or ""](*args, **kwargs))
+    return overwrite(args[0], _BY_NAME[str(functional)](*args, **kwargs))
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
@@ -115,6 +145,6 @@ def call(real: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             refuse(f"it gives {name} a {leaf.kind.__name__}")
     with refusing_errors(name):
         try:
-            return wrapped(_natively(name, args, kwargs))
+            return wrapped(_natively(real, args, kwargs))
         except (UnsupportedError, TypeError):
             return wrapped(_pieces.call_operator(real, name, args, kwargs))

@@ -17,44 +17,14 @@ from tilemul.torch._fusion._sizes import Size, hint
 from tilemul.torch._fusion._tensors import TracedTensor
 from tilemul.torch._fusion._values import expression_of, mapped
 
-_OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
+_ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_OTHER_SPECIAL = "getitem invert neg eq ne lt le gt ge matmul"
+_CONVERSIONS = "float half bfloat16 double long int short bool byte char type cpu tensor new_tensor"
 # They are no operators of ATen by name, but only call such.
 _PURE = {
-    *[
-        "float",
-        "half",
-        "bfloat16",
-        "double",
-        "long",
-        "int",
-        "short",
-        "bool",
-        "byte",
-        "char",
-        "type",
-        "cpu",
-        "tensor",
-        "new_tensor",
-    ],
-    *(
-        f"__{name}__"
-        for name in ["getitem", "invert", "neg", "eq", "ne", "lt", "le", "gt", "ge", "matmul"]
-    ),
-    *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
+    *_CONVERSIONS.split(),
+    *(f"__{name}__" for name in _OTHER_SPECIAL.split()),
+    *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
 }
 # Their schemas do not say that they update running statistics, or read no more than metadata.
 _UNDECLARED = (
@@ -71,9 +41,22 @@ _CONVOLUTIONS = "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"
 
 def functional_name(name: str) -> str | None:
     """Of the operator that returns what this one writes in place."""
-    if name.startswith("__i") and name[3:-2] in _OPERATORS:
+    if name.startswith("__i") and name[3:-2] in _ARITHMETIC.split():
         return f"__{name[3:]}"
     return name[:-1] if name.endswith("_") and not name.startswith("__") else None
+
+
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, each) for each in packet.overloads()] if packet else []
+
+
+def _is_attention_without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Its schema says that it draws random numbers, but it does so only for dropout."""
+    if name != "scaled_dot_product_attention":
+        return False
+    probability = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
+    return type(probability) in (int, float) and probability == 0
 
 
 @functools.cache
@@ -83,28 +66,25 @@ def objection(name: str) -> str | None:
         return None
     if name in _CONVOLUTIONS:
         return "it has a convolution"
-    packets = [getattr(torch.ops.aten, each, None) for each in (name, functional or name)]
-    if not all(packets) or name.startswith(("__", *_UNDECLARED)):
+    if name.startswith(("__", *_UNDECLARED)):
         return f"it calls {name}"
-    for overload in [getattr(packets[0], each) for each in packets[0].overloads()]:  # type: ignore[union-attr]
+    if not (_overloads(name) and _overloads(functional or name)):
+        return f"it calls {name}"
+    for overload in _overloads(name):
         if torch.Tag.nondeterministic_seeded in overload.tags:
             return f"it draws random numbers, in {name}"
         written = [x for x in overload._schema.arguments if x.is_write and not x.kwarg_only]
-        if torch.Tag.inplace_view in overload.tags or len(written) > bool(functional):
-            if any(str(x.type) == "Tensor" for x in written):
-                return f"it changes a tensor by {name}"
+        does_more = torch.Tag.inplace_view in overload.tags or len(written) > bool(functional)
+        if does_more and any(str(x.type) == "Tensor" for x in written):
+            return f"it changes a tensor by {name}"
     return None
 
 
 def _example(value: Any) -> Any:
+    if type(value) is Size:
+        return hint(value)
     if type(value) is not TracedTensor:
-        return (
-            value.real
-            if isinstance(value, Traced)
-            else hint(value)
-            if type(value) is Size
-            else value
-        )
+        return value.real if isinstance(value, Traced) else value
     if value.buffer_if_looked_at() is None:
         return value.real
     view, whole = value.view, value.view.buffer.example
@@ -115,7 +95,7 @@ def _example(value: Any) -> Any:
     return whole.as_strided(shape, strides, whole.storage_offset() + hint(view.offset))
 
 
-def _tensors_in(arguments: Any) -> list[TracedTensor]:
+def tensors_in(arguments: Any) -> list[TracedTensor]:
     found: list[Any] = []
     mapped(arguments, found.append)
     return [x for x in found if type(x) is TracedTensor]
@@ -123,7 +103,7 @@ def _tensors_in(arguments: Any) -> list[TracedTensor]:
 
 def _call_source(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], writes: bool) -> str:
     """It first ends the present program, if the operator has to wait for that."""
-    tensors = _tensors_in((args, kwargs))
+    tensors = tensors_in((args, kwargs))
     buffers = [buffer for x in tensors if (buffer := x.buffer_if_looked_at())]
     has_nodes = any(node.level == graph().level for node in graph().nodes)
     if (writes and has_nodes) or any(map(graph().is_pending, buffers)):
@@ -166,38 +146,36 @@ def call_pure(function: Callable[..., Any], name: str, args: Any, kwargs: dict[s
     variable = script().assign(expression, level)
     graph().operators.append(name)
 
+    names = [variable]
     if results is real:
         script().require(f"len({variable}) == {len(results)}", level)
-    names = [
-        script().read(f"{variable}[{i}]", level) for i in range(len(results) * (results is real))
-    ]
-    tensors = [
-        TracedTensor(*pair, level) for pair in zip(results, names or [variable], strict=False)
-    ]
+        names = [script().read(f"{variable}[{i}]", level) for i in range(len(results))]
+    tensors = [TracedTensor(*pair, level) for pair in zip(results, names, strict=True)]
     tracer().known.update({id(x): x for x in tensors})
     # Whether an operator such as `reshape` or `to` returns a view may differ from call to call.
     if _may_return_view(name):
-        for tensor in *tensors, *_tensors_in((args, kwargs)):
+        for tensor in *tensors, *tensors_in((args, kwargs)):
             _share(tensor)
     if results is not real:
         return tensors[0]
     if fields := getattr(type(real), "__match_args__", None):
-        return collections.namedtuple("Result", fields)(*[x.proxy for x in tensors])  # type: ignore[call-arg]
+        make_class: Callable[..., Any] = collections.namedtuple
+        return make_class("Result", fields)(*[x.proxy for x in tensors])
     return type(real)(tensors)
 
 
 @functools.cache
 def _may_return_view(name: str) -> bool:
-    packet: Any = None if name in _PURE else getattr(torch.ops.aten, name, None)
-    if packet is None:
+    if name in _PURE or not (overloads := _overloads(name)):
         return name != "tensor" and (name == "__getitem__" or not name.startswith("__"))
-    overloads = [getattr(packet, each) for each in packet.overloads()]
+    # The overloads for TorchScript's numbers and lists are unknown to the dispatcher.
+    overloads = [x for x in overloads if torch._C._dispatch_has_kernel(x.name())]
     is_composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return any(x.is_view or x.has_kernel_for_dispatch_key(is_composite) for x in overloads)
 
 
 def call_operator(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if reason := objection(name):
+    if (reason := objection(name)) and not _is_attention_without_dropout(name, args, kwargs):
         refuse(reason)
     if kwargs.get("out") is not None:
         refuse(f"it gives {name} an out")
@@ -210,7 +188,7 @@ def call_operator(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[
     if _is_shared(target) and script().committed_level is None:
         graph().end_program()
         script().committed_level = graph().level
-    for node in graph().nodes:
+    for node in graph().nodes:  # a copy may now differ from its original
         node.out.buffer.original = None
     script().levels[graph().level].append(expression)
     graph().operators.append(name)

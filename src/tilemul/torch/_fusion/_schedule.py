@@ -10,7 +10,7 @@ from typing import Any
 from tilemul._rules._labels import ACTIVATIONS
 from tilemul.torch._fusion._graph import Node, Product, Rows
 from tilemul.torch._fusion._sizes import all_same
-from tilemul.torch._fusion._views import Buffer
+from tilemul.torch._fusion._views import Buffer, View
 
 _MOST_NODES = 64  # of a row-wise step, whose live values should stay in the cache
 
@@ -24,14 +24,32 @@ class Step:
 
 
 def live(nodes: Sequence[Node]) -> list[Node]:
-    """Those on which a tensor of the replay depends."""
+    """Those on which a tensor of the replay depends, or an IndexError."""
     needed: set[Buffer] = set()
     kept = []
     for node in reversed(nodes):
-        if node.out.buffer.variable or node.out.buffer in needed:
+        can_raise = isinstance(node, Rows) and node.formula.name == "gather"
+        if can_raise or node.out.buffer.variable or node.out.buffer in needed:
             kept.append(node)
             needed.update(view.buffer for view in node.inputs())
     return kept[::-1]
+
+
+def _activation_of(node: Node) -> tuple[str, View] | None:
+    """Its name and its input, if the node is nothing else."""
+    if not isinstance(node, Rows):
+        return None
+    formula = node.formula.unrounded(node.out.dtype)
+    if formula.name not in ACTIVATIONS or formula.operands[0].name != "load":
+        return None
+    return formula.name, formula.operands[0].views[0]
+
+
+def _can_write_instead(layer: Product, node: Node) -> bool:
+    sums, out = layer.out, node.out
+    is_alike = out.key()[1:] == sums.key()[1:] and out.dtype is sums.dtype
+    is_free = sums.buffer.variable is None and not layer.options["activation"]
+    return is_alike and is_free and layer.level == node.level
 
 
 def with_post_ops(nodes: Sequence[Node]) -> list[Node]:
@@ -40,22 +58,12 @@ def with_post_ops(nodes: Sequence[Node]) -> list[Node]:
     layers = {x.out.key(): x for x in nodes if isinstance(x, Product) and x.is_layer}
     kept = []
     for node in nodes:
-        if (
-            isinstance(node, Rows)
-            and (formula := node.formula.unrounded(node.out.dtype)).name in ACTIVATIONS
-        ):
-            operand = formula.operands[0]
-            layer = layers.get(operand.views[0].key()) if operand.name == "load" else None
-            if layer and layer.level == node.level and not layer.options["activation"]:
-                sums = layer.out
-                is_private = readers[sums.buffer] == 1 and sums.buffer.variable is None
-                if (
-                    is_private
-                    and node.out.key()[1:] == sums.key()[1:]
-                    and node.out.dtype is sums.dtype
-                ):
-                    layer.out, layer.options["activation"] = node.out, formula.name
-                    continue
+        if activation := _activation_of(node):
+            name, sums = activation
+            layer = layers.get(sums.key())
+            if layer and readers[sums.buffer] == 1 and _can_write_instead(layer, node):
+                layer.out, layer.options["activation"] = node.out, name
+                continue
         kept.append(node)
     return kept
 
@@ -85,7 +93,8 @@ def steps_of(nodes: Sequence[Node]) -> list[Step]:
     for node in nodes:
         after = {i for view in node.inputs() for i in writers[view.buffer]}
         last = max(after, default=-1)
-        candidates = [last] * bool(after) + list(range(len(steps) - 1, last, -1))
+        later = range(len(steps) - 1, last, -1)
+        candidates = [last, *later] if after else later
         place = next((i for i in candidates if _can_join(node, steps[i])), len(steps))
         if place == len(steps):
             steps.append(Step([], set()))

@@ -9,10 +9,11 @@ from __future__ import annotations
 import dataclasses
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from tilemul.torch._fusion._script import script
+from tilemul.torch._fusion._script import Script, script
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +30,18 @@ Terms = dict[tuple[Symbol, ...], int]  # the coefficient of each product of symb
 
 _COMPARISONS = {"==": operator.eq, ">=": operator.ge}
 _order_of = operator.attrgetter("order")
+
+
+def _by_value(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The method and its reflection, for an operator whose result is no polynomial."""
+
+    def method(self: Size, other: Any) -> Any:
+        return _on_values(function, self, other)
+
+    def reflected(self: Size, other: Any) -> Any:
+        return _on_values(function, other, self)
+
+    return method, reflected
 
 
 class Size:
@@ -84,6 +97,24 @@ class Size:
             return _on_values(operator.mod, self, other)
         return self - self // other * other
 
+    def __rmod__(self, other: Any) -> Any:
+        return _on_values(operator.mod, other, self)
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def __round__(self, digits: int = 0) -> int:
+        return round(int(self), digits)
+
+    __truediv__, __rtruediv__ = _by_value(operator.truediv)
+    __pow__, __rpow__ = _by_value(operator.pow)
+    __lshift__, __rlshift__ = _by_value(operator.lshift)
+    __rshift__, __rrshift__ = _by_value(operator.rshift)
+    __and__, __rand__ = _by_value(operator.and_)
+    __or__, __ror__ = _by_value(operator.or_)
+    __xor__, __rxor__ = _by_value(operator.xor)
+    __divmod__, __rdivmod__ = _by_value(divmod)
+
     def __eq__(self, other: Any) -> Any:
         if not _is_whole(other):
             return _on_values(operator.eq, self, other)
@@ -130,20 +161,8 @@ class Size:
 Extent: TypeAlias = int | Size
 
 
-def _by_value(function: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:
-    def method(self: Size, other: Any) -> Any:
-        return _on_values(function, *((other, self) if is_reflected else (self, other)))
-
-    return method
-
-
-for _name in "truediv", "pow", "lshift", "rshift", "and", "or", "xor", "divmod":
-    _function = getattr(operator, f"__{_name}__", divmod)
-    setattr(Size, f"__{_name}__", _by_value(_function, False))
-    setattr(Size, f"__r{_name}__", _by_value(_function, True))
-Size.__rmod__ = _by_value(operator.mod, True)  # type: ignore[operator]
-Size.__round__ = lambda self, *digits: round(int(self), *digits)  # type: ignore[attr-defined]
-Size.__invert__ = lambda self: -self - 1  # type: ignore[operator]
+# Each has one symbol in its script, so that `same` recognizes it when the code divides again.
+_QUOTIENTS: weakref.WeakKeyDictionary[Script, dict[str, Size]] = weakref.WeakKeyDictionary()
 
 
 def _is_whole(x: Any) -> bool:
@@ -152,9 +171,10 @@ def _is_whole(x: Any) -> bool:
 
 def _on_values(function: Callable[..., Any], *operands: Any) -> Any:
     """A tensor or a sequence gets its own turn, with the size still symbolic."""
-    if not all(_is_whole(x) or issubclass(type(x), (float, complex)) for x in operands):
-        if not all(type(x) is Size or type(x).__module__ == "numpy" for x in operands):
-            return NotImplemented
+    are_numbers = all(_is_whole(x) or issubclass(type(x), (float, complex)) for x in operands)
+    are_numpys = all(type(x) is Size or type(x).__module__ == "numpy" for x in operands)
+    if not (are_numbers or are_numpys):
+        return NotImplemented
     return function(*[int(x) if type(x) is Size else x for x in operands])
 
 
@@ -216,11 +236,17 @@ def level_of(*extents: Extent) -> int:
 def source(x: Extent) -> str:
     if not isinstance(x := simplified(x), Size):
         return str(x)
-    products = [
-        "*".join([str(coefficient)] * (coefficient != 1 or not product) + [s.name for s in product])
-        for product, coefficient in x.terms.items()
-    ]
+    products = []
+    for product, coefficient in x.terms.items():
+        names = [symbol.name for symbol in product]
+        products.append(
+            "*".join(names if names and coefficient == 1 else [str(coefficient), *names])
+        )
     return products[0] if len(products) == 1 else f"({' + '.join(sorted(products))})"
+
+
+def tuple_source(extents: Iterable[Extent]) -> str:
+    return "(" + "".join(f"{source(x)}, " for x in extents) + ")"
 
 
 def _least(terms: Terms) -> float:
@@ -236,13 +262,25 @@ def _decide(x: Extent, comparison: str) -> bool:
     holds: bool = _COMPARISONS[comparison](hint(x), 0)
     if not isinstance(x, Size):
         return holds
-    if _least(x.terms) >= (comparison == "==") or _least(_terms(-x)) > 0:
+    least_to_be_sure = 1 if comparison == "==" else 0
+    if _least(x.terms) >= least_to_be_sure or _least(_terms(-x)) > 0:
         return holds
     left = _from_terms({product: c for product, c in x.terms.items() if c > 0})
     condition = f"{source(left)} {comparison} {source(left - x)}"
     script().require(condition if holds else f"not {condition}", level_of(x))
     if holds and comparison == "==":
         _solve(x)
+    return holds
+
+
+def any_nonnegative(*extents: Extent) -> bool:
+    """It leaves one guard, which holds whichever of them is."""
+    if any(_least(_terms(x)) >= 0 for x in extents):
+        return True
+    holds = any(hint(x) >= 0 for x in extents)
+    if symbols_in(extents):
+        condition = " or ".join(f"{source(x)} >= 0" for x in extents)
+        script().require(condition if holds else f"not ({condition})", level_of(*extents))
     return holds
 
 
@@ -294,4 +332,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
         raise ZeroDivisionError("integer division or modulo by zero")
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
-    return new_size(f"({source(a)}) // ({source(b)})", hint(a) // hint(b), level_of(a, b))
+    known, expression = _QUOTIENTS.setdefault(script(), {}), f"({source(a)}) // ({source(b)})"
+    if expression not in known:
+        known[expression] = new_size(expression, hint(a) // hint(b), level_of(a, b))
+    return simplified(known[expression])

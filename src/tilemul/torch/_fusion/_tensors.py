@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +52,7 @@ class TracedTensor(Traced):
     @property
     def storage(self) -> Storage:
         if self._storage is None:
-            self._look(is_static=self.kind is nn.Parameter)
+            self._look(is_static=self.kind is nn.Parameter and self.level == 0)
         assert self._storage is not None
         return self._storage
 
@@ -90,9 +92,9 @@ class TracedTensor(Traced):
         refuse(f"it sets {name} of a tensor")
 
     def check_needs_no_gradient(self) -> None:
-        if torch.is_grad_enabled() and self.is_from_outside():
-            if wrap(self.real.requires_grad, f"{self.name}.requires_grad"):
-                refuse("it needs a gradient")
+        may_need = torch.is_grad_enabled() and self.is_from_outside()
+        if may_need and wrap(self.real.requires_grad, f"{self.name}.requires_grad"):
+            refuse("it needs a gradient")
 
     def _look(self, is_static: bool) -> None:
         real, name, level = self.real, self.name, self.level
@@ -105,7 +107,7 @@ class TracedTensor(Traced):
             refuse("a tensor is not an ordinary one on the CPU")
         buffer = Buffer(real.dtype, real, level, name, is_given=True, is_static=is_static)
         graph().given.append(buffer)
-        buffer.is_shared = self.is_shared
+        buffer.is_shared, buffer.is_claimed = self.is_shared, True
         if is_static:
             buffer.layout = View(buffer, tuple(real.shape), real.stride())
         else:
@@ -142,22 +144,30 @@ def static_guard(buffer: Buffer) -> str:
     return f"{usual} and {name}.dtype is {dtype} and {sizes}"
 
 
-def _property(name: str, read: Any) -> None:
+def _tensor_of(proxy: Any, attribute: str) -> TracedTensor:
+    if not isinstance(tensor := traced_of(proxy), TracedTensor):
+        refuse(f"it reads {attribute} of a {tensor.kind.__name__}")
+    return tensor
+
+
+def _property(name: str, read: Callable[..., Any]) -> None:
     @stands_for(getattr(Tensor, name))
     def rule(proxy: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(tensor := traced_of(proxy), TracedTensor):
-            refuse(f"it reads {name} of a {tensor.kind.__name__}")
-        return read(tensor.view, *args, **kwargs)
+        return read(_tensor_of(proxy, name).view, *args, **kwargs)
 
 
-def _sizes(sizes: Any, dim: Any) -> Any:
-    return Shape(map(simplified, sizes)) if dim is None else simplified(sizes[dim])
+def _size(view: View, dim: Any = None) -> Any:
+    return Shape(map(simplified, view.shape)) if dim is None else simplified(view.shape[dim])
 
 
-_PROPERTIES = {
-    "shape": lambda view: _sizes(view.shape, None),
-    "size": lambda view, dim=None: _sizes(view.shape, dim),
-    "stride": lambda view, dim=None: tuple(view.strides) if dim is None else view.strides[dim],
+def _stride(view: View, dim: Any = None) -> Any:
+    return view.strides if dim is None else view.strides[dim]
+
+
+_PROPERTIES: dict[str, Callable[..., Any]] = {
+    "shape": _size,
+    "size": _size,
+    "stride": _stride,
     "dtype": lambda view: view.dtype,
     "is_floating_point": lambda view: view.dtype.is_floating_point,
     "is_complex": lambda view: view.dtype.is_complex,
@@ -174,14 +184,12 @@ _PROPERTIES = {
 for _name, _read in _PROPERTIES.items():
     _property(_name, _read)
 for _name in "is_floating_point", "is_complex", "numel":
-    stands_for(getattr(torch, _name))(lambda x, name=_name: getattr(x, name)())
+    stands_for(getattr(torch, _name))(operator.methodcaller(_name))
 
 
 @stands_for(Tensor.requires_grad)
 def _requires_grad(proxy: Any) -> Any:
-    tensor = traced_of(proxy)
-    if not isinstance(tensor, TracedTensor):
-        refuse(f"it reads requires_grad of a {tensor.kind.__name__}")
+    tensor = _tensor_of(proxy, "requires_grad")
     if tensor.is_from_outside():
         return wrap(tensor.real.requires_grad, f"{tensor.name}.requires_grad")
     if tensor.view.buffer.is_shared:

@@ -14,7 +14,7 @@ from tilemul.torch._fusion import _caches
 from tilemul.torch._fusion._builtins import stands_for
 from tilemul.torch._fusion._graph import FLOATS, Rows, Term, copied, copy_into, graph, load
 from tilemul.torch._fusion._operators import rule
-from tilemul.torch._fusion._sizes import Extent, Size, exact_quotient, hint, same
+from tilemul.torch._fusion._sizes import Extent, Size, same
 from tilemul.torch._fusion._tensors import TracedTensor, view_of
 from tilemul.torch._fusion._views import Extents, View, memory_order, need
 
@@ -39,23 +39,17 @@ def _completed(shape: Extents, old: Extents) -> Extents:
     free = [i for i, size in enumerate(shape) if size < 0]
     new = [size for i, size in enumerate(shape) if i not in free]
     need(all(size > 0 for size in (*new, *old)) and all(shape[i] == -1 for i in free))
-    left = list(old)
-    for size in list(new):  # equal factors would hide what the guard says about the others
-        if (match := next((i for i, x in enumerate(left) if same(x, size)), None)) is not None:
-            del left[match], new[next(i for i, x in enumerate(new) if x is size)]
     need(len(free) <= 1)
-    while free and left and (rest := exact_quotient(math.prod(left), math.prod(new))) is None:
-        # The innermost axis is usually the one that is split, and it has the features.
-        symbolic = [x for x in (*left[::-1], *new) if not same(x, hint(x))]
-        need(symbolic)
-        int(symbolic[0])
-    if not free:
-        need(math.prod(left) == math.prod(new))
-        return shape
-    rest = rest if left else 1
-    need(left or math.prod(new) == 1)
-    assert rest is not None
-    return (*shape[: free[0]], rest, *shape[free[0] + 1 :])
+    left, rest_of_new = list(old), []
+    for size in new:  # equal factors would hide what the guard says about the others
+        if matches := [i for i, x in enumerate(left) if same(x, size)]:
+            del left[matches[0]]
+        else:
+            rest_of_new.append(size)
+    elements, known = math.prod(left), math.prod(rest_of_new)
+    rest = elements // known if free else 1
+    need(rest * known == elements)
+    return tuple(rest if i in free else size for i, size in enumerate(shape))
 
 
 def reshaped(view: View, shape: Extents) -> View:
@@ -73,7 +67,8 @@ def _result(x: TracedTensor, view: View) -> Any:
 @rule("view")
 def _view(x: Any, *sizes: Any) -> Any:
     need(sizes)
-    need(view := view_of(x).reshaped(_completed(sizes_in(sizes), x.view.shape)))
+    view = view_of(x).reshaped(_completed(sizes_in(sizes), x.view.shape))
+    need(view)
     return x.alias(view)
 
 
@@ -83,9 +78,14 @@ def _reshape(x: Any, *sizes: Any, shape: Any = None) -> Any:
     return _result(x, reshaped(view_of(x), sizes_in(sizes or [shape])))
 
 
-rule("view_as")(lambda x, other: _view(x, view_of(other).shape))
-rule("reshape_as")(lambda x, other: _reshape(x, view_of(other).shape))
-rule("expand_as")(lambda x, other: _expand(x, view_of(other).shape))
+@rule("view_as")
+def _view_as(x: Any, other: Any) -> Any:
+    return _view(x, view_of(other).shape)
+
+
+@rule("reshape_as")
+def _reshape_as(x: Any, other: Any) -> Any:
+    return _reshape(x, view_of(other).shape)
 
 
 @rule("flatten")
@@ -147,25 +147,28 @@ def _expand(x: Any, *sizes: Any) -> Any:
     return x.alias(view.expanded(shape))
 
 
+@rule("expand_as")
+def _expand_as(x: Any, other: Any) -> Any:
+    return _expand(x, view_of(other).shape)
+
+
 def _index(index: Any, size: Extent) -> Extent:
-    index = _whole(index)
-    need(-size <= index < size)
-    return index + size if index < 0 else index  # type: ignore[no-any-return]
+    place = _whole(index)
+    need(-size <= place < size)
+    return place + size if place < 0 else place
+
+
+def _clamped(bound: Extent, size: Extent) -> Extent:
+    if bound < 0:
+        return 0 if bound < -size else bound + size
+    return size if bound > size else bound
 
 
 def _sliced(view: View, axis: int, part: slice) -> View:
     size, step = view.shape[axis], 1 if part.step is None else operator.index(part.step)
     need(step > 0)
-
-    def clamped(bound: Any, default: Extent) -> Any:
-        bound = default if bound is None else _whole(bound)
-        return (
-            (0 if bound <= -size else bound + size)
-            if bound < 0
-            else (size if bound > size else bound)
-        )
-
-    start, stop = clamped(part.start, 0), clamped(part.stop, size)
+    start = 0 if part.start is None else _clamped(_whole(part.start), size)
+    stop = size if part.stop is None else _clamped(_whole(part.stop), size)
     length = (stop - start + step - 1) // step if stop > start else 0
     return view.narrowed(axis, start, length, step)
 
@@ -227,7 +230,7 @@ def _split(x: Any, split_size: Any, dim: Any = 0) -> Any:
 @rule("chunk")
 def _chunk(x: Any, chunks: Any, dim: Any = 0) -> Any:
     need((count := operator.index(chunks)) > 0)
-    return _split(x, (int(view_of(x).shape[x.view.axis(dim)]) + count - 1) // count, dim)
+    return _split(x, (view_of(x).shape[x.view.axis(dim)] + count - 1) // count, dim)
 
 
 @rule("detach")
@@ -255,9 +258,8 @@ def _concatenated(out: View, parts: Sequence[View], axis: int) -> View:
         return out
     start: Extent = 0
     for part in parts:
-        pair = out.narrowed(axis, start, part.shape[axis]), part
         long_axes = [i for i in range(out.rank) if not same(part.shape[i], 1)] or [0]
-        copy_into(*[view.with_last(long_axes[-1]) for view in pair])
+        copy_into(out.narrowed(axis, start, part.shape[axis]), part, long_axes[-1])
         start += part.shape[axis]
     return out
 
@@ -268,7 +270,7 @@ def _joined_shape(parts: Sequence[View], axis: int) -> Extents:
         need(part.rank == first.rank and part.dtype is first.dtype and first.dtype in FLOATS)
         need(all(i == axis or part.shape[i] == first.shape[i] for i in range(first.rank)))
     # PyTorch's result is channels last if all the parts are.
-    need(first.rank < 4 or any(x.strides[-1] == 1 or x.strides[1] != 1 for x in parts))
+    need(not all(part.is_channels_last() for part in parts))
     total = sum(part.shape[axis] for part in parts)
     return (*first.shape[:axis], total, *first.shape[axis + 1 :])
 
@@ -293,5 +295,6 @@ def _stack(tensors: Any, dim: Any = 0) -> Any:
     need(type(tensors) in (tuple, list) and tensors)
     axis = view_of(tensors[0]).axis(dim, more=1)
     need(all(view_of(x).rank == tensors[0].view.rank for x in tensors))
+    need(not tensors[0].view.is_channels_last())
     parts = [x.view.unsqueezed(axis) for x in tensors]
     return _concatenated(graph().new(_joined_shape(parts, axis), parts[0].dtype), parts, axis)

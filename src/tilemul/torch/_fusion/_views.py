@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ class Buffer:
     is_given: bool = False  # whether its tensor exists before the program that writes or reads it
     is_static: bool = False  # whether its sizes are constants that no guard has checked yet
     is_shared: bool = False  # whether anything but views of this buffer may see its memory
+    is_claimed: bool = False  # whether one of the code's tensors is the variable's own
 
 
 @dataclasses.dataclass(eq=False, frozen=True)
@@ -66,10 +68,13 @@ class View:
     def dtype(self) -> torch.dtype:
         return self.buffer.dtype
 
-    def key(self) -> Any:
+    def key(self) -> tuple[Any, ...]:
         """Equal for views that are known to have the same elements in the same order."""
-        axes = zip(map(source, self.shape), map(source, self.strides), strict=True)
-        return self.buffer, source(self.offset), *[x if x[0] != "1" else 1 for x in axes]
+        axes = [
+            None if same(size, 1) else (source(size), source(stride))
+            for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return self.buffer, source(self.offset), *axes
 
     def like(self, shape: Sequence[Extent], strides: Sequence[Extent], shift: Extent = 0) -> View:
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + shift)
@@ -119,6 +124,17 @@ class View:
             expected = expected * size
         return True
 
+    def is_channels_last(self) -> bool:
+        """By the test with which PyTorch chooses the memory format of a result."""
+        if self.rank not in (4, 5) or self.strides[1] == 0:
+            return False
+        least: Extent = 0
+        for axis in 1, *range(self.rank - 1, 1, -1):
+            if self.strides[axis] < least:
+                return False
+            least = self.strides[axis] * self.shape[axis]
+        return bool(self.strides[0] >= least and least != self.strides[1])
+
     def covers_buffer(self) -> bool:
         """Whether it is known to have each element of a gapless buffer once."""
         expected: Extent = 1
@@ -129,13 +145,10 @@ class View:
         return same(self.offset, 0) and same(expected, math.prod(self.buffer.layout.shape))
 
     def reshaped(self, shape: Extents) -> View | None:
-        """None if that takes a copy. It makes the fewest assumptions about sizes that will do."""
+        """None if that takes a copy. The shape must have as many elements, and at least one."""
         if all_same(shape, self.shape):
             return self
-        if (strides := _strides_for(self, shape, is_final=False)) is None:
-            for size in self.shape + shape:
-                _ = size == 1  # a guard, after which the ones are constants
-            strides = _strides_for(self, shape, is_final=True)
+        strides = _strides_for(self, shape)
         return None if strides is None else self.like(shape, strides)
 
 
@@ -150,25 +163,25 @@ def _is_equal(a: Extent, b: Extent) -> bool:
     return hint(a) == hint(b) and a == b
 
 
-def _strides_for(view: View, shape: Extents, is_final: bool) -> list[Extent] | None:
-    """From the innermost axis on, it merges the view's axes into runs, and splits those."""
+def _strides_for(view: View, shape: Extents) -> list[Extent] | None:
+    """From the innermost axis on, it merges the view's axes into runs, and splits those. It asks
+    whether a size is 1 only where two axes do not merge, so that other sizes get no guards."""
     axes = [axis for axis in zip(view.shape, view.strides, strict=True) if not same(axis[0], 1)]
     strides: list[Extent] = []
     left: Extent = 1  # of the present run
     stride: Extent = 1
     for size in reversed(shape):
-        while (rest := exact_quotient(left, size)) is None:
-            if is_final and hint(size) > 1 and hint(left) % hint(size) == 0:
-                rest = int(left) // int(size)
+        while axes and exact_quotient(left, size) is None:
+            extent, step = axes[-1]
+            if not same(left, 1) and step == stride * left:
+                left = left * extent
+            elif left == 1:
+                left, stride = extent, step
+            elif extent != 1:
                 break
-            if not axes:
-                return None
-            extent, step = axes.pop()
-            if same(left, 1):
-                stride = step
-            elif not (step == stride * left if is_final else _is_equal(step, stride * left)):
-                return None
-            left = left * extent
+            axes.pop()
+        if (rest := left // size) * size != left:
+            return None
         strides.append(stride)
         left, stride = rest, stride * size
     return strides[::-1]
@@ -196,25 +209,42 @@ def broadcast_shape(*shapes: Extents) -> Extents:
     return tuple(result)
 
 
+def _has_c_strides(view: View) -> bool:
+    """Unlike `is_contiguous`, it never ties the trace to a size of 1."""
+    expected = dense_strides(view.shape, range(view.rank))
+    axes = [*zip(view.shape, view.strides, expected, strict=True)]
+    return all(same(size, 1) or _is_equal(stride, wanted) for size, stride, wanted in axes[::-1])
+
+
+def _is_outside(a: int, b: int, operands: Sequence[Extents]) -> bool | None:
+    """By the first of these strides that broadcast along neither axis."""
+    for strides in operands:
+        if strides[a] == 0 or strides[b] == 0 or same(strides[a], strides[b]):
+            continue
+        # A multiple is equal only if the inner axis has size 1, and then any order will do.
+        if exact_quotient(strides[a], strides[b]) is not None:
+            return True
+        if exact_quotient(strides[b], strides[a]) is not None:
+            return False
+        if strides[a] != strides[b]:
+            return bool(strides[a] > strides[b])
+    return None
+
+
 def memory_order(shape: Extents, operands: Sequence[View]) -> list[int]:
-    """The axes of an elementwise result, outermost first. As in PyTorch, the first operand that
-    broadcasts along neither of two axes decides their order."""
+    """The axes of an elementwise result, outermost first, by PyTorch's insertion sort."""
     order = list(range(len(shape)))
-    if all(view.is_contiguous() for view in operands):
+    if all(map(_has_c_strides, operands)):
         return order
     strides = [view.expanded(shape).strides for view in operands]
-
-    def is_outside(a: int, b: int) -> bool | None:
-        for each in strides:
-            if each[a] != 0 and each[b] != 0 and each[a] != each[b]:
-                return bool(each[a] > each[b])
-        return None
-
     places = [axis for axis in order if not same(shape[axis], 1)]
+    # Where the operands leave the order of two axes open, the axes of size 1 have a say.
+    if any(_is_outside(a, b, strides) is None for a, b in itertools.combinations(places, 2)):
+        places = order.copy()
     axes = places[::-1]
     for i in range(1, len(axes)):
         for j in reversed(range(i)):
-            if (swaps := is_outside(axes[j], axes[i])) is False:
+            if (swaps := _is_outside(axes[j], axes[i], strides)) is False:
                 break
             if swaps:
                 axes[i], axes[j], i = axes[j], axes[i], j
