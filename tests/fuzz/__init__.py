@@ -11,6 +11,7 @@ from fuzz import (
     accelerated,
     assignments,
     attention,
+    blocks,
     dense,
     derivatives,
     files,
@@ -54,6 +55,7 @@ if importlib.util.find_spec("torch"):
     KINDS[tensors.linear] = 5
     KINDS[tensors.int8_layer] = 4
     KINDS[twins.layers] = 1
+    KINDS[blocks.against_a_plain_twin] = 1
     if twins.HAS_TRANSFORMERS:
         KINDS[twins.transformer] = 0.2
     KINDS[attention.backward] = 3

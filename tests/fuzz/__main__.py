@@ -15,6 +15,7 @@ MAX_FAILURES = 10
 
 def report(options, number, what):
     flags = f"{'--gpu ' * options.gpu}--seed {options.seed} --first {number} --count 1"
+    flags += f" --only {options.only}" if options.only else ""
     print(f"case {number}: {what}\n  replay: python -m fuzz {flags}", flush=True)
 
 
@@ -24,9 +25,12 @@ def work(options, end, current, failures):
         os.environ["TILEMUL_TORCH_BACKEND"] = "triton"
         gpu.device()
     threadpool_limits(1, user_api="blas")
+    kinds = gpu.KINDS if options.gpu else KINDS
+    if options.only:
+        kinds = {x: share for x, share in kinds.items() if x.__module__ == f"fuzz.{options.only}"}
     while current.value < end and failures.value < MAX_FAILURES:
         try:
-            run_case(options.seed, current.value, gpu.KINDS if options.gpu else KINDS)
+            run_case(options.seed, current.value, kinds)
         except AssertionError as error:
             report(options, current.value, error)
             failures.value += 1
@@ -37,9 +41,11 @@ def work(options, end, current, failures):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz")
+    modules = sorted({kind.__module__.removeprefix("fuzz.") for kind in KINDS})
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--only", choices=modules, help="try only the kinds of this module")
     parser.add_argument("--gpu", action="store_true", help="try the Triton kernels instead")
     options = parser.parse_args()
     context = multiprocessing.get_context("fork")
