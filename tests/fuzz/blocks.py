@@ -250,15 +250,19 @@ def replay_for(fused, inputs):
 
 def assert_alike(plain, fused, inputs):
     """Returns whether the call gave results."""
+    import torch
+
     expected, found = _outcome(plain, inputs), _outcome(fused, inputs)
     if type(expected) is not list or type(found) is not list:
         assert found is expected, [
             x if type(x) is not list else "results" for x in (expected, found)
         ]
         return False
-    _assert_same_layouts(plain, inputs, expected, found)
-    assert _aliasing(found) == _aliasing(expected), (_aliasing(found), _aliasing(expected))
-    _assert_same_values(plain, inputs, expected, found)
+    # In inference mode, the modes of `leeway` would not see the parts of composite operators.
+    with torch.inference_mode(False), torch.no_grad():
+        _assert_same_layouts(plain, inputs, expected, found)
+        assert _aliasing(found) == _aliasing(expected), (_aliasing(found), _aliasing(expected))
+        _assert_same_values(plain, inputs, expected, found)
     return True
 
 

@@ -32,7 +32,7 @@ class _Noise(_Mode):
         # The error of a sum goes with its terms, which may have cancelled.
         if re.search("mm|sum|mean|norm|softmax|attention|gelu|var|std", name):
             size = size + size.mean() + 0.1
-        if "layer_norm" in name:  # and that of the mean is divided by the deviation
+        if "native_layer_norm" in name:  # and that of the mean is divided by the deviation
             size = size + (result[1] * result[2]).abs().nan_to_num(0, 0)
         x.add_(size * torch.randn(x.shape) * 2 * torch.finfo(x.dtype).eps)
         return result

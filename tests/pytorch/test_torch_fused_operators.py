@@ -127,6 +127,7 @@ def test_what_pytorch_refuses_is_refused(code):
         "torch.einsum('bld,d->lbd', x, self.gain)",
         f"{ATTEND}(heads(x), heads(y), heads(y)), {ATTEND}(heads(x), heads(y), heads(y)[..., :1])",
         f"{ATTEND}(heads(x), *[heads(y)[:1, :1]] * 2)",
+        f"self.square(x); {ATTEND}(*[heads(x[..., ::2])] * 3)",
     ],
 )
 def test_results_have_pytorchs_strides_and_aliasing(code):

@@ -169,7 +169,8 @@ def _strides_for(view: View, shape: Extents) -> list[Extent] | None:
     axes = [axis for axis in zip(view.shape, view.strides, strict=True) if not same(axis[0], 1)]
     strides: list[Extent] = []
     left: Extent = 1  # of the present run
-    stride: Extent = 1
+    # Last axes of size 1 get it, as in PyTorch, whose attention chooses its kernel by that.
+    stride: Extent = view.strides[-1] if view.rank else 1
     for size in reversed(shape):
         while axes and exact_quotient(left, size) is None:
             extent, step = axes[-1]
