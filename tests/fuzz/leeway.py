@@ -29,8 +29,8 @@ class _Noise(_Mode):
         if "gelu" in name:  # of infinity, PyTorch's is NaN for only some strides
             x.copy_(torch.where(args[0] == math.inf, args[0], x))
         size = x.double().abs().nan_to_num(0, 0)
-        # The error of a sum goes with its terms, which may have cancelled.
-        if re.search("mm|sum|mean|norm|softmax|attention|gelu|var|std", name):
+        # The error of a sum goes with its terms, which may have cancelled. That of erf is absolute.
+        if re.search("mm|sum|mean|norm|softmax|attention|gelu|erf|var|std", name):
             size = size + size.mean() + 0.1
         if "native_layer_norm" in name:  # and that of the mean is divided by the deviation
             size = size + (result[1] * result[2]).abs().nan_to_num(0, 0)

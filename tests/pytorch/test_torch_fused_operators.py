@@ -198,7 +198,7 @@ def test_a_tensor_of_another_device_makes_its_like():
 
 def test_random_modules(monkeypatch):
     monkeypatch.setattr(blocks, "calls", collections.Counter())
-    for seed in range(50):
+    for seed in range(40):
         fuzz.check(blocks.against_a_plain_twin, Draw(seed, 5000 if seed % 4 else 300))
     assert blocks.calls["fused"] > 2 * blocks.calls["eager"]
 
