@@ -15,6 +15,7 @@ struct WeightKernels {
   using V = typename Inputs::V;
   using Room = char[kQuantBlock];
   static constexpr int kSteps = kQuantBlock / Inputs::kKr, kInputBlockBytes = 4 * kSteps;
+  static constexpr Int kBytesAhead = 4096;
 
   // A row's last block may be short, and nothing beyond it may be read.
   static TILEMUL_INLINE void pad_last_block(const char* row, Int columns, Room& padded) {
@@ -86,7 +87,7 @@ struct WeightKernels {
   template <int Rows, int Streams>
   static TILEMUL_INLINE void dot_tile(const TileArgs& s, const QuantizedMatrix& weights, Int first,
                                       Int apart) {
-    constexpr int kVectors = kSteps / kWords, kBytesAhead = 512;
+    constexpr int kVectors = kSteps / kWords;
     const Int whole_blocks = weights.columns / kQuantBlock;
     const char *values[Streams], *scales[Streams];
     TILEMUL_UNROLL for (int j = 0; j < Streams; ++j) {
@@ -97,6 +98,11 @@ struct WeightKernels {
     for (int j = 0; j < Streams && whole_blocks < s.depth; ++j)
       pad_last_block(weights.values + (first + j * apart) * weights.row_bytes, weights.columns,
                      last[j]);
+
+    // Later rows are prefetched in the order of their addresses, which memory serves fastest.
+    const Int rows_ahead = Streams + kBytesAhead / weights.row_bytes;
+    const char* ahead = values[0] + rows_ahead * weights.row_bytes;
+    const char* scales_ahead = scales[0] + 2 * rows_ahead * weights.scale_row_bytes;
 
     F32 totals[Streams][Rows] = {};
     const char* x = s.a;
@@ -120,10 +126,11 @@ struct WeightKernels {
     };
     for (Int block = 0; block < whole_blocks; ++block) {
       TILEMUL_UNROLL for (int j = 0; j < Streams; ++j) {
-        const char* const from = values[j] + block * Format::kBlockBytes;
-        __builtin_prefetch(from + kBytesAhead);
-        add(j, from, block);
+        if (j % 2 == 0) __builtin_prefetch(ahead + j * Format::kBlockBytes);
+        add(j, values[j] + block * Format::kBlockBytes, block);
       }
+      __builtin_prefetch(scales_ahead);
+      ahead += Streams * Format::kBlockBytes, scales_ahead += Streams * kScaleBytes;
       x += Rows * kInputBlockBytes, x_scales += Rows;
     }
     if (whole_blocks < s.depth) {
@@ -150,14 +157,12 @@ struct WeightKernels {
 
   template <int Rows>
   static void gemv(const TileArgs& s) {
-    // Reading one row at a time from memory is a tenth slower than reading four.
-    constexpr int kStreams = Rows <= 2 ? 4 : 2;
+    constexpr int kStreams = Rows <= 2 || kRegisters >= 32 ? 4 : 2;
     const auto weights = load<QuantizedMatrix>(s.b);
-    const Int each = weights.rows / kStreams, spare = weights.rows % kStreams;
-    for (Int i = 0; i < each + spare; ++i) {
-      const bool is_spare = i >= each;
-      dot_tile<Rows, kStreams>(s, weights, is_spare ? i + (kStreams - 1) * each : i,
-                               is_spare ? 0 : each);
+    for (Int first = 0; first < weights.rows;) {
+      const bool is_whole = first + kStreams <= weights.rows;
+      dot_tile<Rows, kStreams>(s, weights, first, is_whole);
+      first += is_whole ? kStreams : 1;
     }
   }
 
