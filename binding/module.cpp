@@ -15,7 +15,7 @@ namespace tilemul {
 using Bind = void(nb::module_&);
 Bind bind_calls, bind_call_cache, bind_cost_model, bind_attention, bind_grouped, bind_hazards,
     bind_gemm, bind_rowwise, bind_shortcut, bind_specs, bind_sparse, bind_patterns, bind_tensors,
-    bind_result_memory, bind_blas_threads, bind_product_hooks, bind_probes, bind_snapshot;
+    bind_result_memory, bind_blas_threads, bind_product_hooks, bind_probes, bind_guards;
 
 }  // namespace tilemul
 
@@ -35,7 +35,7 @@ NB_MODULE(_native, module) {
     return names;
   });
   module.attr("vector_bytes") = isa().vector_bytes;
-  for (Bind* bind : {bind_snapshot, bind_calls, bind_call_cache, bind_cost_model, bind_attention,
+  for (Bind* bind : {bind_guards, bind_calls, bind_call_cache, bind_cost_model, bind_attention,
                      bind_grouped, bind_hazards, bind_gemm, bind_rowwise, bind_shortcut, bind_specs,
                      bind_sparse, bind_patterns, bind_tensors, bind_result_memory,
                      bind_blas_threads, bind_product_hooks, bind_probes})

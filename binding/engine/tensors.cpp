@@ -203,6 +203,16 @@ const TensorFrontEnd& front_end() {
   return *the_front_end;
 }
 
+auto sizes_of(nb::handle tensor) {
+  Operand operand;
+  if (!front_end().read_plain(tensor.ptr(), operand) || operand.gpu || !operand.item_bytes)
+    return tuple_of({0});
+  Ints sizes{operand.type};
+  for (Int extent : operand.shape) sizes.push_back(extent);
+  for (Int stride : operand.strides) sizes.push_back(stride / operand.item_bytes);
+  return tuple_of(sizes);
+}
+
 }  // namespace
 
 const FrontEnd& tensor_front_end() { return front_end(); }
@@ -232,6 +242,9 @@ void bind_tensors(nb::module_& module) {
         the_front_end = new TensorFrontEnd(torch, exchange, openmp_entry);
       },
       "torch"_a, "exchange"_a.none(), "openmp_entry"_a);
+  module.def("sizes_of", sizes_of, "tensor"_a,
+             "A number for its type, and then its shape and strides. The number is 0 unless it is a "
+             "plain tensor on the CPU.");
   module.def("is_watched", is_watched);
   module.def("is_diverted", [] { return front_end().diverts(); });
   module.def(

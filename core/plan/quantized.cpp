@@ -17,6 +17,8 @@ constexpr Int kMostPanelBlocks = 64, kMostRows = 270, kLeastNc = 16;
 constexpr Int kMostGemvBlocks = 512, kMostGemvOutputs = 4096, kMostGemvTasksPerThread = 16;
 // A task begins on weights that nothing has prefetched, which so many bytes of them make up for.
 constexpr Int kLeastTaskBytes = 400 << 10, kRowsAsSlowAsReading = 4;
+// A GEMV prefetches on into the task that follows, so shorter ones even out the threads for free.
+constexpr Int kLeastGemvBytes = 128 << 10;
 // Quantizing a row of inputs takes as long as packing so many rows of weights.
 constexpr double kOutputsPerRow = 4;
 constexpr Int kLeastRowsOfThread = 24;
@@ -149,7 +151,7 @@ void share_rows(Plan& plan, Int outputs, int threads) {
 // Each task is one cache block, so that its streams through memory are as long as can be.
 void share_outputs(Plan& plan, int threads) {
   Axis& n = plan.axes[kAxisN];
-  const Int tasks = std::clamp<Int>(n.extent * plan.weights.columns / (threads * kLeastTaskBytes),
+  const Int tasks = std::clamp<Int>(n.extent * plan.weights.columns / (threads * kLeastGemvBytes),
                                     1, kMostGemvTasksPerThread);
   cut_evenly(n, threads * std::max(tasks, ceil_div(n.extent, threads * kMostGemvOutputs)),
              std::max<Int>(kQuantizedNr * plan.vector_lanes(), kQuantBlock));

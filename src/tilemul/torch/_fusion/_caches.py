@@ -12,6 +12,7 @@ import sys
 import torch
 from torch import Tensor
 
+from tilemul._rules._geometry import Shape
 from tilemul.torch._fusion._containers import Container
 from tilemul.torch._fusion._graph import graph
 from tilemul.torch._fusion._objects import Proxy, traced_of, tracer
@@ -26,38 +27,40 @@ _LEAST_SPARE, _SPARE_PARTS = 32, 4  # it grows by one part in so many, and by so
 _storage_users = torch._C._storage_Use_Count
 
 
-def alias(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+def alias(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
     """Unlike a view, it keeps no base alive, which would count as another user of the memory."""
-    start = tensor.storage_offset() + offset
-    return tensor.new_empty(0).set_(tensor.untyped_storage(), start, shape, strides)
+    return tensor.data.as_strided_(shape, strides, tensor.storage_offset() + offset)
 
 
-def extended(old: Tensor, unshared: object, axis: int, shape: tuple[int, ...]) -> Tensor:
-    """A tensor of this shape that starts as `old` does, in C order but for spare room along `axis`.
+def extended(
+    old: Tensor, unshared: object, axis: int, shape: Shape, strides: Shape, capacity: int, count: int
+) -> tuple[Tensor, int]:
+    """A tensor of this shape that starts as `old` does, in C order but for spare room along `axis`;
+    and how long that axis could be. Each of PyTorch's functions that it calls is out of the caches.
 
-    `unshared` has as many references as `old` does if only the cache holds that.
+    `unshared` has as many references as `old` does if only the cache holds that. `capacity` is what
+    the `strides` of `old` leave room for, or 0, and all of that has `count` elements.
     """
-    storage, strides = old.untyped_storage(), old.stride()
-    inner = math.prod(shape[axis + 1 :])
-    capacity = storage.nbytes() // (old.itemsize * inner * math.prod(shape[:axis]))
-    room = (*shape[:axis], capacity, *shape[axis + 1 :])
-    start = old.storage_offset()
-    if (
-        start + shape[axis] * inner < capacity * inner
-        and strides == dense_strides(room, range(len(room)))
-        and sys.getrefcount(old) == sys.getrefcount(unshared)
-        and old._use_count() == 1
-        and _storage_users(storage._cdata) == 2  # the tensor, and `storage`
-        and storage.resizable()
-        and not storage.is_shared()
-    ):
-        return old.new_empty(0).set_(storage, start, shape, strides)
+    if shape[axis] < capacity and sys.getrefcount(old) == sys.getrefcount(unshared):
+        storage, start = old.untyped_storage(), old.storage_offset()
+        if (
+            start + shape[axis] * strides[axis] < strides[axis - 1]
+            and _storage_users(storage._cdata) == 2  # the tensor, and `storage`
+            and old._use_count() == 1
+            and storage.nbytes() == count * old.itemsize
+            and storage.resizable()  # or the memory is another library's
+            and not storage.is_shared()
+        ):
+            try:
+                return old.data.as_strided_(shape, strides, start), capacity
+            except RuntimeError:  # it was made in inference mode, which has ended
+                pass
 
     capacity = shape[axis] + shape[axis] // _SPARE_PARTS + _LEAST_SPARE
     # The spare room is zeroed, as `torch.save` writes all of a storage.
     whole = old.new_zeros((*shape[:axis], capacity, *shape[axis + 1 :]))
     whole.narrow(axis, 0, old.shape[axis]).copy_(old)
-    return alias(whole, shape, whole.stride(), 0)
+    return whole.as_strided_(shape, whole.stride()), capacity
 
 
 def can_extend(old: TracedTensor, axis: int) -> bool:
@@ -70,16 +73,24 @@ def can_extend(old: TracedTensor, axis: int) -> bool:
     return graph().extends_caches and is_open and is_whole and is_new and has_rows
 
 
+def _tuple_source(sizes: Extents) -> str:
+    return f"({''.join(f'{source(size)}, ' for size in sizes)})"
+
+
 def extend(old: TracedTensor, axis: int, shape: Extents) -> View:
-    level, sizes = graph().level, "".join(f"{source(size)}, " for size in shape)
+    level, strides, order = graph().level, old.view.strides, range(len(shape))
+    rows = new_size(f"{source(strides[axis - 1])} // {source(math.prod(shape[axis + 1 :]))}", 1, level)
+    before = (*shape[:axis], rows, *shape[axis + 1 :])
+    found = script().assign(_tuple_source(strides), level)
+    has_room = f"{found} == {_tuple_source(dense_strides(before, order))}"
+    sizes = f"{_tuple_source(shape)}, {found}, {source(rows)} * ({has_room}), {source(math.prod(before))}"
     unshared = script().read(f"{script().read('[object()]')}[0]")
-    name = script().assign(f"extended({old.name}, {unshared}, {axis}, ({sizes}))", level)
-    inner = math.prod(shape[axis + 1 :])
-    rows = f"{name}.stride({axis - 1}) // {source(inner)}"
-    capacity = new_size(rows, hint(shape[axis]) + _LEAST_SPARE, level, is_positive=True)
-    room = (*shape[:axis], capacity, *shape[axis + 1 :])
+    name, capacity = script().new_variable(), script().new_variable()
+    script().levels[level].append(f"{name}, {capacity} = extended({old.name}, {unshared}, {axis}, {sizes})")
+    length = new_size(capacity, hint(shape[axis]) + _LEAST_SPARE, level, is_positive=True)
+    room = (*shape[:axis], length, *shape[axis + 1 :])
     buffer = Buffer(old.view.dtype, None, level, name, is_given=True, is_shared=True)
-    buffer.layout = View(buffer, shape, dense_strides(room, range(len(room))))
+    buffer.layout = View(buffer, shape, dense_strides(room, order))
     graph().extended.append((old, buffer))
     return buffer.layout
 

@@ -94,9 +94,9 @@ def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_usual = type(traced) is Traced and class_attribute(traced.kind, "_call_impl") is _USUAL_CALL
     if not is_usual or any(_GLOBAL_HOOKS) or any(getattr(traced.real, name) for name in _HOOKS):
         return module._call_impl(*args, **kwargs)
-    own = [f"{traced.dictionary().name}[{name!r}]" for name in _HOOKS]
-    for hooks in map(script().constant, _GLOBAL_HOOKS), own:
-        script().require(f"not ({' or '.join(hooks)})")
+    own = [script().read(f"{traced.dictionary().name}[{name!r}]") for name in _HOOKS]
+    for hooks in *map(script().constant, _GLOBAL_HOOKS), *own:
+        script().require(f"{hooks} == {{}}")
     return module.forward(*args, **kwargs)
 
 
@@ -170,7 +170,8 @@ def _compute(operator: Any, tensors: Any, *, or_none: bool = False) -> Any:
     """The product of an accelerated layer."""
     traced = traced_of(operator)
     real, operands = traced.real, mapped(tensors, lambda x: traced_of(x) if type(x) is Proxy else x)
-    script().require(f"{traced.name} == {script().constant(real)}")
+    name, constant = traced.name, script().constant(real)
+    script().require(f"type({name}) is type({constant}) and {name} == {constant}")
     if all(type(x) is TracedTensor for x in operands):
         with contextlib.suppress(UnsupportedError):
             if type(real) is QuantizedLinear:

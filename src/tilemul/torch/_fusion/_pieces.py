@@ -64,6 +64,8 @@ def objection(name: str) -> str | None:
     functional = functional_name(name)
     if (functional or name) in _PURE or name == "__setitem__":
         return None
+    if name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"):
+        return "it reads a tensor's values"
     if name in _CONVOLUTIONS:
         return "it has a convolution"
     if name.startswith(("__", *_UNDECLARED)):

@@ -25,8 +25,9 @@ from tilemul.torch._fusion import (
 from tilemul.torch._fusion._builtins import RULES, query
 from tilemul.torch._fusion._functions import Escape
 from tilemul.torch._fusion._graph import Graph, Product
+from tilemul.torch._fusion._guards import NativeGuards
 from tilemul.torch._fusion._lowering import Lowering
-from tilemul.torch._fusion._objects import ABSENT, Traced, Tracer, wrap
+from tilemul.torch._fusion._objects import Traced, Tracer, wrap
 from tilemul.torch._fusion._operators import is_from_signal_handler
 from tilemul.torch._fusion._script import Refusal, Script, refuse
 from tilemul.torch._fusion._tensors import TracedTensor, static_guard
@@ -135,8 +136,6 @@ class _Trace:
         for buffer in buffers:
             if buffer.is_static:
                 self.script.require(static_guard(buffer))
-            elif buffer.level == 0 and self.script.committed_level:
-                self.script.require(f"not {buffer.variable}.is_neg()")
 
     def _refusal(self, reason: str) -> Replay:
         """It has the guards up to that point, so that other calls are traced again."""
@@ -156,14 +155,10 @@ class _Trace:
             ]
             return ["try:", " pass", *[f" {line}" for level in levels for line in level], *handler]
 
-        shared = _native.Snapshot([*self.script.shared_items.values()], ABSENT)
-        lines = [
-            *guarded(tentative[:1], "MISS"),
-            "if not shared.holds(): return MISS",
-            *guarded(tentative[1:], "EAGER"),
-        ]
+        guards = NativeGuards(self.script)
+        lines = [*guarded([guards.lines], "MISS"), *guarded(tentative[1:], "EAGER")]
         lines += [line for level in committed for line in level] + ending
-        return self.script.compile("module, args, kwargs", lines, shared=shared, **_NAMES)
+        return self.script.compile("module, args, kwargs", guards.opening(lines) + lines, **_NAMES)
 
 
 _NAMES = {
@@ -171,7 +166,7 @@ _NAMES = {
     "EAGER": _steps.EAGER,
     "Sized": _steps.Sized,
     "Tensor": torch.Tensor,
-    "strided": torch.strided,
+    "sizes_of": _native.sizes_of,
     "on_plain_tensors": CACHE.plain_tensors,
     "on_tensors": CACHE.tensors,
     "alias": _caches.alias,
@@ -187,5 +182,5 @@ def trace(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
         replay = contextvars.copy_context().run(attempt.run, module, args, kwargs)
         if not (replay.refusal and attempt.graph.extended):
             break
-    outline = hash(re.sub(r"\d+", "", replay.run.__doc__ or ""))
+    outline = hash(re.sub(r"\d+", "", str(attempt.script.levels)))
     return replay._replace(outline=outline, cost=max(attempt.tracer.steps / _STEPS_OF_A_BLOCK, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import math
 import os
@@ -24,6 +25,7 @@ class Script:
         self.levels: list[list[str]] = [[], []]
         # (owner, key, value): guards on classes, functions and globals, which all modules share.
         self.shared_items: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self.distinct: list[str] = []  # the names of objects of which no two may be the same
         self.refusal: str | None = None
         # The level whose first line changes something that the caller can see. From there on, the
         # module's own code can no longer take over.
@@ -44,6 +46,9 @@ class Script:
 
     def is_constant(self, name: str) -> bool:
         return name in self._constants or name in ("None", "True", "False")
+
+    def value_of(self, constant: str) -> Any:
+        return self._constants[constant] if constant[0] == "c" else ast.literal_eval(constant)
 
     def new_variable(self) -> str:
         return f"v{next(self.numbers)}"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tilemul import _native
 from tilemul.torch._fusion._builtins import stands_for
 from tilemul.torch._fusion._graph import graph
 from tilemul.torch._fusion._objects import ABSENT, Traced, traced_of, tracer, wrap
@@ -99,11 +100,9 @@ class TracedTensor(Traced):
     def _look(self, is_static: bool) -> None:
         real, name, level = self.real, self.name, self.level
         self.check_needs_no_gradient()
-        is_usual = real.is_cpu and real.layout is torch.strided and not real.is_nested
-        is_usual = is_usual and not (real.is_neg() or real.is_conj() or real.is_quantized)
-        usual = f"{name}.is_cpu and {name}.layout is strided and not {name}.is_nested"
-        if not is_usual:
-            script().require(f"not ({usual}) or {name}.is_neg() or {name}.is_conj()", level)
+        kind, *sizes = _native.sizes_of(real)
+        if not kind or real.is_quantized:
+            script().require(f"sizes_of({name})[0] == {kind}", level)
             refuse("a tensor is not an ordinary one on the CPU")
         buffer = Buffer(real.dtype, real, level, name, is_given=True, is_static=is_static)
         graph().given.append(buffer)
@@ -111,24 +110,20 @@ class TracedTensor(Traced):
         if is_static:
             buffer.layout = View(buffer, tuple(real.shape), real.stride())
         else:
-            dtype = script().constant(real.dtype)
-            script().require(
-                f"{usual} and {name}.dtype is {dtype} and {name}.ndim == {real.ndim}", level
-            )
-            sizes = script().read(f"{name}.shape", level), script().read(f"{name}.stride()", level)
-            shape, strides = (
-                tuple(_symbol(f"{text}[{i}]", x, level) for i, x in enumerate(values))
-                for text, values in zip(sizes, (real.shape, real.stride()), strict=True)
-            )
-            buffer.layout = View(buffer, shape, strides)
+            symbols = _symbols_for(name, kind, sizes, level)
+            buffer.layout = View(buffer, symbols[: real.ndim], symbols[real.ndim :])
         self._storage, self._view = Storage(buffer), buffer.layout
 
 
-def _symbol(expression: str, value: int, level: int) -> Extent:
-    """For a size or a stride. Zero is a case of its own."""
-    name = script().read(expression, level)
-    script().require(name if value else f"not {name}", level)
-    return new_size(name, value, level, is_positive=True) if value else 0
+def _symbols_for(tensor: str, kind: int, sizes: list[int], level: int) -> tuple[Extent, ...]:
+    """For its shape and strides. Zero is a case of its own."""
+    found = script().read(f"sizes_of({tensor})", level)
+    script().require(f"{found}[0] == {kind} and len({found}) == {1 + len(sizes)}", level)
+    named = {script().new_variable(): size for size in sizes}
+    script().levels[level].append(f"[{', '.join(['_', *named])}] = {found}")
+    signs = [name if size else f"not {name}" for name, size in named.items()]
+    script().require(" and ".join(signs) or "True", level)
+    return tuple(new_size(x, size, level, is_positive=True) if size else 0 for x, size in named.items())
 
 
 def view_of(x: Any) -> View:
@@ -138,10 +133,7 @@ def view_of(x: Any) -> View:
 
 
 def static_guard(buffer: Buffer) -> str:
-    name, view, dtype = buffer.variable, buffer.layout, script().constant(buffer.dtype)
-    sizes = f"{name}.shape == {view.shape} and {name}.stride() == {view.strides}"
-    usual = f"{name}.is_cpu and {name}.layout is strided and not {name}.is_neg()"
-    return f"{usual} and {name}.dtype is {dtype} and {sizes}"
+    return f"sizes_of({buffer.variable}) == {_native.sizes_of(buffer.example)}"
 
 
 def _tensor_of(proxy: Any, attribute: str) -> TracedTensor:

@@ -41,10 +41,10 @@ def _is_code(real: Any) -> bool:
 
 
 def _scalar_guard(real: Any, name: str) -> str:
-    constant, kind = script().constant(real), script().constant(type(real))
+    constant = script().constant(real)
     is_ambiguous = isinstance(real, (float, complex, np.inexact)) and not abs(real) > 0  # -0, NaN
     is_equal = f"repr({name}) == {repr(real)!r}" if is_ambiguous else f"{name} == {constant}"
-    return f"{name} is {constant} or type({name}) is {kind} and {is_equal}"
+    return f"type({name}) is type({constant}) and {is_equal}"
 
 
 def wrap_any(real: Any, expression: str) -> Any:
@@ -69,7 +69,8 @@ def wrap_any(real: Any, expression: str) -> Any:
     if kind is int:
         return real if is_constant else new_size(name, real)
     if kind in (tuple, torch.Size):
-        require(f"len({name}) == {len(real)}")
+        if not is_constant:
+            require(f"{script().read(f'len({name})')} == {len(real)}")
         items = (
             wrap_constant(x) if is_constant else wrap(x, f"{name}[{i}]") for i, x in enumerate(real)
         )
@@ -125,5 +126,4 @@ def require_distinct() -> None:
             each in containers and each.kind in changed
         ):
             by_kind[each.kind].append(each.name)
-    if names := [name for group in by_kind.values() if len(group) > 1 for name in group]:
-        script().require(f"len({{*map(id, ({', '.join(names)}))}}) == {len(names)}")
+    script().distinct = [name for group in by_kind.values() if len(group) > 1 for name in group]

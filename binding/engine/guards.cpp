@@ -1,0 +1,229 @@
+// The guards of a fused block on Python's objects. There are some hundreds, and the last block's
+// weights have driven all that they read out of the caches. Here the misses overlap; in Python's
+// interpreter they would come one by one, and take longer than the block.
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "engine/front_end.h"
+
+namespace tilemul {
+namespace {
+
+using namespace nb::literals;
+
+// The first four give a value, and the others hold or fail.
+enum class Check { dictionary, item, attribute, length, is, type, equal, lacks, entry, empty };
+
+// It reads registers. An `entry` holds if a[b] is c, and a constant for "absent" is null.
+struct GuardStep {
+  Check check;
+  int a, b, c;
+};
+using PyGuardStep = std::tuple<Check, int, int, int>;
+
+PyObject* item_of(PyObject* container, PyObject* key) {
+  if (!PyDict_CheckExact(container)) return PyObject_GetItem(container, key);
+  return Py_XNewRef(PyDict_GetItemWithError(container, key));
+}
+
+void prefetch_table(PyObject* object) {
+  if (!PyDict_Check(object)) return;
+  const auto* dictionary = reinterpret_cast<PyDictObject*>(object);
+  constexpr Py_ssize_t kMostEntries = 32, kHeaderBytes = 96, kEntryBytes = 16;
+  if (dictionary->ma_used == 0 || dictionary->ma_used > kMostEntries) return;
+  for (Py_ssize_t i = 0; i < kHeaderBytes + kEntryBytes * dictionary->ma_used; i += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(dictionary->ma_keys) + i);
+    if (dictionary->ma_values)
+      __builtin_prefetch(reinterpret_cast<const char*>(dictionary->ma_values) + i / 2);
+  }
+}
+
+class Guards {
+ public:
+  // The registers are the constants, the three arguments, and then the steps' values in order. No
+  // step reads a value of its own wave. `class_entries` are `entry` steps on constant classes.
+  Guards(const nb::tuple& constants, nb::handle absent,
+         const std::vector<std::vector<PyGuardStep>>& waves,
+         const std::vector<PyGuardStep>& class_entries, std::vector<int> distinct,
+         std::vector<int> results)
+      : owners_(constants), distinct_(std::move(distinct)), results_(std::move(results)) {
+    for (nb::handle each : constants) constants_.push_back(each.is(absent) ? nullptr : each.ptr());
+    registers_ = int(constants_.size()) + kArguments;
+    const auto check_register = [&](int index, int end, bool may_be_absent = false) {
+      const bool is_absent = index >= 0 && index < int(constants_.size()) && !constants_[index];
+      if (index < 0 || index >= end || (is_absent && !may_be_absent))
+        throw nb::value_error("a guard reads a register that holds nothing");
+    };
+    const auto checked_step = [&](const PyGuardStep& given, int end) {
+      const auto [check, a, b, c] = given;
+      check_register(a, end), check_register(b, end), check_register(c, end, true);
+      return GuardStep{check, a, b, c};
+    };
+    for (const PyGuardStep& given : class_entries) {
+      const GuardStep step = checked_step(given, int(constants_.size()));
+      if (!PyType_Check(constants_[step.a])) throw nb::type_error("expected a class");
+      auto* const type = reinterpret_cast<PyTypeObject*>(constants_[step.a]);
+      if (classes_.empty() || classes_.back().type != type) classes_.push_back({type, 0, {}});
+      classes_.back().entries.push_back(step);
+    }
+    for (const auto& wave : waves) {
+      const int known = registers_;
+      waves_.emplace_back();
+      for (const PyGuardStep& given : wave) {
+        waves_.back().push_back(checked_step(given, known));
+        registers_ += waves_.back().back().check <= Check::length;
+      }
+    }
+    for (int index : distinct_) check_register(index, registers_);
+    for (int index : results_) check_register(index, registers_);
+  }
+
+  // The registers that were asked for, or None if a guard fails.
+  nb::object operator()(nb::handle module, nb::handle args, nb::handle kwargs) {
+    for (const Class& each : classes_) __builtin_prefetch(&each.type->tp_version_tag);
+    Registers registers(constants_, registers_);
+    for (nb::handle argument : {module, args, kwargs}) registers.add(Py_NewRef(argument.ptr()));
+    for (const std::vector<GuardStep>& wave : waves_) {
+      for (const GuardStep& step : wave) {
+        __builtin_prefetch(registers[step.a]), __builtin_prefetch(registers[step.b]);
+      }
+      for (std::size_t i = 0; i < wave.size(); ++i) {
+        if (i == 0 || wave[i].a != wave[i - 1].a) prefetch_table(registers[wave[i].a]);
+      }
+      for (const GuardStep& step : wave) {
+        if (!run(step, registers)) return failure();
+      }
+    }
+    if (!are_classes_unchanged() || !are_distinct(registers)) return nb::none();
+    nb::object values = checked(PyTuple_New(results_.size()));
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      PyObject* const value = registers[results_[i]];
+      PyTuple_SET_ITEM(values.ptr(), i, Py_NewRef(value));
+      // Most are tensors, whose word after the header points to what the call will read.
+      if (Py_TYPE(value)->tp_basicsize < Py_ssize_t(sizeof(PyObject) + sizeof(char*))) continue;
+      const char* const body = *reinterpret_cast<char* const*>(value + 1);
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(body + 64 * line);
+    }
+    return values;
+  }
+
+  // A constant may lead back here, as a global function leads to a global model.
+  static int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<Guards>(self)->owners_.ptr());
+    return 0;
+  }
+
+ private:
+  static constexpr int kArguments = 3;
+
+  // It owns all but the constants.
+  class Registers {
+   public:
+    Registers(const std::vector<PyObject*>& constants, int count)
+        : room_(count), first_(std::copy(constants.begin(), constants.end(), room_.data())) {}
+    ~Registers() { std::for_each(first_, end_, Py_DecRef); }
+    PyObject* operator[](int index) { return room_[index]; }
+    bool add(PyObject* value) { return value && (*end_++ = value); }
+
+   private:
+    Buffer<PyObject*, 1024> room_;
+    PyObject **first_, **end_ = first_;
+  };
+
+  struct Class {
+    PyTypeObject* type;
+    unsigned version;  // at which its entries held, or 0
+    std::vector<GuardStep> entries;
+  };
+
+  static bool run(const GuardStep& step, Registers& registers) {
+    PyObject *const a = registers[step.a], *const b = registers[step.b];
+    switch (step.check) {
+      case Check::dictionary:
+        return registers.add(PyObject_GenericGetDict(a, nullptr));
+      case Check::item:
+        return registers.add(item_of(a, b));
+      case Check::attribute:
+        return registers.add(PyObject_GetAttr(a, b));
+      case Check::length: {
+        const Py_ssize_t length = PyObject_Length(a);
+        return length >= 0 && registers.add(PyLong_FromSsize_t(length));
+      }
+      case Check::is:
+        return a == b;
+      case Check::type:
+        return reinterpret_cast<PyObject*>(Py_TYPE(a)) == b;
+      case Check::equal:
+        return Py_TYPE(a) == Py_TYPE(b) && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+      case Check::lacks:
+        return (PyDict_CheckExact(a) ? PyDict_Contains(a, b) : PySequence_Contains(a, b)) == 0;
+      case Check::entry:
+        return PyDict_Check(a) && PyDict_GetItem(a, b) == registers[step.c];
+      case Check::empty:
+        return PyDict_Check(a) && PyDict_GET_SIZE(a) == 0;
+    }
+    return false;
+  }
+
+  static nb::object failure() {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+    PyErr_Clear();
+    return nb::none();
+  }
+
+  // Python gives a class another version whenever it is changed.
+  bool are_classes_unchanged() {
+    for (Class& each : classes_) {
+      if (each.version && each.version == each.type->tp_version_tag) continue;
+      for (const GuardStep& entry : each.entries) {
+        if (PyDict_GetItem(each.type->tp_dict, constants_[entry.b]) != constants_[entry.c])
+          return false;
+      }
+      each.version = each.type->tp_version_tag;
+    }
+    return true;
+  }
+
+  bool are_distinct(Registers& registers) const {
+    Buffer<PyObject*, 128> objects(distinct_.size());
+    PyObject** const end = std::transform(distinct_.begin(), distinct_.end(), objects.data(),
+                                          [&](int index) { return registers[index]; });
+    std::sort(objects.data(), end);
+    return std::adjacent_find(objects.data(), end) == end;
+  }
+
+  nb::tuple owners_;
+  std::vector<PyObject*> constants_;
+  std::vector<Class> classes_;
+  std::vector<std::vector<GuardStep>> waves_;
+  std::vector<int> distinct_, results_;
+  int registers_;
+};
+
+}  // namespace
+
+void bind_guards(nb::module_& module) {
+  nb::enum_<Check>(module, "Check")
+      .value("dictionary", Check::dictionary)
+      .value("item", Check::item)
+      .value("attribute", Check::attribute)
+      .value("length", Check::length)
+      .value("identical", Check::is)
+      .value("type", Check::type)
+      .value("equal", Check::equal)
+      .value("lacks", Check::lacks)
+      .value("entry", Check::entry)
+      .value("empty", Check::empty);
+  static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Guards::traverse)},
+                                      {}};
+  nb::class_<Guards>(module, "Guards", nb::type_slots(slots))
+      .def(nb::init<const nb::tuple&, nb::handle, const std::vector<std::vector<PyGuardStep>>&,
+                    const std::vector<PyGuardStep>&, std::vector<int>, std::vector<int>>(),
+           "constants"_a, "absent"_a, "waves"_a, "class_entries"_a, "distinct"_a, "results"_a)
+      .def("check", &Guards::operator(), "module"_a, "args"_a, "kwargs"_a);
+}
+
+}  // namespace tilemul
