@@ -12,6 +12,7 @@ namespace {
 // The error that a row may have, relative to its norm. With 15 bits few rows come near either, so
 // the stricter one on a smaller sample costs less.
 constexpr double kToleranceOfBytes = 0.022, kToleranceOfWiderInputs = 0.005;
+constexpr Int kMostPrefetchedBytes = 2048;
 
 template <class Stored>
 Stored element(const char* data, Int index) {
@@ -57,6 +58,12 @@ InputError::InputError(const Plan& plan, const Arguments& arguments)
   for (Int run = 0; run < runs; ++run) {
     const Int start = part_start(outputs / run_length_, runs, run) * run_length_;
     run_starts_.push_back(start);
+    // The sample lies far from where this thread starts, and is read after the first cache block.
+    const QuantizedMatrix sample = weights_from(plan, arguments.inputs + 1, start, 0);
+    const Int scale_bytes = std::min(run_length_ * sample.scale_row_bytes, kMostPrefetchedBytes);
+    for (Int i = 0; i < scale_bytes + 64; i += 64) __builtin_prefetch(sample.scales + i, 0, 2);
+    for (Int i = 0; i <= run_length_ / 2 * kQuantBlock; i += 64)
+      __builtin_prefetch(sample.values + i, 0, 2);
     if (!bias || plan.fuses_bias) continue;
     convert(*bias, arguments.inputs[3] + start * size_of(*bias), DType::float32,
             reinterpret_cast<char*>(bias_[run]), run_length_);

@@ -23,6 +23,7 @@ class Symbol:
     level: int  # of the script, from which on it is defined
     is_positive: bool
     order: int
+    is_attribute: bool = False
     replacement: Extent | None = None  # what a guard has shown it to equal
 
 
@@ -183,6 +184,12 @@ def new_size(expression: str, value: int, level: int = 0, is_positive: bool = Fa
     return Size({(Symbol(name, value, level, is_positive, next(script().numbers)),): 1})
 
 
+def new_attribute(expression: str, value: int) -> Size:
+    size = new_size(expression, value)
+    symbols_in([size])[0].is_attribute = True
+    return size
+
+
 def _from_terms(terms: Terms) -> Extent:
     terms = {product: coefficient for product, coefficient in terms.items() if coefficient}
     return Size(terms) if any(terms) else terms.get((), 0)
@@ -227,6 +234,12 @@ def all_same(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
 def symbols_in(extents: Iterable[Extent]) -> list[Symbol]:
     found = {symbol for x in extents for product in _terms(x) for symbol in product}
     return sorted(found, key=_order_of)
+
+
+def is_attribute(x: Extent) -> bool:
+    """Whether it is one of the program's own numbers, and does not come from a tensor's sizes."""
+    symbols = symbols_in([x])
+    return bool(symbols) and all(symbol.is_attribute for symbol in symbols)
 
 
 def level_of(*extents: Extent) -> int:

@@ -14,7 +14,7 @@ from tilemul.torch._fusion import _caches
 from tilemul.torch._fusion._builtins import stands_for
 from tilemul.torch._fusion._graph import FLOATS, Rows, Term, copied, copy_into, graph, load
 from tilemul.torch._fusion._operators import rule
-from tilemul.torch._fusion._sizes import Extent, Size, same
+from tilemul.torch._fusion._sizes import Extent, Size, is_attribute, same
 from tilemul.torch._fusion._tensors import TracedTensor, view_of
 from tilemul.torch._fusion._views import Extents, View, memory_order, need
 
@@ -36,6 +36,10 @@ def sizes_in(arguments: Sequence[Any]) -> Extents:
 
 def _completed(shape: Extents, old: Extents) -> Extents:
     """With its -1 inferred, and a guard that the numbers of elements agree."""
+    # An attribute, such as the features of a head, is taken for a constant, which can be factored.
+    for size in shape:
+        if is_attribute(size):
+            int(size)
     free = [i for i, size in enumerate(shape) if size < 0]
     new = [size for i, size in enumerate(shape) if i not in free]
     need(all(size > 0 for size in (*new, *old)) and all(shape[i] == -1 for i in free))

@@ -26,7 +26,7 @@ from tilemul.torch._fusion._objects import (
     wrap_constant,
 )
 from tilemul.torch._fusion._script import refuse, script
-from tilemul.torch._fusion._sizes import new_size
+from tilemul.torch._fusion._sizes import new_attribute
 from tilemul.torch._fusion._tensors import PLAIN, TracedTensor
 from tilemul.torch._fusion._values import SCALARS, SINGLETONS, Shape
 
@@ -67,7 +67,7 @@ def wrap_any(real: Any, expression: str) -> Any:
     if not (is_constant and (_is_code(real) or kind in (int, tuple, dict, types.FunctionType))):
         script().require(f"type({name}) is {script().constant(kind)}")
     if kind is int:
-        return real if is_constant else new_size(name, real)
+        return real if is_constant else new_attribute(name, real)
     if kind in (tuple, torch.Size):
         if not is_constant:
             require(f"{script().read(f'len({name})')} == {len(real)}")
