@@ -88,7 +88,8 @@ def generation() -> Rows:
         plain = copy.deepcopy(eager).bfloat16() if kind == "bfloat16" else eager
         weights = kind if kind == "int8" else None
         ours = [
-            tt.accelerate(copy.deepcopy(plain), weights=weights, fuse=fuse) for fuse in (False, True)
+            tt.accelerate(copy.deepcopy(plain), weights=weights, fuse=fuse)
+            for fuse in (False, True)
         ]
         sizes = {x.data_ptr(): x.nbytes for x in ours[1].state_dict().values()}
         words, prompt = torch.ones(sum(sizes.values()) // 4), torch.randint(20_000, (batch, 8))

@@ -16,7 +16,8 @@ PYTHON_LAYERS = """
     __init__ dask
     torch._checks torch._library torch._backends torch._dispatch torch._ops torch._autocast
     torch._dense torch._sparse torch._structured torch._plans
-    torch._transformers torch._weights torch._layers torch._fusion torch._training torch._models torch
+    torch._transformers torch._weights torch._layers torch._fusion torch._training
+    torch._models torch
     _bench _cli __main__
 """
 CORE_LAYERS = "base platform microkernels plan threads operand output ops graph capi"

@@ -1,6 +1,7 @@
 #include "engine/gemm.h"
 
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -84,6 +85,12 @@ Plan plan_of(const GemmProblem& gemm, std::size_t candidate) {
 Call plan_candidate(const GemmProblem& gemm, std::size_t candidate) {
   return {make_gemm(gemm.problem, plan_of(gemm, candidate), available_threads(), gemm.factors),
           gemm.result};
+}
+
+std::optional<Call> plan_streaming(const GemmProblem& gemm) {
+  const std::optional<Plan> plan = streaming_plan(gemm.problem, isa());
+  if (!plan) return std::nullopt;
+  return Call{make_gemm(gemm.problem, *plan, available_threads(), gemm.factors), gemm.result};
 }
 
 // For timing: shortens the strides of arrays that span far more memory than they hold. Returns the
@@ -215,6 +222,8 @@ void bind_gemm(nb::module_& module) {
       .def("key", [](const GemmProblem& gemm) { return gemm.problem.key(); })
       .def("candidates", candidates, "The names of the plans on offer; first the planner's choice.")
       .def("plan", plan_candidate, "candidate"_a)
+      .def("plan_streaming", plan_streaming,
+           "For an operand that comes from memory, unless the usual plan is as good.")
       .def("trial_rooms", trial_rooms,
            "The memory in which `plan_trial` expects a, b and the result.")
       .def("plan_trial", plan_trial, "candidate"_a,

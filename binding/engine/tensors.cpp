@@ -242,9 +242,10 @@ void bind_tensors(nb::module_& module) {
         the_front_end = new TensorFrontEnd(torch, exchange, openmp_entry);
       },
       "torch"_a, "exchange"_a.none(), "openmp_entry"_a);
-  module.def("sizes_of", sizes_of, "tensor"_a,
-             "A number for its type, and then its shape and strides. The number is 0 unless it is a "
-             "plain tensor on the CPU.");
+  module.def(
+      "sizes_of", sizes_of, "tensor"_a,
+      "A number for its type, and then its shape and strides. The number is 0 unless it is a "
+      "plain tensor on the CPU.");
   module.def("is_watched", is_watched);
   module.def("is_diverted", [] { return front_end().diverts(); });
   module.def(

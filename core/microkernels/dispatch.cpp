@@ -118,6 +118,14 @@ double slots_of(const Family& family) {
   return family.slots;
 }
 
+bool prefers_one_stream([[maybe_unused]] const Isa& target) {
+#if defined(__x86_64__)
+  return target.vector_bytes == 64 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const StoredKernels* kernels_for(const Family& family, Format format) {
   for (int i = 0; i < family.stored_count && !format.byte_swapped && !format.rounded_to; ++i) {
     const DType type = family.stored[i].type;

@@ -77,6 +77,8 @@ struct DotTile {
       Int in_a = segment->a, in_b = segment->b, steps = s.depth;
       for (; steps >= Chains; steps -= Chains) {
         TILEMUL_UNROLL for (int chain = 0; chain < Chains; ++chain) {
+          // Tiles of one row read a matrix in order, so what lies ahead is its next rows.
+          if (Rows * Chains == 1 && kVectorBytes == 64) prefetch_ahead<64, 4096>(a[0] + in_a);
           step<false>(a, in_a, b, in_b, 0, sums[chain]);
           in_a += kStepA, in_b += kVectorBytes;
         }

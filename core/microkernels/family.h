@@ -224,6 +224,10 @@ std::vector<DotProductFamily> dot_product_families(const Isa& target);
 // The family's `slots` on this processor, whose maker may matter.
 double slots_of(const Family& family);
 
+// Whether a core reads memory faster along one stream than along several, and its vectors are so
+// wide that a single sum keeps up. On Zen 5 that gains 15-40% for four vectors, and little for one.
+bool prefers_one_stream(const Isa& target);
+
 // Null if only `convert` knows the format. Integers as wide as the packed type share its kernels.
 const StoredKernels* kernels_for(const Family& family, Format format);
 

@@ -165,6 +165,18 @@ Plan plan_as_it_is(const Problem& problem, const Isa& target) {
   return best;
 }
 
+std::optional<Plan> streaming_plan(const Problem& problem, const Isa& target) {
+  constexpr Int kMostVectors = 4, kLeastRowBytes = 1024;
+  if (!prefers_one_stream(target)) return std::nullopt;
+  Plan plan = best_plan(problem, target);
+  const bool streams = plan.kernel == Kernel::dot && !plan.packed[A] &&
+                       plan.extent_of(Role::n) <= std::min<Int>(kMostVectors, plan.nr) &&
+                       plan.cache_block().lanes * plan.stored_bytes(A) >= kLeastRowBytes;
+  if (!streams) return std::nullopt;
+  plan.mr = 1;
+  return plan;
+}
+
 double rough_cycles(const Problem& problem, const Isa& target) {
   const InFloatMode standard;
   const Ranking ranking(cheapest_form(problem), target);

@@ -18,6 +18,10 @@ Plan searched_plan(const Problem& problem, const Isa& target);
 // The search, with complex kernels for every complex result.
 Plan plan_as_it_is(const Problem& problem, const Isa& target);
 
+// For a few vectors and a matrix that is known to come from memory, as a model's weights do, where
+// another tile than the best plan's is faster. The cost model takes so small a matrix for cached.
+std::optional<Plan> streaming_plan(const Problem& problem, const Isa& target);
+
 // The cycles of a good plan, in a fraction of the time that finding the best one takes.
 double rough_cycles(const Problem& problem, const Isa& target);
 

@@ -389,7 +389,7 @@ def test_a_signal_handlers_exception_is_not_taken_for_a_failed_guard(x):
     earlier = signal.signal(signal.SIGVTALRM, handler)
     try:
         for _ in range(15):
-            with pytest.raises(KeyError, match="from the handler"):  # noqa: PT012
+            with pytest.raises(KeyError, match="from the handler"):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
                 while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
                     fused(x)

@@ -1,6 +1,7 @@
-"""Fused blocks in PyTorch's and Hugging Face's transformers, and their caches of keys and values."""
+"""Fused blocks in PyTorch's and Hugging Face's transformers, and their caches."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_a_step_appends_to_the_cache_in_place(name, mode, tokens):
         for token in range(45):
             assert_close(step(fused, caches[1], token), step(plain, caches[0], token))
             places.append(caches[1].layers[1].keys.untyped_storage().data_ptr())
-    assert sum(a != b for a, b in zip(places, places[1:], strict=False)) == 1
+    assert sum(a != b for a, b in itertools.pairwise(places)) == 1
     assert_close(caches[1].layers[1].values, caches[0].layers[1].values)
     assert are_whole_programs(fused)
 

@@ -5,6 +5,8 @@ from tilemul.torch._fusion import (  # noqa: F401
     _attention_rule,
     _creation_rules,
     _elementwise_rules,
+    _fast_path_rules,
+    _layer_rules,
     _product_rules,
     _row_rules,
     _view_rules,

@@ -198,7 +198,7 @@ def _signature(function: Any) -> inspect.Signature:
     plain = function.__func__ if type(function) is types.MethodType else function
     if type(plain) is not Proxy or not isinstance(traced := traced_of(plain), Function):
         refuse("it asks for the signature of what is no plain function")
-    traced.twin()  # which guards its code
+    _ = traced.twin  # which guards its code
     parameters = inspect.signature(real_of(function)).parameters.values()
     return inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters])
 

@@ -33,7 +33,13 @@ def alias(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
 
 
 def extended(
-    old: Tensor, unshared: object, axis: int, shape: Shape, strides: Shape, capacity: int, count: int
+    old: Tensor,
+    unshared: object,
+    axis: int,
+    shape: Shape,
+    strides: Shape,
+    capacity: int,
+    count: int,
 ) -> tuple[Tensor, int]:
     """A tensor of this shape that starts as `old` does, in C order but for spare room along `axis`;
     and how long that axis could be. Each of PyTorch's functions that it calls is out of the caches.
@@ -46,7 +52,7 @@ def extended(
         if (
             start + shape[axis] * strides[axis] < strides[axis - 1]
             and _storage_users(storage._cdata) == 2  # the tensor, and `storage`
-            and old._use_count() == 1
+            and old._use_count() == 1  # type: ignore[attr-defined]
             and storage.nbytes() == count * old.itemsize
             and storage.resizable()  # or the memory is another library's
             and not storage.is_shared()
@@ -79,14 +85,16 @@ def _tuple_source(sizes: Extents) -> str:
 
 def extend(old: TracedTensor, axis: int, shape: Extents) -> View:
     level, strides, order = graph().level, old.view.strides, range(len(shape))
-    rows = new_size(f"{source(strides[axis - 1])} // {source(math.prod(shape[axis + 1 :]))}", 1, level)
-    before = (*shape[:axis], rows, *shape[axis + 1 :])
+    row = math.prod(shape[axis + 1 :])
+    rows = new_size(f"{source(strides[axis - 1])} // ({source(row)})", 1, level)
+    before = (*shape[:axis], rows, *shape[axis + 1 :])  # if `old` has spare room
     found = script().assign(_tuple_source(strides), level)
     has_room = f"{found} == {_tuple_source(dense_strides(before, order))}"
-    sizes = f"{_tuple_source(shape)}, {found}, {source(rows)} * ({has_room}), {source(math.prod(before))}"
     unshared = script().read(f"{script().read('[object()]')}[0]")
+    arguments = [old.name, unshared, str(axis), _tuple_source(shape), found]
+    arguments += [f"{source(rows)} * ({has_room})", source(math.prod(before))]
     name, capacity = script().new_variable(), script().new_variable()
-    script().levels[level].append(f"{name}, {capacity} = extended({old.name}, {unshared}, {axis}, {sizes})")
+    script().levels[level].append(f"{name}, {capacity} = extended({', '.join(arguments)})")
     length = new_size(capacity, hint(shape[axis]) + _LEAST_SPARE, level, is_positive=True)
     room = (*shape[:axis], length, *shape[axis + 1 :])
     buffer = Buffer(old.view.dtype, None, level, name, is_given=True, is_shared=True)

@@ -123,7 +123,7 @@ class Container(Traced):
         if self.is_mapping:
             kind = OrderedDict if issubclass(self.kind, OrderedDict) else dict
             return kind((key, self._read(key)) for key in items)
-        return next(kind for kind in KINDS if issubclass(self.kind, kind))(items)  # type: ignore[call-arg]
+        return next(kind for kind in KINDS if issubclass(self.kind, kind))(items)
 
 
 def copy_of(value: Any) -> Any:

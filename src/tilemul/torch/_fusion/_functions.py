@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import sys
 import types
 from typing import Any
@@ -49,20 +50,14 @@ class _Globals(dict[str, Any]):
 
 
 class Function(Traced):
-    _twin: types.FunctionType | None = None
-
-    def twin(self) -> types.FunctionType:
-        if self._twin is None:
-            self._twin = self._make_twin()
-        return self._twin
-
     def _part(self, path: str, owner: Any, key: str) -> Any:
         """What a function holds is as shared as the function is."""
         if script().is_constant(self.name):
             return wrap_constant(shared_item(owner, key))
         return wrap(owner[key] if type(owner) is dict else getattr(owner, key), self.name + path)
 
-    def _make_twin(self) -> types.FunctionType:
+    @functools.cached_property
+    def twin(self) -> types.FunctionType:
         real = self.real
         if script().is_constant(self.name):
             shared_item(real, "__code__")

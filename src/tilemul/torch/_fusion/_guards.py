@@ -1,4 +1,4 @@
-"""Moves the plainest reads and guards of a script into one native call. They are most of its lines."""
+"""Moves the plainest reads and guards, which are most of a script, into one native call."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class NativeGuards:
         self._script = script
         self._constants: dict[str, Any] = {}
         self._waves_of: dict[str, int] = dict.fromkeys(_ARGUMENTS, -1)  # that give each variable
-        self._waves: dict[int, list[tuple[Check, str | None, list[str]]]] = collections.defaultdict(list)
+        self._waves: dict[int, list[tuple[Check, str | None, list[str]]]] = collections.defaultdict(
+            list
+        )
         self._class_entries: list[list[str]] = []
         self.lines = [line for line in script.levels[0] if not self._take(line)]
         for owner, key, value in script.shared_items.values():
@@ -90,7 +92,9 @@ class NativeGuards:
 
     def opening(self, following: Sequence[str]) -> list[str]:
         """The lines that run the guards, and define the variables that the following ones use."""
-        waves = [sorted(self._waves[i], key=lambda step: step[2][0]) for i in range(len(self._waves))]
+        waves = [
+            sorted(self._waves[i], key=lambda step: step[2][0]) for i in range(len(self._waves))
+        ]
         values = [value for wave in waves for _, value, _ in wave if value]
         numbers = {name: i for i, name in enumerate([*self._constants, *_ARGUMENTS, *values])}
 

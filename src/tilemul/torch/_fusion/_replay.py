@@ -15,7 +15,7 @@ from tilemul._ops._calls import CACHE
 from tilemul.torch._fusion import (
     _caches,
     _graph,
-    _layer_rules,
+    _module_rules,
     _objects,
     _schedule,
     _script,
@@ -85,7 +85,7 @@ class _Trace:
         query(torch.is_grad_enabled)
         self.script.require(f"tuple(kwargs) == {tuple(kwargs)!r}")
         named = {name: wrap(value, f"kwargs[{name!r}]") for name, value in kwargs.items()}
-        result = _layer_rules.call_module(wrap(module, "module"), *wrap(args, "args"), **named)
+        result = _module_rules.call_module(wrap(module, "module"), *wrap(args, "args"), **named)
         for check in self.tracer.final_checks:
             check()
         if self.script.refusal:

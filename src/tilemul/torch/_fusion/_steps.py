@@ -24,7 +24,9 @@ Array = tuple[Any, ...]  # the fields of a Geometry
 
 def gemm(out: Array, *operands: Array, labels: AxisLabels, activation: str | None) -> _native.Call:
     result, *inputs = map(Geometry._make, (out, *operands))
-    return Gemm(labels, result.dtype, "C", activation).step(result, *inputs).call
+    step = Gemm(labels, result.dtype, "C", activation).step(result, *inputs)
+    is_layer = len(inputs[1].shape) == 2
+    return (is_layer and step.problem and step.problem.plan_streaming()) or step.call
 
 
 def quantized(

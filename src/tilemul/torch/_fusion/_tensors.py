@@ -123,7 +123,9 @@ def _symbols_for(tensor: str, kind: int, sizes: list[int], level: int) -> tuple[
     script().levels[level].append(f"[{', '.join(['_', *named])}] = {found}")
     signs = [name if size else f"not {name}" for name, size in named.items()]
     script().require(" and ".join(signs) or "True", level)
-    return tuple(new_size(x, size, level, is_positive=True) if size else 0 for x, size in named.items())
+    return tuple(
+        new_size(x, size, level, is_positive=True) if size else 0 for x, size in named.items()
+    )
 
 
 def view_of(x: Any) -> View:

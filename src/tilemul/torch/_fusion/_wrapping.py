@@ -41,8 +41,9 @@ def _is_code(real: Any) -> bool:
 
 
 def _scalar_guard(real: Any, name: str) -> str:
+    """Equality does not tell -0 from 0, nor know a NaN."""
     constant = script().constant(real)
-    is_ambiguous = isinstance(real, (float, complex, np.inexact)) and not abs(real) > 0  # -0, NaN
+    is_ambiguous = issubclass(type(real), (float, complex, np.inexact)) and not abs(real) > 0
     is_equal = f"repr({name}) == {repr(real)!r}" if is_ambiguous else f"{name} == {constant}"
     return f"type({name}) is type({constant}) and {is_equal}"
 
@@ -99,7 +100,7 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if rule := RULES.get(id(real)):
         return rule(*args, **kwargs)
     if isinstance(traced, Function):
-        return traced.twin()(*args, **kwargs)
+        return traced.twin(*args, **kwargs)
     if kind is np.ufunc and not kwargs:
         return _builtins.call_ufunc(real, *args)
     if issubclass(kind, type):
