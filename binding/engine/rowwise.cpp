@@ -27,7 +27,7 @@ Ints integers_of(nb::handle sequence) {
   const nb::object items = checked(PySequence_Tuple(sequence.ptr()));
   Ints values;
   for (nb::handle item : nb::borrow<nb::tuple>(items)) {
-    Int value;
+    Int value = 0;
     if (!nb::try_cast(item, value)) refuse("expected an integer of at most 64 bits");
     values.push_back(value);
   }

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import tilemul.torch as tt
+from tilemul.torch._fusion._blocks import entry_of, repeated_blocks
 from tilemul.torch._transformers import _in_place_of_sdpa
 
 pytest.importorskip("transformers")
 import architectures
+from fusing import is_fused
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -22,6 +24,7 @@ SAMPLE = [
     *("bart", "blip", "blip_2", "clip", "clvp", "falcon", "flava", "gemma3", "gpt2", "groupvit"),
     *("gte", "modernbert", "opt", "nomic_bert", "qwen2_moe", "t5", "trocr", "whisper"),
 ]
+PARTLY_FUSED = ["groupvit"]  # which has convolutions, and draws random numbers
 
 
 def error(found, expected):
@@ -29,7 +32,24 @@ def error(found, expected):
 
 
 def check_accelerated(model, inputs, expected, build, folder):
-    assert error(architectures.run(tt.accelerate(copy.deepcopy(model)), inputs), expected) < 1e-3
+    ours = tt.accelerate(copy.deepcopy(model), fuse=False)
+    assert error(architectures.run(ours, inputs), expected) < 1e-3
+
+
+def check_fused(model, inputs, expected, build, folder):
+    """Returns whether each repeated block that has run is fused."""
+    ours = tt.accelerate(copy.deepcopy(model))
+    assert error(architectures.run(ours, inputs), expected) < 1e-3
+    blocks = [x for x in repeated_blocks(ours) if (entry := entry_of(x)) and entry.latest]
+    fused = [is_fused(block) for block in blocks]
+    # The traces meet another batch and length.
+    others = {name: x[:1, :-2] if x.ndim == 2 else x[:1] for name, x in inputs.items()}
+    try:
+        expected = architectures.run(model, others)
+    except Exception:
+        return fused
+    assert error(architectures.run(ours, others), expected) < 1e-3 or not expected.isfinite().all()
+    return fused
 
 
 def check_by_name(model, inputs, expected, build, folder):
@@ -73,7 +93,7 @@ def check_int8(model, inputs, expected, build, folder):
 @pytest.mark.parametrize(
     "package", architectures.packages() if os.environ.get("ALL_ARCHITECTURES") else SAMPLE
 )
-def test_an_architecture(package, tmp_path, monkeypatch, subtests):
+def test_an_architecture(package, tmp_path, monkeypatch, subtests, record_property):
     monkeypatch.setattr(_in_place_of_sdpa, "_LEAST_UNMASKED_ELEMENTS", 0)
     cases = [
         case for kind in architectures.classes_of(package) if (case := architectures.case_of(kind))
@@ -83,6 +103,10 @@ def test_an_architecture(package, tmp_path, monkeypatch, subtests):
     assert cases
     for case in cases:
         name = type(case.model).__name__
+        with subtests.test(f"{name} check_fused"):
+            fused = check_fused(*case, tmp_path / name)
+            record_property("fused blocks", fused)
+            assert all(fused) or package not in SAMPLE or package in PARTLY_FUSED
         for check in check_accelerated, check_by_name, check_int8:
             with subtests.test(f"{name} {check.__name__}"):
                 check(*case, tmp_path / name)

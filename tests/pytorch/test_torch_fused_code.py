@@ -383,13 +383,13 @@ def test_an_index_out_of_range_raises_as_in_pytorch():
 @torch.no_grad()
 def test_a_signal_handlers_exception_is_not_taken_for_a_failed_guard(x):
     def handler(*_):
-        raise KeyError("from the handler")
+        raise TimeoutError("from the handler")
 
     _, fused = twins(Block())
     earlier = signal.signal(signal.SIGVTALRM, handler)
     try:
         for _ in range(15):
-            with pytest.raises(KeyError, match="from the handler"):
+            with pytest.raises(TimeoutError, match="from the handler"):
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
                 while signal.getitimer(signal.ITIMER_VIRTUAL)[0]:
                     fused(x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -64,6 +64,7 @@ class Entry:
         self.latest: Replay | None = None  # of a call that needed no gradient
         self.is_throttled = False
         self._rest = 0
+        self._trained: Callable[[], Tensor | None] = lambda: None  # one of its parameters
         family.allowance += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -78,12 +79,19 @@ class Entry:
         if caller is not module and isinstance(caller, nn.Module) and entry_of(caller) is self:
             module = caller
         result = EAGER
-        if not (_native.is_watched() or is_autocasting() or _trains(args)):
+        if not (self._trains(args) or _native.is_watched() or is_autocasting()):
             self.family.calls += 1
             result = self.recent[0].run(module, args, kwargs) if self.recent else MISS
             if result is MISS:
                 result = self._search(module, args, kwargs)
         return module._call_impl(*args, **kwargs) if result is EAGER else result
+
+    def _trains(self, args: tuple[Any, ...]) -> bool:
+        """A quick way out for most such calls. A replay's guards find the others."""
+        if not torch.is_grad_enabled():
+            return False
+        tensors = self._trained(), *args[:1]
+        return any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
 
     def _search(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rest > 0:
@@ -96,6 +104,8 @@ class Entry:
                 self.is_throttled = False
                 if not (replay.refusal and torch.is_grad_enabled()):
                     self.latest = replay
+                elif trained := [x for x in module.parameters() if x.requires_grad]:
+                    self._trained = weakref.ref(trained[0])
                 return result
         self._rest, self.is_throttled = _CALLS_AFTER_MISS, True
         return EAGER
@@ -107,11 +117,6 @@ class Entry:
         if family.may_trace():
             family.add(replay := trace(module, args, kwargs), recent)
             yield replay
-
-
-def _trains(args: tuple[Any, ...]) -> bool:
-    """A quick way out for most such calls. A replay's guards find the others."""
-    return torch.is_grad_enabled() and any(type(x) is Tensor and x.requires_grad for x in args[:1])
 
 
 class Mark:

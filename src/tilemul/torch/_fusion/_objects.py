@@ -20,6 +20,7 @@ from tilemul.torch._fusion._script import refuse, script
 ABSENT: Any = object()
 METHODS = types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType
 
+_LABELS = "__name__", "__qualname__", "__module__", "__doc__"
 _MOST_STEPS = 50_000
 _IMMUTABLE_TYPE = 1 << 8  # of `type.__flags__`
 _FIELD = type(namedtuple("_", "field").field)  # type: ignore[attr-defined]
@@ -282,7 +283,7 @@ def _described(found: Any, instance: Traced | None, owner: type) -> Any:
     name = getattr(found, "__name__", "a field")
     if name in ("__class__", "__dict__"):
         return wrap_constant(owner) if name == "__class__" else instance.dictionary().proxy
-    if kind in (types.MemberDescriptorType, _FIELD) or name in ("__name__", "__qualname__"):
+    if kind in (types.MemberDescriptorType, _FIELD) or name in _LABELS:
         if not hasattr(instance.real, name) and kind is not _FIELD:
             refuse(f"it reads the empty slot {name}")
         expression = f"{script().constant(found)}.__get__({instance.name})"

@@ -146,7 +146,8 @@ def call_pure(function: Callable[..., Any], name: str, args: Any, kwargs: dict[s
     expression = _call_source(function, args, kwargs, writes=False)
     level = graph().level
     variable = script().assign(expression, level)
-    graph().operators.append(name)
+    if any(x.numel() for x in results) or tensors_in((args, kwargs)):  # or it computes nothing
+        graph().operators.append(name)
 
     names = [variable]
     if results is real:

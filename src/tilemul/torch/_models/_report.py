@@ -79,7 +79,7 @@ def _fusion_lines(model: nn.Module, survey: Survey) -> Iterator[str]:
     yield from _exceptions(named, _reason_not_fused)
     leaving: dict[str, list[str]] = {}
     for module, replay in fused.items():
-        if operators := ", ".join(dict.fromkeys(replay.operators)):
+        if operators := ", ".join(dict.fromkeys(name.strip("_") for name in replay.operators)):
             leaving.setdefault(operators, []).append(survey.names[module])
     for operators, names in leaving.items():
         yield f"In {some_of(names)}, these have no native step and stay calls: {operators}."
