@@ -1,12 +1,13 @@
 // The guards of a fused block on Python's objects. There are some hundreds, and the last block's
-// weights have driven all that they read out of the caches. Here the misses overlap; in Python's
-// interpreter they would come one by one, and take longer than the block.
+// weights have driven all that they read out of the caches. Here all of that is prefetched at once;
+// in Python's interpreter the misses would come one by one, and take longer than the block.
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <unordered_map>
 
-#include "engine/front_end.h"
+#include "engine/tensors.h"
 
 namespace tilemul {
 namespace {
@@ -28,24 +29,33 @@ PyObject* item_of(PyObject* container, PyObject* key) {
   return Py_XNewRef(PyDict_GetItemWithError(container, key));
 }
 
-void prefetch_table(PyObject* object) {
-  if (!PyDict_Check(object)) return;
-  const auto* dictionary = reinterpret_cast<PyDictObject*>(object);
-  constexpr Py_ssize_t kMostEntries = 32, kHeaderBytes = 96, kEntryBytes = 16;
-  if (dictionary->ma_used == 0 || dictionary->ma_used > kMostEntries) return;
-  for (Py_ssize_t i = 0; i < kHeaderBytes + kEntryBytes * dictionary->ma_used; i += 64) {
-    __builtin_prefetch(reinterpret_cast<const char*>(dictionary->ma_keys) + i);
-    if (dictionary->ma_values)
-      __builtin_prefetch(reinterpret_cast<const char*>(dictionary->ma_values) + i / 2);
+// Addresses that are only prefetched, and so may have been freed.
+using Footprint = std::vector<const char*>;
+
+// The cache lines that a guard or the call will probably read, if they look at this object.
+void add_lines(PyObject* object, Footprint& lines) {
+  const auto add = [&](const void* start, Py_ssize_t bytes) {
+    for (Py_ssize_t i = 0; start && i < bytes; i += 64)
+      lines.push_back(static_cast<const char*>(start) + i);
+  };
+  constexpr Py_ssize_t kHeaderBytes = 96, kEntryBytes = 24, kMostEntries = 32, kBodyBytes = 256;
+  add(reinterpret_cast<const char*>(object) - 32, kHeaderBytes);  // its dictionary lies before it
+  if (PyDict_Check(object)) {
+    const auto* dictionary = reinterpret_cast<PyDictObject*>(object);
+    const Py_ssize_t entries = dictionary->ma_used;
+    if (entries == 0 || entries > kMostEntries) return;
+    add(dictionary->ma_keys, kHeaderBytes + kEntryBytes * entries);
+    add(dictionary->ma_values, entries * sizeof(PyObject*));
+  } else if (has_plain_type(object)) {
+    add(*reinterpret_cast<char* const*>(object + 1), kBodyBytes);  // what its first word points to
   }
 }
 
 class Guards {
  public:
-  // The registers are the constants, the three arguments, and then the steps' values in order. No
-  // step reads a value of its own wave. `class_entries` are `entry` steps on constant classes.
-  Guards(const nb::tuple& constants, nb::handle absent,
-         const std::vector<std::vector<PyGuardStep>>& waves,
+  // The registers are the constants, the three arguments, and then the steps' values in order.
+  // `class_entries` are `entry` steps on constant classes.
+  Guards(const nb::tuple& constants, nb::handle absent, const std::vector<PyGuardStep>& steps,
          const std::vector<PyGuardStep>& class_entries, std::vector<int> distinct,
          std::vector<int> results)
       : owners_(constants), distinct_(std::move(distinct)), results_(std::move(results)) {
@@ -68,13 +78,9 @@ class Guards {
       if (classes_.empty() || classes_.back().type != type) classes_.push_back({type, 0, {}});
       classes_.back().entries.push_back(step);
     }
-    for (const auto& wave : waves) {
-      const int known = registers_;
-      waves_.emplace_back();
-      for (const PyGuardStep& given : wave) {
-        waves_.back().push_back(checked_step(given, known));
-        registers_ += waves_.back().back().check <= Check::length;
-      }
+    for (const PyGuardStep& given : steps) {
+      steps_.push_back(checked_step(given, registers_));
+      registers_ += steps_.back().check <= Check::length;
     }
     for (int index : distinct_) check_register(index, registers_);
     for (int index : results_) check_register(index, registers_);
@@ -82,30 +88,19 @@ class Guards {
 
   // The registers that were asked for, or None if a guard fails.
   nb::object operator()(nb::handle module, nb::handle args, nb::handle kwargs) {
-    for (const Class& each : classes_) __builtin_prefetch(&each.type->tp_version_tag);
+    if (const auto known = footprints_.find(module.ptr()); known != footprints_.end()) {
+      for (const char* line : known->second.lines) __builtin_prefetch(line, 0, 2);
+    }
     Registers registers(constants_, registers_);
     for (nb::handle argument : {module, args, kwargs}) registers.add(Py_NewRef(argument.ptr()));
-    for (const std::vector<GuardStep>& wave : waves_) {
-      for (const GuardStep& step : wave) {
-        __builtin_prefetch(registers[step.a]), __builtin_prefetch(registers[step.b]);
-      }
-      for (std::size_t i = 0; i < wave.size(); ++i) {
-        if (i == 0 || wave[i].a != wave[i - 1].a) prefetch_table(registers[wave[i].a]);
-      }
-      for (const GuardStep& step : wave) {
-        if (!run(step, registers)) return failure();
-      }
+    for (const GuardStep& step : steps_) {
+      if (!run(step, registers)) return failure();
     }
     if (!are_classes_unchanged() || !are_distinct(registers)) return nb::none();
+    note_footprint(module.ptr(), registers);
     nb::object values = checked(PyTuple_New(results_.size()));
-    for (std::size_t i = 0; i < results_.size(); ++i) {
-      PyObject* const value = registers[results_[i]];
-      PyTuple_SET_ITEM(values.ptr(), i, Py_NewRef(value));
-      // Most are tensors, whose word after the header points to what the call will read.
-      if (Py_TYPE(value)->tp_basicsize < Py_ssize_t(sizeof(PyObject) + sizeof(char*))) continue;
-      const char* const body = *reinterpret_cast<char* const*>(value + 1);
-      for (int line = 0; line < 4; ++line) __builtin_prefetch(body + 64 * line);
-    }
+    for (std::size_t i = 0; i < results_.size(); ++i)
+      PyTuple_SET_ITEM(values.ptr(), i, Py_NewRef(registers[results_[i]]));
     return values;
   }
 
@@ -187,6 +182,27 @@ class Guards {
     return true;
   }
 
+  // Objects seldom move, so it is enough to note where they are now and then.
+  void note_footprint(PyObject* module, Registers& registers) {
+    constexpr std::size_t kMostModules = 256, kCallsBetween = 256;
+    if (footprints_.size() > kMostModules) footprints_.clear();
+    auto& [lines, calls] = footprints_[module];
+    if (calls++ % kCallsBetween != 1) return;
+    lines.clear();
+    for (const Class& each : classes_)
+      lines.push_back(reinterpret_cast<const char*>(&each.type->tp_version_tag));
+    for (const GuardStep& step : steps_) {
+      if (step.check == Check::type || step.check == Check::is) continue;
+      add_lines(registers[step.a], lines);
+      add_lines(registers[step.b], lines);
+    }
+    for (int i = int(constants_.size()); i < registers_; ++i) add_lines(registers[i], lines);
+    for (const char*& line : lines) line -= reinterpret_cast<std::uintptr_t>(line) % 64;
+    std::sort(lines.begin(), lines.end());
+    lines.erase(std::unique(lines.begin(), lines.end()), lines.end());
+    lines.shrink_to_fit();
+  }
+
   bool are_distinct(Registers& registers) const {
     Buffer<PyObject*, 128> objects(distinct_.size());
     PyObject** const end = std::transform(distinct_.begin(), distinct_.end(), objects.data(),
@@ -198,9 +214,14 @@ class Guards {
   nb::tuple owners_;
   std::vector<PyObject*> constants_;
   std::vector<Class> classes_;
-  std::vector<std::vector<GuardStep>> waves_;
+  std::vector<GuardStep> steps_;
   std::vector<int> distinct_, results_;
   int registers_;
+  struct Visits {
+    Footprint lines;
+    std::size_t calls = 0;
+  };
+  std::unordered_map<PyObject*, Visits> footprints_;  // by module, which may be gone
 };
 
 }  // namespace
@@ -220,9 +241,9 @@ void bind_guards(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Guards::traverse)},
                                       {}};
   nb::class_<Guards>(module, "Guards", nb::type_slots(slots))
-      .def(nb::init<const nb::tuple&, nb::handle, const std::vector<std::vector<PyGuardStep>>&,
+      .def(nb::init<const nb::tuple&, nb::handle, const std::vector<PyGuardStep>&,
                     const std::vector<PyGuardStep>&, std::vector<int>, std::vector<int>>(),
-           "constants"_a, "absent"_a, "waves"_a, "class_entries"_a, "distinct"_a, "results"_a)
+           "constants"_a, "absent"_a, "steps"_a, "class_entries"_a, "distinct"_a, "results"_a)
       .def("check", &Guards::operator(), "module"_a, "args"_a, "kwargs"_a);
 }
 

@@ -78,9 +78,13 @@ class TensorFrontEnd final : public FrontEnd {
     return backend && *backend && std::strcmp(backend, "auto") != 0;
   }
 
-  bool read_plain(PyObject* object, Operand& operand) const {
+  bool has_plain_type(PyObject* object) const {
     const nb::handle type(reinterpret_cast<PyObject*>(Py_TYPE(object)));
-    if (!type.is(plain_types_[0]) && !type.is(plain_types_[1])) return false;
+    return type.is(plain_types_[0]) || type.is(plain_types_[1]);
+  }
+
+  bool read_plain(PyObject* object, Operand& operand) const {
+    if (!has_plain_type(object)) return false;
     const auto says = [&](const nb::object& name) {
       return call_method(object, name).ptr() == Py_True;
     };
@@ -217,6 +221,7 @@ auto sizes_of(nb::handle tensor) {
 
 const FrontEnd& tensor_front_end() { return front_end(); }
 bool is_watched() { return front_end().is_watched(); }
+bool has_plain_type(PyObject* object) { return front_end().has_plain_type(object); }
 bool read_plain_tensor(PyObject* object, Operand& operand) {
   return front_end().read_plain(object, operand);
 }

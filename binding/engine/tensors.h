@@ -12,6 +12,8 @@ const FrontEnd& tensor_front_end();
 // Whether a tracer, a mode, a transform or a profiler must see an operator in place of a bare call.
 bool is_watched();
 
+// Whether it is a Tensor or a Parameter, and of no subclass.
+bool has_plain_type(PyObject* object);
 // False, if the tensor needs more of PyTorch's dispatcher than autograd.
 bool read_plain_tensor(PyObject* object, Operand& operand);
 bool needs_gradient(const Operand* operands, std::size_t count);

@@ -526,6 +526,13 @@ def test_pytorchs_own_tracers_see_the_operators(capture, x):
     assert_alike((plain, capture(fused, x)), -x)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_with_graph_breaks_is_not_traced(x, traces):
+    plain, fused = twins(nn.Sequential(*[Block(CODE["value"][0]) for _ in range(2)]))
+    assert_alike((plain, torch.compile(fused, backend="eager")), x)
+    assert traces == []
+
+
 def test_code_without_a_source_file_is_fused_without_dynamo():
     program = """
         import sys, torch, tilemul.torch as tt

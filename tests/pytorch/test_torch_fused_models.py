@@ -75,7 +75,7 @@ def test_generate_gives_the_same_tokens_and_logits(name, tokens, subtests):
                 results[-1]["tokens"] = result.sequences
             assert_close(results[1], results[0], rtol=1e-3, atol=1e-4)
             last = repeated_blocks(pair[1])[-1]
-            assert is_fused(last) or way == "hidden states", replay_of(last).refusal
+            assert is_fused(last), replay_of(last).refusal
 
 
 def test_a_draft_is_checked_against_a_cache_that_is_cropped(tokens):

@@ -64,7 +64,7 @@ class Entry:
         self.latest: Replay | None = None  # of a call that needed no gradient
         self.is_throttled = False
         self._rest = 0
-        self._trained: Callable[[], Tensor | None] = lambda: None  # one of its parameters
+        self._trained: Callable[[], nn.Module | None] = lambda: None  # one of its layers
         family.allowance += 1
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,8 +90,9 @@ class Entry:
         """A quick way out for most such calls. A replay's guards find the others."""
         if not torch.is_grad_enabled():
             return False
-        tensors = self._trained(), *args[:1]
-        return any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+        if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            return True
+        return (layer := self._trained()) is not None and _has_trained_parameter(layer)
 
     def _search(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._rest > 0:
@@ -104,7 +105,7 @@ class Entry:
                 self.is_throttled = False
                 if not (replay.refusal and torch.is_grad_enabled()):
                     self.latest = replay
-                elif trained := [x for x in module.parameters() if x.requires_grad]:
+                elif trained := [x for x in module.modules() if _has_trained_parameter(x)]:
                     self._trained = weakref.ref(trained[0])
                 return result
         self._rest, self.is_throttled = _CALLS_AFTER_MISS, True
@@ -114,9 +115,13 @@ class Entry:
         recent, family = self.recent, self.family
         yield from recent[1:]
         yield from (x for x in family.replays if not any(x is each for each in recent))
-        if family.may_trace():
+        if not _native.is_diverted() and family.may_trace():  # programs do not run on Triton
             family.add(replay := trace(module, args, kwargs), recent)
             yield replay
+
+
+def _has_trained_parameter(layer: nn.Module) -> bool:
+    return any(x is not None and x.requires_grad for x in layer._parameters.values())
 
 
 class Mark:

@@ -36,7 +36,7 @@ class Container(Traced):
         self.is_mapping = issubclass(self.kind, MAPPINGS)
         self.written: list[tuple[Any, Any]] = []  # keys and values, the latest first
         self.found: list[tuple[Any, Any]] = []  # those that the code has read
-        self.has_grown = False
+        self.appended = 0  # items
         self._length: Size | None = None
 
     def method(self, name: str, *args: Any) -> Any:
@@ -44,12 +44,12 @@ class Container(Traced):
         if any(type(getattr(self.kind, x, None)) is types.FunctionType for x in _PROTOCOL):
             refuse(f"it reads a {self.kind.__name__}")  # the replay would run that class's code
         if name == "append" and self.kind is list:
-            self.has_grown = True
+            self.appended += 1
             return tracer().changes.append((f"{self.name}.append({{}})", args))
-        if self.has_grown:
-            refuse("it reads a list to which it has appended")
         if name == "__len__" and not (self.is_mapping and self.written):
-            return self.length()
+            return self.length() + self.appended
+        if self.appended:
+            refuse("it reads a list to which it has appended")
         if name == "__setitem__" and type(args[0]) is not slice:
             return self.set(*args)
         if self.is_mapping and name == "get":
@@ -117,7 +117,7 @@ class Container(Traced):
 
     def copy(self) -> Any:
         """A built-in container of what traced code would find in this one."""
-        if self.written or self.has_grown or len(self.real) > _MOST_ITEMS:
+        if self.written or self.appended or len(self.real) > _MOST_ITEMS:
             refuse(f"it reads all of a {self.kind.__name__} that is long, or that it has changed")
         items = wrap(tuple(self.real), f"tuple({self.name})")
         if self.is_mapping:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import collections
 import re
 import sys
 from collections.abc import Sequence
@@ -39,10 +38,8 @@ class NativeGuards:
     def __init__(self, script: Script) -> None:
         self._script = script
         self._constants: dict[str, Any] = {}
-        self._waves_of: dict[str, int] = dict.fromkeys(_ARGUMENTS, -1)  # that give each variable
-        self._waves: dict[int, list[tuple[Check, str | None, list[str]]]] = collections.defaultdict(
-            list
-        )
+        self._variables = dict.fromkeys(_ARGUMENTS)  # in the order of their registers
+        self._steps: list[tuple[Check, list[str]]] = []
         self._class_entries: list[list[str]] = []
         self.lines = [line for line in script.levels[0] if not self._take(line)]
         for owner, key, value in script.shared_items.values():
@@ -59,14 +56,11 @@ class NativeGuards:
             self._constants[text] = sys.intern(value) if type(value) is str else value
         elif self._script.is_constant(text):
             self._constants[text] = self._script.value_of(text)
-        return text in self._constants or text in self._waves_of
+        return text in self._constants or text in self._variables
 
     def _add(self, check: Check, value: str | None, operands: list[str]) -> None:
-        """Each step runs as early as it can, so that many cache misses overlap."""
-        wave = 1 + max(self._waves_of.get(operand, -1) for operand in operands)
-        self._waves[wave].append((check, value, operands))
-        if value:
-            self._waves_of[value] = wave
+        self._steps.append((check, operands))
+        self._variables |= {value: None} if value else {}
 
     def _take(self, line: str) -> bool:
         for check, pattern in _PATTERNS:
@@ -92,22 +86,18 @@ class NativeGuards:
 
     def opening(self, following: Sequence[str]) -> list[str]:
         """The lines that run the guards, and define the variables that the following ones use."""
-        waves = [
-            sorted(self._waves[i], key=lambda step: step[2][0]) for i in range(len(self._waves))
-        ]
-        values = [value for wave in waves for _, value, _ in wave if value]
-        numbers = {name: i for i, name in enumerate([*self._constants, *_ARGUMENTS, *values])}
+        numbers = {name: i for i, name in enumerate([*self._constants, *self._variables])}
 
         def step(check: Check, operands: list[str]) -> tuple[Check, int, int, int]:
             a, b, c = (numbers[name] for name in (*operands, operands[0], operands[0])[:3])
             return check, a, b, c
 
         used = set(re.findall(r"\w+", " ".join(following)))
-        results = [name for name in values if name in used]
+        results = [name for name in self._variables if name in used and name not in _ARGUMENTS]
         guards = Guards(
             tuple(self._constants.values()),
             ABSENT,
-            [[step(check, operands) for check, _, operands in wave] for wave in waves],
+            [step(*each) for each in self._steps],
             [step(Check.entry, operands) for operands in sorted(self._class_entries)],
             [numbers[name] for name in self._distinct],
             [numbers[name] for name in results],

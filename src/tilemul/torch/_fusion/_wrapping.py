@@ -120,7 +120,7 @@ def require_distinct() -> None:
     changed one and then read the other."""
     objects = [x for key, x in tracer().known.items() if key == id(x.real) and not _is_code(x.real)]
     containers = [x for x in objects if isinstance(x, Container) and not x.is_namespace]
-    changed = {x.kind for x in containers if x.written or x.has_grown}
+    changed = {x.kind for x in containers if x.written or x.appended}
     by_kind = collections.defaultdict(list)
     for each in objects:
         if not isinstance(each, (Container, Function)) or (
