@@ -93,7 +93,7 @@ def sparse_cases(new: New) -> Iterator[Case]:
         yield f"{name} gradient", partial(tt.sampled_matmul, x.T, x, hubs), is_quick
         yield f"{name} axis 0", partial(apply, axis=0), False
         yield f"{name} gated", partial(apply, transpose=True, gate=torch.empty(len(values))), False
-        crowded = layouts.random(SIDE, 0.4 if block == 64 else 0.2, block=block, seed=0)
+        crowded = layouts.random(SIDE, 0.7, block=block, seed=0)
         apply = partial(tt.sparse_matmul, x, new(crowded.nblocks, block, block), crowded)
         yield f"{name} crowded", partial(apply, transpose=True), is_quick
         yield f"{name} crowded, axis 0", partial(apply, axis=0), False

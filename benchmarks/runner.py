@@ -25,6 +25,7 @@ MODULES = {
     "dask_contractions": "dask",
     "c_interface": "offset_tables c_calls",
     "gpu_calls": "gpu_calls",
+    "gpu": "gpu",
     "stand_ins": "stand_ins",
 }
 SECTIONS = {name: module for module, names in MODULES.items() for name in names.split()}
@@ -42,8 +43,8 @@ def _rounded(value: Any) -> Any:
 
 
 def measure(name: str) -> manual.Run:
-    section = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
-    rows = []
+    module = importlib.import_module(f"benchmarks.{SECTIONS[name]}")
+    section, rows = getattr(module, name), []
     for row in map(_rounded, section()):
         print(row, file=sys.stderr, flush=True)
         rows.append(row)
@@ -54,7 +55,7 @@ def measure(name: str) -> manual.Run:
         "versions": installed_versions(),
         "method": inspect.getdoc(section).replace("\n", " "),
         "rows": rows,
-    }
+    } | getattr(module, "conditions", dict)()
 
 
 def main(arguments: list[str] | None = None) -> None:

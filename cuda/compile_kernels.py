@@ -62,7 +62,8 @@ class Variant(NamedTuple):
     def shape(self) -> _tiles.Shape:
         size, vectors = TYPES[self.dtype].itemsize, self.moves_vectors
         mode = "half" if size == 2 else "ieee"
-        return _tiles.Shape(1, 1, 1, 1, size, mode, loads_vectors=vectors, stores_vectors=vectors)
+        m = _tiles.MOST_ROWS  # so that each tile is full
+        return _tiles.Shape(1, m, 1, 1, size, mode, loads_vectors=vectors, stores_vectors=vectors)
 
 
 def candidates() -> Iterator[tuple[int, Variant]]:
@@ -107,7 +108,7 @@ def build(folder: Path, number: int, variant: Variant) -> str:
     pointers = [Pointer(dtype, 0 if variant.moves_vectors else dtype.itemsize) for _ in "abc"]
     roles |= dict(zip(pointers, "abc", strict=True))
     arguments = (
-        *(*pointers, *FACTORS.values(), None, None, None, None),
+        *(*pointers, *FACTORS.values(), *[None] * 5),
         indexers("m", "k", "lda", variant.transposes_a),
         indexers("k", "n", "ldb", variant.transposes_b),
         indexers("m", "n", "ldc", False),

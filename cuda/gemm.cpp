@@ -50,11 +50,11 @@ Int programs(const GpuKernel& kernel, const RowMajorGemm& gemm) {
 
 // As `_estimate_ns` in _tiles.py.
 double estimate_ns(const GpuKernel& kernel, const RowMajorGemm& gemm, const Device& device) {
-  const auto& [step_ns, store_ns, wait_ns, together] = kernel.pace;
+  const auto& [step_ns, latency_ns, store_ns, wait_ns, together] = kernel.pace;
   const Int queue = ceil_div(programs(kernel, gemm), device.multiprocessors);
-  const double loop = step_ns * ceil_div(gemm.k, kernel.depth);
-  const double busy = queue > 1 && together > 1 ? std::max(loop, store_ns) : loop + store_ns;
-  return queue * busy + ceil_div(queue, together) * wait_ns;
+  const Int steps = ceil_div(gemm.k, kernel.depth);
+  return std::max(queue * std::max(steps * step_ns, store_ns),
+                  ceil_div(queue, together) * (steps * latency_ns + store_ns + wait_ns));
 }
 
 const GpuKernel& choose(const RowMajorGemm& gemm, tilemul_dtype dtype, const Device& device,

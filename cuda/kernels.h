@@ -11,7 +11,7 @@ enum class Parameter { a, b, c, alpha, beta, m, n, k, lda, ldb, ldc, zero };
 
 // As `Pace` in _tiles.py.
 struct Pace {
-  double step_ns, store_ns, wait_ns;
+  double step_ns, latency_ns, store_ns, wait_ns;
   int together;
 };
 

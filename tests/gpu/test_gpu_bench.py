@@ -71,8 +71,9 @@ def test_the_command(capsys):
     assert result["eager_seconds"].keys() == result["seconds"].keys() == {"tilemul", "torch"}
 
 
-def test_every_suite_is_in_bfloat16():
-    assert {case.dtype for suite in _cuda.SUITES.values() for case in suite} == {"bfloat16"}
+def test_a_case_is_in_bfloat16_unless_its_kind_names_a_type():
+    for case, kind in _cuda.SUITES["all"].items():
+        assert case.dtype == ("float32" if kind == "float32" else "bfloat16")
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")

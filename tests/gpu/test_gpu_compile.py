@@ -15,7 +15,12 @@ DTYPES = {80: ["float16", "float32"], 90: ["bfloat16", "tf32"]}
 MULTIPLYING = {"gemm", "spmm", "sddmm", "forward", "backward"}
 OTHERS = {"reduce", "add_segments", "block_norms", "list_tiles", "check_ends"}
 # ptxas trades a few bytes for occupancy, and more in these. GELU's spills come after the loop.
-MOST_SPILLED = {"gelu": 320, "cube of 1460": 128, "attention 64 layout": 128}
+MOST_SPILLED = {
+    "gelu": 320,
+    "cube of 1460": 128,
+    "attention 64 layout": 128,
+    "int8, 4096 rows": 128,
+}
 # These also load a bias, scales or masks, or have rows that are no whole vectors.
 WITH_NARROW_LOADS = ("vocabulary", "gelu", "int8", "attention", "cube of 1460")
 

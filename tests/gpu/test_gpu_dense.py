@@ -253,10 +253,10 @@ def test_tuning_is_stored_and_followed(draw, check, launches, monkeypatch, tmp_p
     ("m", "k", "n", "choice"),
     [
         (8192, 8192, 8192, r"gemm-(tma|persistent) 128x256.* K in 1$"),
-        (1464, 1464, 1464, r"gemm 128x144.* K in 1$"),
+        (1460, 1460, 1460, r"gemm 128x144.* K in 1$"),
         (4097, 4097, 4097, r"gemm 128x128"),
-        (16, 1024, 4096, r"gemm 16x.* K in 1$"),
-        (16, 500_000, 16, r"gemm 16x.* K in 132$"),
+        (16, 1024, 4096, r"gemm 64x32.* K in 1$"),
+        (16, 500_000, 16, r"gemm 64x16.* K in 132$"),
         (1, 1024, 4096, r"reduce.* K in 1$"),
     ],
 )

@@ -38,7 +38,7 @@ def refuse(monkeypatch):
 
 
 def test_dense_products(draw, check, refuse):
-    refused = refuse(lambda x: x["COLS"] == 64)
+    refused = refuse(lambda x: x["COLS"] <= 64)
     a, b, out = draw(16, 2100), draw(2100, 64), draw(16, 64, dtype=torch.float32)
     expected = a.double() @ b.double()
     for product in (tt.matmul(a, b), tt.linear(a, b.T), tt.plan("ij,jk", a, b, candidate=1)(a, b)):
@@ -80,13 +80,13 @@ def test_attention(draw, refuse):
 
 
 def test_a_refusal_holds_only_for_calls_like_its_own(draw, refuse, launches):
-    refused = refuse(lambda x: x["beta"] is not None and x["COLS"] == 64)
+    refused = refuse(lambda x: x["beta"] is not None and x["COLS"] <= 64)
     a, b, out, widths = draw(16, 32), draw(32, 64), draw(16, 64), []
     for beta in (0, 1, 0, 1):
         tt.matmul(a, b, out, beta=beta)
         widths.append(launches[-1][0].fixed["COLS"])
-    assert widths == [64, 128, 64, 128]
-    assert len(refused) == len({launch for launch, _ in launches if launch.fixed["COLS"] == 64})
+    assert widths[0] == widths[2] <= 64 < widths[1] == widths[3]
+    assert len(refused) == len({launch for launch, _ in launches if launch.fixed["COLS"] <= 64})
 
 
 def test_tuning_times_only_what_launches(draw, check, launches, monkeypatch, refuse):

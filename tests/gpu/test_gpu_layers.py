@@ -96,10 +96,13 @@ def test_a_broadcast_of_the_buffers_reads_no_index(draw, check, monkeypatch, tmp
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         model = DistributedDataParallel(layer)
-        monkeypatch.setattr(_tables, "layout_of", None)
-        for _ in range(3):
-            y = model(x)
-            y.sum().backward()
+        with monkeypatch.context() as patch:
+            patch.setattr(_tables, "layout_of", None)
+            for _ in range(3):
+                y = model(x)
+                y.sum().backward()
+        check(y, expected(layer, x))
+        layer.index.copy_(new_layer(draw)[0].index)  # a broadcast does not hide this
+        check(model(x), expected(layer, x))
     finally:
         dist.destroy_process_group()
-    check(y, expected(layer, x))

@@ -85,8 +85,8 @@ def test_bad_offsets(draw, monkeypatch, ends, b):
 
 def fail_on_the_device():
     a = torch.ones(50, 50, device="cuda")
-    tt.grouped_matmul(a, a, torch.tensor([30, 20, 50], device="cuda"))
     with pytest.raises(RuntimeError, match="device-side assert"):
+        tt.grouped_matmul(a, a, torch.tensor([30, 20, 50], device="cuda"))
         torch.cuda.synchronize()
 
 

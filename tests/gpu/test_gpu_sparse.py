@@ -78,6 +78,7 @@ def test_a_hub_is_cut_into_segments(draw, check, launches, transpose):
 @pytest.mark.parametrize(("block", "transpose"), [(16, False), (32, True), ((64, 32), True)])
 def test_neighbouring_lines_share_their_loads(draw, check, launches, monkeypatch, block, transpose):
     monkeypatch.setattr(_device, "chip_of", lambda _: _chips.H100._replace(multiprocessors=1))
+    monkeypatch.setattr(_tables, "_LEAST_BLOCKS_PER_LOAD", dict.fromkeys((2, 4, 8), 1))
     layout = holed((200, 200), block)
     dense, x = draw(200, 200), draw(130, 200)
     weight, values = masked(dense.double(), layout), blocks_of(dense, layout)

@@ -212,9 +212,7 @@ def sets_a_mode(_, y):
     return y
 
 
-@pytest.mark.parametrize(
-    ("more", "fuses"), [(counts, True), (accumulates, True), (pops, False)], ids=str
-)
+@pytest.mark.parametrize(("more", "fuses"), [(counts, True), (accumulates, True), (pops, False)])
 def test_effects_on_the_module_happen_once_in_each_call(more, fuses):
     plain, fused = pair = twins(Block(more))
     for length in 5, 5, 3, 1:
@@ -327,8 +325,13 @@ CODE = {
 }
 
 
+# Once torch.compile has run, it registers each new module, which is an effect that is not replayed.
+MODULE_INIT = nn.Module.__init__
+
+
 @pytest.mark.parametrize("name", CODE)
-def test_code_behaves_as_before(name):
+def test_code_behaves_as_before(name, monkeypatch):
+    monkeypatch.setattr(nn.Module, "__init__", MODULE_INIT)
     more, fuses = CODE[name]
     plain = Block(more)
     plain.data = bytearray(3)

@@ -45,6 +45,8 @@ SUITES: dict[str, _suites.Suite] = {
     kind: {dataclasses.replace(case, dtype="bfloat16"): kind for case in cases}
     for kind, cases in _KINDS.items()
 }
+_KINDS["float32"] = [Matmul((m, 4096), (4096, 4096), transposed="b") for m in (32, 4096)]
+SUITES["float32"] = dict.fromkeys(_KINDS["float32"], "float32")
 SUITES["all"] = _suites.joined(SUITES, *_KINDS)
 # Compiling takes a few seconds a case, so the default has only some of the two long kinds.
 SUITES["quick"] = {

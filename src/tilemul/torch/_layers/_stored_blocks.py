@@ -24,6 +24,9 @@ from tilemul.torch._transformers import _stubs
 
 STATE_FORMAT = 1
 TABLES = "_tables"
+# DistributedDataParallel broadcasts the buffers of one type together, but a lone one in place,
+# which Gloo counts as one more write. The tables would then seem out of step with the index.
+_PARTNER = "_tables_partner"
 # Takes a tensor of an optimizer's state, the value for new elements, and the tensor's parameter.
 _Change = Callable[[Tensor, float, Tensor], Tensor]
 
@@ -165,13 +168,14 @@ class StoredBlocks(nn.Module):
     def _note_layout(self, layout: Layout) -> None:
         self._layout, self._direct = layout, None
         if not self._is_on_gpu():
-            self._buffers.pop(TABLES, None)
+            for name in TABLES, _PARTNER:
+                self._buffers.pop(name, None)
         elif not _tables.refilled(self._gpu_tables, self._index, layout):
             _tables.mark_current(self._index, self._new_tables(), layout)
         self._mark_buffers()
 
     def _mark_buffers(self) -> None:
-        for name in "index", "geometry", TABLES:
+        for name in "index", "geometry", TABLES, _PARTNER:
             if (buffer := self._buffers.get(name)) is not None:
                 self._buffers[name] = as_changed(buffer)
 
@@ -182,6 +186,7 @@ class StoredBlocks(nn.Module):
         device = self._index.device
         tables = gpu_backend(device).new_tables(self._layout, device, False)
         self.register_buffer(TABLES, tables, persistent=False)
+        self.register_buffer(_PARTNER, tables.new_zeros(1), persistent=False)
         return tables
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -194,7 +199,7 @@ class StoredBlocks(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
-        state["_buffers"] = {name: x for name, x in self._buffers.items() if name != TABLES}
+        state["_buffers"] = {k: x for k, x in self._buffers.items() if k not in (TABLES, _PARTNER)}
         return {name: x for name, x in state.items() if name not in ("_on_load", "_lent")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

@@ -23,7 +23,7 @@ from tilemul.torch._layers._moving import as_blocks, as_matrix, renew
 from tilemul.torch._ops._index import new_index
 
 _SPARSE_ONLY = (
-    *("gate", "gain", "index", "geometry", "_tables"),
+    *("gate", "gain", "index", "geometry", "_tables", "_tables_partner"),
     *("_layout", "_direct", "_probe", "_on_load", "_lent", "_was_conv1d"),
 )
 

@@ -22,53 +22,78 @@ _LEAST_FACTOR = 2.0**-100  # not 0, so that a hidden score times it stays -inf
 
 
 class Visibility(NamedTuple):
-    """A kernel argument: which tokens of the other side each of a program's own side sees."""
+    """A kernel argument: which tokens of the other side each of a program's own side sees.
+
+    It is flat, since Triton 3.6 loses the members of an inner tuple that holds a 1.
+    """
 
     owns: int
     others: int
     least: int  # the band of visible tokens, in the other token's position minus one's own
     most: int
-    mask_strides: tuple[int, ...]  # of the key mask
+    batch_stride: int  # of the key mask
+    key_stride: int
     own_block: int
     other_block: int
-    block_strides: tuple[int, ...]  # by head, own block, other block
+    head_stride: int  # of the layouts
+    own_stride: int
+    other_stride: int
     lists: int  # how many layouts there are
 
     def transposed(self) -> Visibility:
-        head, own, other = self.block_strides
-        band = self.others, self.owns, -self.most, -self.least, self.mask_strides
-        return Visibility(*band, self.other_block, self.own_block, (head, other, own), self.lists)
+        return self._replace(
+            owns=self.others,
+            others=self.owns,
+            least=-self.most,
+            most=-self.least,
+            own_block=self.other_block,
+            other_block=self.own_block,
+            own_stride=self.other_stride,
+            other_stride=self.own_stride,
+        )
 
 
 class _Tile(NamedTuple):
     rows: int
     cols: int
     warps: int
+    # A thread's limit, which leaves room for another program. The second pass alone needs more.
+    registers: int | None = None
 
 
-# The largest that keep their sums in registers, by the features. For the forward pass, the queries'
-# gradient and the keys'.
-_HALF_TILES = {
-    64: (_Tile(128, 64, 8), _Tile(128, 64, 8), _Tile(128, 32, 8)),
-    128: (_Tile(128, 64, 8), _Tile(128, 32, 8), _Tile(128, 16, 8)),
-    256: (_Tile(64, 32, 4), _Tile(64, 16, 4), _Tile(32, 16, 8)),
-}
-_SINGLE_TILES = {
-    64: (_Tile(64, 32, 8), _Tile(64, 16, 8), _Tile(32, 16, 8)),
-    128: (_Tile(32, 16, 8),) * 3,
-    256: (_Tile(16, 16, 8),) * 3,
+# The fastest on an H100, by the mode and the features. For the forward pass, the queries' gradient
+# and the keys'.
+_TILES = {
+    ("half", 64): (_Tile(64, 64, 4, 128), _Tile(64, 64, 4, 168), _Tile(64, 64, 4)),
+    ("half", 128): (_Tile(64, 64, 4), _Tile(128, 64, 8), _Tile(64, 32, 4)),
+    ("half", 256): (_Tile(128, 64, 8), _Tile(128, 32, 8), _Tile(64, 64, 8)),
+    ("tf32", 64): (_Tile(128, 32, 8),) * 3,
+    ("tf32", 128): (_Tile(128, 32, 8),) * 3,
+    ("tf32", 256): (_Tile(32, 32, 4), _Tile(32, 16, 4), _Tile(32, 16, 4)),
+    ("ieee", 64): (_Tile(32, 32, 4),) * 3,
+    ("ieee", 128): (_Tile(32, 32, 4),) * 3,
+    ("ieee", 256): (_Tile(16, 32, 4),) * 3,
 }
 FORWARD, OF_QUERIES, OF_KEYS = range(3)
 
 
-def _fitted(chip: Chip, is_half: bool, features: int, owns: int, kind: int) -> tuple[_Tile, int]:
+def _fitted(chip: Chip, mode: str, features: int, owns: int, kind: int) -> tuple[_Tile, int]:
     """The tile for one of the three kernels, and as many stages as shared memory holds."""
-    tile = (_HALF_TILES if is_half else _SINGLE_TILES)[max(features, 64)][kind]
-    rows = power_of_two(owns, 16, tile.rows)
-    warps = max(4, tile.warps * rows // tile.rows) if is_half else tile.warps
-    tokens = chip.shared_bytes // (features * (2 if is_half else 4))
-    stages = (tokens - (1 if kind == FORWARD else 2) * rows) // (2 * tile.cols)
-    return _Tile(rows, tile.cols, warps), max(1, min(stages, 3 if is_half else 2))
+    tile = _TILES[mode, max(features, 64)][kind]
+    rows, cols = power_of_two(owns, 16, tile.rows), tile.cols
+    if chip.capability != 90 and kind != FORWARD:  # other chips need more room for the operands
+        cols = max(16, cols // 2)
+    tokens = chip.shared_bytes // (features * (2 if mode == "half" else 4))
+
+    def stages(programs: int) -> int:
+        return (tokens // programs - (1 if kind == FORWARD else 2) * rows) // (2 * cols)
+
+    while stages(1) < 2 and max(rows, cols) > 16:
+        rows, cols = (rows // 2, cols) if rows > cols else (rows, cols // 2)
+    warps = max(4, tile.warps * rows // tile.rows)
+    # Two programs of four warps hide each other's waits better than a third stage does.
+    most = 3 if mode == "half" and stages(8 // warps) >= 3 else 2
+    return tile._replace(rows=rows, cols=cols, warps=warps), max(1, min(stages(1), most))
 
 
 def _indexers(**named: TensorMeta) -> dict[str, tuple[Indexer, ...]]:
@@ -95,13 +120,14 @@ class _Attention:
         queries, keys = q.shape[2], k.shape[2]
         behind = min(options.window or math.inf, queries + keys) - 1
         shift, ahead = keys - queries, 0 if options.causal else behind
-        self.visibility = Visibility(
+        fields = (
             *(queries, keys, int(shift - behind), int(shift + ahead)),
-            (0, 0) if key_mask is None else key_mask.stride(),
+            *((0, 0) if key_mask is None else key_mask.stride()),
             *(options.block or (1, 1)),
-            (0, 0, 0) if blocks is None else blocks.expand(q.shape[1], -1, -1).stride(),
+            *((0, 0, 0) if blocks is None else blocks.expand(q.shape[1], -1, -1).stride()),
             1 if blocks is None else blocks.shape[:-2].numel(),
         )
+        self.visibility = Visibility._make(fields)
         self.scale = max(q.shape[3], 1) ** -0.5 if options.scale is None else options.scale
         self.factor = max(abs(self.scale) * math.log2(math.e), _LEAST_FACTOR)
         self.device, self.has_layouts = q.device, blocks is not None
@@ -130,12 +156,12 @@ class _Attention:
         # A tile that is taller than a layout's blocks skips less.
         tallest = min(owns, max(visibility.own_block, 64)) if self.has_layouts else owns
         chip = _device.chip_of(self.device)
-        tile, stages = _fitted(chip, self.mode == "half", features, tallest, kind)
+        tile, stages = _fitted(chip, self.mode, features, tallest, kind)
 
         def plan(shrunk: tuple[int, int]) -> Callable[..., None]:
             rows, stages = shrunk
             fixed = own | self.shared | {"visibility": visibility, "ROWS": rows, "COLS": tile.cols}
-            fixed |= {"num_warps": tile.warps, "num_stages": stages}
+            fixed |= {"num_warps": tile.warps, "num_stages": stages, "maxnreg": tile.registers}
             launch = Launch(kernel, stacks * ceil_div(owns, rows), self.device, **fixed)
             listed = self._lister(visibility, rows, tile.cols)
             return lambda first, *others: launch(*first, listed(first[-1]), *others)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tilemul.torch._backends.triton._tile_ops import (
+    banded,
     has_nan,
     inside,
     locate,
@@ -19,6 +20,9 @@ from tilemul.torch._backends.triton._tile_ops import (
 )
 
 _TILES_AT_ONCE = tl.constexpr(32)
+# So many heads start their longest tiles first, so that short ones fill the end of a launch. Their
+# keys and values share the L2 cache.
+_HEADS_AT_ONCE = tl.constexpr(8)
 # A second pass takes so few tokens in a step, or its masks would make the first one spill too.
 _SECOND_PASS_COLS = tl.constexpr(16)
 
@@ -72,7 +76,7 @@ def list_tiles(
     program = tl.program_id(0).to(tl.int64)
     first_own = program % own_tiles * ROWS
     end_row = (tl.minimum(first_own + ROWS, visibility.owns) - 1) // visibility.own_block + 1
-    blocks += program // own_tiles * visibility.block_strides[0]
+    blocks += program // own_tiles * visibility.head_stride
     lists += program * (2 * tiles + 1)
     count = 0
     for base in range(0, tiles, _TILES_AT_ONCE):
@@ -83,9 +87,7 @@ def list_tiles(
         some = tl.zeros((_TILES_AT_ONCE, SPAN), tl.int32)
         every = some + 1
         for row in range(first_own // visibility.own_block, end_row):
-            stored = tl.load(
-                blocks + row * visibility.block_strides[1] + cols * visibility.block_strides[2]
-            )
+            stored = tl.load(blocks + row * visibility.own_stride + cols * visibility.other_stride)
             some, every = some | (stored != 0), every & (stored != 0)
         is_met = tl.max(some, 1) * (tile < tiles)
         before = count + tl.cumsum(is_met, 0) - is_met
@@ -161,15 +163,13 @@ def _sees(
     sees &= other[None, :] <= tl.minimum(own + visibility.most, visibility.others - 1)[:, None]
     if blocks is not None:  # as a bit for each block, since a pointer for each score would spill
         own_block = tl.minimum(own, visibility.owns - 1) // visibility.own_block
-        rows = blocks + head * visibility.block_strides[0] + own_block * visibility.block_strides[1]
+        rows = blocks + head * visibility.head_stride + own_block * visibility.own_stride
         first, bits = start // visibility.other_block, tl.zeros(own.shape, tl.int64)
         end = (
             tl.minimum(start + COLS, visibility.others) + visibility.other_block - 1
         ) // visibility.other_block
         for behind in range(end - first):
-            bits = 2 * bits + (
-                tl.load(rows + (end - 1 - behind) * visibility.block_strides[2]) != 0
-            )
+            bits = 2 * bits + (tl.load(rows + (end - 1 - behind) * visibility.other_stride) != 0)
         sees &= bits[:, None] >> (other // visibility.other_block - first)[None, :] & 1 != 0
     return sees
 
@@ -178,7 +178,7 @@ def _sees(
 def _is_real(
     key_mask: tl.tensor, visibility: tl.tuple, batch: tl.tensor, key: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    at = key_mask + batch * visibility.mask_strides[0] + key * visibility.mask_strides[1]
+    at = key_mask + batch * visibility.batch_stride + key * visibility.key_stride
     return tl.load(at, key < keys, other=0) != 0
 
 
@@ -243,8 +243,9 @@ def forward(
     tiles = tiles_along(tl.cast(visibility.owns, INDEX) * PACKED, ROWS, INDEX)
     packs = q_indexers[1].size // PACKED
     program = tl.program_id(0).to(INDEX)
-    first_row = (tiles - 1 - program % tiles) * ROWS  # causal queries have most to do at the end
-    batch, first_head = program // tiles // packs, program // tiles % packs * PACKED
+    stack, tile = banded(program, tl.num_programs(0) // tiles, tiles, _HEADS_AT_ONCE)
+    first_row = (tiles - 1 - tile) * ROWS  # causal queries have most to do at the end
+    batch, first_head = stack // packs, stack % packs * PACKED
     row = first_row + tl.arange(0, ROWS)
     own, head = row // PACKED, first_head + row % PACKED if PACKED > 1 else first_head
     first, last = (
@@ -350,8 +351,9 @@ def backward(
     OWNS_KEYS: tl.constexpr = d_b is not None
     tiles, own_heads = tiles_along(visibility.owns, ROWS, INDEX), own_a_indexers[1].size
     program = tl.program_id(0).to(INDEX)
-    first = (program % tiles if OWNS_KEYS else tiles - 1 - program % tiles) * ROWS
-    batch, own_head = program // tiles // own_heads, program // tiles % own_heads
+    stack, tile = banded(program, tl.num_programs(0) // tiles, tiles, _HEADS_AT_ONCE)
+    first = (tile if OWNS_KEYS else tiles - 1 - tile) * ROWS
+    batch, own_head = stack // own_heads, stack % own_heads
     own, last = first + tl.arange(0, ROWS), tl.minimum(first + ROWS, visibility.owns) - 1
 
     PIECES: tl.constexpr = (1, COLS // _SECOND_PASS_COLS)

@@ -234,12 +234,14 @@ class DensePlan:
             MODE=self.shape.mode,
             **of_bias,
         )
-        is_transposed, descriptor_makers = self.left == B, []
+        is_transposed, of_a, of_b, of_more = self.left == B, None, None, None
         if tile.uses_tma:
-            tiles = (tile.rows, tile.depth), (tile.depth, cols)
-            descriptor_makers = [
-                *map(self._descriptor_maker, (self.left, self.right), sides, tiles)
-            ]
+            of_a = self._descriptor_maker(self.left, sides[0], (tile.rows, tile.depth))
+            of_b = self._descriptor_maker(self.right, sides[1], (tile.depth, cols))
+            if tile.cols > cols:
+                of_more = self._descriptor_maker(
+                    self.right, sides[1], (tile.depth, tile.cols - cols)
+                )
 
         def run(
             a: Any,
@@ -254,9 +256,10 @@ class DensePlan:
         ) -> None:
             if is_transposed:
                 a, b = b, a
-            if descriptor_makers:
-                a, b = descriptor_makers[0](a), descriptor_makers[1](b)
-            launch(a, b, out, alpha, beta, bias, kept, scales, ends)
+            more_b = of_more and of_more(b)
+            if of_a and of_b:
+                a, b = of_a(a), of_b(b)
+            launch(a, b, out, alpha, beta, bias, kept, scales, ends, more_b)
 
         return run
 

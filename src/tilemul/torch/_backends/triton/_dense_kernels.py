@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tilemul.torch._backends.triton._post_ops import biased, write, write_skewed
 from tilemul.torch._backends.triton._tile_ops import (
+    banded,
     inside,
     locate,
     multiply_add,
@@ -33,14 +34,6 @@ def _swap_rows(tile: tl.tensor, inner: tl.constexpr, outer: tl.constexpr) -> tl.
         pieces = tl.reshape(tile, (rows // (inner * outer), outer, inner, cols))
         tile = tl.reshape(tl.permute(pieces, (0, 2, 1, 3)), (rows, cols))
     return tile
-
-
-@triton.jit
-def _tile_of(tile: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    band_start = tile // cols // _BAND_ROWS * _BAND_ROWS
-    band_rows = tl.minimum(rows - band_start, _BAND_ROWS)
-    in_band = tile - band_start * cols
-    return band_start + in_band % band_rows, in_band // band_rows
 
 
 @triton.jit
@@ -149,6 +142,7 @@ def gemm(
     kept: tl.tensor,  # for the activation's input
     scales: tl.tensor,  # of an int8 a
     ends: tl.tensor,  # of groups, which take the place of the batch; see `check_ends`
+    more_b: tl.tensor,  # None, or b's descriptor for a tile of MORE_COLS
     a_indexers: tl.tuple,  # batch, M, K
     b_indexers: tl.tuple,  # batch, K, N
     c_indexers: tl.tuple,  # batch, M, N
@@ -186,7 +180,7 @@ def gemm(
 
     for turn in tl.range(turns, flatten=PERSISTENT):
         program = tl.program_id(0).to(INDEX) + turn * tl.num_programs(0)
-        tile_row, tile_col = _tile_of(program % tiles, tile_rows, tile_cols)
+        tile_row, tile_col = banded(program % tiles, tile_rows, tile_cols, _BAND_ROWS)
         batch, split = program // tiles % batches, 0 if PERSISTENT else program // tiles // batches
         first_row, first_col = tile_row * ROWS, tile_col * (COLS + MORE_COLS)
         first_k = split * (chunk // DEPTH) * DEPTH
@@ -230,7 +224,10 @@ def gemm(
                 left = left.to(right.dtype) if MODE == "half" else left
             total = multiply_add(total, left, right, MODE)
             if MORE_COLS:
-                beside = _loaded(b, b_indexers, batch, k, more_col, None)
+                if DESCRIPTORS:
+                    beside = _loaded_by_tma(more_b, b_indexers, batch, next_k, first_col + COLS)
+                else:
+                    beside = _loaded(b, b_indexers, batch, k, more_col, None)
                 more = multiply_add(more, left, _swap_rows(beside, SWAPS[5], SWAPS[4]), MODE)
 
         start = split * split_stride + offsets(c_indexers[0], batch)

@@ -91,9 +91,22 @@ def _plan_spmm(
         if ceil_div(samples, rows) * bundles.segments.rows >= chip.multiprocessors:
             lines = bundles
     segments, cuts = lines.segments.rows, lines.cuts
-    while rows > 32 and ceil_div(samples, rows) * col_tiles * segments < chip.multiprocessors:
+
+    def programs(rows: int) -> int:
+        return ceil_div(samples, rows) * col_tiles * segments
+
+    is_narrow = rows == 128 and mode == "half" and cols * lines.width <= 64
+    if is_narrow and samples > rows and programs(2 * rows) >= 4 * chip.multiprocessors:
+        rows *= 2
+    while rows > 32 and programs(rows) < chip.multiprocessors:
         rows //= 2
-    depth = power_of_two(height, 16, _DEPTHS[mode]) if gated else _DEPTHS[mode]
+    # A step that stays in one block loads one index, and not one for each element. That pays unless
+    # it reads very short runs of x.
+    depth = math.gcd(height, _DEPTHS[mode])
+    if gated:
+        depth = power_of_two(height, 16, _DEPTHS[mode])
+    elif lines.width == 1 and depth < (32 if x.strides[axis] == 1 else 16):
+        depth = _DEPTHS[mode]
     pitch = ceil_div(height, depth) * depth if gated else height
     # The last block of a line may overhang, and a spare segment names a line beyond the last.
     counts = x.shape[axis] + height, y.shape[axis] + 2 * width, values.shape[0] * pitch
@@ -123,7 +136,7 @@ def _plan_spmm(
             HEIGHT=height,
             PITCH=pitch,
             MODE=mode,
-            num_warps=8 if rows * cols * lines.width >= 128 * 128 else 4,
+            num_warps=8 if rows * cols >= 128 * 128 else 4,
             num_stages=stages,
             **shared,
         )
@@ -195,7 +208,9 @@ def _plan_sddmm(
     contents: Contents, a: TensorMeta, b: TensorMeta, parts: TensorMeta, device: torch.device
 ) -> Callable[..., None]:
     mode, (splits, _, height, width) = _device.dot_mode(a.dtype, b.dtype), parts.shape
-    cols, depth = _tile_side(width, mode), _DEPTHS[mode]
+    rows, cols = _tile_side(height, mode), _tile_side(width, mode)
+    # Shallower steps leave room for more programs, where one has enough arithmetic.
+    depth, stages = (32, 4) if mode == "half" and rows >= 64 else (_DEPTHS[mode], _STAGES)
 
     def plan(shrunk: tuple[int, int]) -> Launch:
         rows, stages = shrunk
@@ -221,11 +236,11 @@ def _plan_sddmm(
             INDEX=index_type(
                 a.reach, b.reach, parts.reach, a.shape[0] + height, b.shape[1] + width
             ),
-            num_warps=8 if rows == 128 else 4,
+            num_warps=4,
             num_stages=stages,
         )
 
-    return _device.first_that_launches(plan, shrinking(_tile_side(height, mode), _STAGES))
+    return _device.first_that_launches(plan, shrinking(rows, stages))
 
 
 def block_norms(x: Tensor, block: int, norm: str) -> Runner:

@@ -49,8 +49,8 @@ def _line_product(
     PITCH: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tensor:
-    """The entries' blocks count as one long K, so that a step spans several small blocks, or a part
-    of a large one, and the tensor cores get the same deep steps whatever the block."""
+    """The entries' blocks count as one long K, so that a step can span several small blocks, or a
+    part of a large one."""
     COLS: tl.constexpr = col.shape[0]
     x_rows = x + offsets(x_indexers[0], row)[:, None]
     row_inside = inside(x_indexers[0], row)[:, None]
@@ -72,7 +72,7 @@ def _line_product(
         if LINES == 1:
             block = tl.load(blocks + entry * STRIDE).to(row.dtype)
             if STRIDE > 2:  # one line of a bundle
-                k_inside &= block >= 0
+                k_inside &= tl.full((DEPTH,), block, row.dtype) >= 0
             if gate is not None:
                 scale = tl.load(gate + block).to(tl.float32)
                 k_inside &= tl.full((DEPTH,), scale, tl.float32) != 0
@@ -81,13 +81,11 @@ def _line_product(
             ]
             mask = k_inside[:, None] & col_inside[None, :]
         else:
-            block = tl.full((DEPTH, COLS), -1, row.dtype)
-            for i in tl.static_range(DEPTH // PITCH):
-                at = blocks + tl.minimum(step * (DEPTH // PITCH) + i, length - 1) * STRIDE
-                is_entry = (tl.arange(0, DEPTH) // PITCH == i)[:, None]
-                for line in tl.static_range(LINES):
-                    is_line = (tl.arange(0, COLS) // (COLS // LINES) == line)[None, :]
-                    block = tl.where(is_entry & is_line, tl.load(at + line), block)
+            tl.static_assert(DEPTH == PITCH)
+            block = tl.full((1, COLS), -1, row.dtype)
+            for line in tl.static_range(LINES):
+                is_line = (tl.arange(0, COLS) // (COLS // LINES) == line)[None, :]
+                block = tl.where(is_line, tl.load(blocks + entry * STRIDE + line), block)
             places = offsets(value_indexers[0], block) + offsets(value_indexers[1], within)[:, None]
             mask = k_inside[:, None] & col_inside[None, :] & (block >= 0)
         left = tl.load(x_rows + x_cols[None, :], row_inside & k_inside[None, :], other=0.0)

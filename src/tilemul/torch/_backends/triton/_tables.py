@@ -7,6 +7,7 @@ graph therefore stays right when the tensor is filled with the tables of another
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,9 @@ from tilemul.torch._backends.triton._chips import ceil_div, power_of_two
 _LEAST_SEGMENT_FEATURES = 512
 _TILE_COLUMNS = 128
 _BUNDLED_SIDES = 16, 32, 64
-# Bundles multiply by zeros for absent blocks, which pays once a load serves so many stored ones.
-_LEAST_BLOCKS_PER_LOAD = 1.2
+# Bundles multiply by zeros for absent blocks, which pays on an H100 once a load serves so many
+# stored ones. By the lines in a bundle.
+_LEAST_BLOCKS_PER_LOAD = {2: 1.45, 4: 1.8, 8: 2.2}
 
 
 class Table(NamedTuple):
@@ -100,8 +102,9 @@ def new(layout: Layout, device: torch.device, is_constant: bool) -> torch.Tensor
         share = 1 - (1 - layout.density) ** width  # that a random layout would need
         return share * layout._grid[summed] * ceil_div(layout._grid[1 - summed], width)
 
-    loads = [count_loads(*each) for each in enumerate(_bundle_widths(layout.block))]
-    bundled = bool(loads) and layout.nblocks >= _LEAST_BLOCKS_PER_LOAD * max(loads)
+    widths = enumerate(_bundle_widths(layout.block))
+    needed = [_LEAST_BLOCKS_PER_LOAD[width] * count_loads(i, width) for i, width in widths]
+    bundled = layout.nblocks >= max(needed, default=math.inf)
     pieces = [_pieces(layout, summed) for summed in (0, 1)] if is_constant else []
     parts = max((int(each[each > 1].sum()) for each in pieces), default=0)
     return _filled(layout, _laid_out(layout._values_shape, layout.shape, parts, bundled), device)

@@ -22,6 +22,17 @@ def tiles_along(size: tl.tensor, SIDE: tl.constexpr, INDEX: tl.constexpr) -> tl.
 
 
 @triton.jit
+def banded(
+    tile: tl.tensor, rows: tl.tensor, cols: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column, where tiles are numbered down the columns of bands of BAND rows."""
+    band_start = tile // cols // BAND * BAND
+    band_rows = tl.minimum(rows - band_start, BAND)
+    in_band = tile - band_start * cols
+    return band_start + in_band % band_rows, in_band // band_rows
+
+
+@triton.jit
 def offsets(indexer: tl.tuple, index: tl.tensor) -> tl.tensor:
     offset = tl.zeros_like(index)
     for axis in tl.static_range(len(indexer.strides)):

@@ -53,25 +53,30 @@ class Shape(NamedTuple):
         return self.batch * self.m * self.n
 
 
-# Depths are for two-byte elements. Short tiles wait on memory, so they take deep steps.
+# Depths are for two-byte elements. Small tiles wait on memory, so they take many deep steps ahead.
 GEMM_TILES = (
     Tile("gemm", 16, 64, 128, 4, 4),
     Tile("gemm", 16, 128, 64, 4, 4),
-    Tile("gemm", 32, 64, 128, 4, 4),
     Tile("gemm", 32, 128, 64, 4, 4),
-    Tile("gemm", 64, 64, 64, 4, 5),
+    Tile("gemm", 64, 16, 128, 4, 8),
+    Tile("gemm", 64, 32, 128, 4, 8),
+    Tile("gemm", 64, 64, 128, 4, 6),
     Tile("gemm", 64, 128, 64, 4, 4),
+    Tile("gemm", 128, 64, 64, 4, 4),
     Tile("gemm", 128, 128, 64, 8, 3),
     # So that a result of little more than a tile for each multiprocessor needs no second round.
     Tile("gemm", 128, 144, 64, 8, 4),
-    Tile("gemm", 128, 160, 64, 8, 4),
     Tile("gemm", 128, 192, 64, 8, 4),
     Tile("gemm", 128, 256, 64, 8, 4),
-    Tile("gemm-skewed", 64, 128, 64, 4, 4),
     Tile("gemm-skewed", 128, 128, 64, 8, 3),
     Tile("gemm-skewed", 128, 256, 64, 8, 4),
-    Tile("gemm-tma", 128, 128, 64, 4, 3),
+    Tile("gemm-tma", 64, 32, 128, 4, 8),
+    Tile("gemm-tma", 64, 64, 128, 4, 6),
+    Tile("gemm-tma", 64, 128, 128, 4, 4),
+    Tile("gemm-tma", 128, 128, 64, 8, 6),
+    Tile("gemm-tma", 128, 192, 64, 8, 5),
     Tile("gemm-tma", 128, 256, 64, 8, 4),
+    Tile("gemm-persistent", 128, 128, 64, 4, 5),
     Tile("gemm-persistent", 128, 256, 64, 8, 3),
 )
 # Only the left operand goes from registers to the tensor cores, so int8 weights stand there.
@@ -79,19 +84,31 @@ QUANTIZED_TILES = (
     Tile("gemm", 64, 16, 128, 4, 4),
     Tile("gemm", 64, 32, 128, 4, 4),
     Tile("gemm", 64, 64, 64, 4, 4),
-    Tile("gemm", 64, 128, 64, 4, 4),
+    Tile("gemm", 64, 256, 64, 4, 3),
+    Tile("gemm", 128, 16, 128, 8, 3),
+    Tile("gemm", 128, 64, 64, 8, 4),
     Tile("gemm", 128, 128, 64, 8, 3),
     Tile("gemm", 128, 256, 64, 8, 3),
 )
 MOST_ROWS = max(tile.rows for tile in GEMM_TILES)
 LEAST_SKEWED_SIDE = 512  # wider than any tile, and tall enough to fill eight
 
-# Rough rates of one multiprocessor, from the H100's data sheet. Only their ratios matter.
-_FLOPS_PER_NS = {"half": 6000, "tf32": 2500, "ieee": 350}
-_L2_BYTES_PER_NS = 60
-_LOAD_NS = 500  # from asking for data to having it
-_LAUNCH_NS = 2500
-_SCALAR_STORES = 4  # how much longer than whole vectors they take
+# Of one multiprocessor. They are fitted to rank the tiles of an H100, as docs/gpu.md describes,
+# and not to predict times.
+_FLOPS_PER_NS = {"half": 11700, "tf32": 2100, "ieee": 120}
+_SHORT_TILES = 0.7  # of that rate, below the 64 rows of Hopper's widest instruction
+_DEQUANTIZED_PER_NS = 15
+_LOADED_BYTES_PER_NS = 81
+_TMA_BYTES_PER_NS = 182
+_STORED_BYTES_PER_NS = 190
+_SCALAR_LOADS, _SCALAR_STORES = 12, 3.75  # how much longer than whole vectors they take
+_LOAD_NS = 990  # from asking for data to having it
+_STEP_NS, _TMA_STEP_NS = 53, 152  # of waiting at a step's barriers
+_TILE_NS, _PERSISTENT_TILE_NS = 390, 220  # between one tile and the next
+# Of the whole chip, and with the host's extra work.
+_DESCRIPTORS_NS = 960
+_SECOND_LAUNCH_NS = 3560
+_PARTIAL_BYTES_PER_NS = 2200
 _REGISTERS = 65536  # of one multiprocessor
 _OTHER_REGISTERS = 56  # what a thread holds beside its accumulators, by the compiler's reports
 
@@ -216,45 +233,48 @@ def _with_splits(tile: Tile, shape: Shape, wanted: int) -> list[Tile]:
 class Pace(NamedTuple):
     """A program's times, and how many run `together` on a multiprocessor, overlapping them."""
 
-    step_ns: float
+    step_ns: float  # for which a step keeps the multiprocessor busy
+    latency_ns: float  # from one step to the next
     store_ns: float
     wait_ns: float
     together: int
 
 
 def pace(tile: Tile, shape: Shape, chip: Chip) -> Pace:
-    step_bytes = _step_bytes(tile, shape)
+    is_short = tile.kernel != "reduce" and shape.m < tile.rows  # absent rows are not loaded
+    step_bytes = _step_bytes(tile._replace(rows=max(16, shape.m)) if is_short else tile, shape)
+    step = step_bytes / (_TMA_BYTES_PER_NS if tile.uses_tma else _LOADED_BYTES_PER_NS)
     if tile.kernel == "reduce":
-        accumulators, shared, arithmetic = tile.rows * tile.depth, step_bytes, 0.0
-        waiting = (steps(tile, shape) + 1) * _LOAD_NS
+        accumulators, shared, latency = tile.rows * tile.depth, step_bytes, step + _LOAD_NS
     else:
         accumulators, shared = tile.rows * tile.cols, _shared_bytes(tile, shape, chip)
-        # Hopper's widest tensor-core instruction needs 64 rows.
-        rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else 0.6)
-        if shape.mode == "ieee":  # reading shared memory takes turns with the multiply-adds
-            rate /= 1 + 7 / tile.rows + 7 / tile.cols
-        arithmetic = 2 * accumulators * tile.depth / rate
-        waiting = 2 * _LOAD_NS  # to fill the pipeline and to write the tile
+        step = max(step * (1 if shape.loads_vectors else _SCALAR_LOADS), _multiply_ns(tile, shape))
+        latency = step + (_TMA_STEP_NS if tile.uses_tma else _STEP_NS)
+        latency = max(latency, _LOAD_NS / (tile.stages - 1))
     registers = accumulators + 32 * tile.warps * _OTHER_REGISTERS
     together = min(_REGISTERS // registers, chip.shared_bytes // shared)
-    storing = tile.rows * tile.cols * shape.itemsize / _L2_BYTES_PER_NS
+    store = tile.rows * tile.cols * shape.itemsize / _STORED_BYTES_PER_NS
     if not (shape.stores_vectors or tile.kernel == "gemm-skewed"):
-        storing *= _SCALAR_STORES
-    return Pace(max(arithmetic, step_bytes / _L2_BYTES_PER_NS), storing, waiting, max(1, together))
+        store *= _SCALAR_STORES
+    wait = _PERSISTENT_TILE_NS if tile.kernel == "gemm-persistent" else _TILE_NS
+    return Pace(step, latency, store, wait, max(1, together))
+
+
+def _multiply_ns(tile: Tile, shape: Shape) -> float:
+    rate = _FLOPS_PER_NS[shape.mode] * (1.0 if tile.rows >= 64 else _SHORT_TILES)
+    if shape.mode == "ieee":  # reading shared memory takes turns with the multiply-adds
+        rate /= 1 + 7 / tile.rows + 7 / tile.cols
+    return tile.rows * tile.depth * (2 * tile.cols / rate + shape.quantized / _DEQUANTIZED_PER_NS)
 
 
 def _estimate_ns(tile: Tile, shape: Shape, chip: Chip) -> float:
-    step_ns, store_ns, wait_ns, together = pace(tile, shape, chip)
+    """A multiprocessor is either busy throughout, or waits for the programs that it holds."""
+    step_ns, latency_ns, store_ns, wait_ns, together = pace(tile, shape, chip)
     queue, count = ceil_div(_count(tile, shape), chip.multiprocessors), steps(tile, shape)
-    loop = step_ns * (ceil_div(count, shape.batch) if shape.ragged == "k" else count)
-    busy = max(loop, store_ns) if min(queue, together) > 1 else loop + store_ns
-    waits, extra = ceil_div(queue, together), 0.0
-    if tile.uses_tma:
-        # No address arithmetic in the loop, but descriptors to build at each launch.
-        busy, extra = 0.9 * busy, _LAUNCH_NS
-    if tile.kernel == "gemm-persistent":  # one wait, and a stage less to hide the loads behind
-        busy, waits = 1.01 * busy, 1
+    count = ceil_div(count, shape.batch) if shape.ragged == "k" else count
+    busy = queue * max(count * step_ns, store_ns)
+    waiting = ceil_div(queue, together) * (count * latency_ns + store_ns + wait_ns)
+    extra = _DESCRIPTORS_NS if tile.uses_tma else 0.0
     if tile.splits > 1:
-        partial_bytes = 8 * tile.splits * shape.outputs
-        extra += _LAUNCH_NS + partial_bytes / (_L2_BYTES_PER_NS * chip.multiprocessors)
-    return queue * busy + waits * wait_ns + extra
+        extra += _SECOND_LAUNCH_NS + 8 * tile.splits * shape.outputs / _PARTIAL_BYTES_PER_NS
+    return max(busy, waiting) + extra
