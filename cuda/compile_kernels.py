@@ -59,6 +59,11 @@ class Variant(NamedTuple):
     tile: _tiles.Tile
 
     @property
+    def chip(self) -> _chips.Chip:
+        least = LEAST_SHARED_BYTES[self.capability]
+        return _chips.CHIPS[self.capability]._replace(shared_bytes=least)
+
+    @property
     def shape(self) -> _tiles.Shape:
         size, vectors = TYPES[self.dtype].itemsize, self.moves_vectors
         mode = "half" if size == 2 else "ieee"
@@ -74,9 +79,7 @@ def candidates() -> Iterator[tuple[int, Variant]]:
     flags = [(False, True)] * 3
     for key in itertools.product(LEAST_SHARED_BYTES, TYPES, *flags):
         variant = Variant(*key, _tiles.GEMM_TILES[0])  # type: ignore[call-arg]
-        least = LEAST_SHARED_BYTES[variant.capability]
-        chip = _chips.CHIPS[variant.capability]._replace(shared_bytes=least)
-        tiles = _tiles.suitable(chip, variant.shape)
+        tiles = _tiles.suitable(variant.chip, variant.shape)
         if not variant.moves_vectors:  # each element then has an address of 64 bits
             tiles = [tile._replace(depth=max(16, tile.depth // 2)) for tile in tiles]
         by_sides = {(tile.rows, tile.cols): tile for tile in tiles if tile.kernel == "gemm"}
@@ -96,7 +99,7 @@ def _leaves(kinds: Any, arguments: Any) -> Iterator[Any]:
 
 def build(folder: Path, number: int, variant: Variant) -> str:
     """Returns the last fields of its `Kernel`."""
-    dtype, tile, chip = TYPES[variant.dtype], variant.tile, _chips.CHIPS[variant.capability]
+    dtype, tile, chip = TYPES[variant.dtype], variant.tile, variant.chip
     sizes = {role: size + (not variant.moves_vectors) for role, size in SIZES.items()}
     roles: dict[Any, str] = {value: role for role, value in (sizes | FACTORS).items()} | {0: "zero"}
 
@@ -119,7 +122,7 @@ def build(folder: Path, number: int, variant: Variant) -> str:
         *arguments, grid=(1,), num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True
     )
     source, needs = compiled.src, compiled.metadata
-    if needs.shared > LEAST_SHARED_BYTES[variant.capability] or needs.global_scratch_size:
+    if needs.shared > chip.shared_bytes or needs.global_scratch_size:
         raise RuntimeError(f"{variant} needs more memory than the library gives it")
     (folder / f"{number}.cubin").write_bytes(compiled.asm["cubin"])
     # For the tests, which decode a launch by it.

@@ -106,3 +106,18 @@ def test_a_broadcast_of_the_buffers_reads_no_index(draw, check, monkeypatch, tmp
         check(model(x), expected(layer, x))
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_rewiring_under_the_graphs_of_torch_compile(draw, check):
+    layer, x = new_layer(draw)
+    optimizer, first = torch.optim.SGD(layer.parameters(), lr=0), layer.layout
+    rewiring = tt.Rewiring(layer, optimizer, every=3)
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for _ in range(8):
+        optimizer.zero_grad()
+        y = compiled(x)
+        check(y, expected(layer, x))
+        y.sum().backward()
+        rewiring.step()
+    assert layer.layout != first

@@ -171,3 +171,18 @@ def test_planned_products_follow_the_flag_for_tf32(draw, launches):
             assert {launch.fixed.get("MODE") for launch, _ in launches} - {None} == {mode}
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("weights", [None, "int8"])
+@torch.no_grad()
+def test_a_fused_model_moves_to_the_gpu_and_back(monkeypatch, weights):
+    monkeypatch.delenv("TILEMUL_TORCH_BACKEND")
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    x = torch.randn(2, 9, 64)
+    expected, error = model(x), 0.05 if weights else 1e-4
+    tt.accelerate(model, weights=weights)
+    for device in "cpu", "cuda", "cpu":
+        result = model.to(device)(x.to(device)).cpu()
+        torch.testing.assert_close(result, expected, rtol=0, atol=error)

@@ -222,6 +222,8 @@ class Rewiring:
             if old is None or (old.shape, old.dtype, old.device) != like:
                 with torch.inference_mode(False):
                     record.probe = layer.values.new_zeros(like[0], dtype=dtype).requires_grad_()
+                    # Or autograd would adopt a result that torch.compile's graphs overwrite.
+                    record.probe.grad = torch.zeros_like(record.probe)
             elif old.grad is not None:
                 old.grad.zero_()
             layer._probe = record.probe

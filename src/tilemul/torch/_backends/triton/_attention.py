@@ -72,7 +72,7 @@ _TILES = {
     ("tf32", 256): (_Tile(32, 32, 4), _Tile(32, 16, 4), _Tile(32, 16, 4)),
     ("ieee", 64): (_Tile(32, 32, 4),) * 3,
     ("ieee", 128): (_Tile(32, 32, 4),) * 3,
-    ("ieee", 256): (_Tile(16, 32, 4),) * 3,
+    ("ieee", 256): (_Tile(16, 32, 4), _Tile(16, 32, 4), _Tile(32, 16, 4)),
 }
 FORWARD, OF_QUERIES, OF_KEYS = range(3)
 
