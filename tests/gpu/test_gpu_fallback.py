@@ -9,11 +9,11 @@ import triton
 from blocks import blocks_of, masked
 from isolated import isolated
 from softmax import reference
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 
 import tilemul as tm
 import tilemul.torch as tt
-from tilemul.torch._backends.triton import _chips, _device, _einsum, _offline
+from tilemul.torch._backends.triton import _chips, _device, _einsum, _offline, _ptxas
 
 
 @pytest.fixture
@@ -110,6 +110,21 @@ def test_if_nothing_launches_the_error_says_why(draw, refuse):
         tt.grouped_matmul(draw(4, 4), draw(1, 4, 4), torch.tensor([4]))
 
 
+def test_two_layouts_at_one_address_are_refused():
+    keys = "wgmma.fence;\nadd.s64 \t%rd115, %rd94, 4611686293305294976;\n"
+    _ptxas.check(keys + "add.s64 \t%rd116, %rd94, 4611686293305295104;")
+    _ptxas.check(keys + "add.s64 \t%rd279, %rd93, -4611685949707911136;")
+    with pytest.raises(PTXASError, match="two layouts"):
+        _ptxas.check(keys + "add.s64 \t%rd279, %rd94, -4611685949707911136;")
+
+
+def test_attention_whose_keys_and_values_take_turns_in_shared_memory(draw):
+    q, k, v = draw(1, 1, 91, 20), draw(1, 1, 20, 91).mT, draw(1, 1, 91, 3)
+    expected = reference(*(x.cpu().numpy() for x in (q, k, v, v)))[0]
+    found = tt.attention(q, k, v).cpu().double()
+    torch.testing.assert_close(found, torch.tensor(expected), rtol=4e-3, atol=4e-3)
+
+
 def print_launches_within(shared_bytes):
     """Triton compiles, checks and launches as it does for an H100, but over a stand-in driver."""
     _offline.aim_at(90)
@@ -124,10 +139,14 @@ def print_launches_within(shared_bytes):
     x = torch.empty(4096, 4096, dtype=torch.bfloat16)
     with mock.patch.multiple(_device, chip_of=lambda _: _chips.H100, check=lambda *_: None):
         tt.matmul(x, x), tt.matmul(x, x)
+        tt.attention(*[x.view(1, -1, 4096, 64)] * 3)
+        with mock.patch.object(_ptxas, "check", side_effect=[PTXASError(), None]):
+            tt.attention(*[x.view(2, -1, 4096, 64)] * 3)
 
 
 @pytest.mark.slow
 def test_through_triton_s_launcher():
     printed = isolated(print_launches_within, 150 * 1024, TRITON_INTERPRET="0")
-    first, second = map(int, printed.split())
+    first, second, attention, with_fewer_stages = map(int, printed.split())
     assert first == second <= 150 * 1024
+    assert with_fewer_stages < attention

@@ -24,7 +24,7 @@ SAMPLE = [
     *("bart", "blip", "blip_2", "clip", "clvp", "falcon", "flava", "gemma3", "gpt2", "groupvit"),
     *("gte", "modernbert", "opt", "nomic_bert", "qwen2_moe", "t5", "trocr", "whisper"),
 ]
-PARTLY_FUSED = ["groupvit"]  # which has convolutions, and draws random numbers
+PARTLY_FUSED = ["flava", "groupvit"]  # which have convolutions, or draw random numbers
 
 
 def error(found, expected):

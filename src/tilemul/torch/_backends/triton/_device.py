@@ -18,10 +18,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tilemul._ops._calls import Runner
 from tilemul.torch import _checks
+from tilemul.torch._backends.triton import _ptxas
 from tilemul.torch._backends.triton._chips import H100, Chip
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-# A kernel lacks shared memory, tensor memory or registers. Nothing has then been queued.
+# A kernel lacks memory or registers, or is not safe to assemble. Nothing has then been queued.
 CANNOT_LAUNCH = OutOfResources, PTXASError
 _OPTIONS = {"enable_fp_fusion": True}  # not the default in every Triton
 _AnyTile = TypeVar("_AnyTile", bound=Hashable)
@@ -143,6 +144,10 @@ class Launch:
             compiled(*leading, *self._trailing[len(leading) :])
         elif self.grid[0]:
             try:
+                if not INTERPRETED:
+                    _ptxas.check(
+                        self.kernel.warmup(*leading, grid=self.grid, **self.fixed).asm["ptx"]
+                    )
                 compiled = self.kernel[self.grid](*leading, **self.fixed)
             except CANNOT_LAUNCH as error:
                 # A copy has no traceback, which would keep the tensors.
