@@ -58,6 +58,7 @@ def main() -> None:
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
+        prompt.pop("token_type_ids", None)  # which some tokenizers give, and `generate` refuses
         streamer = TimedStreamer(tokenizer)
         tokens = model.generate(**prompt, max_new_tokens=options.tokens, streamer=streamer)
         answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)

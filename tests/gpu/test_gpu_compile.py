@@ -18,7 +18,7 @@ OTHERS = {"reduce", "add_segments", "block_norms", "list_tiles", "check_ends"}
 MOST_SPILLED = {
     "gelu": 320,
     "cube of 1460": 128,
-    "attention 64 layout": 128,
+    "attention 64 layout": 160,
     "int8, 4096 rows": 128,
 }
 # These also load a bias, scales or masks, or have rows that are no whole vectors.

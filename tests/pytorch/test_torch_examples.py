@@ -65,7 +65,6 @@ def test_the_chat_answers_each_question_and_tells_its_speed(tmp_path, words):
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    tokenizer.model_input_names = ["input_ids", "attention_mask"]
     tokenizer.save_pretrained(tmp_path)
     printout = run("chat.py", "--model", tmp_path, "--tokens", "5", "hello", "and then")
     assert len(re.findall(r"then [1-9]\d* tokens a second", printout)) == 2

@@ -325,13 +325,16 @@ CODE = {
 }
 
 
-# Once torch.compile has run, it registers each new module, which is an effect that is not replayed.
-MODULE_INIT = nn.Module.__init__
+@pytest.mark.slow
+def test_a_block_that_makes_a_module_is_fused_after_torch_compile_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+    pair = twins(Block(CODE["new module"][0]))
+    assert_alike(pair, torch.randn(2, 5, WIDTH))
+    assert is_fused(pair[1])
 
 
 @pytest.mark.parametrize("name", CODE)
-def test_code_behaves_as_before(name, monkeypatch):
-    monkeypatch.setattr(nn.Module, "__init__", MODULE_INIT)
+def test_code_behaves_as_before(name):
     more, fuses = CODE[name]
     plain = Block(more)
     plain.data = bytearray(3)

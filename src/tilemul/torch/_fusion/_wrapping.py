@@ -100,6 +100,9 @@ def call_any(traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if rule := RULES.get(id(real)):
         return rule(*args, **kwargs)
     if isinstance(traced, Function):
+        # Once torch.compile has run, this notes each new module. None outlives a trace.
+        if (real.__module__, real.__name__) == ("torch._dynamo.mutation_guard", "tag"):
+            return None
         return traced.twin(*args, **kwargs)
     if kind is np.ufunc and not kwargs:
         return _builtins.call_ufunc(real, *args)
