@@ -22,6 +22,7 @@ _DEVICE = "cuda"
 _LEAST_CALLS = 8  # that are timed together
 _MOST_COPIES = 256  # a case that these leave in the cache takes less time than a launch
 
+_DTYPES = {"float32": "float32"}  # of the kinds that are not in bfloat16
 _KINDS: dict[str, list[Any]] = {
     "large": [Matmul((n, n), (n, n)) for n in (2048, 4096, 8192)],
     "deepbench": list(_suites.SUITES["deepbench"]),
@@ -40,13 +41,12 @@ _KINDS: dict[str, list[Any]] = {
         for sizes in [(32, 4096, 128, None), (16, 8192, 64, 1024)]
         for backward in (False, True)
     ],
+    "float32": [Matmul((m, 4096), (4096, 4096), transposed="b") for m in (32, 4096)],
 }
 SUITES: dict[str, _suites.Suite] = {
-    kind: {dataclasses.replace(case, dtype="bfloat16"): kind for case in cases}
+    kind: {dataclasses.replace(case, dtype=_DTYPES.get(kind, "bfloat16")): kind for case in cases}
     for kind, cases in _KINDS.items()
 }
-_KINDS["float32"] = [Matmul((m, 4096), (4096, 4096), transposed="b") for m in (32, 4096)]
-SUITES["float32"] = dict.fromkeys(_KINDS["float32"], "float32")
 SUITES["all"] = _suites.joined(SUITES, *_KINDS)
 # Compiling takes a few seconds a case, so the default has only some of the two long kinds.
 SUITES["quick"] = {

@@ -27,6 +27,7 @@ TABLES = "_tables"
 # DistributedDataParallel broadcasts the buffers of one type together, but a lone one in place,
 # which Gloo counts as one more write. The tables would then seem out of step with the index.
 _PARTNER = "_tables_partner"
+GPU_BUFFERS = TABLES, _PARTNER
 # Takes a tensor of an optimizer's state, the value for new elements, and the tensor's parameter.
 _Change = Callable[[Tensor, float, Tensor], Tensor]
 
@@ -168,14 +169,14 @@ class StoredBlocks(nn.Module):
     def _note_layout(self, layout: Layout) -> None:
         self._layout, self._direct = layout, None
         if not self._is_on_gpu():
-            for name in TABLES, _PARTNER:
+            for name in GPU_BUFFERS:
                 self._buffers.pop(name, None)
         elif not _tables.refilled(self._gpu_tables, self._index, layout):
             _tables.mark_current(self._index, self._new_tables(), layout)
         self._mark_buffers()
 
     def _mark_buffers(self) -> None:
-        for name in "index", "geometry", TABLES, _PARTNER:
+        for name in "index", "geometry", *GPU_BUFFERS:
             if (buffer := self._buffers.get(name)) is not None:
                 self._buffers[name] = as_changed(buffer)
 
@@ -199,7 +200,7 @@ class StoredBlocks(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_probe": None, "_direct": None}  # type: ignore[no-untyped-call]
-        state["_buffers"] = {k: x for k, x in self._buffers.items() if k not in (TABLES, _PARTNER)}
+        state["_buffers"] = {k: x for k, x in self._buffers.items() if k not in GPU_BUFFERS}
         return {name: x for name, x in state.items() if name not in ("_on_load", "_lent")}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

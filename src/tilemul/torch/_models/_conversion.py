@@ -20,10 +20,11 @@ from tilemul._sparse._layout import Layout
 from tilemul.torch._layers import _optimizers
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._moving import as_blocks, as_matrix, renew
+from tilemul.torch._layers._stored_blocks import GPU_BUFFERS
 from tilemul.torch._ops._index import new_index
 
 _SPARSE_ONLY = (
-    *("gate", "gain", "index", "geometry", "_tables", "_tables_partner"),
+    *("gate", "gain", "index", "geometry", *GPU_BUFFERS),
     *("_layout", "_direct", "_probe", "_on_load", "_lent", "_was_conv1d"),
 )
 
