@@ -76,11 +76,28 @@ Sizes fastest_block(const nb::tuple& given, nb::handle dtype, Int vectors) {
   });
 }
 
-nb::tuple product_pattern(nb::handle a, nb::handle b) {
+Index product_index(nb::handle a, nb::handle b) {
   const SparseFactor left = read_factor(a), right = read_factor(b);
-  std::vector<Pattern> parts;
-  without_gil([&] { parts = pattern_of_product(left, right, available_threads()); });
-  return arrays_of(parts);
+  Index product;
+  without_gil([&, threads = available_threads()] {
+    product.index = std::make_shared<BlockIndex>(
+        left.side(0), right.side(1), pattern_of_product(left, right, BlockOrder::sorted, threads),
+        threads);
+  });
+  return product;
+}
+
+nb::tuple pattern_of_index(const Index& given) {
+  const BlockIndex::Rows& stored = given.index->rows(false);
+  std::vector<Pattern> whole(1);
+  Pattern& pattern = whole[0];
+  for (Int row = 0; row + 1 < stored.starts.size(); ++row) {
+    const Int length = stored.starts[row + 1] - stored.starts[row];
+    if (length) pattern.rows.push_back(row), pattern.lengths.push_back(length);
+  }
+  pattern.columns.resize(stored.columns.size());
+  for (Int i = 0; i < stored.columns.size(); ++i) pattern.columns[i] = stored.columns[i];
+  return arrays_of(whole);
 }
 
 }  // namespace
@@ -102,7 +119,8 @@ void bind_patterns(nb::module_& module) {
   module.def("find_blocks", find_blocks, "entries"_a, "block"_a);
   module.def("fill_blocks", fill_blocks, "entries"_a, "index"_a, "data"_a, "values"_a);
   module.def("fastest_block", fastest_block, "entries"_a, "dtype"_a, "vectors"_a);
-  module.def("product_pattern", product_pattern, "a"_a, "b"_a);
+  module.def("product_index", product_index, "a"_a, "b"_a);
+  module.def("pattern_of_index", pattern_of_index, "index"_a);
 }
 
 }  // namespace tilemul

@@ -9,7 +9,7 @@ namespace tilemul {
 enum class NumpyFunction { matmul, matvec, vecmat, vecdot, dot, inner, vdot, tensordot, einsum };
 constexpr int kNumpyFunctions = 9;
 
-// Who runs a call: tilemul, or else NumPy for one of these reasons.
+// Who runs a call: tilemul, or else NumPy or SciPy for one of these reasons.
 enum class Decision {
   tilemul,
   small,      // too few terms to repay a plan
@@ -21,7 +21,8 @@ enum class Decision {
   overlap,    // `out` may overlap an operand
   warning,    // NumPy may have to warn of a floating-point error
   range,      // the order of the arithmetic could decide what overflows or underflows
-  memory      // there was none for our scratch
+  memory,     // there was none for our scratch
+  format      // of a sparse matrix
 };
 
 // A call's arguments, as CPython's vectorcall protocol passes them.

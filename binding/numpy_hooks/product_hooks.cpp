@@ -5,7 +5,6 @@
 // it is reached, `@` too, and it pickles and dispatches as before.
 #include <array>
 #include <cfenv>
-#include <chrono>
 #include <cmath>
 #include <utility>
 
@@ -14,14 +13,12 @@
 #include "engine/spec.h"
 #include "magnitudes.h"
 #include "numpy_call.h"
-#include "sampler.h"
-#include "threads/pool.h"
+#include "timed_call.h"
 
 namespace tilemul {
 namespace {
 
 using namespace nb::literals;
-using Clock = std::chrono::steady_clock;
 
 // From tilemul._accelerate. They are never released, as a call may be under way in another thread.
 struct {
@@ -30,7 +27,6 @@ struct {
   PyObject* follow_path;    // runs an optimized einsum step by step
   PyObject* reports_error;  // whether np.errstate reports a kind of floating-point error
   PyObject* is_refusal;  // whether an exception came from planning, and not from a signal handler
-  PyObject* record;      // adds a call to the report
 } python;
 
 struct Hook {
@@ -41,40 +37,7 @@ struct Hook {
 PyMethodDescrObject* dot_descriptor;
 PyMethodDef *original_dot_definition, hooked_dot_definition;
 
-bool is_on = false, ignores_sizes = false;
-
-struct ThisThread {
-  bool is_inside;        // in our own Python code, whose products go straight to NumPy
-  double timed_seconds;  // the total of all timed calls
-};
-thread_local ThisThread this_thread;
-
-class Inside {
- public:
-  Inside() { this_thread.is_inside = true; }
-  ~Inside() { this_thread.is_inside = false; }
-};
-
-// While one exists, our products do as NumPy's: they keep to the BLAS's thread limit, and finish
-// before a signal is handled.
-class LikeNumPy {
- public:
-  LikeNumPy() : outer_(borrow_openmp(nullptr, std::min(available_threads(), blas_threads()))) {
-    defer_signals(true);
-  }
-  ~LikeNumPy() { defer_signals(false), borrow_openmp(nullptr, outer_); }
-
- private:
-  int outer_;
-};
-
-Sampler sampler;
-
-template <class... Objects>
-nb::object call_python(PyObject* function, const Objects&... objects) {
-  PyObject* const arguments[] = {nb::handle(objects).ptr()...};
-  return vectorcall(function, arguments, sizeof...(objects));
-}
+bool is_on = false;
 
 bool out_may_overlap(const NumpyCall& call) {
   if (!call.out) return false;
@@ -162,41 +125,10 @@ nb::object follow_path(const NumpyCall& call) {
   return vectorcall(python.follow_path, arguments.begin(), arguments.size());
 }
 
-void record(const NumpyCall& call, Decision decision, Int weight, double seconds) {
-  const Inside inside;
-  nb::list operands;
-  for (PyObject* operand : call.operands) operands.append(nb::handle(operand));
-  call_python(python.record, nb::int_(int(call.function)), nb::cast(decision), call.argument,
-              operands, nb::int_(weight), nb::float_(seconds));
-}
-
-template <class Original>
-nb::object run_timed(const NumpyCall& call, Decision decision, Int weight, Original original) {
-  const bool is_sampled = decision == Decision::small;
-  const double timed_before = this_thread.timed_seconds;
-  const Clock::time_point start = Clock::now();
-  nb::object result;
-  if (decision == Decision::tilemul) {
-    const Inside inside;
-    decision = try_on_tilemul(call, result);
-  }
-  if (decision != Decision::tilemul) {
-    result.reset();
-    result = checked(or_sleep_at_exit(original));
-  }
-  // NumPy's function may call other products, whose time is recorded under their own names.
-  const double whole = std::chrono::duration<double>(Clock::now() - start).count();
-  const double seconds = whole - (this_thread.timed_seconds - timed_before);
-  this_thread.timed_seconds = timed_before + whole;
-  if (!is_sampled && sampler.always_records(seconds)) weight = 1;
-  if (weight) record(call, decision, weight, seconds);
-  return result;
-}
-
 template <class Original>
 __attribute__((noinline)) PyObject* decide_and_run(NumpyFunction function, const Vectorcall& given,
                                                    Original original) {
-  if (!is_on || this_thread.is_inside) return original();
+  if (!is_on || is_inside_tilemul()) return original();
   try {
     NumpyCall call{function};
     Decision decision = read_call(given, call);
@@ -206,8 +138,13 @@ __attribute__((noinline)) PyObject* decide_and_run(NumpyFunction function, const
       decision = Decision::arguments;
     }
     const Int weight = sampler.weight();
-    if (decision != Decision::small || weight)
-      return run_timed(call, decision, weight, original).release().ptr();
+    if (decision != Decision::small || weight) {
+      const auto ours = [&](nb::object& result) { return try_on_tilemul(call, result); };
+      return run_timed({int(function), call.argument, call.operands}, decision, weight, ours,
+                       original)
+          .release()
+          .ptr();
+    }
   } catch (nb::python_error& error) {
     error.restore();
     return nullptr;
@@ -297,18 +234,18 @@ void bind_product_hooks(nb::module_& module) {
       .value("overlap", Decision::overlap)
       .value("warning", Decision::warning)
       .value("range", Decision::range)
-      .value("memory", Decision::memory);
+      .value("memory", Decision::memory)
+      .value("format", Decision::format);
   module.def(
       "set_product_callbacks",
       [](nb::handle call_cache, nb::type_object spec_type, nb::handle follow_path,
-         nb::handle reports_error, nb::handle is_refusal, nb::handle record) {
+         nb::handle reports_error, nb::handle is_refusal) {
         const auto kept = [](nb::handle function) { return function.inc_ref().ptr(); };
-        python = {kept(call_cache),    kept(spec_type),  kept(follow_path),
-                  kept(reports_error), kept(is_refusal), kept(record)};
+        python = {kept(call_cache), kept(spec_type), kept(follow_path), kept(reports_error),
+                  kept(is_refusal)};
         is_on = true;
       },
-      "call_cache"_a, "spec_type"_a, "follow_path"_a, "reports_error"_a, "is_refusal"_a,
-      "record"_a);
+      "call_cache"_a, "spec_type"_a, "follow_path"_a, "reports_error"_a, "is_refusal"_a);
   module.def(
       "magnitudes",
       [](nb::handle array) {
@@ -319,9 +256,6 @@ void bind_product_hooks(nb::module_& module) {
   module.def("hook_product", hook_product, "function"_a, "original"_a);
   module.def("hook_dot_method", hook_dot_method, "original"_a);
   module.def("unhook_products", unhook_products);
-  module.def("restart_sampling", [] { sampler = {}; });
-  module.def("stop_sampling", [] { sampler.stop(); });
-  module.def("ignore_sizes", [](bool ignores) { ignores_sizes = ignores; }, "ignores"_a);
 }
 
 }  // namespace tilemul

@@ -8,18 +8,37 @@
 
 namespace tilemul {
 
-// Number i is the word at data + i * width, masked. Eight bytes can be read at any of them.
+// Number i is the word at data + i * width, masked. The word has 32 bits, or 64 for a width over 4.
 struct NarrowView {
   const char* data;
   Int width;
   std::uint64_t mask;
 };
 
-// Static, as the kernels of each instruction set need a copy of their own.
-static inline Int number_at(const NarrowView& view, Int i) {
-  std::uint64_t word;
+// For numbers below 2^31, such as columns. These functions are static, as the kernels of each
+// instruction set need copies of their own.
+static inline Int small_number_at(const NarrowView& view, Int i) {
+  std::int32_t word;
   std::memcpy(&word, view.data + i * view.width, sizeof word);
-  return static_cast<Int>(word & view.mask);
+  return word & static_cast<Int>(view.mask);
+}
+
+static inline Int number_at(const NarrowView& view, Int i) {
+  if (view.width <= 4) return small_number_at(view, i);
+  Int word;
+  std::memcpy(&word, view.data + i * view.width, sizeof word);
+  return word & static_cast<Int>(view.mask);
+}
+
+// The numbers from the one at `first` on.
+static inline NarrowView view_from(const NarrowView& view, Int first) {
+  return {view.data + first * view.width, view.width, view.mask};
+}
+
+// Of an array of int32 or int64.
+template <class Number>
+static inline NarrowView borrowed_view(const Number* numbers) {
+  return {reinterpret_cast<const char*>(numbers), sizeof(Number), ~std::uint64_t{0}};
 }
 
 class NarrowInts {
@@ -29,21 +48,24 @@ class NarrowInts {
   NarrowInts(Int count, Int largest) : NarrowInts(nullptr, count, width_for(largest)) {}
   // A copy of numbers that are `width` bytes each.
   NarrowInts(const char* numbers, Int count, Int width)
-      : count_(count),
-        width_(width),
-        mask_(~std::uint64_t{0} >> (64 - 8 * width)),
-        bytes_(count * width + 8) {
+      : count_(count), bytes_(count * width + 8), view_{bytes_.data(), width, mask_for(width)} {
     if (numbers) std::memcpy(bytes_.data(), numbers, count * width);
   }
+  // The caller's own int32 or int64 numbers, which are only read, and must outlive this object.
+  static NarrowInts borrow(const char* numbers, Int count, Int width) {
+    return {count, {numbers, width, ~std::uint64_t{0}}};
+  }
+  NarrowInts(NarrowInts&&) = default;
+  NarrowInts& operator=(NarrowInts&&) = default;
 
   static Int width_for(Int largest) { return (71 - __builtin_clzll(largest | 1)) / 8; }
 
   Int size() const { return count_; }
-  Int bytes() const { return count_ * width_; }
-  NarrowView view() const { return {bytes_.data(), width_, mask_}; }
+  Int bytes() const { return count_ * view_.width; }
+  const NarrowView& view() const { return view_; }
 
-  Int operator[](Int i) const { return number_at(view(), i); }
-  void set(Int i, Int number) { set_word(i, (word(i) & ~mask_) | number); }
+  Int operator[](Int i) const { return number_at(view_, i); }
+  void set(Int i, Int number) { set_word(i, (word(i) & ~view_.mask) | number); }
   // Faster, but clears the numbers that follow.
   void set_in_order(Int i, Int number) { set_word(i, number); }
 
@@ -60,18 +82,21 @@ class NarrowInts {
  private:
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
+  NarrowInts(Int count, NarrowView view) : count_(count), view_(view) {}
+
+  static std::uint64_t mask_for(Int width) { return ~std::uint64_t{0} >> (64 - 8 * width); }
   std::uint64_t word(Int i) const {
     std::uint64_t bits;
-    std::memcpy(&bits, bytes_.data() + i * width_, sizeof bits);
+    std::memcpy(&bits, bytes_.data() + i * view_.width, sizeof bits);
     return bits;
   }
   void set_word(Int i, std::uint64_t bits) {
-    std::memcpy(bytes_.data() + i * width_, &bits, sizeof bits);
+    std::memcpy(bytes_.data() + i * view_.width, &bits, sizeof bits);
   }
 
-  Int count_, width_;
-  std::uint64_t mask_;
-  std::vector<char> bytes_;
+  Int count_;
+  std::vector<char> bytes_;  // with room for a whole word at the last number; empty if borrowed
+  NarrowView view_;
 };
 
 }  // namespace tilemul

@@ -158,6 +158,7 @@ struct StoredKernels {
   void (*norms_along)(const NormArgs&);
 };
 
+struct IndexKernels;
 struct QuantizedKernels;
 struct RowKernels;
 struct SmallBlockKernels;
@@ -199,11 +200,12 @@ struct Isa {
   // Typical, not detected: blocking fixes the order of a sum, which may depend on the instruction
   // set but not on the machine.
   Int l2_bytes;
-  const Families* plain[4];                // one family for each accumulator
-  const Families* k_packs;                 // those of dot-product instructions, the fastest first
-  const SmallBlockKernels* small_blocks;   // by accumulator
-  const RowKernels* rows;                  // of the row-wise operation
-  double (*spin)(DType type, Int rounds);  // multiply-adds in registers; returns their flops
+  const Families* plain[4];               // one family for each accumulator
+  const Families* k_packs;                // those of dot-product instructions, the fastest first
+  const SmallBlockKernels* small_blocks;  // by accumulator
+  const IndexKernels* index;
+  const RowKernels* rows;                        // of the row-wise operation
+  double (*spin)(DType type, Int rounds);        // multiply-adds in registers; returns their flops
   float (*stream)(const char* data, Int bytes);  // reads and sums
 };
 

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "threads/work.h"
+
 namespace tilemul {
 namespace {
 
@@ -9,7 +11,63 @@ namespace {
 constexpr const char* kOutside = " lies outside the matrix";
 constexpr const char* kUnsorted = " is not in row-major order";
 
+// No byte beyond the numbers is written, as another thread may own it.
+template <class NumberOf>
+void write_numbers(const NarrowView& to, Int count, NumberOf number_of) {
+  char* const data = const_cast<char*>(to.data);
+  const auto write = [&](auto width) {
+    for (Int i = 0; i < count; ++i) {
+      const std::uint64_t number = number_of(i);
+      std::memcpy(data + i * width, &number, width);
+    }
+  };
+  switch (to.width) {
+    case 2:
+      return write(std::integral_constant<Int, 2>());
+    case 3:
+      return write(std::integral_constant<Int, 3>());
+    case 4:
+      return write(std::integral_constant<Int, 4>());
+    case 8:
+      return write(std::integral_constant<Int, 8>());
+    default:
+      return write(to.width);
+  }
+}
+
 }  // namespace
+
+Int block_count(const std::vector<Pattern>& parts) {
+  Int count = 0;
+  for (const Pattern& part : parts) count += Int(part.columns.size());
+  return count;
+}
+
+void join_parts(const std::vector<Pattern>& parts, const NarrowInts& starts,
+                const NarrowInts& columns, int threads) {
+  // Each part writes the starts from the row after the last one before it, up to its own last.
+  std::vector<Int> first_rows{0}, first_entries{0};
+  for (const Pattern& part : parts) {
+    first_rows.push_back(part.rows.empty() ? first_rows.back() : part.rows.back() + 1);
+    first_entries.push_back(first_entries.back() + Int(part.columns.size()));
+  }
+  first_rows.back() = starts.size();
+  const Work copying{Int(parts.size()), kPerCopiedElement * double(columns.size() + starts.size()),
+                     kScanTasks};
+  copying.share(threads, 0, [&](Int i, Int end, Worker&) {
+    for (; i < end; ++i) {
+      const Pattern& part = parts[i];
+      write_numbers(view_from(columns.view(), first_entries[i]), Int(part.columns.size()),
+                    [given = part.columns.data()](Int entry) { return given[entry]; });
+      Int entry = first_entries[i], row = first_rows[i];
+      std::size_t run = 0;
+      write_numbers(view_from(starts.view(), row), first_rows[i + 1] - row, [&](Int) {
+        if (run < part.rows.size() && part.rows[run] < row) entry += part.lengths[run++];
+        return ++row, entry;
+      });
+    }
+  });
+}
 
 NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
                          Int count) {
@@ -72,6 +130,57 @@ BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern, NarrowInt
   NarrowInts narrowest(count, last_column);
   for (Int i = 0; i < count; ++i) narrowest.set_in_order(i, number_at(given, i));
   rows_[0].columns = std::move(narrowest);
+}
+
+BlockIndex::BlockIndex(Side rows, Side columns, const std::vector<Pattern>& parts, int threads)
+    : shape_{{rows, columns}, block_count(parts)},
+      rows_{{{rows.blocks() + 1, count()}, {count(), std::max<Int>(columns.blocks() - 1, 0)}, {}},
+            {}} {
+  join_parts(parts, rows_[0].starts, rows_[0].columns, threads);
+  for (const Pattern& part : parts) {
+    for (Int length : part.lengths) shape_.longest_row = std::max(shape_.longest_row, length);
+  }
+}
+
+std::shared_ptr<BlockIndex> BlockIndex::borrow(Side rows, Side columns, NarrowInts starts,
+                                               NarrowInts block_columns) {
+  rows.check(), columns.check();
+  const Int count =
+      starts.size() == rows.blocks() + 1 && starts[0] == 0 ? starts[rows.blocks()] : -1;
+  if (count < 0 || count > block_columns.size()) refuse("the rows do not cover the index");
+  return std::shared_ptr<BlockIndex>(new BlockIndex(
+      {{rows, columns}, count, count, true}, {std::move(starts), std::move(block_columns), {}}));
+}
+
+void BlockIndex::check_rows(Int first, Int end) const {
+  const NarrowInts& starts = rows_[0].starts;
+  if (!shape_.is_borrowed) return;
+  if (starts[end] > count() ||
+      !isa().index->rises_from_zero(view_from(starts.view(), first), end - first + 1))
+    refuse("the rows' starts do not rise");
+}
+
+Span BlockIndex::span_of(Span entries, Span block_rows) const {
+  const Rows& stored = rows_[0];
+  if (shape_.is_borrowed) {
+    const Span span = isa().index->span(view_from(stored.columns.view(), entries.first),
+                                        entries.end - entries.first);
+    if (span.end > side(1).blocks()) refuse("a column lies outside the matrix");
+    return span;
+  }
+  Span span{INT64_MAX, 0};
+  for (Int row = block_rows.first, first = entries.first; row < block_rows.end; ++row) {
+    const Int end = std::min(stored.starts[row + 1], entries.end);
+    if (first == end) continue;
+    span.first = std::min(span.first, stored.columns[first]);
+    span.end = std::max(span.end, stored.columns[end - 1] + 1), first = end;
+  }
+  return span;
+}
+
+void BlockIndex::check() const {
+  const Int height = side(0).blocks();
+  if (shape_.is_borrowed) check_rows(0, height), span_of({0, count()}, {0, height});
 }
 
 const BlockIndex::Rows& BlockIndex::rows(bool transposed) const {

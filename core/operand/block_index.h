@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "base/narrow_ints.h"
+#include "microkernels/sparse/args.h"
 #include "plan/sparse/blocks.h"
 
 namespace tilemul {
@@ -14,12 +14,30 @@ template <class List>
 struct PatternOf {
   List rows, lengths, columns;
 };
-using Pattern = PatternOf<std::vector<std::uint32_t>>;
+struct Pattern : PatternOf<std::vector<std::uint32_t>> {
+  void append_row(Int row, const std::uint32_t* its_columns, Int count) {
+    if (count == 0) return;
+    columns.insert(columns.end(), its_columns, its_columns + count);
+    rows.push_back(std::uint32_t(row)), lengths.push_back(std::uint32_t(count));
+  }
+};
 using NarrowPattern = PatternOf<NarrowInts>;
 
 // Throws std::invalid_argument unless the blocks are in range and their rows in order.
 NarrowPattern pattern_of(Side rows, Side columns, const Int* block_rows, const Int* block_columns,
                          Int count);
+
+// The entry that stands for one of `samples` equal parts of an index. It is jittered, lest the
+// samples follow a mesh's period.
+inline Int sampled_entry(Int count, Int samples, Int i) {
+  constexpr Int kPrime = 2654435761;
+  return part_start(count, samples, i) + i * kPrime % (count / samples);
+}
+
+Int block_count(const std::vector<Pattern>& parts);
+// Writes parts that follow each other as the `starts` and `columns` of an index, of any widths.
+void join_parts(const std::vector<Pattern>& parts, const NarrowInts& starts,
+                const NarrowInts& columns, int threads);
 
 class BlockIndex {
  public:
@@ -47,6 +65,21 @@ class BlockIndex {
   // `positions` is empty, or a permutation that gives each one's position among the values.
   BlockIndex(Side rows, Side columns, NarrowPattern pattern, NarrowInts positions = {});
 
+  // From sorted parts that follow each other, which are taken on trust.
+  BlockIndex(Side rows, Side columns, const std::vector<Pattern>& parts, int threads);
+
+  // Reads `starts` and `columns` in place, in the order of the values. That takes no time, since
+  // only the first and the last start are checked. Whoever reads more calls `check_rows` first.
+  static std::shared_ptr<BlockIndex> borrow(Side rows, Side columns, NarrowInts starts,
+                                            NarrowInts block_columns);
+  // Throws std::invalid_argument unless these block rows lie within the index, one after another.
+  void check_rows(Int first, Int end) const;
+  // The block columns that these entries span, which lie in these block rows. Throws
+  // std::invalid_argument if any is outside the matrix.
+  Span span_of(Span entries, Span block_rows) const;
+  // Both checks for the whole of a borrowed index.
+  void check() const;
+
   // The transposed rows are listed when they are first asked for.
   const Rows& rows(bool transposed) const;
   const SparseShape& shape() const { return shape_; }
@@ -57,6 +90,7 @@ class BlockIndex {
   }
 
  private:
+  BlockIndex(const SparseShape& shape, Rows stored) : shape_(shape), rows_{std::move(stored), {}} {}
   void list_transposed() const;
 
   SparseShape shape_;

@@ -69,8 +69,7 @@ class ColumnSet : public BitSet {
     sorter_.insert(0, used_count_, [&](Int i) { return used_[i]; });
     sorter_.sort_words(), sorter_.move_to(used_.get());
     const Int count = take_count();
-    pattern.columns.insert(pattern.columns.end(), row_.get(), row_.get() + count);
-    pattern.rows.push_back(row), pattern.lengths.push_back(count);
+    pattern.append_row(row, row_.get(), count);
   }
 
  private:
@@ -78,18 +77,26 @@ class ColumnSet : public BitSet {
   std::unique_ptr<std::uint32_t[]> row_;
 };
 
-// Shares the rows among threads: runs find(part, count, set, worker) for each of `count` parts that
-// follow each other. About so many `insertions` go into the sets, which are `width` wide.
-template <class Find>
-std::vector<Pattern> find_in_parts(double insertions, Int width, int threads, Find find) {
+// Shares the rows among threads: runs find(part, count, set, pattern, worker) for each of `count`
+// parts that follow each other. About so many `insertions` go into the sets, which are `width`
+// wide.
+template <class Set, class Find>
+std::vector<Pattern> find_in_parts(double insertions, Int width, int most_threads, Find find) {
   using namespace sparse_costs;
   const double cycles = kPerInsertedColumn * insertions;
-  const Int count = Int(std::clamp<double>(insertions / kColumnsPerPart,
-                                           threads_worth(cycles, threads), kMostPatternParts));
+  const int threads =
+      Work{1, cycles}.threads_to_use(threads_for_width(cycles, width, most_threads));
+  const Int count =
+      Int(std::clamp<double>(insertions / kColumnsPerPart, threads, kMostPatternParts));
   std::vector<Pattern> parts(count);
-  Work{count, cycles, kSetUpTasks}.share(threads, 0, [&](Int part, Int end, Worker& worker) {
-    ColumnSet set(width);
-    for (; part < end; ++part) parts[part] = find(part, count, set, worker);
+  std::atomic<Int> next = 0;
+  parallel_for(threads, threads, 0, [&](Int, Worker& worker) {
+    Set set(width);
+    Pattern pattern;  // it grows once, and each part gets a copy of the exact size
+    for (Int part; (part = next++) < count;) {
+      pattern.rows.clear(), pattern.lengths.clear(), pattern.columns.clear();
+      find(part, count, set, pattern, worker), parts[part] = pattern;
+    }
   });
   return parts;
 }

@@ -105,11 +105,10 @@ template <class Column>
 std::vector<Pattern> Csr<Column>::find_blocks(Int height, Int width, int threads) const {
   const Side down{shape[0], height}, across{shape[1], width};
   down.check(), across.check();
-  const auto find = [&](Int part, Int parts, ColumnSet& set, Worker& worker) {
+  const auto find = [&](Int part, Int parts, ColumnSet& set, Pattern& pattern, Worker& worker) {
     const auto column_of = [given = columns, block_of = Divider(width)](Int e) {
       return block_of(given[e]);
     };
-    Pattern pattern;
     const Int last = start_of_part(part + 1, parts, height);
     for (Int i = start_of_part(part, parts, height); i < last && !worker.should_stop();) {
       const Int row = rows[i] / height, first = starts[i];
@@ -118,9 +117,8 @@ std::vector<Pattern> Csr<Column>::find_blocks(Int height, Int width, int threads
       set.insert(first, starts[i], column_of);
       set.move_to_row(pattern, row);
     }
-    return pattern;
   };
-  return find_in_parts(double(count()), across.blocks(), threads, find);
+  return find_in_parts<ColumnSet>(double(count()), across.blocks(), threads, find);
 }
 
 template <class Column>

@@ -1,8 +1,9 @@
 #include "output/matrix_region.h"
 
-#include <array>
 #include <cstdlib>
 #include <cstring>
+
+#include "base/element.h"
 
 namespace tilemul {
 namespace {
@@ -29,25 +30,6 @@ void each_run(Matrix a, Matrix b, Int rows, Int columns, Body body) {
       body(a.data + row * in_a.row + column * in_a.column, in_a.row,
            b.data + row * in_b.row + column * in_b.column, in_b.row, std::min(kRun, rows - row));
     }
-  }
-}
-
-// Calls body(an array of the real numbers that make an element).
-template <class Body>
-void with_element(DType accumulator, Body body) {
-  switch (accumulator) {
-    case DType::float32:
-      return body(std::array<float, 1>{});
-    case DType::float64:
-      return body(std::array<double, 1>{});
-    case DType::complex64:
-      return body(std::array<float, 2>{});
-    case DType::complex128:
-      return body(std::array<double, 2>{});
-    case DType::int32:
-      return body(std::array<std::uint32_t, 1>{});
-    default:
-      return body(std::array<std::uint64_t, 1>{});
   }
 }
 

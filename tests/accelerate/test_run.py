@@ -142,8 +142,8 @@ import numpy, tilemul
 {PRODUCT}
 handle = tilemul.accelerate()
 a @ a
-profiles = tilemul._accelerate._handle._profiles
-calls = [[tally.calls for tally in profile._decisions.values()] for profile in profiles]
+profiles = tilemul._accelerate._handle._listeners
+calls = [[tally.calls for tally in profile.runners.values()] for profile in profiles]
 assert calls == [[1], [1]], calls
 """
     assert python("-m", "tilemul", "run", "-c", program)[::2] == (0, "")

@@ -293,4 +293,4 @@ def test_the_report_estimates_many_calls_within_bounded_memory():
         for count in range(1, 60_001):
             np.dot(rows[count % 4000 :: 20], rows[:1, : count % 2])
     assert sum(calls_by_decision(handle).values()) == pytest.approx(60_000, rel=0.05)
-    assert len(handle._profile._products) <= 4096
+    assert len(handle._profile.products) <= 4096

@@ -7,9 +7,11 @@ namespace tilemul::TILEMUL_SET {
 
 extern const Families singles, doubles, complexes, integers, k_packs;
 extern const SmallBlockKernels small_blocks[];
+extern const IndexKernels index;
 extern const RowKernels rows;
 extern const Isa set = {
     kName,    kNeeds,       kVectorBytes, kL2Bytes, {&singles, &doubles, &complexes, &integers},
-    &k_packs, small_blocks, &rows,        spin,     stream};
+    &k_packs, small_blocks, &index,       &rows,    spin,
+    stream};
 
 }  // namespace tilemul::TILEMUL_SET

@@ -1,4 +1,7 @@
 // Sparse products with small blocks, for every accumulator.
+#include "microkernels/sparse/csr_spmm.h"
+#include "microkernels/sparse/csr_spmv.h"
+#include "microkernels/sparse/index_scans.h"
 #include "microkernels/sparse/spgemm.h"
 #include "microkernels/sparse/spmm.h"
 #include "microkernels/sparse/spmv.h"
@@ -31,7 +34,10 @@ template <class T, int... Side>
 constexpr void enter_up_to_eight(SmallBlockKernels& kernels) {
   ((kernels.spgemm[Side - 1] = SpgemmTile<T, 1, Side>::run), ...);
   (enter<WideSpmv<T, Side>>(kernels.wide_spmv[Side - 1]), ...);
-  (enter<Spmv<T, Side, Side>>(kernels.spmv[Side - 1][Side - 1]), ...);
+  (enter<std::conditional_t<Side == 1, CsrSpmv<T>, Spmv<T, Side, Side>>>(
+       kernels.spmv[Side - 1][Side - 1]),
+   ...);
+  (enter_if_it_fits<WideCsrTile<T, Side>>(kernels.wide_csr_spmm[Side - 1]), ...);
 }
 
 template <class T, int... Side>
@@ -64,6 +70,7 @@ extern const SmallBlockKernels small_blocks[] = {
     kernels_of<float, 1, 1, 2, 3, 4>(), kernels_of<double, 1, 1, 2, 3, 4>(),
     kernels_of<float, 2, 1, 2>(),       kernels_of<double, 2, 1, 2>(),
     kernels_of<std::uint32_t, 1, 1>(),  kernels_of<std::uint64_t, 1, 1>()};
-}
+extern const IndexKernels index = {span_of_numbers, rises_from_zero};
+}  // namespace TILEMUL_SET
 
 }  // namespace tilemul

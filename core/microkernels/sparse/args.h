@@ -11,15 +11,18 @@ namespace tilemul {
 // - A gather computes W x. It sums terms of `by_column` into `by_row`, and applies the epilogue.
 // - A scatter computes W^T x. It adds alpha times terms of `by_row` to `by_column`.
 struct SpmmArgs {
-  NarrowView starts, columns, positions;  // as in BlockIndex::Rows; `positions` may have no data
-  Int block_count;                        // of the whole matrix
-  Int first_row, end_row;                 // in blocks
-  const char* values;  // with `positions`, the start of all; else the first block of `first_row`
+  // As in BlockIndex::Rows, from the call's first row or entry on. `positions` may have no data.
+  NarrowView starts, columns, positions;
+  Int row_count;       // in blocks; each row has fewer than 2^32
+  Int entries_left;    // that may be read, which can be more than the call's own
+  Int entries_ahead;   // how far ahead to prefetch the rows of `by_column`, or 0
+  const char* values;  // with `positions`, the start of all; else the first block
+  Int vectors;
   Int block_bytes, row_step, column_step;  // of the values
   Int block_rows, block_columns;
   Int ragged_column, ragged_width;  // the block column that the matrix's edge cuts short, or -1
   Int first_column, end_column;  // the block columns that a scatter takes; an end of -1 means all
-  char* by_row;                  // the dense operand that W's rows index, from `first_row` on
+  char* by_row;                  // the dense operand that W's rows index, from the first row on
   char* by_column;               // the one that W's columns index
   Int block_row_stride, row_stride;  // of `by_row`
   Int column_stride;                 // of `by_column`
@@ -40,6 +43,19 @@ struct SpgemmArgs {
 };
 using SpgemmKernel = void (*)(const SpgemmArgs&);
 
+// From `first` up to, but not including, `end`.
+struct Span {
+  Int first, end;
+};
+
+// For a borrowed index, whose numbers are int32 or int64.
+struct IndexKernels {
+  // The end is 2^31 or more if any number is negative, or that large.
+  Span (*span)(const NarrowView& numbers, Int count);
+  // Whether none of these numbers, which are at least one, is negative or less than the one before.
+  bool (*rises_from_zero)(const NarrowView& numbers, Int count);
+};
+
 constexpr int kMaxSpmvSide = 16, kMaxWideRegisters = 8, kMaxWideRows = 128;
 constexpr int kMaxSpmmRows = 4, kSpmmWidths = 7;
 constexpr int kMaxSpgemmSide = 8;
@@ -54,6 +70,8 @@ struct SmallBlockKernels {
   SpmmKernel spmm[kMaxSpmmRows][kSpmmWidths][2];
   // The same for blocks of one element.
   SpmmKernel csr_spmm[kSpmmWidths][2];
+  // The same for any number of real vectors that fill [i] registers and reach into one more.
+  SpmmKernel wide_csr_spmm[kMaxWideRegisters][2];
   SpgemmKernel spgemm[kMaxSpgemmSide];  // by [side - 1] of the result's blocks
 };
 

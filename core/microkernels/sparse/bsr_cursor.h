@@ -10,36 +10,65 @@ namespace {
 
 constexpr int kValuesAhead = 1536;  // the prefetch distance, in bytes
 
+TILEMUL_INLINE Int position_at(const NarrowView& positions, Int entry) {
+  return load<std::uint32_t>(positions.data + entry * positions.width) &
+         std::uint32_t(positions.mask);
+}
+
+// How many of `count` rising columns lie below a bound.
+template <class ColumnAt>
+TILEMUL_INLINE Int count_below(Int bound, Int count, ColumnAt column_at) {
+  Int first = 0;
+  for (Int left = count; left > 1; left -= left / 2) {
+    first = column_at(first + left / 2 - 1) < bound ? first + left / 2 : first;
+  }
+  return first + (count > 0 && column_at(first) < bound);
+}
+
+// The number of blocks in one row after another. The low 32 bits of the starts suffice for that.
+class RowLengths {
+ public:
+  TILEMUL_INLINE explicit RowLengths(const SpmmArgs& s) : starts_(s.starts) {}
+
+  TILEMUL_INLINE Int next() {
+    const auto start = load<std::uint32_t>(starts_.data);
+    starts_.data += starts_.width;
+    return (load<std::uint32_t>(starts_.data) - start) & std::uint32_t(starts_.mask);
+  }
+
+ private:
+  NarrowView starts_;
+};
+
 // Steps through the nonzero blocks of a kernel call. It copies the arguments, so that no store to
 // the result can alias them. Unless `IsReordered`, the values lie in the order of the index, and
 // `positions` is not read.
 template <bool IsReordered>
 struct BsrCursor {
-  const NarrowView starts, columns, positions;
+  RowLengths lengths;
+  const NarrowView columns, positions;
   const Int block_bytes;
   const Int lead;                // from a place in `positions` to that of the block to prefetch
   const char* const last_place;  // in `positions`
   const char* const values;
-  Int row_end;  // where the current block row ends in the index
   const char* column;
   const char* place;  // the next block, or if reordered its place in `positions`
   Int left = 0;       // blocks still to multiply in this row
   Int passed = 0;     // blocks at the end of this row that are left out
 
   TILEMUL_INLINE BsrCursor(const SpmmArgs& s, Int bytes)
-      : starts(s.starts),
+      : lengths(s),
         columns(s.columns),
         positions(s.positions),
         block_bytes(bytes),
         lead(IsReordered ? (kValuesAhead / (bytes > 64 ? bytes : 64) + 1) * positions.width : 0),
-        last_place(IsReordered ? positions.data + (s.block_count - 1) * positions.width : nullptr),
+        last_place(IsReordered ? positions.data + (s.entries_left - 1) * positions.width : nullptr),
         values(s.values),
-        row_end(number_at(starts, s.first_row)),
-        column(columns.data + row_end * columns.width),
-        place(IsReordered ? positions.data + row_end * positions.width : s.values) {}
+        column(columns.data),
+        place(IsReordered ? positions.data : s.values) {}
 
   TILEMUL_INLINE Int column_at(Int ahead) const {
-    return load<std::uint32_t>(column + ahead * columns.width) & std::uint32_t(columns.mask);
+    return small_number_at({column, columns.width, columns.mask}, ahead);
   }
   TILEMUL_INLINE const char* block_at(Int ahead) const {
     return IsReordered ? listed(place + ahead * positions.width) : place + ahead * block_bytes;
@@ -59,14 +88,14 @@ struct BsrCursor {
     // short row.
     asm("" : "+r"(column), "+r"(place), "+r"(left));
   }
-  // Starts a block row. Rows must come in order, and the one before must have no block left.
-  TILEMUL_INLINE void enter(Int row) {
+  // Starts the next block row. The one before must have no block left.
+  TILEMUL_INLINE void enter() {
     if (__builtin_expect(passed, 0)) skip(passed), passed = 0;
-    left = -row_end, row_end = number_at(starts, row + 1), left += row_end;
+    left = lengths.next();
   }
   // The same, but leaves out the blocks beyond a range of block columns.
-  TILEMUL_INLINE void enter(Int row, Int first_column, Int end_column) {
-    enter(row);
+  TILEMUL_INLINE void enter(Int first_column, Int end_column) {
+    enter();
     if (end_column < 0 || left == 0) return;
     if (column_at(left - 1) >= end_column) passed = left - count_before(end_column), left -= passed;
     if (column_at(0) < first_column) skip(count_before(first_column));
@@ -79,14 +108,10 @@ struct BsrCursor {
 
  private:
   TILEMUL_INLINE const char* listed(const char* at) const {
-    return values + Int(load<std::uint32_t>(at) & std::uint32_t(positions.mask)) * block_bytes;
+    return values + position_at({at, 0, positions.mask}, 0) * block_bytes;
   }
   TILEMUL_INLINE Int count_before(Int bound) const {
-    Int first = 0;
-    for (Int count = left; count > 1; count -= count / 2) {
-      first = column_at(first + count / 2 - 1) < bound ? first + count / 2 : first;
-    }
-    return first + (left > 0 && column_at(first) < bound);
+    return count_below(bound, left, [&](Int ahead) { return column_at(ahead); });
   }
 };
 

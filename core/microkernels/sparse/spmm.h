@@ -13,8 +13,9 @@ template <class T, int Parts, int Rows, int Width, bool IsCsr>
 struct SpmmTile {
   using Run = Numbers<T, Width * Parts>;
   static constexpr int kSumRegisters = Rows * Parts * Run::kRegisterCount;
-  static constexpr bool kFits =
-      Run::kRegisterCount <= 4 && kSumRegisters + Run::kRegisterCount + 2 <= kRegisters;
+  static constexpr int kMostRegisters = IsCsr && Parts == 1 ? 1 : 4;  // WideCsrTile takes more
+  static constexpr bool kFits = Run::kRegisterCount <= kMostRegisters &&
+                                kSumRegisters + Run::kRegisterCount + 2 <= kRegisters;
   static constexpr int kChains = IsCsr && kSumRegisters <= 2 ? 2 : 1;
 
   template <bool IsReordered>
@@ -25,8 +26,8 @@ struct SpmmTile {
     const Int row_step = s.row_step, column_step = s.column_step, x_step = s.column_stride;
     const Int fetch_step = IsCsr ? 0 : s.block_rows * column_step;
     const Int depth = IsCsr ? 1 : s.block_columns, x_block = depth * x_step;
-    for (Int row = s.first_row; row < s.end_row; ++row, y += s.block_row_stride) {
-      cursor.enter(row);
+    for (Int row = s.row_count; row > 0; --row, y += s.block_row_stride) {
+      cursor.enter();
       const bool has_terms = cursor.left > 0;
       Run sums[kChains][Rows][Parts];
       TILEMUL_UNROLL for (int i = 0; i < kChains * Rows * Parts; ++i) {
@@ -78,8 +79,8 @@ struct SpmmTile {
     const Int fetch_step = IsCsr ? 0 : s.block_rows * column_step;
     const Int depth = IsCsr ? 1 : s.block_columns, y_block = depth * y_step;
     const Int ragged_column = s.ragged_column;
-    for (Int row = s.first_row; row < s.end_row; ++row, x += s.block_row_stride) {
-      cursor.enter(row, s.first_column, s.end_column);
+    for (Int row = s.row_count; row > 0; --row, x += s.block_row_stride) {
+      cursor.enter(s.first_column, s.end_column);
       Run x_rows[Rows][Parts];
       TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
         x_rows[i][0] = Run::read(x + i * s.row_stride);

@@ -40,25 +40,6 @@ struct Spmv {
     }
   }
 
-  // Sums blocks of one element while a whole round is left. Two share a load and a multiplication.
-  template <bool IsReordered>
-  static TILEMUL_INLINE T sum_by_twos(BsrCursor<IsReordered>& cursor, const char* x) {
-    using Two = typename VectorOf<T, 2>::Type;
-    Two sums[2] = {};
-    for (; cursor.left >= kRound; cursor.skip(kRound)) {
-      prefetch_ahead<1, 0>(cursor.upcoming());
-      TILEMUL_UNROLL for (int i = 0; i < kRound; i += 2) {
-        const Two inputs{load<T>(x + cursor.column_at(i) * kSize),
-                         load<T>(x + cursor.column_at(i + 1) * kSize)};
-        const Two weights = IsReordered
-                                ? Two{load<T>(cursor.block_at(i)), load<T>(cursor.block_at(i + 1))}
-                                : load<Two>(cursor.block_at(i));
-        sums[i / 2] += weights * inputs;
-      }
-    }
-    return total_of<T, 2>(sums[0] + sums[1]);
-  }
-
   template <bool IsReordered>
   __attribute__((noinline)) static void gather(const SpmmArgs& s) {
     BsrCursor<IsReordered> cursor(s, kBytes);
@@ -66,14 +47,13 @@ struct Spmv {
     char* y = s.by_row;
     const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
     const bool has_epilogue = s.epilogue.scales || s.epilogue.reads_c;
-    for (Int row = s.first_row, end = s.end_row; row < end; ++row, y += Rows * kSize) {
-      cursor.enter(row);
+    for (Int row = s.row_count; row > 0; --row, y += Rows * kSize) {
+      cursor.enter();
       const bool has_terms = cursor.left > 0, is_ragged = cursor.sets_aside(ragged_column);
       Sum sums[kChains][kLines];
       TILEMUL_UNROLL for (int i = 0; i < kChains * kLines; ++i) {
         sums[i / kLines][i % kLines] = Sum::zero();
       }
-      if constexpr (kBytes == kSize) sums[1][0].vectors[0] = sum_by_twos(cursor, x);
       each_block(cursor, [&](const char* block, Int at, int chain) __attribute__((always_inline)) {
         if constexpr (kIsColumn) {
           sums[chain][0].add_scaled(Run::read(block), load<T>(x + at));
@@ -118,20 +98,16 @@ struct Spmv {
     const Int ragged_column = kIsColumn ? -1 : s.ragged_column;
     const Int first_column = s.first_column, end_column = s.end_column;
     const T alpha = real_part<T>(s.epilogue.alpha);
-    for (Int row = s.first_row, end = s.end_row; row < end; ++row, x += Rows * kSize) {
-      cursor.enter(row, first_column, end_column);
+    for (Int row = s.row_count; row > 0; --row, x += Rows * kSize) {
+      cursor.enter(first_column, end_column);
       const bool is_ragged = cursor.sets_aside(ragged_column);
       if constexpr (kIsColumn) {
         Run x_part = Run::read(x);
         x_part.scale(alpha);
         each_block(cursor, [&](const char* block, Int at, int) __attribute__((always_inline)) {
-          if constexpr (Rows == 1) {
-            store(y + at, load<T>(y + at) + load<T>(block) * x_part.total());
-          } else {
-            auto terms = Run::Folded::zero();
-            Run::read(block).add_terms_to(terms, x_part);
-            store(y + at, load<T>(y + at) + terms.total());
-          }
+          auto terms = Run::Folded::zero();
+          Run::read(block).add_terms_to(terms, x_part);
+          store(y + at, load<T>(y + at) + terms.total());
         });
       } else {
         T factors[Rows];
@@ -182,8 +158,8 @@ struct WideSpmv {
       return j + 1 < Vectors ? vector : (V)((U32)vector & is_new);
     };
     char* y = s.by_row;
-    for (Int row = s.first_row; row < s.end_row; ++row, y += rows * kSize) {
-      cursor.enter(row);
+    for (Int row = s.row_count; row > 0; --row, y += rows * kSize) {
+      cursor.enter();
       const bool has_terms = cursor.left > 0, is_ragged = cursor.sets_aside(s.ragged_column);
       V sums[kMaxWideRows];
       for (Int i = 0; i < rows; ++i) sums[i] = pinned(V{});
@@ -221,8 +197,8 @@ struct WideSpmv {
     const Int rows = s.block_rows, row_bytes = s.block_columns * kSize;
     const T alpha = real_part<T>(s.epilogue.alpha);
     const char* x = s.by_row;
-    for (Int row = s.first_row; row < s.end_row; ++row, x += rows * kSize) {
-      cursor.enter(row, s.first_column, s.end_column);
+    for (Int row = s.row_count; row > 0; --row, x += rows * kSize) {
+      cursor.enter(s.first_column, s.end_column);
       const bool is_ragged = cursor.sets_aside(s.ragged_column);
       T factors[kMaxWideRows];
       for (Int i = 0; i < rows; ++i) factors[i] = load<T>(x + i * kSize) * alpha;

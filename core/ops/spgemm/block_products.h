@@ -10,10 +10,18 @@ namespace tilemul {
 // has every nonzero block of a * b.
 struct ProductCounts {
   Int all = 0, most_in_a_row = 0;
+  Int longest_row = 0;  // of the result, in blocks
 };
 // Throws std::invalid_argument unless the three are cut into blocks that match.
+void check_sides(const SpgemmProblem& problem, const BlockIndex& result);
 ProductCounts count_products(const SpgemmProblem& problem, const BlockIndex& result);
 
+// Whether the factors and the result all have the accumulator's type.
+bool has_plain_types(const SpgemmProblem& problem);
+
+// make_spgemm for single elements, or null if the problem has others or must convert them.
+SharedOperation make_csr_spgemm(std::shared_ptr<const BlockIndex> index,
+                                const SpgemmProblem& problem);
 // make_spgemm on the small-block micro-kernels, or null if they cannot take the problem.
 SharedOperation make_small_spgemm(std::shared_ptr<const BlockIndex> index,
                                   const SpgemmProblem& problem);
@@ -40,14 +48,14 @@ class ProductFinder {
     std::uint32_t* const slots = slots_;
     const Int count = end - first;
     for (Int i = 0; i < count; ++i)
-      slots[number_at(made, first + i)] = static_cast<std::uint32_t>(i);
+      slots[small_number_at(made, first + i)] = static_cast<std::uint32_t>(i);
     for (Int entry = left_.starts[row + 1] - 1, top = left_.starts[row]; entry >= top; --entry) {
       const Int inner = left_.columns[entry], in_a = left_.position(entry);
       enter(inner);
       for (Int e = right_.starts[inner], last = right_.starts[inner + 1]; e < last; ++e) {
         // Slots are never cleared, so one counts only if it leads back to its column.
-        const Int column = number_at(columns, e), slot = slots[column];
-        if (slot < count && number_at(made, first + slot) == column)
+        const Int column = small_number_at(columns, e), slot = slots[column];
+        if (slot < count && small_number_at(made, first + slot) == column)
           visit(in_a, right_.position(e), slot);
       }
     }

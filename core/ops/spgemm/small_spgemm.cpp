@@ -99,18 +99,25 @@ class SmallSpgemm : public Operation {
 
 }  // namespace
 
+bool has_plain_types(const SpgemmProblem& problem) {
+  const Types& types = problem.types;
+  const auto is_readable = [&](Format format) {
+    return is_plain(isa(), types.accumulator(), format);
+  };
+  return size_of(types.result) == size_of(types.accumulator()) &&
+         std::all_of(types.format, types.format + 3, is_readable);
+}
+
 SharedOperation make_small_spgemm(std::shared_ptr<const BlockIndex> index,
                                   const SpgemmProblem& problem) {
   const Types& types = problem.types;
   const DType sum = types.accumulator();
   const Int side = problem.factors[A].side(0).block, element = size_of(sum);
-  const auto is_readable = [&](const Format& format) { return is_plain(isa(), sum, format); };
   const bool has_contiguous_rows =
       side == 1 || (problem.stride(B, 1) == element && problem.stride(C, 1) == element &&
                     problem.stride(C, 0) == side * element);
   if (side > kMaxSpgemmSide || side != problem.factors[B].side(1).block || !has_contiguous_rows ||
-      types.conj[B] || size_of(types.result) != element ||
-      !std::all_of(types.format, types.format + 3, is_readable)) {
+      types.conj[B] || !has_plain_types(problem)) {
     return nullptr;
   }
   const SpgemmKernel kernel = isa().small_blocks[int(sum)].spgemm[side - 1];

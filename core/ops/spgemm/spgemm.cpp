@@ -91,7 +91,7 @@ class Spgemm : public Operation {
     };
     buffer_ = take(views.of[C].bytes);
     product_list_ = take(counts.most_in_a_row * sizeof(BlockProduct));
-    heads_ = take(index_->shape().longest_row * sizeof(Int));
+    heads_ = take(counts.longest_row * sizeof(Int));
     slots_ = take(ProductFinder::scratch_bytes(*index_));
   }
 
@@ -255,7 +255,10 @@ void Spgemm::run(const Arguments& arguments) const {
 }  // namespace
 
 SharedOperation make_spgemm(std::shared_ptr<const BlockIndex> index, const SpgemmProblem& problem) {
-  if (SharedOperation small = make_small_spgemm(index, problem)) return small;
+  check_sides(problem, *index);
+  for (const auto make : {make_csr_spgemm, make_small_spgemm}) {
+    if (SharedOperation operation = make(index, problem)) return operation;
+  }
   return std::make_shared<Spgemm>(std::move(index), problem);
 }
 

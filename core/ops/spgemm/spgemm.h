@@ -16,13 +16,22 @@ struct SparseFactor {
   Side side(int axis) const { return index->side(axis ^ transposed); }
 };
 
+// About how many products of two blocks a * b has, by a sample of a's.
+double expected_products(const SparseFactor& a, const SparseFactor& b);
+
+// Of the blocks within a block row. SciPy has the order in which the products meet them for BSR,
+// and its reverse for CSR.
+enum class BlockOrder { sorted, as_met, reversed };
+
 // The nonzero blocks of a * b, in parts that follow each other.
-std::vector<Pattern> pattern_of_product(const SparseFactor& a, const SparseFactor& b, int threads);
+std::vector<Pattern> pattern_of_product(const SparseFactor& a, const SparseFactor& b,
+                                        BlockOrder order, int threads);
 
 struct SpgemmProblem {
   SparseFactor factors[2];
   Int value_strides[3][3] = {};  // by operand; block, row, column, as stored
   Types types;
+  bool* has_zeros = nullptr;  // if given, a product of single elements says whether any sum is zero
 
   // To the next row (0) or column of a block, as the product sees it.
   Int stride(int operand, int axis) const {

@@ -1,6 +1,7 @@
 // SpGEMM's symbolic phase: what follows from the factors' indices, without their values.
 #include "operand/column_set.h"
 #include "ops/spgemm/block_products.h"
+#include "ops/spgemm/right_rows.h"
 
 namespace tilemul {
 namespace {
@@ -11,48 +12,97 @@ void check_inner_sides(const SparseFactor& a, const SparseFactor& b) {
   if (!are_equal(a.side(1), b.side(0))) refuse("the inner sides of two sparse factors differ");
 }
 
-}  // namespace
+// As ColumnSet, but it keeps the columns in the order in which they came, or in the reverse.
+template <bool IsReversed>
+class ColumnList {
+ public:
+  explicit ColumnList(Int width) : marks_(width), row_(new std::uint32_t[width + 1]) {}
 
-std::vector<Pattern> pattern_of_product(const SparseFactor& a, const SparseFactor& b, int threads) {
-  check_inner_sides(a, b);
-  const BlockIndex::Rows &left = a.rows(), &right = b.rows();
-  const Int height = a.side(0).blocks();
-  const double products = double(a.index->count()) * double(b.index->count()) /
-                          double(std::max<Int>(b.side(0).blocks(), 1));
-  const auto find = [&](Int part, Int count, ColumnSet& set, Worker& worker) {
-    const auto column_of = [columns = right.columns.view()](Int i) {
-      return number_at(columns, i);
+  template <class NumberOf>
+  void insert(Int first, Int end, NumberOf column_of) {
+    std::uint32_t *const marks = marks_.data(), *const row = row_.get(), mark = mark_;
+    Int count = count_;
+    for (Int i = first; i < end; ++i) {
+      const Int column = column_of(i);
+      row[count] = std::uint32_t(column), count += marks[column] != mark, marks[column] = mark;
+    }
+    count_ = count;
+  }
+  void move_to_row(Pattern& pattern, Int row) {
+    if (IsReversed) std::reverse(row_.get(), row_.get() + count_);
+    pattern.append_row(row, row_.get(), std::exchange(count_, 0)), ++mark_;
+  }
+
+ private:
+  std::vector<std::uint32_t> marks_;  // by column: the latest row that has it, counted from 1
+  std::unique_ptr<std::uint32_t[]> row_;
+  std::uint32_t mark_ = 1;
+  Int count_ = 0;
+};
+
+template <class Set>
+std::vector<Pattern> find_product(const SparseFactor& a, const SparseFactor& b, int threads) {
+  const NarrowInts& starts = a.rows().starts;
+  const auto find = [&](Int part, Int count, Set& set, Pattern& pattern, Worker& worker) {
+    const auto column_of = [columns = b.rows().columns.view()](Int i) {
+      return small_number_at(columns, i);
     };
-    Pattern pattern;
-    const Int end_row = part_start(height, count, part + 1);
-    for (Int row = part_start(height, count, part); row < end_row && !worker.should_stop(); ++row) {
-      for (Int entry = left.starts[row], end = left.starts[row + 1]; entry < end; ++entry) {
-        const Int inner = left.columns[entry];
-        set.insert(right.starts[inner], right.starts[inner + 1], column_of);
-      }
+    const auto first_row = [&](Int i) {
+      return starts.first_at_least(part_start(a.index->count(), count, i));
+    };
+    const RightRows right_rows(a, b, nullptr, 0);
+    for (Int row = first_row(part), end = first_row(part + 1); row < end && !worker.should_stop();
+         ++row) {
+      right_rows.each(
+          row, [&](Int, Span entries) { set.insert(entries.first, entries.end, column_of); });
       set.move_to_row(pattern, row);
     }
-    return pattern;
   };
-  return find_in_parts(products, b.side(1).blocks(), threads, find);
+  return find_in_parts<Set>(expected_products(a, b), b.side(1).blocks(), threads, find);
 }
 
-ProductCounts count_products(const SpgemmProblem& problem, const BlockIndex& result) {
+}  // namespace
+
+double expected_products(const SparseFactor& a, const SparseFactor& b) {
+  const NarrowInts &inner = a.rows().columns, &starts = b.rows().starts;
+  const Int count = a.index->count(), samples = std::min(count, sparse_costs::kProductSamples);
+  double products = 0;
+  for (Int i = 0; i < samples; ++i) {
+    const Int row = inner[sampled_entry(count, samples, i)];
+    products += double(starts[row + 1] - starts[row]);
+  }
+  return samples ? products * double(count) / double(samples) : 0;
+}
+
+std::vector<Pattern> pattern_of_product(const SparseFactor& a, const SparseFactor& b,
+                                        BlockOrder order, int threads) {
+  check_inner_sides(a, b);
+  if (order == BlockOrder::sorted) return find_product<ColumnSet>(a, b, threads);
+  return order == BlockOrder::as_met ? find_product<ColumnList<false>>(a, b, threads)
+                                     : find_product<ColumnList<true>>(a, b, threads);
+}
+
+void check_sides(const SpgemmProblem& problem, const BlockIndex& result) {
   const auto& [a, b] = problem.factors;
   check_inner_sides(a, b);
   if (!are_equal(a.side(0), result.side(0)) || !are_equal(b.side(1), result.side(1)))
     refuse("the result's sides are not those of the factors");
+}
+
+ProductCounts count_products(const SpgemmProblem& problem, const BlockIndex& result) {
+  const auto& [a, b] = problem.factors;
   const BlockIndex::Rows &left = a.rows(), &right = b.rows();
   const NarrowInts& starts = result.rows(false).starts;
   ProductCounts counts;
   for (Int row = 0, height = result.side(0).blocks(); row < height; ++row) {
     const Int blocks = starts[row + 1] - starts[row];
+    const Int most_each = b.index->shape().is_borrowed ? INT64_MAX : blocks;  // it may repeat them
     Int products = 0;
     for (Int entry = left.starts[row]; entry < left.starts[row + 1]; ++entry) {
       const Int inner = left.columns[entry];
-      products += std::min(right.starts[inner + 1] - right.starts[inner], blocks);
+      products += std::min(right.starts[inner + 1] - right.starts[inner], most_each);
     }
-    counts.all += products;
+    counts.all += products, counts.longest_row = std::max(counts.longest_row, blocks);
     counts.most_in_a_row = std::max(counts.most_in_a_row, products);
   }
   return counts;

@@ -45,6 +45,10 @@ constexpr double kTinySide = 4, kNarrowSide = 16;
 // In bytes of all operands: about half of L2, up to which plan/rule.cpp plans without a search.
 constexpr double kMostBytesByRule = 256 << 10;
 
+// SciPy's loops, in stored elements times vectors; and in products of two stored elements.
+constexpr double kTermsToBeatSparseLoops = 1 << 14, kTermsToBeatSparseScatter = 1 << 15;
+constexpr double kTermsToBeatSparseProduct = 1 << 15;
+
 // A call with fewer terms that goes to NumPy is too brief to time each time, for the report.
 constexpr double kTermsWorthTiming = 1 << 20;
 

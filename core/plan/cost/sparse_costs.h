@@ -2,6 +2,8 @@
 // for each X; other units are given. tools/cost_fit fits none of them.
 #pragma once
 
+#include <algorithm>
+
 #include "base/dtype.h"
 
 namespace tilemul::sparse_costs {
@@ -45,22 +47,33 @@ constexpr double kLeastRowPartCycles = 12000;
 constexpr Int kLeastRowsToPrefetch = 4;  // of a cache block; fewer hide no prefetches
 
 // SpMM on the small-block micro-kernels.
-constexpr Int kPanelRowBytes = 128;              // what the widest kernels of AVX2 take at once
-constexpr Int kMostPanelVectors = 256;           // of a panel that is not packed
-constexpr Int kSmallCacheBlockBytes = 24 << 10;  // of values, which should stay in L1
-constexpr Int kRowOverheadBytes = 64;  // of values that take as long as starting a block row
+constexpr Int kPanelRowBytes = 128;     // what the widest kernels of AVX2 take at once
+constexpr Int kMostPanelVectors = 256;  // of a panel that is not packed
+// Of values, which should stay in L1 while several tiles pass; and for a single tile.
+constexpr Int kSmallCacheBlockBytes = 24 << 10, kStreamedCacheBlockBytes = 128 << 10;
+constexpr Int kLeastRunOfLongRow = 256;  // in blocks, so that storing the sums takes little time
+constexpr Int kRowOverheadBytes = 64;    // of values that take as long as starting a block row
 constexpr double kPerPackedElement = 1.5, kPerConversion = 0.7, kPerFloat16Conversion = 4;
-// To compare: the dense micro-kernels pack values block by block. In a product of so many cycles
-// they also share a long row among so many threads, and gain at most this factor.
-constexpr double kPerPackedBlock = 30;
-constexpr double kLeastCyclesToSplit = 2e5, kTypicalThreads = 8, kMostSplitGain = 4;
+constexpr double kPerPackedBlock = 30;  // to compare: the dense micro-kernels pack block by block
+// The rows of the dense operand that the columns index are prefetched so many entries ahead, if it
+// has more than so many bytes.
+constexpr Int kEntriesAhead = 16, kLeastBytesToPrefetch = 1 << 20;
 
 // Sharing a scatter among threads. A cut is a boundary between two ranges of block columns.
 constexpr Int kMostColumnRanges = 256, kMostScatterSplits = 64;
-constexpr Int kRangeSamples = 16 * kMostColumnRanges;  // blocks, by which the cuts are placed
+// The cuts are placed by a sample of the blocks. A borrowed index is sampled in each product, and
+// gets one sample for so many cycles.
+constexpr Int kRangeSamples = 16 * kMostColumnRanges, kLeastRangeSamples = 64;
+constexpr double kCyclesPerRangeSample = 10000;
+// The rows are cut into parts of so many cycles, each with the span of its columns.
+constexpr double kScatterPartCycles = 16000;
+constexpr Int kMostScatterParts = 2048;
+constexpr double kScannedIndexBytesPerCycle = 16;
 constexpr Int kAddedRows = 128;           // the fewest rows of the partial sums that a task adds up
 constexpr double kPerPartialByte = 0.12;  // to clear a partial sum and to add it
-constexpr double kPerCutRow = 80;         // to find where a cut goes through a block row
+constexpr double kPerCutRow = 80;         // to find where a cut goes through a sorted block row
+constexpr double kPerFilteredEntry = 2.5;  // to pick a range's entries from unsorted rows
+constexpr double kPerUncachedLine = 10;    // of sums that span more than kCachedBytes
 // The share that partial sums may add to the work, on any number of threads: two, or more.
 constexpr double kOverheadOfTwoSplits = 0.25, kOverheadOfMoreSplits = 0.03;
 // Ranges alone suffice if a cut goes through at most this share of the rows, as in a banded matrix,
@@ -78,6 +91,16 @@ constexpr double kPerBlockProduct = 20, kPerResultBlock = 40, kPerResultElement 
 constexpr Int kSpgemmCallBytes = 16 << 10;  // of B, which every row of tiles reads again from L1
 constexpr Int kLeastSpgemmRowsToPrefetch = 8;
 constexpr double kPerSmallProduct = 8, kPerSmallResultBlock = 6, kPerSmallTerm = 0.25;
+// For single elements: each product, and each row of the right factor that is looked up.
+constexpr double kPerAccumulatedProduct = 5, kPerVisitedRow = 20;
+constexpr Int kProductSamples = 256;  // of the left factor's blocks, to estimate the products
+
+// For work in which each thread has a table with an entry for every column. It takes only as many
+// threads as repay their tables, which also keeps those in proportion to the result.
+inline int threads_for_width(double cycles, Int width, int threads) {
+  constexpr double kCyclesPerColumn = 2;
+  return int(std::clamp<double>(cycles / (kCyclesPerColumn * double(width + 1)), 1, threads));
+}
 
 // Finding and filling blocks: SpGEMM's symbolic phase, and the conversion from CSR.
 constexpr double kPerInsertedColumn = 10, kPerFilledElement = 4, kPerFilledByte = 0.1;

@@ -35,9 +35,11 @@ double cycles_per_block(const SpmmModel& model, const SmallTile& tile) {
     return kPerSpmvBlock + (lines * registers + of_x) * kPerLoad +
            model.transposed * of_x * kPerStore;
   }
-  const double registers = registers_for(tile.vectors * element, model.target);
-  const double factors = real(tile.rows * (is_complex(model.accumulator) ? 2 : 1));
   const bool is_csr = model.rows.block * width == 1;
+  const Int bytes = tile.vectors * element;
+  const double registers = is_csr ? real(ceil_div(bytes, model.target.vector_bytes))
+                                  : registers_for(bytes, model.target);
+  const double factors = real(tile.rows * (is_complex(model.accumulator) ? 2 : 1));
   const double step =
       std::max({factors * registers * kPerMultiplyAdd,
                 (factors + registers) * kPerLoad + model.transposed * registers * kPerStore,
@@ -75,6 +77,9 @@ std::vector<SmallTile> SpmmModel::tiles(VectorLayout layout, Int block_rows,
   const bool is_csr = rows.block * columns.block == 1 && table.csr_spmm[0][0];
   Int highest = kMaxSpmmRows;
   while (!table.spmm[highest - 1][0][0]) --highest;
+  Int widest = kMaxWideRegisters;
+  while (widest && !table.wide_csr_spmm[widest - 1][0]) --widest;
+  const Int lanes = target.vector_bytes / size_of(accumulator);
   const Int stacked = takes_spmv ? 1 : ceil_div(block_rows, highest);
 
   std::vector<SmallTile> list;
@@ -84,6 +89,14 @@ std::vector<SmallTile> SpmmModel::tiles(VectorLayout layout, Int block_rows,
     for (Int vector = 0; vector < vector_count; vector += list.back().vectors) {
       if (takes_spmv) {
         list.push_back({spmv, 0, height, vector, 1, true});
+        continue;
+      }
+      // The fewest wide tiles that cover the rest, as long as each is over one register.
+      const Int left = vector_count - vector;
+      if (is_csr && widest && layout == VectorLayout::interleaved && left > lanes) {
+        const Int all = ceil_div(left, lanes), registers = ceil_div(all, ceil_div(all, widest));
+        list.push_back({table.wide_csr_spmm[registers - 1], 0, 1, vector,
+                        std::min(left, registers * lanes), false});
         continue;
       }
       const auto& by_width = is_csr ? table.csr_spmm : table.spmm[height - 1];

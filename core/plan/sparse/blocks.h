@@ -31,6 +31,9 @@ struct Side {
 struct SparseShape {
   Side sides[2];
   Int count = 0, longest_row = 0;  // nonzero blocks: in all, and the most in one block row
+  // Whether the index is another library's, read in place. Its rows may then be in any order, and
+  // repeat columns, and `longest_row` is only a bound.
+  bool is_borrowed = false;
 };
 
 // A side whose blocks are cut again, into sub-blocks that each fit one cache block. Blocks of a

@@ -1,5 +1,6 @@
 #include "plan/sparse/small_spmm_plan.h"
 
+#include <cmath>
 #include <cstdlib>
 
 #include "base/float_mode.h"
@@ -10,8 +11,10 @@ namespace {
 
 using namespace sparse_costs;
 
-// Scratch limits: the packed panels of x and the result, one block row of packed values, and all.
-constexpr Int kMaxPanelBytes = 8 << 20, kMaxRowBytes = 4 << 20, kMaxScratchBytes = 14 << 20;
+// Scratch limits: the packed panels of x and the result, one run of packed values, the partial sums
+// of long rows, and all.
+constexpr Int kMaxPanelBytes = 8 << 20, kMaxRunBytes = 4 << 20, kMaxRowSumBytes = 1 << 20;
+constexpr Int kMaxScratchBytes = 14 << 20;
 
 // Fuses the other axes of x and the result into one axis of vectors. Returns whether they allow it.
 bool find_vectors(const SpmmProblem& problem, SmallSpmmPlan& plan) {
@@ -64,6 +67,22 @@ std::optional<double> lay_out_panels(SmallSpmmPlan& plan) {
   return kPerPackedElement * double(packed_rows) * double(plan.vectors);
 }
 
+// Cutting a long row fixes the order of its sum, so none of this depends on the thread count.
+RowCutSizes choose_cut_sizes(const SmallSpmmPlan& plan, const SparseShape& shape) {
+  const Int rows = shape.sides[0].block, element = size_of(plan.types.accumulator());
+  RowCutSizes sizes;
+  sizes.block_bytes = rows * shape.sides[1].block * element;
+  const bool streams = plan.tiles[0][0].size() == 1 && !plan.packs_values;
+  sizes.cache_block_bytes = streams ? kStreamedCacheBlockBytes : kSmallCacheBlockBytes;
+  sizes.run = std::max({sizes.cache_block_bytes / sizes.block_bytes,
+                        std::min(kLeastRunOfLongRow, kMaxRunBytes / sizes.block_bytes), Int{1}});
+  const Int affordable =
+      std::min(kMaxRowSumBytes / (rows * plan.panel_vectors * element),
+               Int(std::min<double>(plan.cycles / kLeastRowPartCycles, kMostRowParts)));
+  sizes.part = std::max(sizes.run, ceil_div(shape.count, std::max<Int>(affordable, 1)));
+  return sizes;
+}
+
 }  // namespace
 
 std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const SpmmProblem& problem,
@@ -75,6 +94,9 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   const Int summed = shape.sides[!problem.transposed].size, element = size_of(types.accumulator());
   SpmmModel model{target, types.accumulator(), rows, columns, double(shape.count), 1};
   const auto is_odd = [](const Format& format) { return format.byte_swapped || format.rounded_to; };
+  // The dense micro-kernels would have to list a borrowed index's rows, or even transpose it.
+  const bool has_no_choice =
+      shape.is_borrowed && (problem.transposed || rows.block * columns.block == 1);
   if (!model.has_small_kernels(VectorLayout::contiguous) || shape.count == 0 ||
       problem.gates.exist || types.conj[B] || std::any_of(types.format, types.format + 3, is_odd) ||
       types.format[C].type != types.result || axis < 0 || axis >= problem.x_shape.size() ||
@@ -91,15 +113,13 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   model.vectors = plan.vectors, model.transposed = plan.transposed;
 
   const DType value_type = types.format[A].type;
-  const Int longest = shape.longest_row, area = rows.block * columns.block;
+  const Int area = rows.block * columns.block;
   model.has_contiguous_blocks = is_contiguous(shape, problem.value_strides, size_of(value_type));
   std::copy_n(problem.value_strides, 3, plan.value_strides);
   plan.packs_values = !is_plain(target, model.accumulator, types.format[A]);
   double conversion = 0;
   if (plan.packs_values) {
-    if (!model.has_contiguous_blocks || longest * area * element > kMaxRowBytes) {
-      return std::nullopt;
-    }
+    if (!model.has_contiguous_blocks) return std::nullopt;
     const Int strides[] = {area * element, columns.block * element, element};
     std::copy_n(strides, 3, plan.value_strides);
     conversion = model.blocks * double(area) *
@@ -109,14 +129,10 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   if (bias && problem.bias_stride != size_of(*bias)) return std::nullopt;
 
   std::optional<SmallSpmmPlan> best;
-  double least = model.dense_cycles();
+  double least = has_no_choice ? HUGE_VAL : model.dense_cycles();
   // The dense micro-kernels read half types in place, and pack others block by block.
   if (plan.packs_values && !is_half(value_type))
     least += conversion + kPerPackedBlock * model.blocks;
-  // They also split a long row for threads to share.
-  if (!plan.transposed && least > kLeastCyclesToSplit) {
-    least /= std::clamp(kTypicalThreads * double(longest) / model.blocks, 1.0, kMostSplitGain);
-  }
   for (VectorLayout layout :
        {VectorLayout::contiguous, VectorLayout::interleaved, VectorLayout::strided}) {
     plan.layout = layout;
@@ -135,27 +151,35 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
         model.tiles(best->layout, is_ragged ? rows.size % rows.block : rows.block,
                     is_last ? best->last_panel_vectors() : best->panel_vectors);
   }
+  if (!best) return best;
+  best->cuts = choose_cut_sizes(*best, shape);
+  const Int by_column_bytes = best->panel_bytes(best->transposed ? best->out : best->x);
+  best->entries_ahead = by_column_bytes > kLeastBytesToPrefetch ? kEntriesAhead : 0;
   return best;
 }
 
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int cache_blocks,
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int parts,
                             double spanned, Int scratch_bytes, int threads) {
   const InFloatMode standard;
   const Int height = shape.sides[0].blocks(), width = shape.sides[1].blocks();
   // The share of the rows that a cut between two ranges goes through.
-  const double cut = spanned / double(width) / double(cache_blocks);
-  const double cycles = plan.cycles * double(plan.panel_vectors) / double(plan.vectors);
+  const double cut = spanned / double(width) / double(parts);
+  double cycles = plan.panel_cycles(plan.panel_vectors);
+  if (const double bytes = double(plan.panel_bytes(plan.out)); cut * bytes > kCachedBytes)
+    cycles += kPerUncachedLine * double(shape.count) * std::ceil(bytes / double(width) / 64);
   const auto repays = [&](Int splits) {
     const Int bytes = (splits - 1) * plan.panel_bytes(plan.out);
     const double allowed = (splits == 2 ? kOverheadOfTwoSplits : kOverheadOfMoreSplits) * cycles;
     return kPerPartialByte * double(bytes) <= allowed &&
-           threads_worth(cycles, kMostScatterSplits) >= splits && splits <= cache_blocks &&
+           threads_worth(cycles, kMostScatterSplits) >= splits && splits <= parts &&
            scratch_bytes + bytes <= kMaxScratchBytes;
   };
   // How many cuts take as long as the product.
-  const double cuts = cycles / (kPerCutRow * cut * double(height));
-  const bool ranges_suffice =
-      (cut <= kBandedShare || cuts >= kManyCuts) && width >= kMostScatterSplits;
+  const double cuts =
+      cycles / cut /
+      (shape.is_borrowed ? kPerFilteredEntry * double(shape.count) : kPerCutRow * double(height));
+  const bool is_banded = cut <= kBandedShare && !shape.is_borrowed;
+  const bool ranges_suffice = (is_banded || cuts >= kManyCuts) && width >= kMostScatterSplits;
   ScatterShares shares;
   while (!ranges_suffice && repays(2 * shares.split_k)) shares.split_k *= 2;
   shares.has_ranges = cuts >= 2;

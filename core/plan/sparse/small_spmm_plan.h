@@ -13,6 +13,13 @@ struct DenseMatrix {
   bool is_packed;  // a panel at a time, to the accumulator's type and the plan's layout
 };
 
+// How the block rows are cut. Work counts as bytes of values, and so does starting a row.
+struct RowCutSizes {
+  Int block_bytes, cache_block_bytes;
+  Int run;   // a row with more blocks is summed so many at a time
+  Int part;  // one with more is cut at each multiple of so many entries, for threads to share
+};
+
 struct SmallSpmmPlan {
   const Isa* target;
   Types types;
@@ -24,8 +31,11 @@ struct SmallSpmmPlan {
   VectorLayout layout;
   // By whether the panel is the last, and whether the block row is ragged.
   std::vector<SmallTile> tiles[2][2];
+  RowCutSizes cuts;
+  Int entries_ahead;  // as in SpmmArgs
   double cycles;
 
+  double panel_cycles(Int count) const { return cycles * double(count) / double(vectors); }
   Int last_panel_vectors() const { return (vectors - 1) % panel_vectors + 1; }
   Int panel_bytes(const DenseMatrix& matrix) const {
     return round_up(matrix.rows * panel_vectors * size_of(types.accumulator()), 128);
@@ -44,9 +54,9 @@ struct ScatterShares {
   Int tasks_per_thread = 1;
 };
 
-// The block rows form `cache_blocks`, whose spans of block columns add up to `spanned`. The
+// The block rows form `parts`, whose spans of block columns add up to `spanned`. The
 // product needs `scratch_bytes` without any partial sums.
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int cache_blocks,
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int parts,
                             double spanned, Int scratch_bytes, int threads);
 
 }  // namespace tilemul

@@ -1,1 +1,1 @@
-"""Puts tilemul's kernels behind NumPy's own products, for programs that know nothing of tilemul."""
+"""Puts tilemul's kernels behind NumPy's and SciPy's products, for programs that know nothing of it."""

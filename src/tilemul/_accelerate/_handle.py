@@ -6,11 +6,14 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from tilemul import _native, _patches
-from tilemul._accelerate import _products
-from tilemul._accelerate._profile import Profile, product_of
+from tilemul._accelerate import _products, _scipy
+from tilemul._accelerate._profile import Profile, Tally, product_of
+from tilemul._accelerate._workers import Workers
 
-_profiles: list[Profile] = []  # one for each handle that has not been undone
+# They hear of the products: a profile for each handle that has not been undone.
+_listeners: list[Profile | Workers] = []
 _shells: dict[Any, Handle] = {}
+_OTHER_PROCESSES = "Nor are worker processes, which `tilemul run --report` covers."
 
 
 def _record(
@@ -22,8 +25,12 @@ def _record(
     seconds_each: float,
 ) -> None:
     product = product_of(function, decision, argument, operands)
-    for profile in _profiles:
-        profile.add(product, calls, seconds_each)
+    tally = Tally(calls, calls * seconds_each, calls > 1)
+    for listener in _listeners:
+        listener.add(product, tally)
+
+
+_native.record_calls_with(_record)
 
 
 class Handle:
@@ -31,25 +38,29 @@ class Handle:
 
     def __init__(self) -> None:
         with ExitStack() as patches:
-            patches.push(_products.hook_products(_record))
+            patches.push(_products.hook_products())
+            patches.push(_patches.SCIPY_PRODUCTS.apply(_scipy.stand_ins_for))
             patches.push(_patches.NUMPY_RESULT_MEMORY.apply())
             patches.push(_patches.OPENBLAS_TIMEOUT.apply())
             patches.push(_patches.PYSCF_AND_COTENGRA.apply())
             self._patches = patches.pop_all()
         self._profile, self._remark = Profile(), _patches.OPENBLAS_TIMEOUT.remark
-        _profiles.append(self._profile)
+        self._workers: Workers | None = None
+        _listeners.append(self._profile)
         _native.restart_sampling()
 
     def undo(self) -> None:
         """Put everything back, once no other handle is in force. A second call does nothing."""
         with suppress(ValueError):
-            _profiles.remove(self._profile)
+            _listeners.remove(self._profile)
         self._profile.close()
         self._patches.close()
 
     def report(self) -> str:
-        """The share of time in products, the heaviest shapes, and what went to NumPy and why."""
-        return "\n".join(filter(None, [self._profile.report(), self._remark]))
+        """The share of time in products, the heaviest shapes, and what was passed on and why."""
+        lines = self._profile.report(self._workers.summaries() if self._workers else [])
+        unseen = None if self._workers else _OTHER_PROCESSES
+        return "\n".join(filter(None, [*lines, unseen, self._remark, *_scipy.remarks]))
 
     def __enter__(self) -> Handle:
         return self
@@ -58,20 +69,32 @@ class Handle:
         self.undo()
 
     def __repr__(self) -> str:
-        return f"<tilemul.accelerate: {'in force' if self._profile in _profiles else 'undone'}>"
+        return f"<tilemul.accelerate: {'in force' if self._profile in _listeners else 'undone'}>"
 
 
 def accelerate() -> Handle:
-    """Run NumPy's products on tilemul, in every module and thread, wherever that is faster.
+    """Run NumPy's and SciPy's products on tilemul, in every module and thread, wherever that is faster.
 
     That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
-    `vecmat`. Results keep NumPy's types, layouts and exceptions, but not its low bits. It also
-    shortens the wait of OpenBLAS's idle threads, and keeps up to 64 MiB of freed results for reuse.
+    `vecmat`, and the products of SciPy's CSR, CSC and BSR matrices. Results keep their types,
+    layouts and exceptions, but not their low bits. It also shortens the wait of OpenBLAS's idle
+    threads, and keeps up to 64 MiB of freed results for reuse.
 
     Returns a handle, which is a context manager too: `undo()` puts everything back, and `report()`
     tells where the time in products went.
     """
     return Handle()
+
+
+def for_run(reports: str, is_worker: bool) -> Handle:
+    """For a process of `tilemul run`. If there is to be a report, `reports` is the workers' folder."""
+    handle = Handle()
+    if reports:
+        handle._workers = Workers(reports, is_worker)
+        _listeners.append(handle._workers)
+    else:
+        _native.stop_sampling()  # until the program asks for a handle of its own
+    return handle
 
 
 def load_ipython_extension(shell: Any) -> None:

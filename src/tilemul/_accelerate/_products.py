@@ -163,12 +163,12 @@ def _is_refusal(kind: type[BaseException], trace: TracebackType | None) -> bool:
     return issubclass(kind, (ValueError, TypeError, MemoryError)) and packages <= _PACKAGES_OF_RULES
 
 
-def hook_products(record: Callable[[int, Decision, Any, list[Any], int, float], None]) -> ExitStack:
-    """Until the result is closed. `record` hears of the calls, or of a sample of them."""
+def hook_products() -> ExitStack:
+    """Until the result is closed."""
 
     def set_callbacks() -> None:
         _native.set_product_callbacks(
-            CACHE.arrays, NumpyCall, _paths.follow, _reports_error, _is_refusal, record
+            CACHE.arrays, NumpyCall, _paths.follow, _reports_error, _is_refusal
         )
 
     return _patches.NUMPY_PRODUCTS.apply(NAMES, _numpys, set_callbacks)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from tilemul import _native
 from tilemul._accelerate._products import NAMES
 from tilemul._native import Decision
 
-_MOST_PRODUCTS = 4096  # that have a tally of their own; the totals count all
+MOST_PRODUCTS = 4096  # that have a tally of their own; the totals count all
 _SHOWN_PRODUCTS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
-_REASONS = {  # for which NumPy runs a call
+_SPARSE = len(NAMES)  # the binding's number for the product of one of SciPy's matrices
+_REASONS = {  # for which NumPy or SciPy runs a call
     Decision.small: "too small to gain",
-    Decision.no_gain: "NumPy is as fast on these shapes and strides",
+    Decision.no_gain: "it is as fast on these shapes and strides",
     Decision.view: "an einsum of one operand that sums nothing",
     Decision.foreign: "an operand is a scalar, a list, a subclass or another kind of array",
     Decision.type: "no kernel for these types",
@@ -22,80 +24,155 @@ _REASONS = {  # for which NumPy runs a call
     Decision.warning: "repeated for NumPy's floating-point warning",
     Decision.range: "the order of the arithmetic could decide what overflows or underflows",
     Decision.memory: "no memory for scratch",
+    Decision.format: "no kernel for this format; convert it with tocsr()",
 }
+_UNSEEN = (
+    "Not seen: LAPACK (solve, svd, eigh), and whatever compiled code multiplies itself or by the "
+    "BLAS (as in scipy.linalg, and much of scikit-learn)."
+)
 
-# The function, who ran it, einsum's subscripts, and each operand's shape and type, or its class.
-ProductKey = tuple[int, Decision, str, tuple[Any, ...]]
+
+class Runner(NamedTuple):
+    library: str
+    decision: Decision
+
+    def __str__(self) -> str:
+        reason = _REASONS.get(self.decision)
+        return f"{self.library}: {reason}" if reason else self.library
+
+
+class Product(NamedTuple):
+    function: int
+    decision: Decision
+    subscripts: str
+    operands: tuple[Any, ...]  # of each, its format, shape and type; or its class
+
+    @property
+    def runner(self) -> Runner:
+        theirs = "SciPy" if self.function == _SPARSE else "NumPy"
+        return Runner("tilemul" if self.decision is Decision.tilemul else theirs, self.decision)
+
+    def __str__(self) -> str:
+        shapes = [
+            x.__name__
+            if isinstance(x, type)
+            else f"{x[0]} {'x'.join(map(str, x[1])) or 'scalar'}".lstrip()
+            for x in self.operands
+        ]
+        shapes[_SHOWN_OPERANDS:] = ["..."] * (len(shapes) > _SHOWN_OPERANDS)
+        dtypes = dict.fromkeys(str(x[2]) for x in self.operands if not isinstance(x, type))
+        name = (*NAMES, "sparse matmul")[self.function]
+        words = name, self.subscripts, ", ".join(shapes), " ".join(dtypes)
+        return f"{self.runner.library:7}  {' '.join(filter(None, words))}"[:_LONGEST_LINE]
+
+
+def _operand(x: Any, may_be_sparse: bool) -> Any:
+    """Another kind of array is asked nothing: even its shape may cost a computation."""
+    kind = type(x)
+    if may_be_sparse and hasattr(kind, "tocsr"):
+        return x.format, x.shape, x.dtype
+    is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+    return ("", x.shape, x.dtype) if is_array else kind
+
+
+def product_of(function: int, decision: Decision, argument: Any, operands: list[Any]) -> Product:
+    subscripts = argument if type(argument) is str else ""
+    shown = [_operand(x, function == _SPARSE) for x in operands[: _SHOWN_OPERANDS + 1]]
+    return Product(function, decision, subscripts, tuple(shown))
 
 
 @dataclass
-class _Tally:
+class Tally:
     calls: int = 0
     seconds: float = 0
+    is_estimate: bool = False  # from a sample of the calls
 
-    def add(self, calls: int, seconds_each: float) -> None:
-        self.calls += calls
-        self.seconds += calls * seconds_each
+    def add(self, other: Tally) -> None:
+        self.calls += other.calls
+        self.seconds += other.seconds
+        self.is_estimate |= other.is_estimate
 
     def __str__(self) -> str:
-        return f"{self.seconds:10.3f} {self.calls:10,}"
+        mark = "~" * self.is_estimate
+        return f"{f'{mark}{self.seconds:.3f}':>10} {f'{mark}{self.calls:,}':>10}"
 
 
-def _operand(x: Any) -> Any:
-    """Another kind of array is asked nothing: even its shape may cost a computation."""
-    kind = type(x)
-    return (x.shape, x.dtype) if (kind.__module__, kind.__name__) == ("numpy", "ndarray") else kind
+class Summary(NamedTuple):
+    """A process's profile, by the lines of the report."""
+
+    busy_seconds: float  # in which any of its threads was in a product
+    runners: dict[str, Tally]
+    products: dict[str, Tally]
+
+    def spelled(self, seconds: float) -> str:
+        is_estimate = any(tally.is_estimate for tally in self.runners.values())
+        return f"{'~' * is_estimate}{seconds:.3f} s"
 
 
-def product_of(function: int, decision: Decision, argument: Any, operands: list[Any]) -> ProductKey:
-    subscripts = argument if type(argument) is str else ""
-    return function, decision, subscripts, tuple(map(_operand, operands[: _SHOWN_OPERANDS + 1]))
-
-
-def _spelled(product: ProductKey) -> str:
-    function, decision, subscripts, operands = product
-    shapes = [
-        x.__name__ if isinstance(x, type) else "x".join(map(str, x[0])) or "scalar"
-        for x in operands
-    ]
-    shapes[_SHOWN_OPERANDS:] = ["..."] * (len(shapes) > _SHOWN_OPERANDS)
-    dtypes = dict.fromkeys(str(x[1]) for x in operands if not isinstance(x, type))
-    words = NAMES[function], subscripts, ", ".join(shapes), " ".join(dtypes)
-    ran_on = "tilemul" if decision is Decision.tilemul else "NumPy"
-    return f"{ran_on:7}  {' '.join(filter(None, words))}"[:_LONGEST_LINE]
-
-
-def _heaviest(tallies: dict[Any, _Tally]) -> list[tuple[Any, _Tally]]:
+def _heaviest(tallies: dict[Any, Tally]) -> list[tuple[Any, Tally]]:
     return sorted(tallies.copy().items(), key=lambda item: -item[1].seconds)
+
+
+def _by_line(*all_tallies: dict[Any, Tally]) -> dict[str, Tally]:
+    lines: dict[str, Tally] = {}
+    for tallies in all_tallies:
+        for key, tally in _heaviest(tallies):
+            lines.setdefault(str(key), Tally()).add(tally)
+    return lines
+
+
+def _now() -> tuple[float, float]:
+    return _native.busy_seconds(), time.perf_counter()
 
 
 class Profile:
     def __init__(self) -> None:
-        self._start = time.perf_counter()
-        self._end: float | None = None
-        self._decisions: dict[Decision, _Tally] = {}
-        self._products: dict[ProductKey, _Tally] = {}
+        self._start = _now()
+        self._end: tuple[float, float] | None = None
+        self.runners: dict[Runner, Tally] = {}
+        self.products: dict[Product, Tally] = {}
 
-    def add(self, product: ProductKey, calls: int, seconds_each: float) -> None:
-        self._decisions.setdefault(product[1], _Tally()).add(calls, seconds_each)
-        self._products.setdefault(product, _Tally()).add(calls, seconds_each)
-        if len(self._products) > _MOST_PRODUCTS:
-            self._products = dict(_heaviest(self._products)[: _MOST_PRODUCTS // 2])
+    def add(self, product: Product, tally: Tally) -> None:
+        self.runners.setdefault(product.runner, Tally()).add(tally)
+        self.products.setdefault(product, Tally()).add(tally)
+        if len(self.products) > MOST_PRODUCTS:
+            self.products = dict(_heaviest(self.products)[: MOST_PRODUCTS // 2])
 
     def close(self) -> None:
-        self._end = self._end or time.perf_counter()
+        self._end = self._end or _now()
 
-    def report(self) -> str:
-        elapsed = (self._end or time.perf_counter()) - self._start
-        seconds = sum(tally.seconds for _, tally in _heaviest(self._decisions))
-        lines = [f"Products took {seconds:.3f} s of {elapsed:.3f} s ({seconds / elapsed:.0%})."]
-        if self._decisions:
+    def seconds(self) -> tuple[float, float]:
+        """In products, and in all. An estimate could make the first exceed the second."""
+        busy, elapsed = (b - a for a, b in zip(self._start, self._end or _now(), strict=True))
+        return min(busy, elapsed), elapsed
+
+    def report(self, workers: list[Summary]) -> list[str]:
+        busy, elapsed = self.seconds()
+        own = Summary(busy, _by_line(self.runners), _by_line(self.products))
+        everyone = Summary(
+            sum(each.busy_seconds for each in workers),
+            _by_line(*(each.runners for each in [own, *workers])),
+            _by_line(*(each.products for each in [own, *workers])),
+        )
+        estimates = [tally for tally in everyone.runners.values() if tally.is_estimate]
+        about = "about " * any(tally.is_estimate for tally in own.runners.values())
+        lines = [f"Products took {about}{busy:.3f} s of {elapsed:.3f} s ({busy / elapsed:.0%})."]
+        if workers:
+            processes = f"{len(workers)} worker process" + "es" * (len(workers) > 1)
+            lines.append(
+                f"In {processes} they took {everyone.spelled(everyone.busy_seconds)} more."
+            )
+        if everyone.runners:
             heading = f"{'seconds':>10} {'calls':>10}"
             lines.append(f"{heading}  ran on")
-            for decision, tally in _heaviest(self._decisions):
-                reason = _REASONS.get(decision)
-                lines.append(f"{tally}  NumPy: {reason}" if reason else f"{tally}  tilemul")
+            lines += [f"{tally}  {runner}" for runner, tally in _heaviest(everyone.runners)]
             lines.append(f"{heading}  the heaviest shapes")
-            heaviest = _heaviest(self._products)[:_SHOWN_PRODUCTS]
-            lines += [f"{tally}  {_spelled(product)}" for product, tally in heaviest]
-        return "\n".join(lines)
+            heaviest = _heaviest(everyone.products)[:_SHOWN_PRODUCTS]
+            lines += [f"{tally}  {product}" for product, tally in heaviest]
+        if estimates:
+            lines.append("~ marks an estimate, from a sample of the calls.")
+        if sum(tally.seconds for tally in own.runners.values()) > 1.2 * busy + 0.001:
+            lines.append(
+                "The rows count each thread's time, and so add up to more than has passed."
+            )
+        return [*lines, _UNSEEN]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import tempfile
 
 from tilemul import _patches
 from tilemul._cli._arguments import UsageError
@@ -27,6 +28,6 @@ def run(options: argparse.Namespace) -> int:
     # Python finds sitecustomize.py there, which puts both variables back.
     folders = [*_patches.__path__, *filter(None, [environment.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(folders)
-    environment["_TILEMUL_RUN"] = "report" if options.report else "quiet"
+    environment["_TILEMUL_REPORT"] = tempfile.mkdtemp(prefix="tilemul-") if options.report else ""
     environment.setdefault(_openblas.VARIABLE, _openblas.SHORT_TIMEOUT)
     os.execve(sys.executable, [sys.executable, *_python_flags(), *options.program], environment)

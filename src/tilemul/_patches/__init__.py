@@ -9,14 +9,18 @@ are made on import, and stay:
 - a controller, in threadpoolctl (`_system/_threads.py`);
 - the operators `torch.ops.tilemul`, with their counts of FLOPs (`torch/_ops`);
 - an attention implementation, in transformers (`register_attention`).
+
+`tilemul run` also wraps the function by which multiprocessing and joblib prepare a worker, for as
+long as its program runs. `_startup.py` does that before tilemul is imported.
 """
 
-from tilemul._patches import _libraries, _numpy, _openblas, _torch
+from tilemul._patches import _libraries, _numpy, _openblas, _scipy, _torch
 from tilemul._patches._patch import Patch
 
 # From `tilemul.accelerate` until its handle is undone.
 NUMPY_PRODUCTS = Patch(_numpy.replace_products)
 NUMPY_RESULT_MEMORY = Patch(_numpy.reuse_result_memory)
+SCIPY_PRODUCTS = Patch(_scipy.replace_products)
 OPENBLAS_TIMEOUT = Patch(_openblas.shorten_timeout)
 PYSCF_AND_COTENGRA = Patch(_libraries.adapt)
 

@@ -48,6 +48,12 @@ def _narrow_types(grid: Pair) -> list[np.dtype[Any]]:
     return [_UNSIGNED[(most > 0xFF) + (most > 0xFFFF)] for most in largest]
 
 
+def _packed(pattern: Pattern, grid: Pair) -> Packed:
+    parts = zip(pattern, _narrow_types(grid), strict=True)
+    rows, lengths, cols = [part.astype(dtype, copy=False).tobytes() for part, dtype in parts]
+    return rows, lengths, cols, b""
+
+
 def _unpacked(packed: Packed, grid: Pair) -> Pattern:
     rows, lengths, cols = map(np.frombuffer, packed[:3], _narrow_types(grid))
     return rows, lengths, cols
@@ -159,12 +165,27 @@ class Layout:
         layout._fill(pattern, block, shape)
         return layout
 
-    def _fill(self, pattern: Pattern, block: Pair, shape: Pair) -> None:
+    @classmethod
+    def _from_index(cls, index: _native.BlockIndex) -> Layout:
+        layout = cls.__new__(cls)
+        count, height, width = index.values_shape
+        rows, columns = index.shape
+        layout._set_sizes(count, (height, width), (rows, columns))
+        layout._index = index
+        return layout
+
+    def _set_sizes(self, count: int, block: Pair, shape: Pair) -> None:
         self._block, self._shape, self._grid = block, shape, block_grid(shape, block)
-        self._values_shape = (len(pattern[2]), *block)
-        parts = zip(pattern, _narrow_types(self._grid), strict=True)
-        rows, lengths, cols = [part.astype(dtype, copy=False).tobytes() for part, dtype in parts]
-        self._packed: Packed = rows, lengths, cols, b""
+        self._values_shape = (count, *block)
+
+    def _fill(self, pattern: Pattern, block: Pair, shape: Pair) -> None:
+        self._set_sizes(len(pattern[2]), block, shape)
+        self._packed = _packed(pattern, self._grid)
+
+    @cached_property
+    def _packed(self) -> Packed:
+        """A product's layout starts as an index, which is all that further products need."""
+        return _packed(_native.pattern_of_index(self._index), self._grid)
 
     def _row_major(self) -> tuple[Layout, NDArray[Any] | slice]:
         """The same blocks in row-major order, and the index that puts the values in it."""

@@ -52,7 +52,7 @@ def multiply(
     right = Factor(b._stored._index, b._transposed, b._conjugated)
     target: Any = None
     if out is None:
-        layout = Layout._from_pattern(_native.product_pattern(left, right), block, shape)
+        layout = Layout._from_index(_native.product_index(left, right))
     else:
         _check_out(out, shape, block)
         layout, target = out._stored, out._values_to_write()

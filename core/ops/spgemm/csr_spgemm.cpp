@@ -1,0 +1,148 @@
+// SpGEMM's numeric phase for single elements. A row of the result is summed in a dense accumulator,
+// in the order of the factors' entries and with no fused multiply-add. SciPy does the same, so the
+// same sums cancel to zero.
+#include <cstring>
+
+#include "base/element.h"
+#include "ops/spgemm/block_products.h"
+#include "ops/spgemm/right_rows.h"
+#include "threads/work.h"
+
+namespace tilemul {
+namespace {
+
+using namespace sparse_costs;
+
+// A complex number has two `Parts`.
+template <class T, int Parts>
+struct SingleElement {
+  T parts[Parts];
+
+  static SingleElement read(const char* from) {
+    SingleElement x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+  }
+  void add_product(const SingleElement& a, const SingleElement& b) {
+    if constexpr (Parts == 1) {
+      parts[0] += a.parts[0] * b.parts[0];
+    } else {
+      parts[0] += a.parts[0] * b.parts[0] - a.parts[1] * b.parts[1];
+      parts[1] += a.parts[0] * b.parts[1] + a.parts[1] * b.parts[0];
+    }
+  }
+  void add(const SingleElement& x) {
+    for (int i = 0; i < Parts; ++i) parts[i] += x.parts[i];
+  }
+  SingleElement times(const Scalar& factor) const {
+    const T real = std::is_integral_v<T> ? T(factor.whole) : T(factor.real);
+    SingleElement product = *this;
+    for (T& part : product.parts) part *= real;
+    if constexpr (Parts == 2) {  // a real factor must not turn an infinity into NaN
+      if (factor.imag != 0) product.add({-parts[1] * T(factor.imag), parts[0] * T(factor.imag)});
+    }
+    return product;
+  }
+  bool is_zero() const { return (parts[0] == 0) & (parts[Parts - 1] == 0); }
+};
+
+template <class T, int Parts>
+class CsrSpgemm : public Operation {
+  using Number = SingleElement<T, Parts>;
+
+ public:
+  CsrSpgemm(std::shared_ptr<const BlockIndex> index, const SpgemmProblem& problem)
+      : index_(std::move(index)), problem_(problem) {
+    const double products = expected_products(problem.factors[A], problem.factors[B]);
+    input_count = 2;
+    flops = 2 * Parts * Parts * products;
+    cycles = kPerAccumulatedProduct * std::max(products, double(index_->count())) +
+             kPerVisitedRow * double(problem.factors[A].index->count());
+    scratch_bytes = index_->side(1).size * sizeof(Number);
+    table_bytes = sizeof(CsrSpgemm) + problem.index_bytes();
+  }
+
+  void run(const Arguments& arguments) const override {
+    const BlockIndex::Rows& stored = index_->rows(false);
+    const int threads = threads_for_width(cycles, index_->side(1).size, arguments.threads);
+    const bool is_plain = !problem_.factors[B].rows().is_reordered() && !stored.is_reordered() &&
+                          is_one(arguments.alpha) && is_zero(arguments.beta);
+    std::atomic<bool> has_zeros = false;
+    const Work products{index_->count(), cycles, kProductTasks};
+    products.share(threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
+      // Each task takes the rows that start within its entries.
+      const Span rows{stored.starts.first_at_least(first), stored.starts.first_at_least(end)};
+      if (is_plain ? sum_rows<true>(arguments, rows, worker)
+                   : sum_rows<false>(arguments, rows, worker))
+        has_zeros = true;
+    });
+    if (problem_.has_zeros) *problem_.has_zeros = has_zeros;
+  }
+
+  std::string describe() const override {
+    return "kernel: dense accumulator\nwork items: " + std::to_string(index_->side(0).size);
+  }
+
+ private:
+  // Returns whether any sum is zero.
+  template <bool IsPlain>
+  bool sum_rows(const Arguments& arguments, Span rows, Worker& worker) const {
+    const BlockIndex::Rows &left = problem_.factors[A].rows(), &right = problem_.factors[B].rows();
+    const BlockIndex::Rows& stored = index_->rows(false);
+    // Local copies, which no store can alias.
+    const NarrowView made = stored.columns.view(), columns = right.columns.view();
+    const char *const a = arguments.inputs[A], *const b = arguments.inputs[B];
+    char* const c = arguments.out;
+    const Int to_a = problem_.value_strides[A][0], to_b = problem_.value_strides[B][0];
+    const Int to_c = problem_.value_strides[C][0];
+    const RightRows right_rows(problem_.factors[A], problem_.factors[B], b, to_b);
+    Number* const sums = reinterpret_cast<Number*>(worker.scratch);
+    bool has_zeros = false;
+    for (Int row = rows.first; row < rows.end && !worker.should_stop(); ++row) {
+      const Int first = stored.starts[row], end = stored.starts[row + 1];
+      // Products outside the result's pattern add to sums that are never read.
+      for (Int e = first; e < end; ++e) sums[small_number_at(made, e)] = {};
+      right_rows.each(row, [&](Int entry, Span entries) {
+        Number factor = Number::read(a + left.position(entry) * to_a);
+        if constexpr (!IsPlain) factor = factor.times(arguments.alpha);
+        for (Int e = entries.first; e < entries.end; ++e) {
+          const Int position = IsPlain ? e : right.position(e);
+          sums[small_number_at(columns, e)].add_product(factor, Number::read(b + position * to_b));
+        }
+      });
+      for (Int e = first; e < end; ++e) {
+        char* const to = c + (IsPlain ? e : stored.position(e)) * to_c;
+        Number sum = sums[small_number_at(made, e)];
+        if constexpr (!IsPlain) {
+          if (!is_zero(arguments.beta)) sum.add(Number::read(to).times(arguments.beta));
+        }
+        std::memcpy(to, &sum, sizeof sum);
+        has_zeros |= sum.is_zero();
+      }
+    }
+    return has_zeros;
+  }
+
+  std::shared_ptr<const BlockIndex> index_;
+  SpgemmProblem problem_;
+};
+
+}  // namespace
+
+SharedOperation make_csr_spgemm(std::shared_ptr<const BlockIndex> index,
+                                const SpgemmProblem& problem) {
+  const Types& types = problem.types;
+  const DType sum = types.accumulator();
+  const Int sides[] = {index->side(0).block, index->side(1).block,
+                       problem.factors[A].side(1).block};
+  if (sides[0] * sides[1] * sides[2] > 1 || types.conj[A] || types.conj[B] ||
+      !has_plain_types(problem))
+    return nullptr;
+  return with_element(sum, [&](auto parts) -> SharedOperation {
+    using Parts = decltype(parts);
+    return std::make_shared<CsrSpgemm<typename Parts::value_type, std::tuple_size_v<Parts>>>(
+        index, problem);
+  });
+}
+
+}  // namespace tilemul
