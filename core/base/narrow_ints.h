@@ -23,6 +23,13 @@ static inline Int small_number_at(const NarrowView& view, Int i) {
   return word & static_cast<Int>(view.mask);
 }
 
+// The same, for a width that is known ahead, unless `Width` is 0.
+template <int Width>
+static inline Int column_at(const NarrowView& view, Int i) {
+  constexpr std::uint64_t kMask = Width < 4 ? (1 << 8 * Width % 32) - 1 : ~std::uint64_t{0};
+  return small_number_at(Width ? NarrowView{view.data, Width, kMask} : view, i);
+}
+
 static inline Int number_at(const NarrowView& view, Int i) {
   if (view.width <= 4) return small_number_at(view, i);
   Int word;

@@ -11,70 +11,66 @@
 
 namespace tilemul {
 
-// A bit for each number, and a list of the words in which any bit is set.
-class BitSet {
- public:
-  // calloc leaves the pages of a wide matrix untouched.
-  explicit BitSet(Int limit)
-      : words_(static_cast<std::uint64_t*>(std::calloc(limit / 64 + 1, 8)), std::free),
-        used_(new std::uint32_t[limit / 64 + 2]) {
-    if (!words_) throw std::bad_alloc();
-  }
-
-  // Inserts number_of(i) for each i from `first` to `end`.
-  template <class NumberOf>
-  void insert(Int first, Int end, NumberOf number_of) {
-    std::uint64_t* const words = words_.get();
-    std::uint32_t* const used = used_.get();
-    Int count = used_count_;
-    for (Int i = first; i < end; ++i) {
-      const std::uint64_t number = number_of(i), before = words[number / 64];
-      words[number / 64] = before | std::uint64_t{1} << number % 64;
-      used[count] = static_cast<std::uint32_t>(number / 64), count += before == 0;
-    }
-    used_count_ = count;
-  }
-
- private:
-  friend class ColumnSet;
-
-  // Empties the set into `to`, in the order of the used words, and returns where that ends.
-  std::uint32_t* move_to(std::uint32_t* to) {
-    for (Int i = 0, count = std::exchange(used_count_, 0); i < count; ++i) {
-      const std::uint32_t word = used_[i];
-      std::uint64_t bits = std::exchange(words_[word], 0);
-      do {
-        *to++ = word * 64 + __builtin_ctzll(bits);
-      } while (bits &= bits - 1);
-    }
-    return to;
-  }
-  void sort_words() { std::sort(used_.get(), used_.get() + used_count_); }
-
-  std::unique_ptr<std::uint64_t[], void (*)(void*)> words_;
-  std::unique_ptr<std::uint32_t[]> used_;
-  Int used_count_ = 0;
-};
-
-class ColumnSet : public BitSet {
+// A bit for each column; a summary with a bit for each word of those; and a list of the summary's
+// words that are in use. Reading them out in order sorts the columns.
+class ColumnSet {
  public:
   explicit ColumnSet(Int width)
-      : BitSet(width), sorter_(width / 64 + 1), row_(new std::uint32_t[width + 1]) {}
+      : words_(zeros(width / 64 + 1)),
+        summary_(zeros(width / 4096 + 1)),
+        used_(new std::uint32_t[width / 4096 + 1]),
+        row_(new std::uint32_t[width + 1]) {}
+
+  // Inserts column_of(i) for each i from `first` to `end`.
+  template <class ColumnOf>
+  void insert(Int first, Int end, ColumnOf column_of) {
+    Word *const words = words_.get(), *const summary = summary_.get();
+    for (Int i = first; i < end; ++i) {
+      const Word column = column_of(i), before = words[column / 64];
+      if (before >> column % 64 & 1) continue;
+      words[column / 64] = before | Word{1} << column % 64;
+      Word& above = summary[column / 4096];
+      if (!above) used_[used_count_++] = std::uint32_t(column / 4096);
+      above |= Word{1} << column / 64 % 64;
+    }
+  }
 
   // Both of these empty the set. The second appends it to the pattern, in rising order.
-  Int take_count() { return move_to(row_.get()) - row_.get(); }
+  Int take_count() {
+    Word* const words = words_.get();
+    std::uint32_t* to = row_.get();
+    for (Int i = 0, count = std::exchange(used_count_, 0); i < count; ++i) {
+      const std::uint32_t first_word = used_[i] * 64;
+      for (Word left = std::exchange(summary_[used_[i]], 0); left; left &= left - 1) {
+        const std::uint32_t word = first_word + __builtin_ctzll(left);
+        Word bits = std::exchange(words[word], 0);
+        *to++ = word * 64 + __builtin_ctzll(bits), bits &= bits - 1;
+        // Whether a word has a second bit is hard to predict, so that one takes no branch.
+        *to = word * 64 + __builtin_ctzll(bits | Word{1} << 63), to += bits != 0;
+        while (bits &= bits - 1) *to++ = word * 64 + __builtin_ctzll(bits);
+      }
+    }
+    return to - row_.get();
+  }
   void move_to_row(Pattern& pattern, Int row) {
-    if (used_count_ == 0) return;
-    // The used words are sorted through a second set, whose own list is up to 64 times as short.
-    sorter_.insert(0, used_count_, [&](Int i) { return used_[i]; });
-    sorter_.sort_words(), sorter_.move_to(used_.get());
-    const Int count = take_count();
-    pattern.append_row(row, row_.get(), count);
+    std::sort(used_.get(), used_.get() + used_count_);
+    pattern.append_row(row, row_.get(), take_count());
   }
 
  private:
-  BitSet sorter_;
-  std::unique_ptr<std::uint32_t[]> row_;
+  using Word = std::uint64_t;
+  using Words = std::unique_ptr<Word[], void (*)(void*)>;
+
+  // calloc leaves the pages of a wide matrix untouched.
+  static Words zeros(Int count) {
+    Words words(static_cast<Word*>(std::calloc(count, sizeof(Word))), std::free);
+    if (!words) throw std::bad_alloc();
+    return words;
+  }
+
+  Words words_, summary_;
+  std::unique_ptr<std::uint32_t[]> used_, row_;
+  std::uint32_t used_count_ = 0;
 };
 
 // Shares the rows among threads: runs find(part, count, set, pattern, worker) for each of `count`

@@ -23,12 +23,7 @@ struct CsrEntries {
   TILEMUL_INLINE explicit CsrEntries(const SpmmArgs& s)
       : columns(s.columns), positions(s.positions), values(s.values) {}
 
-  TILEMUL_INLINE Int column(Int entry) const {
-    const char* const at = columns.data + entry * Width;
-    if constexpr (Width == 0) return small_number_at(columns, entry);
-    if constexpr (Width == 2) return load<std::uint16_t>(at);
-    return Width == 3 ? load<std::uint32_t>(at) & 0xffffff : Int{load<std::int32_t>(at)};
-  }
+  TILEMUL_INLINE Int column(Int entry) const { return column_at<Width>(columns, entry); }
   TILEMUL_INLINE Columns two_columns(Int entry) const {
     const char* const at = columns.data + entry * Width;
     if constexpr (Width == 2) {

@@ -65,15 +65,20 @@ class CsrSpgemm : public Operation {
   void run(const Arguments& arguments) const override {
     const BlockIndex::Rows& stored = index_->rows(false);
     const int threads = threads_for_width(cycles, index_->side(1).size, arguments.threads);
-    const bool is_plain = !problem_.factors[B].rows().is_reordered() && !stored.is_reordered() &&
-                          is_one(arguments.alpha) && is_zero(arguments.beta);
+    const BlockIndex::Rows &left = problem_.factors[A].rows(), &right = problem_.factors[B].rows();
+    bool is_plain = is_one(arguments.alpha) && is_zero(arguments.beta) && !left.is_reordered() &&
+                    !right.is_reordered() && !stored.is_reordered();
+    for (const auto& strides : problem_.value_strides) is_plain &= strides[0] == sizeof(Number);
     std::atomic<bool> has_zeros = false;
     const Work products{index_->count(), cycles, kProductTasks};
     products.share(threads, scratch_bytes, [&](Int first, Int end, Worker& worker) {
       // Each task takes the rows that start within its entries.
       const Span rows{stored.starts.first_at_least(first), stored.starts.first_at_least(end)};
-      if (is_plain ? sum_rows<true>(arguments, rows, worker)
-                   : sum_rows<false>(arguments, rows, worker))
+      const auto sum_plain_rows = [&](auto widths) {
+        return sum_rows<true, decltype(widths)>(arguments, rows, worker);
+      };
+      if (is_plain ? with_widths({&left, &right, &stored}, sum_plain_rows)
+                   : sum_rows<false, IndexWidths<0, 0>>(arguments, rows, worker))
         has_zeros = true;
     });
     if (problem_.has_zeros) *problem_.has_zeros = has_zeros;
@@ -84,40 +89,40 @@ class CsrSpgemm : public Operation {
   }
 
  private:
-  // Returns whether any sum is zero.
-  template <bool IsPlain>
-  bool sum_rows(const Arguments& arguments, Span rows, Worker& worker) const {
-    const BlockIndex::Rows &left = problem_.factors[A].rows(), &right = problem_.factors[B].rows();
-    const BlockIndex::Rows& stored = index_->rows(false);
+  // Returns whether any sum is zero. A plain product has contiguous values in the order of their
+  // indices, and no alpha or beta.
+  template <bool IsPlain, class Widths>
+  __attribute__((noinline)) bool sum_rows(const Arguments& arguments, Span rows, Worker& worker) const {
+    const BlockIndex::Rows* const indices[] = {&problem_.factors[A].rows(), &problem_.factors[B].rows(), &index_->rows(false)};
     // Local copies, which no store can alias.
-    const NarrowView made = stored.columns.view(), columns = right.columns.view();
-    const char *const a = arguments.inputs[A], *const b = arguments.inputs[B];
-    char* const c = arguments.out;
-    const Int to_a = problem_.value_strides[A][0], to_b = problem_.value_strides[B][0];
-    const Int to_c = problem_.value_strides[C][0];
-    const RightRows right_rows(problem_.factors[A], problem_.factors[B], b, to_b);
+    char* const values[] = {arguments.inputs[A], arguments.inputs[B], arguments.out};
+    const NarrowView starts = indices[C]->starts.view(), made = indices[C]->columns.view();
+    const RightRows<Widths> right_rows(problem_.factors[A], problem_.factors[B]);
     Number* const sums = reinterpret_cast<Number*>(worker.scratch);
+    const auto value = [&](int operand, Int entry) {
+      if (IsPlain) return values[operand] + entry * sizeof(Number);
+      return values[operand] + indices[operand]->position(entry) * problem_.value_strides[operand][0];
+    };
+    const auto prefetch = [&](Int entry) {
+      if (IsPlain) __builtin_prefetch(value(B, entry)), __builtin_prefetch(value(B, entry) + 64);
+    };
     bool has_zeros = false;
     for (Int row = rows.first; row < rows.end && !worker.should_stop(); ++row) {
-      const Int first = stored.starts[row], end = stored.starts[row + 1];
+      const Int first = number_at(starts, row), end = number_at(starts, row + 1);
       // Products outside the result's pattern add to sums that are never read.
-      for (Int e = first; e < end; ++e) sums[small_number_at(made, e)] = {};
-      right_rows.each(row, [&](Int entry, Span entries) {
-        Number factor = Number::read(a + left.position(entry) * to_a);
+      _Pragma("GCC unroll 4") for (Int e = first; e < end; ++e) sums[column_at<Widths::kColumns>(made, e)] = {};
+      right_rows.each(row, prefetch, [&](Int entry, Span entries) {
+        Number factor = Number::read(value(A, entry));
         if constexpr (!IsPlain) factor = factor.times(arguments.alpha);
-        for (Int e = entries.first; e < entries.end; ++e) {
-          const Int position = IsPlain ? e : right.position(e);
-          sums[small_number_at(columns, e)].add_product(factor, Number::read(b + position * to_b));
-        }
+        for (Int e = entries.first; e < entries.end; ++e)
+          sums[right_rows.column(e)].add_product(factor, Number::read(value(B, e)));
       });
       for (Int e = first; e < end; ++e) {
-        char* const to = c + (IsPlain ? e : stored.position(e)) * to_c;
-        Number sum = sums[small_number_at(made, e)];
-        if constexpr (!IsPlain) {
-          if (!is_zero(arguments.beta)) sum.add(Number::read(to).times(arguments.beta));
-        }
-        std::memcpy(to, &sum, sizeof sum);
-        has_zeros |= sum.is_zero();
+        Number sum = sums[column_at<Widths::kColumns>(made, e)];
+        if (!IsPlain && !is_zero(arguments.beta))
+          sum.add(Number::read(value(C, e)).times(arguments.beta));
+        std::memcpy(value(C, e), &sum, sizeof sum);
+        if (__builtin_expect(sum.is_zero(), 0)) has_zeros = true;
       }
     }
     return has_zeros;

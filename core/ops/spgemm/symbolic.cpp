@@ -16,47 +16,51 @@ void check_inner_sides(const SparseFactor& a, const SparseFactor& b) {
 template <bool IsReversed>
 class ColumnList {
  public:
-  explicit ColumnList(Int width) : marks_(width), row_(new std::uint32_t[width + 1]) {}
+  explicit ColumnList(Int width)
+      : marks_(width), row_(new std::uint32_t[width]), origin_(row_.get() + IsReversed * width) {}
 
-  template <class NumberOf>
-  void insert(Int first, Int end, NumberOf column_of) {
-    std::uint32_t *const marks = marks_.data(), *const row = row_.get(), mark = mark_;
-    Int count = count_;
-    for (Int i = first; i < end; ++i) {
+  template <class ColumnOf>
+  void insert(Int first, Int end, ColumnOf column_of) {
+    std::uint32_t *const marks = marks_.data(), *next = next_, mark = mark_;
+    _Pragma("GCC unroll 2") for (Int i = first; i < end; ++i) {
       const Int column = column_of(i);
-      row[count] = std::uint32_t(column), count += marks[column] != mark, marks[column] = mark;
+      if (marks[column] == mark) continue;
+      marks[column] = mark, *(IsReversed ? --next : next++) = std::uint32_t(column);
     }
-    count_ = count;
+    next_ = next;
   }
   void move_to_row(Pattern& pattern, Int row) {
-    if (IsReversed) std::reverse(row_.get(), row_.get() + count_);
-    pattern.append_row(row, row_.get(), std::exchange(count_, 0)), ++mark_;
+    pattern.append_row(row, std::min(origin_, next_), std::abs(next_ - origin_));
+    next_ = origin_, ++mark_;
   }
 
  private:
   std::vector<std::uint32_t> marks_;  // by column: the latest row that has it, counted from 1
   std::unique_ptr<std::uint32_t[]> row_;
+  std::uint32_t *const origin_, *next_ = origin_;
   std::uint32_t mark_ = 1;
-  Int count_ = 0;
 };
+
+template <class Set, class Widths>
+__attribute__((noinline)) void find_row(const RightRows<Widths>& given, Int row, Set& __restrict set) {
+  const RightRows<Widths> right_rows = given;  // a copy, which no store can alias
+  right_rows.each(row, [](Int) {}, [&](Int, Span entries) {
+    set.insert(entries.first, entries.end, [&](Int entry) { return right_rows.column(entry); });
+  });
+}
 
 template <class Set>
 std::vector<Pattern> find_product(const SparseFactor& a, const SparseFactor& b, int threads) {
-  const NarrowInts& starts = a.rows().starts;
   const auto find = [&](Int part, Int count, Set& set, Pattern& pattern, Worker& worker) {
-    const auto column_of = [columns = b.rows().columns.view()](Int i) {
-      return small_number_at(columns, i);
-    };
     const auto first_row = [&](Int i) {
-      return starts.first_at_least(part_start(a.index->count(), count, i));
+      return a.rows().starts.first_at_least(part_start(a.index->count(), count, i));
     };
-    const RightRows right_rows(a, b, nullptr, 0);
-    for (Int row = first_row(part), end = first_row(part + 1); row < end && !worker.should_stop();
-         ++row) {
-      right_rows.each(
-          row, [&](Int, Span entries) { set.insert(entries.first, entries.end, column_of); });
-      set.move_to_row(pattern, row);
-    }
+    const Span rows{first_row(part), first_row(part + 1)};
+    with_widths({&a.rows(), &b.rows()}, [&](auto widths) {
+      const RightRows<decltype(widths)> right_rows(a, b);
+      for (Int row = rows.first; row < rows.end && !worker.should_stop(); ++row)
+        find_row(right_rows, row, set), set.move_to_row(pattern, row);
+    });
   };
   return find_in_parts<Set>(expected_products(a, b), b.side(1).blocks(), threads, find);
 }
