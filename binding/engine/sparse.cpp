@@ -94,8 +94,9 @@ Call sddmm_call(const Index& self, const nb::tuple& operands, const PyStrided& o
 }
 
 Call spgemm_call(const Index& self, const nb::tuple& factors, const nb::tuple& operands,
-                 const PyStrided& out, const PyDType& dtype) {
+                 const PyStrided& out, const PyDType& dtype, bool has_all_blocks) {
   SpgemmProblem problem;
+  problem.has_all_blocks = has_all_blocks;
   Types& types = problem.types;
   types.result = format_of(dtype).type;
   types.format[C] = read_values(*self.index, out, problem.value_strides[C]);
@@ -122,7 +123,8 @@ Call plan_norms(const PyStrided& x, Int block, bool l2, const PyStrided& out) {
 void bind_sparse(nb::module_& module) {
   nb::class_<Index>(module, "BlockIndex")
       .def("__init__", make_index, "pattern"_a, "order"_a, "block"_a, "shape"_a)
-      .def("plan_spgemm", spgemm_call, "factors"_a, "operands"_a, "out"_a, "dtype"_a)
+      .def("plan_spgemm", spgemm_call, "factors"_a, "operands"_a, "out"_a, "dtype"_a,
+           "has_all_blocks"_a)
       .def("plan_spmm", spmm_call, "transposed"_a, "conj"_a, "values"_a, "x"_a, "axis"_a, "out"_a,
            "dtype"_a, "gate"_a.none(), "bias"_a.none(), "stored_zeros"_a.none())
       .def_prop_ro("shape",

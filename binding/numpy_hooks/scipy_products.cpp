@@ -97,6 +97,7 @@ Decision multiply_sparse(ScipyMatrix (&factors)[2], nb::object& result) {
   SpgemmProblem problem{{{factors[A].index, false}, {factors[B].index, false}},
                         {},
                         {{{type}, {type}, {type}}, type},
+                        true,
                         &has_zeros};
   for (int operand : {A, B, C}) {
     const Int height = (operand == B ? problem.factors[B].side(0) : rows).block;

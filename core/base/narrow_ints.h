@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstring>
-#include <vector>
+#include <memory>
 
 #include "base/dtype.h"
 
@@ -54,16 +54,20 @@ class NarrowInts {
   // All zero, with room for any number up to `largest`.
   NarrowInts(Int count, Int largest) : NarrowInts(nullptr, count, width_for(largest)) {}
   // A copy of numbers that are `width` bytes each.
-  NarrowInts(const char* numbers, Int count, Int width)
-      : count_(count), bytes_(count * width + 8), view_{bytes_.data(), width, mask_for(width)} {
-    if (numbers) std::memcpy(bytes_.data(), numbers, count * width);
+  NarrowInts(const char* numbers, Int count, Int width) : NarrowInts(unset(count, width)) {
+    numbers ? std::memcpy(bytes_.get(), numbers, bytes()) : std::memset(bytes_.get(), 0, bytes());
+  }
+  // With room for numbers of this width, which the caller must write.
+  static NarrowInts unset(Int count, Int width) {
+    NarrowInts list(count, {nullptr, width, ~std::uint64_t{0} >> (64 - 8 * width)});
+    list.bytes_.reset(new char[count * width + 8]), list.view_.data = list.bytes_.get();
+    list.set_word(count, 0);
+    return list;
   }
   // The caller's own int32 or int64 numbers, which are only read, and must outlive this object.
   static NarrowInts borrow(const char* numbers, Int count, Int width) {
     return {count, {numbers, width, ~std::uint64_t{0}}};
   }
-  NarrowInts(NarrowInts&&) = default;
-  NarrowInts& operator=(NarrowInts&&) = default;
 
   static Int width_for(Int largest) { return (71 - __builtin_clzll(largest | 1)) / 8; }
 
@@ -91,18 +95,17 @@ class NarrowInts {
 
   NarrowInts(Int count, NarrowView view) : count_(count), view_(view) {}
 
-  static std::uint64_t mask_for(Int width) { return ~std::uint64_t{0} >> (64 - 8 * width); }
   std::uint64_t word(Int i) const {
     std::uint64_t bits;
-    std::memcpy(&bits, bytes_.data() + i * view_.width, sizeof bits);
+    std::memcpy(&bits, bytes_.get() + i * view_.width, sizeof bits);
     return bits;
   }
   void set_word(Int i, std::uint64_t bits) {
-    std::memcpy(bytes_.data() + i * view_.width, &bits, sizeof bits);
+    std::memcpy(bytes_.get() + i * view_.width, &bits, sizeof bits);
   }
 
   Int count_;
-  std::vector<char> bytes_;  // with room for a whole word at the last number; empty if borrowed
+  std::unique_ptr<char[]> bytes_;  // with room for a word at the last number; null if borrowed
   NarrowView view_;
 };
 

@@ -133,9 +133,10 @@ BlockIndex::BlockIndex(Side rows, Side columns, NarrowPattern pattern, NarrowInt
 }
 
 BlockIndex::BlockIndex(Side rows, Side columns, const std::vector<Pattern>& parts, int threads)
-    : shape_{{rows, columns}, block_count(parts)},
-      rows_{{{rows.blocks() + 1, count()}, {count(), std::max<Int>(columns.blocks() - 1, 0)}, {}},
-            {}} {
+    : shape_{{rows, columns}, block_count(parts)} {
+  const Int last_column = std::max<Int>(columns.blocks() - 1, 0);
+  rows_[0].starts = NarrowInts::unset(rows.blocks() + 1, NarrowInts::width_for(count()));
+  rows_[0].columns = NarrowInts::unset(count(), NarrowInts::width_for(last_column));
   join_parts(parts, rows_[0].starts, rows_[0].columns, threads);
   for (const Pattern& part : parts) {
     for (Int length : part.lengths) shape_.longest_row = std::max(shape_.longest_row, length);

@@ -2,6 +2,7 @@
 // in the order of the factors' entries and with no fused multiply-add. SciPy does the same, so the
 // same sums cancel to zero.
 #include <cstring>
+#include <utility>
 
 #include "base/element.h"
 #include "ops/spgemm/block_products.h"
@@ -43,7 +44,12 @@ struct SingleElement {
     }
     return product;
   }
-  bool is_zero() const { return (parts[0] == 0) & (parts[Parts - 1] == 0); }
+  // Zero only for a zero of either sign. That takes less time than comparing floats.
+  std::uint64_t magnitude_bits() const {
+    std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t> bits[Parts];
+    std::memcpy(bits, parts, sizeof bits);
+    return (bits[0] | bits[Parts - 1]) << std::is_floating_point_v<T>;
+  }
 };
 
 template <class T, int Parts>
@@ -66,8 +72,8 @@ class CsrSpgemm : public Operation {
     const BlockIndex::Rows& stored = index_->rows(false);
     const int threads = threads_for_width(cycles, index_->side(1).size, arguments.threads);
     const BlockIndex::Rows &left = problem_.factors[A].rows(), &right = problem_.factors[B].rows();
-    bool is_plain = is_one(arguments.alpha) && is_zero(arguments.beta) && !left.is_reordered() &&
-                    !right.is_reordered() && !stored.is_reordered();
+    bool is_plain = problem_.has_all_blocks && is_one(arguments.alpha) && is_zero(arguments.beta) &&
+                    !left.is_reordered() && !right.is_reordered() && !stored.is_reordered();
     for (const auto& strides : problem_.value_strides) is_plain &= strides[0] == sizeof(Number);
     std::atomic<bool> has_zeros = false;
     const Work products{index_->count(), cycles, kProductTasks};
@@ -89,11 +95,13 @@ class CsrSpgemm : public Operation {
   }
 
  private:
-  // Returns whether any sum is zero. A plain product has contiguous values in the order of their
-  // indices, and no alpha or beta.
+  // Returns whether any sum is zero. A plain product has all its entries, contiguous values in the
+  // order of their indices, and no alpha or beta.
   template <bool IsPlain, class Widths>
-  __attribute__((noinline)) bool sum_rows(const Arguments& arguments, Span rows, Worker& worker) const {
-    const BlockIndex::Rows* const indices[] = {&problem_.factors[A].rows(), &problem_.factors[B].rows(), &index_->rows(false)};
+  __attribute__((noinline)) bool sum_rows(const Arguments& arguments, Span rows,
+                                          Worker& worker) const {
+    const BlockIndex::Rows* const indices[] = {&problem_.factors[A].rows(),
+                                               &problem_.factors[B].rows(), &index_->rows(false)};
     // Local copies, which no store can alias.
     char* const values[] = {arguments.inputs[A], arguments.inputs[B], arguments.out};
     const NarrowView starts = indices[C]->starts.view(), made = indices[C]->columns.view();
@@ -101,16 +109,18 @@ class CsrSpgemm : public Operation {
     Number* const sums = reinterpret_cast<Number*>(worker.scratch);
     const auto value = [&](int operand, Int entry) {
       if (IsPlain) return values[operand] + entry * sizeof(Number);
-      return values[operand] + indices[operand]->position(entry) * problem_.value_strides[operand][0];
+      return values[operand] +
+             indices[operand]->position(entry) * problem_.value_strides[operand][0];
     };
     const auto prefetch = [&](Int entry) {
       if (IsPlain) __builtin_prefetch(value(B, entry)), __builtin_prefetch(value(B, entry) + 64);
     };
-    bool has_zeros = false;
+    if (IsPlain && worker.is_new) std::memset(sums, 0, scratch_bytes);
+    std::uint64_t least = 1;
     for (Int row = rows.first; row < rows.end && !worker.should_stop(); ++row) {
       const Int first = number_at(starts, row), end = number_at(starts, row + 1);
-      // Products outside the result's pattern add to sums that are never read.
-      _Pragma("GCC unroll 4") for (Int e = first; e < end; ++e) sums[column_at<Widths::kColumns>(made, e)] = {};
+      // Products outside the result's pattern leave sums that are never read, nor cleared.
+      for (Int e = first; !IsPlain && e < end; ++e) sums[small_number_at(made, e)] = {};
       right_rows.each(row, prefetch, [&](Int entry, Span entries) {
         Number factor = Number::read(value(A, entry));
         if constexpr (!IsPlain) factor = factor.times(arguments.alpha);
@@ -118,14 +128,14 @@ class CsrSpgemm : public Operation {
           sums[right_rows.column(e)].add_product(factor, Number::read(value(B, e)));
       });
       for (Int e = first; e < end; ++e) {
-        Number sum = sums[column_at<Widths::kColumns>(made, e)];
+        Number sum = std::exchange(sums[column_at<Widths::kColumns>(made, e)], {});
         if (!IsPlain && !is_zero(arguments.beta))
           sum.add(Number::read(value(C, e)).times(arguments.beta));
         std::memcpy(value(C, e), &sum, sizeof sum);
-        if (__builtin_expect(sum.is_zero(), 0)) has_zeros = true;
+        least = std::min(least, sum.magnitude_bits());
       }
     }
-    return has_zeros;
+    return least == 0;
   }
 
   std::shared_ptr<const BlockIndex> index_;

@@ -46,14 +46,18 @@ class RightRows {
     constexpr Int kAhead = 4;
     for (Int entry = number_at(left_starts_, row), end = number_at(left_starts_, row + 1);
          entry < end; ++entry) {
-      const Int later = start(inner(std::min(entry + kAhead, last_)));
-      __builtin_prefetch(columns_.data + later * (Widths::kColumns ? Widths::kColumns : columns_.width));
-      prefetch(later), visit(entry, Span{start(inner(entry)), start(inner(entry) + 1)});
+      const Int later = picked_by(std::min(entry + kAhead, last_)).first;
+      __builtin_prefetch(columns_.data +
+                         later * (Widths::kColumns ? Widths::kColumns : columns_.width));
+      prefetch(later), visit(entry, picked_by(entry));
     }
   }
 
  private:
-  Int inner(Int entry) const { return column_at<Widths::kColumns>(inner_, entry); }
+  Span picked_by(Int entry) const {
+    const Int row = column_at<Widths::kColumns>(inner_, entry);
+    return {start(row), start(row + 1)};
+  }
   Int start(Int row) const {
     return Widths::kStarts ? number_at({starts_.data, Widths::kStarts, starts_.mask}, row)
                            : number_at(starts_, row);

@@ -31,6 +31,7 @@ struct SpgemmProblem {
   SparseFactor factors[2];
   Int value_strides[3][3] = {};  // by operand; block, row, column, as stored
   Types types;
+  bool has_all_blocks = false;  // whether the result is known to list every block of a * b
   bool* has_zeros = nullptr;  // if given, a product of single elements says whether any sum is zero
 
   // To the next row (0) or column of a block, as the product sees it.

@@ -42,11 +42,14 @@ class ColumnList {
 };
 
 template <class Set, class Widths>
-__attribute__((noinline)) void find_row(const RightRows<Widths>& given, Int row, Set& __restrict set) {
+__attribute__((noinline)) void find_row(const RightRows<Widths>& given, Int row,
+                                        Set& __restrict set) {
   const RightRows<Widths> right_rows = given;  // a copy, which no store can alias
-  right_rows.each(row, [](Int) {}, [&](Int, Span entries) {
-    set.insert(entries.first, entries.end, [&](Int entry) { return right_rows.column(entry); });
-  });
+  right_rows.each(
+      row, [](Int) {},
+      [&](Int, Span entries) {
+        set.insert(entries.first, entries.end, [&](Int entry) { return right_rows.column(entry); });
+      });
 }
 
 template <class Set>

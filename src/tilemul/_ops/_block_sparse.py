@@ -159,8 +159,10 @@ class Spgemm(NamedTuple):
     b: Factor
     dtype: Any
     casting: Any
+    has_all_blocks: bool  # of the product
 
     def plan(self, out: Strided | None, a: Strided, b: Strided) -> _native.Call:
         dtype = _result_type((a, b), out, self.dtype, self.casting, False)
         values = dense(self.pattern.values_shape, dtype, range(3)) if out is None else out
-        return self.pattern.plan_spgemm((self.a, self.b), (a, b), values, dtype)
+        factors = self.a, self.b
+        return self.pattern.plan_spgemm(factors, (a, b), values, dtype, self.has_all_blocks)

@@ -56,7 +56,7 @@ def multiply(
     else:
         _check_out(out, shape, block)
         layout, target = out._stored, out._values_to_write()
-    spec = Spgemm(layout._index, left, right, dtype, casting)
+    spec = Spgemm(layout._index, left, right, dtype, casting, out is None)
     zeros = _padding.of_result(a._zeros, b._zeros)
     by_entries = zeros is not None and not all(np.isfinite(w.values).all() for w in (a, b))
     if target is None or not by_entries:  # a new result gets its type and shape here
