@@ -184,6 +184,20 @@ void BlockIndex::check() const {
   if (shape_.is_borrowed) check_rows(0, height), span_of({0, count()}, {0, height});
 }
 
+bool BlockIndex::is_scattered() const {
+  constexpr Int kSamples = 16, kNear = 16;
+  const Rows& stored = rows_[0];
+  const Int samples = std::min(kSamples, count());
+  Int far = 0;
+  for (Int i = 0; i < samples; ++i) {
+    const Int entry = sampled_entry(count(), samples, i), row = stored.row_of(entry);
+    if (row > 0) check_rows(row - 1, row + 1);
+    const Int above = row > 0 ? entry - (stored.starts[row] - stored.starts[row - 1]) : 0;
+    far += std::abs(stored.columns[entry] - stored.columns[above]) > kNear;
+  }
+  return 2 * far > samples;
+}
+
 const BlockIndex::Rows& BlockIndex::rows(bool transposed) const {
   if (transposed) std::call_once(lists_transposed_, [this] { list_transposed(); });
   return rows_[transposed];

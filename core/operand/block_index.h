@@ -80,6 +80,9 @@ class BlockIndex {
   // Both checks for the whole of a borrowed index.
   void check() const;
 
+  // Whether most rows have other columns than the row before, unlike those of a mesh. By a sample.
+  bool is_scattered() const;
+
   // The transposed rows are listed when they are first asked for.
   const Rows& rows(bool transposed) const;
   const SparseShape& shape() const { return shape_; }

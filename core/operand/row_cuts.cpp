@@ -31,8 +31,11 @@ RowBlock RowCuts::take(RowCut& from, const RowCut& to) const {
   }
   // A ragged last row has other tiles, and so is a cache block of its own.
   const Int whole_rows = index_.side(0).size / index_.side(0).block;
-  const Int last = std::min({row + most_rows(), to.row, whole_rows});
-  const Int end_row = last_row_within(work_before(row) + sizes_.cache_block_bytes, row + 1, last);
+  const Int most = work_before(row) + sizes_.cache_block_bytes;
+  // Where rows are about equally long, the first guess fits, and spares the search its cache
+  // misses.
+  Int end_row = std::max(std::min({row + usual_rows_, to.row, whole_rows}), row + 1);
+  if (work_before(end_row) > most) end_row = last_row_within(most, row + 1, end_row);
   index_.check_rows(row, end_row);
   from = {end_row, starts_[end_row]};
   return {{row, end_row}, {first, from.entry}, true};

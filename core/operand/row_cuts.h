@@ -28,7 +28,9 @@ class RowCuts {
       : index_(index),
         starts_(index.rows(false).starts),
         sizes_(sizes),
-        height_(index.side(0).blocks()) {}
+        height_(index.side(0).blocks()),
+        usual_rows_(Int(0.9 * double(height_) * double(sizes.cache_block_bytes) / double(work())) +
+                    1) {}
 
   Int work() const { return work_before(height_); }
   // The last cut with at most so much work before it.
@@ -43,9 +45,7 @@ class RowCuts {
 
   // Bounds on one cache block.
   Int most_entries() const { return std::min(sizes_.run, index_.count()); }
-  Int most_rows() const {
-    return std::min(sizes_.cache_block_bytes / sparse_costs::kRowOverheadBytes + 1, height_);
-  }
+  Int most_rows() const { return usual_rows_; }
 
  private:
   // Unsigned, since the starts of a borrowed index could be anything.
@@ -60,6 +60,7 @@ class RowCuts {
   const NarrowInts& starts_;
   RowCutSizes sizes_;
   Int height_;
+  Int usual_rows_;  // that nearly fill a cache block, if they have the mean length
 };
 
 }  // namespace tilemul

@@ -47,9 +47,16 @@ struct CsrEntries {
   // Calls two(entry, 0 or 1) on pairs, and then one(entry) on any last entry. Ends at `end`.
   template <class OnTwo, class OnOne>
   TILEMUL_INLINE void each(Int& entry, Int end, OnTwo two, OnOne one) const {
+    // Only long rows take rounds of eight, which would cost short ones a mispredicted branch.
+    if (end - entry >= 16) {
+      for (; entry + 8 <= end; entry += 8) {
+        prefetch(entry), two(entry, 0), two(entry + 2, 1), two(entry + 4, 0), two(entry + 6, 1);
+        asm("" : "+r"(entry));  // or GCC works out afresh where the loop ends
+      }
+    }
     for (; entry + 4 <= end; entry += 4) {
       prefetch(entry), two(entry, 0), two(entry + 2, 1);
-      asm("" : "+r"(entry));  // or GCC works out afresh where the loop ends
+      asm("" : "+r"(entry));
     }
     if ((end - entry) & 2) two(entry, 0), entry += 2;
     if (entry < end) one(entry), ++entry;

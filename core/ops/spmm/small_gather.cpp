@@ -39,7 +39,9 @@ class SmallGather final : public SmallSpmm {
   void multiply_panel(const Panel& panel, char* buffers, int threads) const override {
     PartialSums partial{panel.layout, buffers, {}};
     partial.layout.in_buffer = packed_strides(rows_.block, panel.layout.columns);
-    const Work products{cuts_.work(), panel.cycles, kProductTasks};
+    const Work products{
+        cuts_.work(), panel.cycles,
+        std::clamp<Int>(Int(panel.cycles / (threads * kGatherTaskCycles)), 1, kProductTasks)};
     products.share(threads, task_bytes_, [&](Int first, Int end, Worker& worker) {
       for (RowCut from = cuts_.at(first), to = cuts_.at(end); from < to && !worker.should_stop();)
         multiply(panel, cuts_.take(from, to), partial, worker);

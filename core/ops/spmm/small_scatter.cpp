@@ -150,23 +150,24 @@ class SmallScatter final : public SmallSpmm {
       return;
     }
     const Int count = block.entries.end - block.entries.first;
-    std::int32_t* const __restrict columns = reinterpret_cast<std::int32_t*>(scratch);
-    std::int32_t* const __restrict positions = columns + count + 1;
-    std::int32_t* const __restrict kept_before = positions + count + 1;
-    std::int32_t* const __restrict starts = kept_before + count + 1;
+    // Stores bound this loop, so an entry's column and its position share one.
+    std::uint64_t* const __restrict pairs = reinterpret_cast<std::uint64_t*>(scratch);
+    std::uint32_t* const __restrict kept_before =
+        reinterpret_cast<std::uint32_t*>(pairs + count + 1);
+    std::uint32_t* const __restrict starts = kept_before + count + 1;
     const NarrowView given = args.columns, given_starts = args.starts;
-    std::int32_t kept = 0;
-    for (Int entry = 0; entry < count; ++entry) {
-      const Int column = small_number_at(given, entry);
-      columns[kept] = std::int32_t(column), positions[kept] = std::int32_t(entry);
-      kept_before[entry] = kept;
-      kept += std::uint64_t(column - range.first) < std::uint64_t(range.end - range.first);
+    Int kept = 0;
+    _Pragma("GCC unroll 4") for (Int entry = 0; entry < count; ++entry) {
+      const std::uint64_t column =
+          small_number_at({given.data, given.width, ~std::uint64_t{0}}, entry);
+      pairs[kept] = column | entry << 32, kept_before[entry] = std::uint32_t(kept);
+      kept += column - range.first < std::uint64_t(range.end - range.first);
     }
-    kept_before[count] = kept;
+    kept_before[count] = std::uint32_t(kept);
     for (Int row = 0; row <= args.row_count; ++row)
       starts[row] = kept_before[number_at(given_starts, row) - block.entries.first];
-    args.starts = borrowed_view(starts), args.columns = borrowed_view(columns);
-    args.positions = borrowed_view(positions), args.entries_left = kept;
+    args.starts = borrowed_view(starts), args.entries_left = kept;
+    args.columns = args.positions = borrowed_view(pairs), args.positions.data += 4;
   }
 
   std::vector<Part> parts_;  // and one more, where the entries end

@@ -18,6 +18,7 @@ SmallSpmm::SmallSpmm(std::shared_ptr<const BlockIndex> index, SmallSpmmPlan plan
   const Int elements = index_->count() * rows_.block * columns_.block;
   input_count = 2 + plan_.types.post_ops.operand_count();
   cycles = plan_.cycles;
+  if (plan_.entries_ahead && !index_->is_scattered()) plan_.entries_ahead = 0;
   flops = (is_complex(sum) ? 8 : 2) * double(plan_.vectors) * double(elements);
 
   panel_shapes_[0] = shape_of_panel(plan_.panel_vectors);

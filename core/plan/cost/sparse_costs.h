@@ -51,13 +51,15 @@ constexpr Int kPanelRowBytes = 128;     // what the widest kernels of AVX2 take 
 constexpr Int kMostPanelVectors = 256;  // of a panel that is not packed
 // Of values, which should stay in L1 while several tiles pass; and for a single tile.
 constexpr Int kSmallCacheBlockBytes = 24 << 10, kStreamedCacheBlockBytes = 128 << 10;
+constexpr double kGatherTaskCycles = 30000;  // at least, as each task searches for its rows
 constexpr Int kLeastRunOfLongRow = 256;  // in blocks, so that storing the sums takes little time
 constexpr Int kRowOverheadBytes = 64;    // of values that take as long as starting a block row
 constexpr double kPerPackedElement = 1.5, kPerConversion = 0.7, kPerFloat16Conversion = 4;
 constexpr double kPerPackedBlock = 30;  // to compare: the dense micro-kernels pack block by block
-// The rows of the dense operand that the columns index are prefetched so many entries ahead, if it
-// has more than so many bytes.
-constexpr Int kEntriesAhead = 16, kLeastBytesToPrefetch = 1 << 20;
+// Scattered columns pick rows of a dense operand. If that has so many bytes, its rows are
+// prefetched so many bytes ahead, and within these bounds in entries.
+constexpr Int kLeastBytesToPrefetch = 1 << 20, kBytesAhead = 4096;
+constexpr Int kLeastEntriesAhead = 16, kMostEntriesAhead = 32;
 
 // Sharing a scatter among threads. A cut is a boundary between two ranges of block columns.
 constexpr Int kMostColumnRanges = 256, kMostScatterSplits = 64;
@@ -72,8 +74,8 @@ constexpr double kScannedIndexBytesPerCycle = 16;
 constexpr Int kAddedRows = 128;           // the fewest rows of the partial sums that a task adds up
 constexpr double kPerPartialByte = 0.12;  // to clear a partial sum and to add it
 constexpr double kPerCutRow = 80;         // to find where a cut goes through a sorted block row
-constexpr double kPerFilteredEntry = 2.5;  // to pick a range's entries from unsorted rows
-constexpr double kPerUncachedLine = 10;    // of sums that span more than kCachedBytes
+constexpr double kPerFilteredEntry = 4;   // to pick a range's entries from unsorted rows
+constexpr double kPerUncachedLine = 10;   // of sums that span more than kCachedBytes
 // The share that partial sums may add to the work, on any number of threads: two, or more.
 constexpr double kOverheadOfTwoSplits = 0.25, kOverheadOfMoreSplits = 0.03;
 // Ranges alone suffice if a cut goes through at most this share of the rows, as in a banded matrix,

@@ -154,7 +154,10 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   if (!best) return best;
   best->cuts = choose_cut_sizes(*best, shape);
   const Int by_column_bytes = best->panel_bytes(best->transposed ? best->out : best->x);
-  best->entries_ahead = by_column_bytes > kLeastBytesToPrefetch ? kEntriesAhead : 0;
+  if (area == 1 && best->panel_vectors > 1 && by_column_bytes > kLeastBytesToPrefetch) {
+    best->entries_ahead = std::clamp(kBytesAhead / (best->panel_vectors * element),
+                                     kLeastEntriesAhead, kMostEntriesAhead);
+  }
   return best;
 }
 

@@ -32,7 +32,7 @@ struct SmallSpmmPlan {
   // By whether the panel is the last, and whether the block row is ragged.
   std::vector<SmallTile> tiles[2][2];
   RowCutSizes cuts;
-  Int entries_ahead;  // as in SpmmArgs
+  Int entries_ahead;  // as in SpmmArgs, if the columns are scattered
   double cycles;
 
   double panel_cycles(Int count) const { return cycles * double(count) / double(vectors); }
