@@ -12,10 +12,15 @@ namespace {
 template <class T, int Parts, int Rows, int Width, bool IsCsr>
 struct SpmmTile {
   using Run = Numbers<T, Width * Parts>;
+  using V = typename Run::V;
   static constexpr int kSumRegisters = Rows * Parts * Run::kRegisterCount;
   static constexpr int kMostRegisters = IsCsr && Parts == 1 ? 1 : 4;  // WideCsrTile takes more
-  static constexpr bool kFits = Run::kRegisterCount <= kMostRegisters &&
-                                kSumRegisters + Run::kRegisterCount + 2 <= kRegisters;
+  static constexpr bool kHoldsRun = kSumRegisters + Run::kRegisterCount + 2 <= kRegisters;
+  // Otherwise the factors stay in registers, and the run passes through one register at a time.
+  static constexpr bool kHoldsFactors =
+      !kHoldsRun && Parts == 1 && kSumRegisters + Rows + 1 <= kRegisters;
+  static constexpr bool kFits =
+      Run::kRegisterCount <= kMostRegisters && (kHoldsRun || kHoldsFactors);
   static constexpr int kChains = IsCsr && kSumRegisters <= 2 ? 2 : 1;
 
   template <bool IsReordered>
@@ -35,6 +40,19 @@ struct SpmmTile {
       }
       const auto step = [&](const char* w, const char* at,
                             int chain) __attribute__((always_inline)) {
+        if constexpr (kHoldsFactors) {
+          V factors[Rows];
+          TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) factors[i] =
+              splat<V>(load<T>(w + i * row_step));
+          TILEMUL_UNROLL for (int j = 0; j < Run::kVectors; ++j) {
+            const V x_part = load<V>(at + j * sizeof(V));
+            TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+              V& sum = sums[chain][i][0].vectors[j];
+              sum = plus_product(sum, x_part, factors[i]);
+            }
+          }
+          return;
+        }
         const Run x_part = Run::read(at);
         TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
           sums[chain][i / Parts][i % Parts].add_scaled(
@@ -98,12 +116,24 @@ struct SpmmTile {
         Int steps = IsCsr || column != ragged_column ? depth : s.ragged_width;
         do {
           prefetch_ahead<1, 0>(fetched), fetched += fetch_step;
-          Run sum = Run::read(to);
-          TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
-            sum.add_scaled(x_rows[i / Parts][i % Parts],
-                           load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
+          if constexpr (kHoldsFactors) {
+            V factors[Rows];
+            TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) factors[i] =
+                splat<V>(load<T>(w + i * row_step));
+            TILEMUL_UNROLL for (int j = 0; j < Run::kVectors; ++j) {
+              V sum = load<V>(to + j * sizeof(V));
+              TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) sum =
+                  plus_product(sum, x_rows[i][0].vectors[j], factors[i]);
+              store(to + j * sizeof(V), sum);
+            }
+          } else {
+            Run sum = Run::read(to);
+            TILEMUL_UNROLL for (int i = 0; i < Rows * Parts; ++i) {
+              sum.add_scaled(x_rows[i / Parts][i % Parts],
+                             load<T>(w + i / Parts * row_step + i % Parts * sizeof(T)));
+            }
+            sum.write(to);
           }
-          sum.write(to);
           w += column_step, to += y_step;
         } while (--steps);
       }
