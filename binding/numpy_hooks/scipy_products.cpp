@@ -153,34 +153,42 @@ nb::object stand_in(nb::handle method, nb::handle matrix, nb::handle other, Deci
   return run_timed({kNumpyFunctions, Py_None, operands}, decision, weight, ours, original);
 }
 
+Decision decide_dense(nb::handle given, nb::handle other, ScipyMatrix& matrix) {
+  if (!PyArray_Check(other.ptr())) return Decision::foreign;
+  PyArrayObject* const x = as_array(other);
+  const Int vectors = PyArray_NDIM(x) == 2 ? PyArray_DIM(x, 1) : 1;
+  const double terms = double(stored_elements(given)) * double(vectors);
+  if (terms > 0 && terms < kTermsToBeatSparseLoops && !ignores_sizes) return Decision::small;
+  const Decision decision = read_matrix(given, matrix);
+  if (decision != Decision::tilemul || ignores_sizes) return decision;
+  if (matrix.is_transposed && terms < kTermsToBeatSparseScatter) return Decision::small;
+  const auto is_whole = [](PyArrayObject* a) { return PyArray_ISBOOL(a) || PyArray_ISINTEGER(a); };
+  const bool is_integer = is_whole(x) && is_whole(matrix.values());
+  return is_integer && vectors < kVectorsToBeatIntegerLoops ? Decision::no_gain : decision;
+}
+
 nb::object sparse_times_dense(nb::handle method, nb::handle given, nb::handle other) {
   ScipyMatrix matrix;
-  const auto decide = [&] {
-    if (!PyArray_Check(other.ptr())) return Decision::foreign;
-    PyArrayObject* const x = as_array(other);
-    const double terms =
-        double(stored_elements(given)) * double(PyArray_NDIM(x) == 2 ? PyArray_DIM(x, 1) : 1);
-    if (terms > 0 && terms < kTermsToBeatSparseLoops && !ignores_sizes) return Decision::small;
-    const Decision decision = read_matrix(given, matrix);
-    if (decision != Decision::tilemul || ignores_sizes) return decision;
-    return matrix.is_transposed && terms < kTermsToBeatSparseScatter ? Decision::small : decision;
-  };
-  return stand_in(method, given, other, decide(), [&](nb::object& result) {
-    return like_scipy([&] { return multiply_dense(matrix, as_array(other), result); });
-  });
+  return stand_in(
+      method, given, other, decide_dense(given, other, matrix), [&](nb::object& result) {
+        return like_scipy([&] { return multiply_dense(matrix, as_array(other), result); });
+      });
 }
 
 // `multiply` is a function of the two matrices, which returns their product or a decision.
 nb::object sparse_times_sparse(nb::handle method, nb::handle multiply, nb::handle a, nb::handle b,
                                double summed) {
+  // A format that has no array of values counts as large, so that its calls are all timed.
   const double terms =
       double(stored_elements(a)) * std::max(double(stored_elements(b)) / summed, 1.0);
-  const bool is_small = terms > 0 && terms < kTermsToBeatSparseProduct && !ignores_sizes;
-  return stand_in(
-      method, a, b, is_small ? Decision::small : Decision::tilemul, [&](nb::object& result) {
-        result = call_python(multiply.ptr(), a, b);
-        return nb::isinstance<Decision>(result) ? nb::cast<Decision>(result) : Decision::tilemul;
-      });
+  const Decision decision = ignores_sizes || terms == 0                        ? Decision::tilemul
+                            : terms < kTermsToBeatSparseProduct                ? Decision::small
+                            : terms < kTermsPerRowToBeatSparseProduct * summed ? Decision::no_gain
+                                                                               : Decision::tilemul;
+  return stand_in(method, a, b, decision, [&](nb::object& result) {
+    result = call_python(multiply.ptr(), a, b);
+    return nb::isinstance<Decision>(result) ? nb::cast<Decision>(result) : Decision::tilemul;
+  });
 }
 
 // For two matrices of one format: a decision, or what `multiply_sparse` returns.

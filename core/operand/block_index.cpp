@@ -184,18 +184,44 @@ void BlockIndex::check() const {
   if (shape_.is_borrowed) check_rows(0, height), span_of({0, count()}, {0, height});
 }
 
-bool BlockIndex::is_scattered() const {
-  constexpr Int kSamples = 16, kNear = 16;
-  const Rows& stored = rows_[0];
-  const Int samples = std::min(kSamples, count());
-  Int far = 0;
+template <class Visit>
+void BlockIndex::each_sample(Int rows, Visit visit) const {
+  constexpr Int kSamples = 16;
+  const Int runs = side(0).blocks() / rows, samples = std::min(kSamples, runs);
   for (Int i = 0; i < samples; ++i) {
-    const Int entry = sampled_entry(count(), samples, i), row = stored.row_of(entry);
-    if (row > 0) check_rows(row - 1, row + 1);
-    const Int above = row > 0 ? entry - (stored.starts[row] - stored.starts[row - 1]) : 0;
-    far += std::abs(stored.columns[entry] - stored.columns[above]) > kNear;
+    const Int row = sampled_entry(runs, samples, i) * rows;
+    const Span entries{rows_[0].starts[row], rows_[0].starts[row + rows]};
+    check_rows(row, row + rows);
+    if (entries.first < entries.end) visit(row, entries);
   }
-  return 2 * far > samples;
+}
+
+bool BlockIndex::is_scattered() const {
+  constexpr Int kNear = 16;
+  const Rows& stored = rows_[0];
+  Int votes = 0;
+  each_sample(2, [&](Int row, Span entries) {
+    const Int second = stored.starts[row + 1];
+    const Int both = std::min(second - entries.first, entries.end - second);
+    const auto middle = [&](Int first) { return stored.columns[first + both / 2]; };
+    votes += both > 0 && std::abs(middle(second) - middle(entries.first)) <= kNear ? -1 : 1;
+  });
+  return votes >= 0;
+}
+
+double BlockIndex::spanned_share() const {
+  constexpr Int kRows = 4, kSteps = 8;
+  double spanned = 0, samples = 0;
+  each_sample(kRows, [&](Int, Span entries) {
+    Span span{INT64_MAX, INT64_MIN};
+    for (Int i = 0; i <= kSteps; ++i) {
+      const Int column =
+          rows_[0].columns[entries.first + (entries.end - 1 - entries.first) * i / kSteps];
+      span = {std::min(span.first, column), std::max(span.end, column)};
+    }
+    spanned += double(span.end) - double(span.first) + 1, ++samples;
+  });
+  return samples ? std::min(spanned / samples / double(side(1).blocks()), 1.0) : 1;
 }
 
 const BlockIndex::Rows& BlockIndex::rows(bool transposed) const {

@@ -80,8 +80,10 @@ class BlockIndex {
   // Both checks for the whole of a borrowed index.
   void check() const;
 
-  // Whether most rows have other columns than the row before, unlike those of a mesh. By a sample.
+  // These two look at a sample of the rows. Whether most have other columns than the row before,
+  // unlike those of a mesh; and the share of the columns that a few rows in succession span.
   bool is_scattered() const;
+  double spanned_share() const;
 
   // The transposed rows are listed when they are first asked for.
   const Rows& rows(bool transposed) const;
@@ -95,6 +97,10 @@ class BlockIndex {
  private:
   BlockIndex(const SparseShape& shape, Rows stored) : shape_(shape), rows_{std::move(stored), {}} {}
   void list_transposed() const;
+  // Calls visit(first row, entries) for a sample of the runs of so many rows, unless they are
+  // empty.
+  template <class Visit>
+  void each_sample(Int rows, Visit visit) const;
 
   SparseShape shape_;
   mutable Rows rows_[2];

@@ -6,6 +6,12 @@
 
 namespace tilemul {
 
+// What the kernels for single elements do differently if the columns are scattered, as in a graph.
+struct ScatteredColumns {
+  bool has_short_rows;  // whose ends would be mispredicted
+  Int entries_ahead;    // how far ahead to prefetch the rows of the dense operand, or 0
+};
+
 // One call of an SpMM micro-kernel: some rows of every block in a run of block rows of W, times
 // some dense vectors. Either kind of kernel reads W in row-major order.
 // - A gather computes W x. It sums terms of `by_column` into `by_row`, and applies the epilogue.
@@ -13,9 +19,10 @@ namespace tilemul {
 struct SpmmArgs {
   // As in BlockIndex::Rows, from the call's first row or entry on. `positions` may have no data.
   NarrowView starts, columns, positions;
-  Int row_count;       // in blocks; each row has fewer than 2^32
-  Int entries_left;    // that may be read, which can be more than the call's own
-  Int entries_ahead;   // how far ahead to prefetch the rows of `by_column`, or 0
+  Int row_count;  // in blocks; each row has fewer than 2^32
+  Int entry_count;
+  Int entries_left;  // in the index, which may go on after the call's own
+  ScatteredColumns scattered;
   const char* values;  // with `positions`, the start of all; else the first block
   Int vectors;
   Int block_bytes, row_step, column_step;  // of the values

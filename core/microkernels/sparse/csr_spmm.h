@@ -24,7 +24,7 @@ struct WideCsrTile {
         : data(s.by_column),
           stride(s.column_stride),
           last(s.vectors * Int{sizeof(T)} - kVectorBytes),
-          lead(s.entries_ahead * s.columns.width),
+          lead(s.scattered.entries_ahead * s.columns.width),
           last_column(s.columns.data + (s.entries_left - 1) * s.columns.width) {}
 
     TILEMUL_INLINE Int place(int vector) const {

@@ -11,17 +11,17 @@ class SmallScatter final : public SmallSpmm {
  public:
   SmallScatter(std::shared_ptr<const BlockIndex> index, SmallSpmmPlan plan)
       : SmallSpmm(std::move(index), std::move(plan)), value_bytes_(task_bytes_) {
-    list_parts();
     if (index_->shape().is_borrowed) {
       const Int bytes = (3 * cuts_.most_entries() + cuts_.most_rows() + 4) * sizeof(std::int32_t);
       task_bytes_ += bytes, scratch_bytes += bytes;
     }
-    double spanned = 0;
-    for (const Part& part : parts_)
-      spanned += double(std::max<Int>(part.columns.end - part.columns.first, 0));
-    shares_ = share_scatter(plan_, index_->shape(), part_count(), spanned, scratch_bytes,
-                            available_threads());
-    list_ranges();
+    const int threads = available_threads();
+    shares_ =
+        share_scatter(plan_, index_->shape(), index_->spanned_share(), scratch_bytes, threads);
+    // A borrowed index serves one product, and is not scanned for ranges that no thread would take.
+    if (index_->shape().is_borrowed && threads * shares_.tasks_per_thread <= shares_.split_k)
+      shares_.has_ranges = false;
+    list_parts(), list_ranges();
     partial_bytes_ = plan_.panel_bytes(plan_.out);
     scratch_bytes += (shares_.split_k - 1) * partial_bytes_;
     table_bytes += bytes_of(parts_) + bytes_of(ranges_);
@@ -37,11 +37,16 @@ class SmallScatter final : public SmallSpmm {
   Int part_count() const { return Int(parts_.size()) - 1; }
   Int work_items() const override { return shares_.split_k * (Int(ranges_.size()) - 1); }
 
-  // This reads all of a borrowed index, and so also keeps the scatter within the result.
+  // Each split has as many parts. Their spans matter only to ranges.
   void list_parts() {
-    const Int work = cuts_.work();
-    const Int count = Int(std::clamp<double>(
-        plan_.panel_cycles(plan_.panel_vectors) / kScatterPartCycles, 1, kMostScatterParts));
+    const Int work = cuts_.work(), splits = shares_.split_k;
+    if (!shares_.has_ranges) {
+      for (Int i = 0; i <= splits; ++i)
+        parts_.push_back({cuts_.at(part_start(work, splits, i)), {0, columns_.blocks()}});
+      return;
+    }
+    const double wanted = plan_.panel_cycles(plan_.panel_vectors) / kScatterPartCycles;
+    const Int count = round_up(Int(std::clamp<double>(wanted, 1, kMostScatterParts)), splits);
     parts_.assign(count + 1, {cuts_.at(work), {}});
     const Int bytes = index_->shape().is_borrowed ? index_->bytes() : 0;
     const Work scan{count, double(bytes) / kScannedIndexBytesPerCycle, kScanTasks};
@@ -62,7 +67,6 @@ class SmallScatter final : public SmallSpmm {
     if (index_->shape().is_borrowed) {
       samples =
           std::min(samples, std::max(Int(cycles / kCyclesPerRangeSample), kLeastRangeSamples));
-      if (available_threads() * shares_.tasks_per_thread <= shares_.split_k) samples = 0;
     }
     std::vector<Int> sample(shares_.has_ranges ? samples : 0);
     for (Int i = 0; i < Int(sample.size()); ++i)
@@ -166,7 +170,7 @@ class SmallScatter final : public SmallSpmm {
     kept_before[count] = std::uint32_t(kept);
     for (Int row = 0; row <= args.row_count; ++row)
       starts[row] = kept_before[number_at(given_starts, row) - block.entries.first];
-    args.starts = borrowed_view(starts), args.entries_left = kept;
+    args.starts = borrowed_view(starts), args.entry_count = args.entries_left = kept;
     args.columns = args.positions = borrowed_view(pairs), args.positions.data += 4;
   }
 

@@ -18,7 +18,7 @@ SmallSpmm::SmallSpmm(std::shared_ptr<const BlockIndex> index, SmallSpmmPlan plan
   const Int elements = index_->count() * rows_.block * columns_.block;
   input_count = 2 + plan_.types.post_ops.operand_count();
   cycles = plan_.cycles;
-  if (plan_.entries_ahead && !index_->is_scattered()) plan_.entries_ahead = 0;
+  if (plan_.if_scattered && index_->is_scattered()) scattered_ = *plan_.if_scattered;
   flops = (is_complex(sum) ? 8 : 2) * double(plan_.vectors) * double(elements);
 
   panel_shapes_[0] = shape_of_panel(plan_.panel_vectors);
@@ -111,7 +111,8 @@ SpmmArgs SmallSpmm::arguments_for(const Panel& panel, const RowBlock& block, Int
       block.is_whole ? view_from(stored_.starts.view(), block.rows.first) : borrowed_view(starts);
   args.columns = view_from(stored_.columns.view(), first);
   args.row_count = block.rows.end - block.rows.first, args.entries_left = index_->count() - first;
-  args.entries_ahead = plan_.entries_ahead;
+  args.entry_count = end - first;
+  args.scattered = scattered_;
   args.block_bytes = plan_.value_strides[0];
   args.row_step = plan_.value_strides[1], args.column_step = plan_.value_strides[2];
   args.block_rows = rows_.block, args.block_columns = columns_.block;

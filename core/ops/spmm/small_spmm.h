@@ -59,6 +59,7 @@ class SmallSpmm : public Operation {
   };
   PanelShape shape_of_panel(Int vectors);
 
+  ScatteredColumns scattered_{};
   PanelShape panel_shapes_[2];  // a full one, and the last if that is narrower
   std::unique_ptr<const MatrixSource> value_source_;
   Int x_bytes_ = 0, out_bytes_ = 0;  // in the scratch

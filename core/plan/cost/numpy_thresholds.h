@@ -47,7 +47,8 @@ constexpr double kMostBytesByRule = 256 << 10;
 
 // SciPy's loops, in stored elements times vectors; and in products of two stored elements.
 constexpr double kTermsToBeatSparseLoops = 1 << 14, kTermsToBeatSparseScatter = 1 << 15;
-constexpr double kTermsToBeatSparseProduct = 1 << 15;
+constexpr double kTermsToBeatSparseProduct = 1 << 15, kTermsPerRowToBeatSparseProduct = 2;
+constexpr int kVectorsToBeatIntegerLoops = 4;
 
 // A call with fewer terms that goes to NumPy is too brief to time each time, for the report.
 constexpr double kTermsWorthTiming = 1 << 20;

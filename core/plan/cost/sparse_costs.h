@@ -60,6 +60,9 @@ constexpr double kPerPackedBlock = 30;  // to compare: the dense micro-kernels p
 // prefetched so many bytes ahead, and within these bounds in entries.
 constexpr Int kLeastBytesToPrefetch = 1 << 20, kBytesAhead = 4096;
 constexpr Int kLeastEntriesAhead = 16, kMostEntriesAhead = 32;
+// In a repeated product, the processor learns where so many rows end. Beyond that, rows that have
+// fewer entries than this on average gain from kernels with fewer branches.
+constexpr Int kMostPredictedRows = 16000, kShortRow[] = {24, 10};  // in a gather, and in a scatter
 
 // Sharing a scatter among threads. A cut is a boundary between two ranges of block columns.
 constexpr Int kMostColumnRanges = 256, kMostScatterSplits = 64;

@@ -83,6 +83,22 @@ RowCutSizes choose_cut_sizes(const SmallSpmmPlan& plan, const SparseShape& shape
   return sizes;
 }
 
+std::optional<ScatteredColumns> plan_for_scattered_columns(const SmallSpmmPlan& plan,
+                                                           const SparseShape& shape) {
+  const Int rows = shape.sides[0].size,
+            bytes = plan.panel_bytes(plan.transposed ? plan.out : plan.x);
+  const Int row_bytes = plan.panel_vectors * size_of(plan.types.accumulator());
+  ScatteredColumns scattered{};
+  scattered.has_short_rows =
+      rows > kMostPredictedRows && shape.count < kShortRow[plan.transposed] * rows;
+  if (plan.panel_vectors > 1 && bytes > kLeastBytesToPrefetch)
+    scattered.entries_ahead =
+        std::clamp(kBytesAhead / row_bytes, kLeastEntriesAhead, kMostEntriesAhead);
+  const bool has_single_elements = shape.sides[0].block * shape.sides[1].block == 1;
+  const bool matters = scattered.entries_ahead || scattered.has_short_rows;
+  return has_single_elements && matters ? std::optional(scattered) : std::nullopt;
+}
+
 }  // namespace
 
 std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const SpmmProblem& problem,
@@ -153,20 +169,14 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   }
   if (!best) return best;
   best->cuts = choose_cut_sizes(*best, shape);
-  const Int by_column_bytes = best->panel_bytes(best->transposed ? best->out : best->x);
-  if (area == 1 && best->panel_vectors > 1 && by_column_bytes > kLeastBytesToPrefetch) {
-    best->entries_ahead = std::clamp(kBytesAhead / (best->panel_vectors * element),
-                                     kLeastEntriesAhead, kMostEntriesAhead);
-  }
+  best->if_scattered = plan_for_scattered_columns(*best, shape);
   return best;
 }
 
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int parts,
-                            double spanned, Int scratch_bytes, int threads) {
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double cut,
+                            Int scratch_bytes, int threads) {
   const InFloatMode standard;
   const Int height = shape.sides[0].blocks(), width = shape.sides[1].blocks();
-  // The share of the rows that a cut between two ranges goes through.
-  const double cut = spanned / double(width) / double(parts);
   double cycles = plan.panel_cycles(plan.panel_vectors);
   if (const double bytes = double(plan.panel_bytes(plan.out)); cut * bytes > kCachedBytes)
     cycles += kPerUncachedLine * double(shape.count) * std::ceil(bytes / double(width) / 64);
@@ -174,7 +184,7 @@ ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape,
     const Int bytes = (splits - 1) * plan.panel_bytes(plan.out);
     const double allowed = (splits == 2 ? kOverheadOfTwoSplits : kOverheadOfMoreSplits) * cycles;
     return kPerPartialByte * double(bytes) <= allowed &&
-           threads_worth(cycles, kMostScatterSplits) >= splits && splits <= parts &&
+           threads_worth(cycles, kMostScatterSplits) >= splits &&
            scratch_bytes + bytes <= kMaxScratchBytes;
   };
   // How many cuts take as long as the product.

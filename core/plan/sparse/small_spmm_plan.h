@@ -32,7 +32,7 @@ struct SmallSpmmPlan {
   // By whether the panel is the last, and whether the block row is ragged.
   std::vector<SmallTile> tiles[2][2];
   RowCutSizes cuts;
-  Int entries_ahead;  // as in SpmmArgs, if the columns are scattered
+  std::optional<ScatteredColumns> if_scattered;  // nothing if that would make no difference
   double cycles;
 
   double panel_cycles(Int count) const { return cycles * double(count) / double(vectors); }
@@ -54,9 +54,9 @@ struct ScatterShares {
   Int tasks_per_thread = 1;
 };
 
-// The block rows form `parts`, whose spans of block columns add up to `spanned`. The
-// product needs `scratch_bytes` without any partial sums.
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, Int parts,
-                            double spanned, Int scratch_bytes, int threads);
+// A cut between two ranges goes through this share of the rows. The product needs `scratch_bytes`
+// without any partial sums.
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double cut,
+                            Int scratch_bytes, int threads);
 
 }  // namespace tilemul
