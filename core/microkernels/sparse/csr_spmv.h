@@ -44,11 +44,17 @@ struct CsrEntries {
   }
   TILEMUL_INLINE void prefetch(Int entry) const { prefetch_ahead<1, kValuesAhead>(address(entry)); }
 
+  // Scattered loads hide the index from the hardware's prefetcher.
+  TILEMUL_INLINE void prefetch_columns(Int entry) const {
+    prefetch_ahead<1, kValuesAhead>(columns.data + entry * (Width ? Width : columns.width));
+  }
+
   // Calls two(entry, 0 or 1) on pairs, in rounds of so many entries while a whole one is left.
   template <int Round, class OnTwo>
   TILEMUL_INLINE void each_round(Int& entry, Int end, OnTwo two) const {
     for (; entry + Round <= end; entry += Round) {
       prefetch(entry);
+      if (Round == 8) prefetch_columns(entry);
       TILEMUL_UNROLL for (int i = 0; i < Round; i += 2) two(entry + i, i / 2 % 2);
       asm("" : "+r"(entry));  // or GCC works out afresh where the loop ends
     }
@@ -110,6 +116,7 @@ struct CsrSpmvOf {
       if (length >= kLongCsrRow) entries.template each_round<8>(entry, end, two);
       entries.template each_round<4>(entry, end, two);
       if (readable >= 0) {
+        entries.prefetch(entry), entries.prefetch_columns(entry);
         add_masked(sums, entries, entry, end - entry, readable, x);
       } else {
         if (length & 2) two(entry, 0);
