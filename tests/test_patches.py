@@ -16,13 +16,14 @@ import numpy as np
 import pytest
 from isolated import isolated
 
-LIBRARIES = "numpy", "threadpoolctl", "cotengra", "pyscf", "torch", "transformers"
+LIBRARIES = "numpy", "scipy", "threadpoolctl", "cotengra", "pyscf", "torch", "transformers"
+CACHES = "__warningregistry", "_upcast_memo"
 
 
 def members(owner, name):
     """Its attributes, and what those that are registries or classes hold."""
     for key, value in list(vars(owner).items()):
-        if issubclass(type(value), types.ModuleType) or key.startswith("__warningregistry"):
+        if issubclass(type(value), types.ModuleType) or key.startswith(CACHES):
             continue  # an import adds a submodule to its package
         yield (name, key), value
         if issubclass(type(value), dict):
@@ -78,7 +79,7 @@ class Snapshot:
 def accelerate_numpy():
     adapted = {"cotengra.contract": "DEFAULT_IMPLEMENTATION", "pyscf.lib.numpy_helper": "pytblis"}
     present = [name for name in adapted if importlib.util.find_spec(name.partition(".")[0])]
-    for name in "threadpoolctl", *present:
+    for name in "threadpoolctl", "scipy.sparse", *present:
         importlib.import_module(name)
     sys.modules["threadpoolctl"].threadpool_info()  # which fills its caches
     os.environ.pop("OPENBLAS_THREAD_TIMEOUT", None)
@@ -95,6 +96,7 @@ def accelerate_numpy():
         *((name, adapted[name]) for name in present),
         ("os", "environ", "OPENBLAS_THREAD_TIMEOUT"),
     }
+    assert any(key[0] == "scipy.sparse._compressed._cs_matrix" for key in altered)
     second.undo()
     before.assert_unchanged()
 

@@ -5,6 +5,7 @@ import operator
 import pickle
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import fuzz
@@ -294,3 +295,18 @@ def test_the_report_estimates_many_calls_within_bounded_memory():
             np.dot(rows[count % 4000 :: 20], rows[:1, : count % 2])
     assert sum(calls_by_decision(handle).values()) == pytest.approx(60_000, rel=0.05)
     assert len(handle._profile.products) <= 4096
+    assert handle.report().startswith("Products took about ")
+    assert re.search(r"~[\d.]+ +~[\d,]+  NumPy: too small to gain", handle.report())
+
+
+@pytest.mark.threads
+def test_the_report_counts_time_once_where_threads_overlap():
+    a = np.ones((500, 500))
+    with tm.accelerate() as handle, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: (a @ a)[0, 0], range(40)))
+    report = handle.report()
+    busy, elapsed = map(float, re.match(r"Products took ([\d.]+) s of ([\d.]+) s", report).groups())
+    (summed,) = re.findall(r"([\d.]+) +40  tilemul\n", report)
+    assert busy <= elapsed
+    assert busy < float(summed)
+    assert "Not seen: LAPACK" in report

@@ -192,7 +192,8 @@ ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape,
       cycles / cut /
       (shape.is_borrowed ? kPerFilteredEntry * double(shape.count) : kPerCutRow * double(height));
   // Ranges need a scan of a borrowed index, which takes longer than partial sums within L2 do.
-  const bool is_banded = cut <= kBandedShare && (!shape.is_borrowed || plan.panel_bytes(plan.out) > plan.target->l2_bytes);
+  const bool is_banded = cut <= kBandedShare &&
+                         (!shape.is_borrowed || plan.panel_bytes(plan.out) > plan.target->l2_bytes);
   const bool ranges_suffice = (is_banded || cuts >= kManyCuts) && width >= kMostScatterSplits;
   ScatterShares shares;
   while (!ranges_suffice && repays(2 * shares.split_k)) shares.split_k *= 2;

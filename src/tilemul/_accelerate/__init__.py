@@ -1,1 +1,1 @@
-"""Puts tilemul's kernels behind NumPy's and SciPy's products, for programs that know nothing of it."""
+"""Puts our kernels behind NumPy's and SciPy's products, for programs that do not know it."""

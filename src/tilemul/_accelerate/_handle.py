@@ -73,7 +73,7 @@ class Handle:
 
 
 def accelerate() -> Handle:
-    """Run NumPy's and SciPy's products on tilemul, in every module and thread, wherever that is faster.
+    """Run NumPy's and SciPy's products on tilemul, in any module and thread, where that is faster.
 
     That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
     `vecmat`, and the products of SciPy's CSR, CSC and BSR matrices. Results keep their types,
@@ -87,7 +87,7 @@ def accelerate() -> Handle:
 
 
 def for_run(reports: str, is_worker: bool) -> Handle:
-    """For a process of `tilemul run`. If there is to be a report, `reports` is the workers' folder."""
+    """For a process of `tilemul run`. `reports` is the workers' folder, or empty for no report."""
     handle = Handle()
     if reports:
         handle._workers = Workers(reports, is_worker)

@@ -113,7 +113,7 @@ def stand_ins_for(sparse: Any) -> dict[tuple[type, str], Method]:
         for owner, name in filter(None, places):
             stand_ins[owner, name] = _stand_in(vars(owner)[name], operand)
     remarks[:] = [
-        f"This SciPy does not fit: its sparse matrices times {operand} are left alone, and not counted."
+        f"This SciPy does not fit: its sparse matrices times {operand} are left alone, and unseen."
         for operand in misfits
     ]
     return stand_ins

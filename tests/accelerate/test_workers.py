@@ -1,0 +1,96 @@
+"""The worker processes of a program under `tilemul run`."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+WORK = """
+import os, sys
+
+def work(_):
+    import numpy as np
+    a = np.ones((300, 300))
+    before = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+    assert (a @ a).sum() == 300**3
+    started = len(os.listdir("/proc/self/task")) - before if sys.platform == "linux" else 0
+    return "tilemul" in sys.modules, started
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(main, *options):
+        (tmp_path / "tmp").mkdir(exist_ok=True)
+        (tmp_path / "main.py").write_text(f"{WORK}\nif __name__ == '__main__':\n    {main}")
+        command = [sys.executable, "-m", "tilemul", "run", *options, tmp_path / "main.py"]
+        variables = {"TMPDIR": str(tmp_path / "tmp"), "TILEMUL_NUM_THREADS": "4"}
+        done = subprocess.run(
+            command, env=os.environ | variables, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        assert not list((tmp_path / "tmp").glob("tilemul*"))
+        return done.stdout, done.stderr
+
+    return run
+
+
+def assert_reports_three_products(report):
+    assert re.search(
+        r"^In [12] worker process(es)? they took 0\.\d+ s more\.$", report, re.MULTILINE
+    ), report
+    assert " 3  tilemul  matmul 300x300, 300x300 float64" in report
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+def test_a_pools_workers_are_accelerated_and_reported(run, method):
+    """Only the workers import NumPy, and the pool ends them by a signal."""
+    main = f"""import multiprocessing
+    with multiprocessing.get_context({method!r}).Pool(2) as pool:
+        print([accelerated for accelerated, _ in pool.map(work, range(3))])"""
+    printout, report = run(main, "--report")
+    assert printout == "[True, True, True]\n"
+    assert_reports_three_products(report)
+
+
+def test_a_forked_worker_reports_only_its_own_products(run):
+    main = """import multiprocessing
+    work(0)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(work, range(2))"""
+    assert_reports_three_products(run(main, "--report")[1])
+
+
+def test_joblibs_workers_keep_to_its_limit(run):
+    pytest.importorskip("joblib")
+    main = """import joblib
+    with joblib.parallel_config("loky", inner_max_num_threads=1):
+        print(joblib.Parallel(2)(map(joblib.delayed(work), range(3))))"""
+    printout, report = run(main, "--report")
+    assert printout == f"{[(True, 0)] * 3}\n"
+    assert_reports_three_products(report)
+
+
+def test_a_workers_own_workers_without_a_report(run):
+    main = """from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+    nested = '''(
+        pool := __import__("multiprocessing").get_context("spawn").Pool(1),
+        pool.apply(__import__("__main__").work, [0])[0], pool.terminate())[1]'''
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        print(pool.submit(eval, nested).result())"""
+    assert run(main) == ("True\n", "")
+
+
+def test_other_pythons_are_unaffected(run, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    probe = "[x for x in __import__('sys').meta_path if 'Hooks' in str(x)]"
+    main = f"""import multiprocessing, subprocess
+    other = {str(tmp_path / "other/bin/python")!r}
+    subprocess.run([other, "-c", {f"print({probe})"!r}], check=True)
+    multiprocessing.set_executable(other)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.apply(eval, [{probe!r}]))"""
+    assert run(main) == ("[]\n[]\n", "")
