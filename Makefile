@@ -26,7 +26,7 @@ SOURCES := CMakeLists.txt pyproject.toml \
 C_FILES := $(shell find benchmarks binding core cuda examples tests tools \
                         -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-slow fuzz architectures lint gpu clean
+.PHONY: demo test test-slow fuzz architectures scipy-suite lint gpu clean
 .NOTPARALLEL:
 
 # The demo needs only this processor's kernels, but keeps a complete build if there is one.
@@ -44,6 +44,9 @@ fuzz: $(VENV)/has-tools $(VENV)/has-tilemul
 
 architectures: $(VENV)/has-tools $(VENV)/has-tilemul
 	ALL_ARCHITECTURES=1 $(PYTEST) tests/pytorch/test_torch_architectures.py
+
+scipy-suite: $(VENV)/has-tools $(VENV)/has-tilemul
+	ALL_SCIPY_TESTS=1 $(PYTEST) tests/accelerate/test_scipy_suite.py
 
 # mypy reads the stub that is generated from the binding.
 lint: $(VENV)/has-tools $(VENV)/has-tilemul

@@ -50,8 +50,8 @@ set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512bw -mavx512dq
 # GCC's first scheduling pass hoists the loads of every row, and spills sums to make room.
 set(neon_flags $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 if(TILEMUL_SIMDE)
-  # Only for tests, and at -O2 it compiles nearly twice as long.
-  set(avx512_flags ${avx2_flags} -isystem${TILEMUL_SIMDE} -Wno-psabi -O1
+  # Only for tests, and even at -O1 it compiles three times as long.
+  set(avx512_flags ${avx2_flags} -isystem${TILEMUL_SIMDE} -Wno-psabi -Og
       -DTILEMUL_EMULATE_AVX512)
   list(APPEND definitions TILEMUL_EMULATE_AVX512)
 endif()

@@ -23,6 +23,8 @@ def contents(x):
             layout,
             np.where(parts != parts, 0.125, parts).tobytes(),
         )
+    if isinstance(x, sparse.spmatrix):  # its index type may follow uninitialized memory in SciPy
+        x = type(x)((x.data, x.indices, x.indptr), x.shape)
     arrays = [x.data, x.indices, x.indptr]
     return type(x), x.shape, *map(contents, arrays), x.has_canonical_format
 
@@ -86,11 +88,6 @@ def against_scipy(draw):
     draw.note(a=a, index=a.indices, b=b, is_reversed=is_reversed)
     product = (lambda: b.T @ a.T) if is_reversed else (lambda: a @ b)
     expected = product()
-    if isinstance(expected, sparse.spmatrix):
-        # SciPy chooses a matrix's index type by contents that it has not all initialized.
-        expected = type(expected)(
-            (expected.data, expected.indices, expected.indptr), expected.shape
-        )
     with at_any_size():
         _native.follow_blas_threads(_native.__file__)  # which has no BLAS, and so sets no limit
         result = product()
