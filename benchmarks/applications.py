@@ -1,5 +1,6 @@
 """Whole NumPy programs under `tilemul run`, and the examples, which call tilemul themselves."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -67,11 +68,17 @@ def elasticity(side: int = 20) -> Rows:
     def converted() -> None:
         solve(tm.BlockSparse.from_scipy(csr), load)
 
-    def accelerated() -> None:
+    def accelerated(work: Callable[[], object]) -> None:
         with tm.accelerate():
-            converted()
+            work()
 
-    times = best_times(partial(solve, csr, load), converted, accelerated, rounds=3, batch=0)
-    names = "SciPy's CSR", "`from_scipy`", "The same, under `tm.accelerate()`"
-    for name, seconds in zip(names, times, strict=True):
+    plain = partial(solve, csr, load)
+    ways = {
+        "SciPy's CSR": plain,
+        "SciPy's CSR, under `tm.accelerate()`": partial(accelerated, plain),
+        "`from_scipy`": converted,
+        "The same, under `tm.accelerate()`": partial(accelerated, converted),
+    }
+    times = best_times(*ways.values(), rounds=3, batch=0)
+    for name, seconds in zip(ways, times, strict=True):
         yield {"Matrix": name, "Seconds": seconds, "Speed-up": times[0] / seconds}

@@ -28,6 +28,7 @@ CHARTS = {
 HEADLINES = [
     ("Unchanged PySCF, quimb and scikit-fem programs", "Plain `python`", "programs",
      "PySCF|quimb|scikit-fem"),
+    ("Unchanged programs on sparse matrices", "Plain `python`", "programs", "sparse"),
     ("Decoding with a small language model", "Eager PyTorch", "models", "SmolLM2: next token"),
     ('The same with `weights="int8"`', "Eager PyTorch in float32", "models",
      "SmolLM2 int8: next token"),
@@ -35,7 +36,8 @@ HEADLINES = [
     ("A training step with a tenth of the blocks", "`nn.Linear`", "training_step", "10%"),
     ("Windowed attention", "The best way in PyTorch", "attention", "window"),
     ("Causal attention", "The same", "attention", "causal"),
-    ("A sparse matrix times a vector, after `from_scipy`", "SciPy's CSR and BSR", "scipy", ""),
+    ("SciPy's own sparse matrix times a vector", "Plain SciPy", "in_place", ""),
+    ("The same, after `from_scipy`", "SciPy's CSR and BSR", "scipy", ""),
     ("Tensor contractions", "The fastest of NumPy, PyTorch and TBLIS", "products", "tccg|everyday"),
     ("Stacks of matrices", "The fastest of NumPy, PyTorch and a numba loop", "products", "stacks"),
     ("Large dense products", "The fastest of NumPy, PyTorch and ONNX Runtime", "products",

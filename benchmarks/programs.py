@@ -6,6 +6,8 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -91,6 +93,44 @@ def conjugate_gradients() -> Work:
     return lambda: sum(cg(a, b, rtol=1e-12)[0].sum() for b in np.eye(20, 2500))
 
 
+def _hopping(*sides: int) -> Any:
+    from scipy import sparse
+
+    chains = [sparse.diags([-1.0, -1.0], [-1, 1], shape=(side, side)) for side in sides]
+    hopping = reduce(sparse.kronsum, chains)
+    return sparse.csr_array(hopping + sparse.diags(rng.uniform(-2, 2, hopping.shape[0])))
+
+
+def ground_state() -> Work:
+    """`eigsh` of a sparse Hamiltonian, SciPy"""
+    from scipy.sparse.linalg import eigsh
+
+    hamiltonian = _hopping(*[3] * 10)
+    return lambda: eigsh(hamiltonian, 1, which="SA", v0=np.ones(3**10), ncv=8)[0][0]
+
+
+def wave_packets() -> Work:
+    """Chebyshev steps of complex waves, sparse and real"""
+    hamiltonian = _hopping(40, 40, 40) / 9
+
+    def work() -> float:
+        before = now = np.exp(1j * np.outer(np.arange(40**3), [0.1, 0.2, 0.3, 0.4]))
+        for _ in range(150):
+            before, now = now, 2 * (hamiltonian @ now) - before
+        return np.linalg.norm(now)
+
+    return work
+
+
+def latent_factors() -> Work:
+    """`TruncatedSVD` of sparse ratings, scikit-learn"""
+    from scipy import sparse
+    from sklearn.decomposition import TruncatedSVD
+
+    ratings = sparse.random_array((20_000, 8000), density=0.01, format="csr", rng=rng)
+    return lambda: TruncatedSVD(30, random_state=0).fit(ratings).singular_values_.sum()
+
+
 def kalman_filter() -> Work:
     """A Kalman filter of 9 states"""
     motion, sensor = np.linalg.qr(rng.standard_normal((9, 9)))[0], rng.standard_normal((3, 9))
@@ -109,6 +149,7 @@ def kalman_filter() -> Work:
 PROGRAMS = (
     *(finite_elements, coupled_cluster, dmrg, tucker),
     *(rotations, subspace_iteration, conjugate_gradients, kalman_filter),
+    *(ground_state, wave_packets, latent_factors),
 )
 
 if __name__ == "__main__":

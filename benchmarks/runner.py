@@ -19,7 +19,7 @@ MODULES = {
     "applications": "programs examples elasticity",
     "models": "models smaller_models training_step rewiring",
     "inference": "onnx_runtime generation",
-    "scipy_matrices": "scipy spgemm",
+    "scipy_matrices": "in_place scipy spgemm",
     "calls": "first_calls tensors threads alternating accuracy planner",
     "memory": "memory growth",
     "dask_contractions": "dask",

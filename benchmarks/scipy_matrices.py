@@ -1,6 +1,7 @@
-"""tilemul beside SciPy on SciPy's own matrices, in float64."""
+"""tilemul beside SciPy and MKL on SciPy's own matrices, in float64."""
 
 import operator
+import warnings
 from collections.abc import Iterator
 from functools import partial, reduce
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 import numpy as np
 from scipy import io, sparse
+from threadpoolctl import threadpool_limits
 
 import tilemul as tm
-from benchmarks.harness import Rows, best_times, rng
+from benchmarks.harness import Call, Rows, best_times, rng
 
 FILES = Path(__file__).parents[1] / "build/matrices"
+PAUSE = 0.03  # in seconds, for the threads of the library before to go to sleep
 
 
 def _stencil(side: int) -> Any:
@@ -40,9 +43,17 @@ def _matrices() -> Iterator[tuple[str, Any]]:
         yield file.name.partition(".")[0], _csr(io.mmread(file))
 
 
-def _speed_up(x: Any, ours: tm.BlockSparse, *theirs: Any) -> float:
-    own, *others = best_times(*(partial(operator.matmul, w, x) for w in (ours, *theirs)))
-    return min(others) / own
+def _by_mkl(matrix: Any, x: np.ndarray) -> Call:
+    """MKL's threaded CSR, through PyTorch. A transposed matrix is converted for it, untimed."""
+    import torch
+
+    csr = matrix.tocsr()
+    arrays = map(torch.from_numpy, (csr.indptr, csr.indices, csr.data))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that its sparse tensors are in beta
+        return partial(
+            operator.matmul, torch.sparse_csr_tensor(*arrays, csr.shape), torch.from_numpy(x)
+        )
 
 
 def scipy() -> Rows:
@@ -51,15 +62,45 @@ def scipy() -> Rows:
     for name, csr in _matrices():
         w, bsr = convert(csr), csr.tobsr()
         x, y, many = (rng.random(shape) for shape in (*csr.shape[::-1], (csr.shape[1], 8)))
+        row = {"Matrix": name, "Block": "{}x{}".format(*w.layout.block)}
+        for heading, dense, *matrices in [
+            ("Speed-up", x, w, csr, bsr),
+            ("Speed-up of `w.T @ x`", y, w.T, csr.T, bsr.T),
+            ("Speed-up of 8 columns", many, convert(csr, columns=8), csr, bsr),
+        ]:
+            products = [partial(operator.matmul, each, dense) for each in matrices]
+            own, *by_scipy, by_mkl = best_times(*products, _by_mkl(matrices[1], dense), pause=PAUSE)
+            row |= {heading: min(by_scipy) / own, f"{heading} over MKL": by_mkl / own}
         converting, to_bsr = best_times(partial(convert, csr), csr.tobsr)
-        yield {
-            "Matrix": name,
-            "Block": "{}x{}".format(*w.layout.block),
-            "Speed-up": _speed_up(x, w, csr, bsr),
-            "Speed-up of `w.T @ x`": _speed_up(y, w.T, csr.T, bsr.T),
-            "Speed-up of 8 columns": _speed_up(many, convert(csr, columns=8), csr, bsr),
-            "Converting": converting / to_bsr,
-        }
+        yield row | {"Converting": converting / to_bsr}
+
+
+def _accelerated_over(product: Call, *peers: Call) -> list[float]:
+    """The speed-up over the same call without `accelerate`, and over each peer."""
+    turns = []
+    for _ in range(3):
+        with tm.accelerate():
+            own = best_times(product, rounds=2, pause=PAUSE)
+        turns.append(own + best_times(product, *peers, rounds=2, pause=PAUSE))
+    own, *others = np.min(turns, axis=0).tolist()
+    return [seconds / own for seconds in others]
+
+
+def in_place() -> Rows:
+    """The best of six turns. The first speed-up is that of `a @ x`."""
+    for name, csr in _matrices():
+        x, y, many = (rng.random(shape) for shape in (*csr.shape[::-1], (csr.shape[1], 16)))
+        forward, backward = partial(operator.matmul, csr, x), partial(operator.matmul, csr.T, y)
+        over_scipy, over_mkl = _accelerated_over(forward, _by_mkl(csr, x))
+        row = {"Matrix": name, "Speed-up": over_scipy, "Speed-up over MKL": over_mkl}
+        row["Speed-up of `x @ a`"] = _accelerated_over(backward)[0]
+        row["Speed-up of 16 columns"] = _accelerated_over(partial(operator.matmul, csr, many))[0]
+        if np.square(np.diff(csr.tocsc().indptr), dtype=float).sum() < 1e8:
+            gram = partial(operator.matmul, csr, csr.T.tocsr())
+            row["Speed-up of `a @ b`"] = _accelerated_over(gram)[0]
+        with threadpool_limits(1):
+            alone = [_accelerated_over(product)[0] for product in (forward, backward)]
+        yield row | {"Speed-up on one thread": alone[0], "Speed-up of `x @ a` on one": alone[1]}
 
 
 def spgemm() -> Rows:

@@ -80,8 +80,7 @@ template <class Set, class Find>
 std::vector<Pattern> find_in_parts(double insertions, Int width, int most_threads, Find find) {
   using namespace sparse_costs;
   const double cycles = kPerInsertedColumn * insertions;
-  const int threads =
-      Work{1, cycles}.threads_to_use(threads_for_width(cycles, width, most_threads));
+  const int threads = Work{1, cycles}.threads_to_use(most_threads);
   const Int count =
       Int(std::clamp<double>(insertions / kColumnsPerPart, threads, kMostPatternParts));
   std::vector<Pattern> parts(count);

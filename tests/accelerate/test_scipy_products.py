@@ -32,8 +32,10 @@ def laplacian(side):
     return sparse.csr_array(sparse.kronsum(line, line))
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize(("budget", "count"), [(300, 300), (20_000, 120), (1_000_000, 30)])
+@pytest.mark.parametrize(
+    ("budget", "count"),
+    [(300, 150), (20_000, 60), pytest.param(1_000_000, 30, marks=pytest.mark.kernels)],
+)
 def test_random_products_between_guard_pages(budget, count):
     for seed in range(count):
         tm.set_num_threads(1 + seed % 3)

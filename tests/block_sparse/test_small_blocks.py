@@ -46,6 +46,36 @@ def test_the_bits_do_not_depend_on_the_threads(rng, block, pattern, columns):
     assert np.allclose(results[0], [3 * dense @ x + 2 * old, 3 * dense.T @ x + 2 * old])
 
 
+@pytest.mark.threads
+@pytest.mark.parametrize("block", [1, 3])
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, np.complex64])
+def test_threads_share_a_long_row(rng, block, dtype):
+    mask = rng.random((4, 60_000)) < np.array([[0.001], [0.9], [0], [0.6]])
+    layout = tm.Layout(mask, block, shape=(4 * block - block // 2, 60_000 * block))
+    w = tm.BlockSparse(layout, integers(rng, (layout.nblocks, block, block), dtype))
+    tm.set_num_threads(3)
+    for x in integers(rng, w.shape[1], dtype), integers(rng, (5, w.shape[1]), dtype).T:
+        assert int(call_for(w, x).describe().rpartition(" ")[2]) > 8
+        product = wide(w.to_dense()) @ wide(x)
+        out = np.asfortranarray(integers(rng, product.shape, dtype))
+        expected = 2 * product - wide(out)
+        assert_same(tm.matmul(w, x, out, alpha=2, beta=-1), expected, dtype)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_short_scattered_rows(rng, dtype):
+    """Their kernels read on into the next row, whose NaN must stay there."""
+    layout = tm.layouts.random((20_000, 3000), 0.001, block=1, seed=0)
+    w = tm.BlockSparse(layout, integers(rng, (layout.nblocks, 1, 1), dtype))
+    w.values[::50] = np.nan
+    for view, rows, cols in (w, layout.rows, layout.cols), (w.T, layout.cols, layout.rows):
+        x = integers(rng, view.shape[1], dtype)
+        x[::40] = np.nan
+        expected = np.bincount(rows, w.values.ravel() * x[cols], view.shape[0])
+        np.testing.assert_array_equal(view @ x, expected)
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("block", BLOCKS)
 def test_infinities_stay_where_they_belong(block):

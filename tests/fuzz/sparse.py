@@ -91,6 +91,8 @@ def small_blocks(draw, dtypes=None):
         [(side, side), (side, side), (side, 1), (1, side), (draw.randint(1, 6), side)]
     )
     shape = [draw.randint(1, draw.choice([30, 100, 600])) for _ in "mk"]
+    if draw.budget > 100_000 and draw.chance(0.3):  # rows so long that threads share them
+        shape = [draw.randint(1, 8), draw.randint(20_000, 60_000)]
     dtypes, layout = dtypes or draw.dtypes(2), random_layout(draw, shape, block)
     free = draw.choice([[], [], [draw.randint(1, 5)], [draw.randint(1, 40)]])
     _check_product(draw, _in_order(draw, layout, dtypes[0]), free, dtypes)

@@ -206,7 +206,7 @@ template <class T>
 struct CsrSpmv {
   template <bool IsReordered, class Run>
   static TILEMUL_INLINE void with_kernels(const SpmmArgs& s, Run run) {
-    if constexpr (!IsReordered) {
+    if constexpr (!IsReordered && kRegisters >= 16) {  // the portable set keeps its build short
       if (s.columns.width == 2) return run(CsrSpmvOf<T, 2, false>{});
       if (s.columns.width == 3) return run(CsrSpmvOf<T, 3, false>{});
       if (s.columns.width == 4) return run(CsrSpmvOf<T, 4, false>{});

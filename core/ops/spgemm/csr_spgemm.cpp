@@ -24,12 +24,12 @@ struct SingleElement {
     std::memcpy(&x, from, sizeof x);
     return x;
   }
-  void add_product(const SingleElement& a, const SingleElement& b) {
+  SingleElement times(const SingleElement& x) const {
     if constexpr (Parts == 1) {
-      parts[0] += a.parts[0] * b.parts[0];
+      return {parts[0] * x.parts[0]};
     } else {
-      parts[0] += a.parts[0] * b.parts[0] - a.parts[1] * b.parts[1];
-      parts[1] += a.parts[0] * b.parts[1] + a.parts[1] * b.parts[0];
+      return {parts[0] * x.parts[0] - parts[1] * x.parts[1],
+              parts[0] * x.parts[1] + parts[1] * x.parts[0]};
     }
   }
   void add(const SingleElement& x) {
@@ -116,16 +116,18 @@ class CsrSpgemm : public Operation {
       if (IsPlain) __builtin_prefetch(value(B, entry)), __builtin_prefetch(value(B, entry) + 64);
     };
     if (IsPlain && worker.is_new) std::memset(sums, 0, scratch_bytes);
+    const bool scales = !IsPlain && !is_one(arguments.alpha);
     std::uint64_t least = 1;
     for (Int row = rows.first; row < rows.end && !worker.should_stop(); ++row) {
       const Int first = number_at(starts, row), end = number_at(starts, row + 1);
       // Products outside the result's pattern leave sums that are never read, nor cleared.
       for (Int e = first; !IsPlain && e < end; ++e) sums[small_number_at(made, e)] = {};
       right_rows.each(row, prefetch, [&](Int entry, Span entries) {
-        Number factor = Number::read(value(A, entry));
-        if constexpr (!IsPlain) factor = factor.times(arguments.alpha);
-        for (Int e = entries.first; e < entries.end; ++e)
-          sums[right_rows.column(e)].add_product(factor, Number::read(value(B, e)));
+        const Number factor = Number::read(value(A, entry));
+        for (Int e = entries.first; e < entries.end; ++e) {
+          const Number term = factor.times(Number::read(value(B, e)));
+          sums[right_rows.column(e)].add(scales ? term.times(arguments.alpha) : term);
+        }
       });
       for (Int e = first; e < end; ++e) {
         Number sum = std::exchange(sums[column_at<Widths::kColumns>(made, e)], {});
@@ -153,6 +155,9 @@ SharedOperation make_csr_spgemm(std::shared_ptr<const BlockIndex> index,
   if (sides[0] * sides[1] * sides[2] > 1 || types.conj[A] || types.conj[B] ||
       !has_plain_types(problem))
     return nullptr;
+  // SciPy's products must be summed here, and SciPy's own would clear as wide an accumulator.
+  const bool is_too_wide = index->side(1).size > std::max(index->count(), kWidestSpareAccumulator);
+  if (is_too_wide && !index->shape().is_borrowed) return nullptr;
   return with_element(sum, [&](auto parts) -> SharedOperation {
     using Parts = decltype(parts);
     return std::make_shared<CsrSpgemm<typename Parts::value_type, std::tuple_size_v<Parts>>>(

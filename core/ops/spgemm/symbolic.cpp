@@ -65,7 +65,12 @@ std::vector<Pattern> find_product(const SparseFactor& a, const SparseFactor& b, 
         find_row(right_rows, row, set), set.move_to_row(pattern, row);
     });
   };
-  return find_in_parts<Set>(expected_products(a, b), b.side(1).blocks(), threads, find);
+  const double products = expected_products(a, b);
+  const Int width = b.side(1).blocks();
+  if (!std::is_same_v<Set, ColumnSet>)  // whose table has only a bit for each column
+    threads = sparse_costs::threads_for_width(sparse_costs::kPerInsertedColumn * products, width,
+                                              threads);
+  return find_in_parts<Set>(products, width, threads, find);
 }
 
 }  // namespace

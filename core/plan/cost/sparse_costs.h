@@ -98,6 +98,7 @@ constexpr Int kLeastSpgemmRowsToPrefetch = 8;
 constexpr double kPerSmallProduct = 8, kPerSmallResultBlock = 6, kPerSmallTerm = 0.25;
 // For single elements: each product, and each row of the right factor that is looked up.
 constexpr double kPerAccumulatedProduct = 5, kPerVisitedRow = 20;
+constexpr Int kWidestSpareAccumulator = 1 << 16;  // in columns, for a result with fewer entries
 constexpr Int kProductSamples = 256;  // of the left factor's blocks, to estimate the products
 
 // For work in which each thread has a table with an entry for every column. It takes only as many

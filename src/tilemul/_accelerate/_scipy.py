@@ -67,6 +67,7 @@ def _contents(x: Any) -> list[Any]:
     return [type(x), x.shape, *((a.dtype, a.tolist()) for a in arrays)]
 
 
+@functools.cache
 def _gives_scipys_result(kind: Any, name: str, operand: str) -> bool:
     has_sparse = operand == "a sparse matrix"
     ours = _times_sparse if has_sparse else _native.compressed_times_dense
