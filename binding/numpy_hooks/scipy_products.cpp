@@ -7,6 +7,8 @@
 #include "ops/spgemm/spgemm.h"
 #include "ops/spmm/spmm.h"
 #include "plan/cost/numpy_thresholds.h"
+#include "platform/cpus.h"
+#include "platform/threads.h"
 #include "scipy_matrix.h"
 #include "timed_call.h"
 
@@ -21,10 +23,22 @@ nb::object contiguous(PyArrayObject* array, nb::handle dtype) {
                                    NPY_ARRAY_CARRAY_RO));
 }
 
+bool is_worker = false;
+[[maybe_unused]] const bool knows_forks = on_fork(nullptr, nullptr, [] { is_worker = true; });
+
+// A pool that has a worker on every core counts on SciPy's products to use one thread. So in a
+// worker they do, unless something has set a number.
+int most_threads() {
+  const bool has_no_number = is_worker && blas_threads() >= num_threads() &&
+                             !threads_in_variable("TILEMUL_NUM_THREADS") &&
+                             !threads_in_variable("OMP_NUM_THREADS");
+  return has_no_number ? 1 : INT_MAX;
+}
+
 // `work` returns a decision. A damaged index goes to SciPy, which may be able to make sense of it.
 template <class Work>
 Decision like_scipy(Work work) {
-  const LikeNumPy like_numpy;
+  const LikeNumPy like_numpy(most_threads());
   try {
     return work();
   } catch (const std::invalid_argument&) {
@@ -219,6 +233,7 @@ void bind_scipy_products(nb::module_& module) {
   module.def("sparse_times_dense", sparse_times_dense, "method"_a, "matrix"_a, "other"_a);
   module.def("sparse_times_sparse", sparse_times_sparse, "method"_a, "multiply"_a, "a"_a, "b"_a,
              "summed"_a);
+  module.def("set_is_worker", [](bool is) { is_worker = is; }, "is_worker"_a);
   module.def("compressed_product", compressed_product, "a"_a, "b"_a);
   module.def("compressed_times_dense", compressed_times_dense, "matrix"_a, "other"_a);
 }

@@ -1,5 +1,7 @@
 #include "timed_call.h"
 
+#include <chrono>
+
 #include "platform/threads.h"
 
 namespace tilemul {

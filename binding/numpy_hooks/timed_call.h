@@ -2,7 +2,7 @@
 // on, and time it for the report. The state here is guarded by the GIL.
 #pragma once
 
-#include <chrono>
+#include <climits>
 
 #include "engine/call.h"
 #include "numpy_call.h"
@@ -26,7 +26,9 @@ class Inside {
 // before a signal is handled.
 class LikeNumPy {
  public:
-  LikeNumPy() : outer_(borrow_openmp(nullptr, std::min(available_threads(), blas_threads()))) {
+  explicit LikeNumPy(int most_threads = INT_MAX)
+      : outer_(
+            borrow_openmp(nullptr, std::min({available_threads(), blas_threads(), most_threads}))) {
     defer_signals(true);
   }
   ~LikeNumPy() { defer_signals(false), borrow_openmp(nullptr, outer_); }

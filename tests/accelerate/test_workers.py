@@ -10,23 +10,28 @@ import pytest
 WORK = """
 import os, sys
 
-def work(_):
+def count_threads():
+    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+
+def work(is_sparse):
+    '''Whether it was accelerated, and the threads that it started.'''
     import numpy as np
-    a = np.ones((300, 300))
-    before = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
-    assert (a @ a).sum() == 300**3
-    started = len(os.listdir("/proc/self/task")) - before if sys.platform == "linux" else 0
-    return "tilemul" in sys.modules, started
+    a = b = np.ones((300, 300))
+    if is_sparse:
+        a = __import__("scipy.sparse").sparse.csr_array(a)
+    before = count_threads()
+    assert (a @ b).sum() == 300**3
+    return "tilemul" in sys.modules, count_threads() - before
 """
 
 
 @pytest.fixture
 def run(tmp_path):
-    def run(main, *options):
+    def run(main, *options, **variables):
         (tmp_path / "tmp").mkdir(exist_ok=True)
         (tmp_path / "main.py").write_text(f"{WORK}\nif __name__ == '__main__':\n    {main}")
         command = [sys.executable, "-m", "tilemul", "run", *options, tmp_path / "main.py"]
-        variables = {"TMPDIR": str(tmp_path / "tmp"), "TILEMUL_NUM_THREADS": "4"}
+        variables["TMPDIR"] = str(tmp_path / "tmp")
         done = subprocess.run(
             command, env=os.environ | variables, capture_output=True, text=True, timeout=300
         )
@@ -49,7 +54,7 @@ def test_a_pools_workers_are_accelerated_and_reported(run, method):
     """Only the workers import NumPy, and the pool ends them by a signal."""
     main = f"""import multiprocessing
     with multiprocessing.get_context({method!r}).Pool(2) as pool:
-        print([accelerated for accelerated, _ in pool.map(work, range(3))])"""
+        print([accelerated for accelerated, _ in pool.map(work, [False] * 3)])"""
     printout, report = run(main, "--report")
     assert printout == "[True, True, True]\n"
     assert_reports_three_products(report)
@@ -59,7 +64,7 @@ def test_a_forked_worker_reports_only_its_own_products(run):
     main = """import multiprocessing
     work(0)
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        pool.map(work, range(2))"""
+        pool.map(work, [False] * 2)"""
     assert_reports_three_products(run(main, "--report")[1])
 
 
@@ -67,10 +72,23 @@ def test_joblibs_workers_keep_to_its_limit(run):
     pytest.importorskip("joblib")
     main = """import joblib
     with joblib.parallel_config("loky", inner_max_num_threads=1):
-        print(joblib.Parallel(2)(map(joblib.delayed(work), range(3))))"""
-    printout, report = run(main, "--report")
+        print(joblib.Parallel(2)(map(joblib.delayed(work), [False] * 3)))"""
+    printout, report = run(main, "--report", TILEMUL_NUM_THREADS="4")
     assert printout == f"{[(True, 0)] * 3}\n"
     assert_reports_three_products(report)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="counts threads")
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize(("threads", "started"), [("", 0), ("2", 1)])
+def test_sparse_products_take_one_thread_unless_a_number_is_set(run, method, threads, started):
+    main = f"""import multiprocessing, numpy
+    with multiprocessing.get_context({method!r}).Pool(1) as pool:
+        print(pool.apply(work, [True]))"""
+    variables = dict.fromkeys(
+        ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TILEMUL_NUM_THREADS"], threads
+    )
+    assert run(main, **variables)[0] == f"(True, {started})\n"
 
 
 def test_a_workers_own_workers_without_a_report(run):

@@ -1,6 +1,7 @@
 """Sparse times a few vectors, on the small-block micro-kernels."""
 
 import pickle
+import re
 import tracemalloc
 
 import numpy as np
@@ -54,8 +55,9 @@ def test_threads_share_a_long_row(rng, block, dtype):
     layout = tm.Layout(mask, block, shape=(4 * block - block // 2, 60_000 * block))
     w = tm.BlockSparse(layout, integers(rng, (layout.nblocks, block, block), dtype))
     tm.set_num_threads(3)
-    for x in integers(rng, w.shape[1], dtype), integers(rng, (5, w.shape[1]), dtype).T:
-        assert int(call_for(w, x).describe().rpartition(" ")[2]) > 8
+    for columns in (), (2,):
+        x = integers(rng, (w.shape[1], *columns), dtype)
+        assert int(re.search(r"work items: (\d+)", call_for(w, x).describe())[1]) > 8
         product = wide(w.to_dense()) @ wide(x)
         out = np.asfortranarray(integers(rng, product.shape, dtype))
         expected = 2 * product - wide(out)

@@ -26,7 +26,9 @@ struct CsrEntries {
   TILEMUL_INLINE Int column(Int entry) const { return column_at<Width>(columns, entry); }
   TILEMUL_INLINE Columns two_columns(Int entry) const {
     const char* const at = columns.data + entry * Width;
-    if constexpr (Width == 2) {
+    if constexpr (Width == 1) {
+      return {load<std::uint8_t>(at), load<std::uint8_t>(at + 1)};
+    } else if constexpr (Width == 2) {
       const auto both = load<std::uint32_t>(at);
       return {both & 0xffff, both >> 16};
     } else if constexpr (Width == 4) {
@@ -207,12 +209,14 @@ struct CsrSpmv {
   template <bool IsReordered, class Run>
   static TILEMUL_INLINE void with_kernels(const SpmmArgs& s, Run run) {
     if constexpr (!IsReordered && kRegisters >= 16) {  // the portable set keeps its build short
+      if (s.columns.width == 1) return run(CsrSpmvOf<T, 1, false>{});
       if (s.columns.width == 2) return run(CsrSpmvOf<T, 2, false>{});
       if (s.columns.width == 3) return run(CsrSpmvOf<T, 3, false>{});
       if (s.columns.width == 4) return run(CsrSpmvOf<T, 4, false>{});
-      if (s.columns.width == 8) return run(CsrSpmvOf<T, 8, false>{});
+      run(CsrSpmvOf<T, 8, false>{});
+    } else {
+      run(CsrSpmvOf<T, 0, IsReordered>{});
     }
-    run(CsrSpmvOf<T, 0, IsReordered>{});
   }
   template <bool IsReordered>
   static void gather(const SpmmArgs& s) {

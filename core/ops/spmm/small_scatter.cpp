@@ -45,8 +45,7 @@ class SmallScatter final : public SmallSpmm {
         parts_.push_back({cuts_.at(part_start(work, splits, i)), {0, columns_.blocks()}});
       return;
     }
-    const double wanted = plan_.panel_cycles(plan_.panel_vectors) / kScatterPartCycles;
-    const Int count = round_up(Int(std::clamp<double>(wanted, 1, kMostScatterParts)), splits);
+    const Int count = shares_.parts;
     parts_.assign(count + 1, {cuts_.at(work), {}});
     const Int bytes = index_->shape().is_borrowed ? index_->bytes() : 0;
     const Work scan{count, double(bytes) / kScannedIndexBytesPerCycle, kScanTasks};

@@ -58,7 +58,7 @@ constexpr double kPerPackedElement = 1.5, kPerConversion = 0.7, kPerFloat16Conve
 constexpr double kPerPackedBlock = 30;  // to compare: the dense micro-kernels pack block by block
 // Scattered columns pick rows of a dense operand. If that has so many bytes, its rows are
 // prefetched so many bytes ahead, and within these bounds in entries.
-constexpr Int kLeastBytesToPrefetch = 1 << 20, kBytesAhead = 4096;
+constexpr Int kLeastBytesToPrefetch = 4 << 20, kBytesAhead = 4096;
 constexpr Int kLeastEntriesAhead = 16, kMostEntriesAhead = 32;
 // In a repeated product, the processor learns where so many rows end. Beyond that, rows that have
 // fewer entries than this on average gain from kernels with fewer branches.
@@ -70,8 +70,9 @@ constexpr Int kMostColumnRanges = 256, kMostScatterSplits = 64;
 // gets one sample for so many cycles.
 constexpr Int kRangeSamples = 16 * kMostColumnRanges, kLeastRangeSamples = 64;
 constexpr double kCyclesPerRangeSample = 10000;
-// The rows are cut into parts of so many cycles, each with the span of its columns.
-constexpr double kScatterPartCycles = 16000;
+// The rows are cut into parts of so many cycles, each with the span of its columns: for an own
+// index, and for a borrowed one.
+constexpr double kScatterPartCycles[] = {4000, 16000};
 constexpr Int kMostScatterParts = 2048;
 constexpr double kScannedIndexBytesPerCycle = 16;
 constexpr Int kAddedRows = 128;           // the fewest rows of the partial sums that a task adds up

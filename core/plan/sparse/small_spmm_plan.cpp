@@ -173,11 +173,15 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
   return best;
 }
 
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double cut,
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double spanned,
                             Int scratch_bytes, int threads) {
   const InFloatMode standard;
   const Int height = shape.sides[0].blocks(), width = shape.sides[1].blocks();
   double cycles = plan.panel_cycles(plan.panel_vectors);
+  const double parts =
+      std::clamp<double>(cycles / kScatterPartCycles[shape.is_borrowed], 1, kMostScatterParts);
+  // The share of the rows that a cut between two ranges goes through.
+  const double cut = std::min(spanned + 1 / parts, 1.0);
   if (const double bytes = double(plan.panel_bytes(plan.out)); cut * bytes > kCachedBytes)
     cycles += kPerUncachedLine * double(shape.count) * std::ceil(bytes / double(width) / 64);
   const auto repays = [&](Int splits) {
@@ -197,7 +201,7 @@ ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape,
   const bool ranges_suffice = (is_banded || cuts >= kManyCuts) && width >= kMostScatterSplits;
   ScatterShares shares;
   while (!ranges_suffice && repays(2 * shares.split_k)) shares.split_k *= 2;
-  shares.has_ranges = cuts >= 2;
+  shares.has_ranges = cuts >= 2, shares.parts = round_up(Int(parts), shares.split_k);
   const double cheap_cuts = std::min(cuts, 1 / cut) * kBandedShare;
   shares.tasks_per_thread = Int(std::clamp<double>(cheap_cuts / threads, 1, kSetUpTasks));
   return shares;

@@ -51,12 +51,13 @@ std::optional<SmallSpmmPlan> plan_small_spmm(const SparseShape& shape, const Spm
 struct ScatterShares {
   Int split_k = 1;  // parts of the block rows, each with a partial sum of the whole panel
   bool has_ranges = false;
+  Int parts = 1;  // of the rows, a multiple of `split_k`; a range skips those that it does not meet
   Int tasks_per_thread = 1;
 };
 
-// A cut between two ranges goes through this share of the rows. The product needs `scratch_bytes`
+// A row spans about this share of the columns. The product needs `scratch_bytes`
 // without any partial sums.
-ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double cut,
+ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape, double spanned,
                             Int scratch_bytes, int threads);
 
 }  // namespace tilemul

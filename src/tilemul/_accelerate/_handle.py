@@ -48,6 +48,7 @@ class Handle:
         self._workers: Workers | None = None
         _listeners.append(self._profile)
         _native.restart_sampling()
+        _native.set_is_worker(False)  # whoever calls this wants all threads
 
     def undo(self) -> None:
         """Put everything back, once no other handle is in force. A second call does nothing."""
@@ -89,6 +90,7 @@ def accelerate() -> Handle:
 def for_run(reports: str, is_worker: bool) -> Handle:
     """For a process of `tilemul run`. `reports` is the workers' folder, or empty for no report."""
     handle = Handle()
+    _native.set_is_worker(is_worker)
     if reports:
         handle._workers = Workers(reports, is_worker)
         _listeners.append(handle._workers)
