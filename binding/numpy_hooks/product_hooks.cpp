@@ -137,7 +137,7 @@ __attribute__((noinline)) PyObject* decide_and_run(NumpyFunction function, const
       if (nb::object result = follow_path(call); !result.is_none()) return result.release().ptr();
       decision = Decision::arguments;
     }
-    const Int weight = sampler.weight();
+    const Int weight = decision == Decision::small ? sampler.weight() : 0;
     if (decision != Decision::small || weight) {
       const auto ours = [&](nb::object& result) { return try_on_tilemul(call, result); };
       return run_timed({int(function), call.argument, call.operands}, decision, weight, ours,

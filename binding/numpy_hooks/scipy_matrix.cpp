@@ -80,6 +80,8 @@ nb::object sum_type(PyArrayObject* a, PyArrayObject* b) {
   if (!has_kernels(PyArray_TYPE(a)) || !has_kernels(PyArray_TYPE(b))) return {};
   PyArray_Descr* const type = PyArray_PromoteTypes(PyArray_DESCR(a), PyArray_DESCR(b));
   nb::object owned = checked(reinterpret_cast<PyObject*>(type));
+  if (type->type_num == NPY_LONGLONG) return numpy_dtype(NPY_INT64);  // which may have another code
+  if (type->type_num == NPY_ULONGLONG) return numpy_dtype(NPY_UINT64);
   return PyDataType_ELSIZE(type) >= 4 ? owned : nb::object();
 }
 

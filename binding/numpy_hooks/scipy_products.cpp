@@ -128,7 +128,9 @@ Decision multiply_sparse(ScipyMatrix (&factors)[2], nb::object& result) {
   const int threads = available_threads();
   std::vector<Pattern> parts;
   without_gil([&] {
-    for (const ScipyMatrix& factor : factors) factor.index->check();
+    // Few of the right factor's rows may be read at all, so its columns are taken on trust.
+    factors[A].index->check();
+    factors[B].index->check_rows(0, factors[B].index->side(0).blocks());
     parts = pattern_of_product(problem.factors[A], problem.factors[B],
                                is_csr ? BlockOrder::reversed : BlockOrder::as_met, threads);
   });
@@ -162,7 +164,7 @@ nb::object stand_in(nb::handle method, nb::handle matrix, nb::handle other, Deci
     return PyObject_Vectorcall(method.ptr(), operands.begin(), 2, nullptr);
   };
   if (is_inside_tilemul()) return checked(or_sleep_at_exit(original));
-  const Int weight = sampler.weight();
+  const Int weight = decision == Decision::small ? sampler.weight() : 0;
   if (decision == Decision::small && !weight) return checked(or_sleep_at_exit(original));
   return run_timed({kNumpyFunctions, Py_None, operands}, decision, weight, ours, original);
 }
@@ -176,6 +178,9 @@ Decision decide_dense(nb::handle given, nb::handle other, ScipyMatrix& matrix) {
   const Decision decision = read_matrix(given, matrix);
   if (decision != Decision::tilemul || ignores_sizes) return decision;
   if (matrix.is_transposed && terms < kTermsToBeatSparseScatter) return Decision::small;
+  // SciPy's result starts as untouched pages, of which so few entries may leave most alone.
+  if (matrix.is_transposed && matrix.index->count() < matrix.index->side(1).size)
+    return Decision::no_gain;
   const auto is_whole = [](PyArrayObject* a) { return PyArray_ISBOOL(a) || PyArray_ISINTEGER(a); };
   const bool is_integer = is_whole(x) && is_whole(matrix.values());
   return is_integer && vectors < kVectorsToBeatIntegerLoops ? Decision::no_gain : decision;
@@ -193,9 +198,8 @@ nb::object sparse_times_dense(nb::handle method, nb::handle given, nb::handle ot
 nb::object sparse_times_sparse(nb::handle method, nb::handle multiply, nb::handle a, nb::handle b,
                                double summed) {
   // A format that has no array of values counts as large, so that its calls are all timed.
-  const double terms =
-      double(stored_elements(a)) * std::max(double(stored_elements(b)) / summed, 1.0);
-  const Decision decision = ignores_sizes || terms == 0                        ? Decision::tilemul
+  const double terms = double(stored_elements(a)) * double(stored_elements(b)) / summed;
+  const Decision decision = ignores_sizes || !(terms > 0)                      ? Decision::tilemul
                             : terms < kTermsToBeatSparseProduct                ? Decision::small
                             : terms < kTermsPerRowToBeatSparseProduct * summed ? Decision::no_gain
                                                                                : Decision::tilemul;

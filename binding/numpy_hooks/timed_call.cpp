@@ -60,7 +60,7 @@ void CallTimer::record(const Shown& call, Decision decision, Int weight) {
   const double seconds = whole - (this_thread.timed_seconds - timed_before_);
   this_thread.timed_seconds = timed_before_ + whole;
   if (is_sampled_ && !busy.timers) busy.seconds += seconds * double(weight);
-  if (!is_sampled_ && sampler.always_records(seconds)) weight = 1;
+  if (!is_sampled_) weight = sampler.weight_of(seconds);
   if (!weight) return;
   const Inside inside;
   nb::list operands;
@@ -73,6 +73,7 @@ void bind_timed_calls(nb::module_& module) {
   module.def(
       "record_calls_with", [](nb::handle record) { record_call = record.inc_ref().ptr(); },
       "record"_a);
+  module.attr("always_recorded_seconds") = Sampler::kLongSeconds;
   module.def("busy_seconds", [] { return busy.until(seconds_now()); });
   module.def("restart_sampling", [] { sampler = {}; });
   module.def("stop_sampling", [] { sampler.stop(); });

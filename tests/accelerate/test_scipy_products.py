@@ -1,6 +1,7 @@
 """SciPy's sparse products under `accelerate`."""
 
 import mmap
+import re
 import tracemalloc
 
 import fuzz
@@ -158,6 +159,7 @@ def test_what_is_left_to_scipy_is_reported():
         (lambda: a.tocoo() @ x, "format"),
         (lambda: a.todia() @ x, "format"),
         (lambda: a.astype(np.longdouble) @ x, "type"),
+        (lambda: sparse.csc_array((a.data, a.indices, a.indptr), (10**6, 10**4)) @ x, "no_gain"),
         (lambda: a.astype(int) @ x.astype(int), "no_gain"),
     ]:
         expected = product()
@@ -165,6 +167,17 @@ def test_what_is_left_to_scipy_is_reported():
             assert_same(product(), expected, expected.dtype)
         assert calls_by_decision(handle) == {decision: 1}
         assert " SciPy    sparse matmul " in handle.report()
+
+
+def test_a_flood_of_tiny_calls_hides_no_later_product():
+    a, x, tiny = laplacian(100), np.ones(10_000), np.ones(2)
+    with tm.accelerate() as handle:
+        for _ in range(100_000):
+            tiny.dot(tiny)
+        for _ in range(1000):
+            a @ x
+    assert 200 < calls_on_tilemul(handle) < 5000
+    assert re.search(r"~[\d,]+  tilemul  sparse matmul", handle.report())
 
 
 def test_mistakes_get_scipys_exceptions():

@@ -57,6 +57,7 @@ def test_a_pools_workers_are_accelerated_and_reported(run, method):
         print([accelerated for accelerated, _ in pool.map(work, [False] * 3)])"""
     printout, report = run(main, "--report")
     assert printout == "[True, True, True]\n"
+    assert float(re.match(r"Products took 0.000 s of ([\d.]+) s", report)[1]) > 0.03
     assert_reports_three_products(report)
 
 
@@ -100,6 +101,27 @@ def test_a_workers_own_workers_without_a_report(run):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         print(pool.submit(eval, nested).result())"""
     assert run(main) == ("True\n", "")
+
+
+@pytest.mark.parametrize("method", ["joblib", "forkserver"])
+def test_a_worker_that_starts_with_numpy_imports_by_the_programs_path(run, tmp_path, method):
+    """It keeps the program's own module, and is not misled by one in its working folder."""
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere/tilemul.py").write_text("raise ImportError")
+    (tmp_path / "opt_einsum.py").write_text("is_mine = True")
+    probe = (
+        "__import__('opt_einsum').is_mine, hasattr(__import__('sys').modules['tilemul'], 'einsum')"
+    )
+    main = f"os.chdir({str(tmp_path / 'elsewhere')!r})\n    "
+    if method == "joblib":
+        pytest.importorskip("joblib")
+        main += f"import joblib; print(joblib.Parallel(2)([joblib.delayed(eval)({probe!r})])[0])"
+    else:
+        main += f"""import multiprocessing
+    multiprocessing.set_forkserver_preload(["numpy"])
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        print(pool.apply(eval, [{probe!r}]))"""
+    assert run(main) == ("(True, True)\n", "")
 
 
 def test_other_pythons_are_unaffected(run, tmp_path):

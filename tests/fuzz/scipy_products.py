@@ -7,7 +7,7 @@ from scipy import sparse
 from fuzz.accelerated import at_any_size
 from tilemul import _native
 
-_TYPES = [*"dddddffFDDlibB?"]
+_TYPES = [*"dddddffFDDlqibB?"]
 
 
 def contents(x):
@@ -19,7 +19,7 @@ def contents(x):
         return (
             type(x),
             array.shape,
-            array.dtype,
+            array.dtype.char,
             layout,
             np.where(parts != parts, 0.125, parts).tobytes(),
         )

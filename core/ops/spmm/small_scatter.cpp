@@ -125,20 +125,25 @@ class SmallScatter final : public SmallSpmm {
     const MatrixRegion own = sums.rows(range.first * columns_.block,
                                        std::min(range.end * columns_.block, columns_.size));
     own.open_for_adding(panel.output, split == 0);
-    const auto is_within = [&](Span x) { return range.first <= x.first && x.end <= range.end; };
+    // Whether the range takes none (0), some (1) or all (2) of a part's columns.
+    const auto share_of = [&](Int part) {
+      const auto [first, end] = parts_[part].columns;
+      return end <= range.first || first >= range.end ? 0
+             : first < range.first || end > range.end ? 1
+                                                      : 2;
+    };
     const Int end = part_start(part_count(), shares_.split_k, split + 1);
     for (Int i = part_start(part_count(), shares_.split_k, split); i < end;) {
-      const Part& part = parts_[i++];
-      if (part.columns.end <= range.first || part.columns.first >= range.end) continue;
-      const bool takes_all = is_within(part.columns);
-      while (takes_all && i < end && is_within(parts_[i].columns)) ++i;
-      for (RowCut from = part.start, to = parts_[i].start; from < to;) {
+      const int share = share_of(i);
+      RowCut from = parts_[i].start;
+      while (i < end && share_of(i) == share) ++i;
+      for (const RowCut to = parts_[i].start; share > 0 && from < to;) {
         if (worker.should_stop()) return;
         const RowBlock block = cuts_.take(from, to);
         Int starts[2];
         SpmmArgs args = arguments_for(panel, block, starts, worker.scratch);
         args.epilogue = panel.output.resume();
-        if (!takes_all) keep_to(range, block, args, worker.scratch + value_bytes_);
+        if (share == 1) keep_to(range, block, args, worker.scratch + value_bytes_);
         run_tiles(panel, block, sums, args);
       }
     }

@@ -87,9 +87,10 @@ def accelerate() -> Handle:
     return Handle()
 
 
-def for_run(reports: str, is_worker: bool) -> Handle:
+def for_run(reports: str, is_worker: bool, started: float) -> Handle:
     """For a process of `tilemul run`. `reports` is the workers' folder, or empty for no report."""
     handle = Handle()
+    handle._profile.count_from(started)
     _native.set_is_worker(is_worker)
     if reports:
         handle._workers = Workers(reports, is_worker)

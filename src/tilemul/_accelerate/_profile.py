@@ -11,7 +11,7 @@ from tilemul._accelerate._products import NAMES
 from tilemul._native import Decision
 
 MOST_PRODUCTS = 4096  # that have a tally of their own; the totals count all
-_SHOWN_PRODUCTS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
+_SHOWN_ROWS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
 _SPARSE = len(NAMES)  # the binding's number for the product of one of SciPy's matrices
 _REASONS = {  # for which NumPy or SciPy runs a call
     Decision.small: "too small to gain",
@@ -92,10 +92,6 @@ class Tally:
         self.seconds += other.seconds
         self.is_estimate |= other.is_estimate
 
-    def __str__(self) -> str:
-        mark = "~" * self.is_estimate
-        return f"{f'{mark}{self.seconds:.3f}':>10} {f'{mark}{self.calls:,}':>10}"
-
 
 class Summary(NamedTuple):
     """A process's profile, by the lines of the report."""
@@ -104,9 +100,9 @@ class Summary(NamedTuple):
     runners: dict[str, Tally]
     products: dict[str, Tally]
 
-    def spelled(self, seconds: float) -> str:
-        is_estimate = any(tally.is_estimate for tally in self.runners.values())
-        return f"{'~' * is_estimate}{seconds:.3f} s"
+    @property
+    def is_sampled(self) -> bool:
+        return any(tally.is_estimate for tally in self.runners.values())
 
 
 def _heaviest(tallies: dict[Any, Tally]) -> list[tuple[Any, Tally]]:
@@ -118,6 +114,16 @@ def _by_line(*all_tallies: dict[Any, Tally]) -> dict[str, Tally]:
     for tallies in all_tallies:
         for key, tally in _heaviest(tallies):
             lines.setdefault(str(key), Tally()).add(tally)
+    return lines
+
+
+def _table(title: str, tallies: dict[str, Tally], is_sampled: bool) -> list[str]:
+    """Once calls are sampled, a row of short ones may lack some, even if it has no sample yet."""
+    lines = [f"{'seconds':>10} {'calls':>10}  {title}"]
+    for text, tally in _heaviest(tallies)[:_SHOWN_ROWS]:
+        are_short = tally.seconds < tally.calls * _native.always_recorded_seconds
+        mark = "~" * (tally.is_estimate or (is_sampled and are_short))
+        lines.append(f"{f'{mark}{tally.seconds:.3f}':>10} {f'{mark}{tally.calls:,}':>10}  {text}")
     return lines
 
 
@@ -138,6 +144,10 @@ class Profile:
         if len(self.products) > MOST_PRODUCTS:
             self.products = dict(_heaviest(self.products)[: MOST_PRODUCTS // 2])
 
+    def count_from(self, started: float) -> None:
+        """From an earlier reading of `time.perf_counter`."""
+        self._start = self._start[0], started
+
     def close(self) -> None:
         self._end = self._end or _now()
 
@@ -154,22 +164,16 @@ class Profile:
             _by_line(*(each.runners for each in [own, *workers])),
             _by_line(*(each.products for each in [own, *workers])),
         )
-        estimates = [tally for tally in everyone.runners.values() if tally.is_estimate]
-        about = "about " * any(tally.is_estimate for tally in own.runners.values())
+        about = "about " * own.is_sampled
         lines = [f"Products took {about}{busy:.3f} s of {elapsed:.3f} s ({busy / elapsed:.0%})."]
         if workers:
             processes = f"{len(workers)} worker process" + "es" * (len(workers) > 1)
-            lines.append(
-                f"In {processes} they took {everyone.spelled(everyone.busy_seconds)} more."
-            )
+            about = "about " * any(each.is_sampled for each in workers)
+            lines.append(f"In {processes} they took {about}{everyone.busy_seconds:.3f} s more.")
         if everyone.runners:
-            heading = f"{'seconds':>10} {'calls':>10}"
-            lines.append(f"{heading}  ran on")
-            lines += [f"{tally}  {runner}" for runner, tally in _heaviest(everyone.runners)]
-            lines.append(f"{heading}  the heaviest shapes")
-            heaviest = _heaviest(everyone.products)[:_SHOWN_PRODUCTS]
-            lines += [f"{tally}  {product}" for product, tally in heaviest]
-        if estimates:
+            lines += _table("ran on", everyone.runners, everyone.is_sampled)
+            lines += _table("the heaviest shapes", everyone.products, everyone.is_sampled)
+        if everyone.is_sampled:
             lines.append("~ marks an estimate, from a sample of the calls.")
         if sum(tally.seconds for tally in own.runners.values()) > 1.2 * busy + 0.001:
             lines.append(

@@ -25,6 +25,7 @@ _METHODS = {
 }
 _SERVED_FORMATS = "csr", "csc", "bsr"
 _TIMED_FORMATS = "coo", "dia", "dok"  # for the report; LIL converts itself to CSR
+_SUM_TYPES = "fdFDiIlLqQ"
 
 remarks: list[str] = []  # on what the latest patch left alone
 
@@ -35,12 +36,14 @@ def _times_sparse(a: Any, b: Any) -> Any:
         return Decision.format
     if len(a.shape) != 2 or len(b.shape) != 2:
         return Decision.arguments
+    if np.promote_types(a.dtype, b.dtype).char not in _SUM_TYPES:  # known before `b` is converted
+        return Decision.type
     if a.format == "bsr":
         block = a.blocksize[1], b.blocksize[1] if b.format == "bsr" else 1
         b, make = b.tobsr(block, copy=False), a._bsr_container
     else:
         b, make = type(a)(b), type(a)
-    made = _native.compressed_product(a, b)
+    made: Any = _native.compressed_product(a, b)
     if isinstance(made, Decision):
         return made
     *arrays, has_zeros = made

@@ -6,6 +6,7 @@ date, in which every tally has a line of a fixed length.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import time
@@ -23,16 +24,17 @@ class _WorkerFile:
     def __init__(self, folder: str) -> None:
         self._path = os.path.join(folder, f"{os.getpid()}-{time.monotonic_ns()}")
         self._busy_before = _native.busy_seconds()
-        self._lines: dict[Any, tuple[int, str, Tally]] = {}  # the first holds the busy seconds
+        self._lines: dict[Any, tuple[int, str, Tally]] = {}
+        self._free_lines = itertools.count(1)  # the first holds the busy seconds
 
     def add(self, product: Product, tally: Tally) -> None:
         rows: dict[int, Any] = {0: _native.busy_seconds() - self._busy_before}
         for table, key in ("runners", product.runner), ("products", product):
             if key not in self._lines and table == "products" and len(self._lines) > MOST_PRODUCTS:
                 continue
-            line, text, total = self._lines.get(key) or self._lines.setdefault(
-                key, (len(self._lines) + 1, str(key), Tally())
-            )
+            if key not in self._lines:
+                self._lines.setdefault(key, (next(self._free_lines), str(key), Tally()))
+            line, text, total = self._lines[key]
             total.add(tally)
             rows[line] = table, text, vars(total)
         # It is opened each time, since the program may close any descriptor. The folder is gone if

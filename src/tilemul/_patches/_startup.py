@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,14 +72,16 @@ def _accelerate_with_numpy(
 ) -> list[Any]:
     """The list gets the handle, once there is one."""
     handles: list[Any] = []
-    process = os.getpid()
+    process, started = os.getpid(), time.perf_counter()
 
     def accelerate(tilemul: Any) -> None:
         if handles or not hasattr(tilemul, "_native"):  # or it is the program's own `tilemul.py`
             return
         hooks.remove()
         is_forked = os.getpid() != process
-        handles.append(tilemul._accelerate._handle.for_run(reports, is_worker or is_forked))
+        handles.append(
+            tilemul._accelerate._handle.for_run(reports, is_worker or is_forked, started)
+        )
 
     hooks.on_import("tilemul", accelerate)
     if not handles:
@@ -89,15 +92,15 @@ def _accelerate_with_numpy(
 class _WorkerStart:
     """Unpickling this calls `start_worker`."""
 
-    def __init__(self, our_path: list[str], reports: str) -> None:
-        self._call = f"start_worker({our_path!r}, {reports!r})"
+    def __init__(self, *arguments: Any) -> None:
+        self._call = f"start_worker(*{arguments!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         code = f"import sys; sys.path.insert(0, {_FOLDER!r}); __import__('_startup').{self._call}"
         return exec, (code, {})
 
 
-def _follow_into_workers(spawn: Any, start: _WorkerStart) -> None:
+def _follow_into_workers(spawn: Any, our_path: list[str], reports: str) -> None:
     """A new worker first unpickles its preparation data, and ignores the keys that it lacks."""
     prepare = getattr(spawn, "get_preparation_data", None)
     if not prepare or not hasattr(spawn, "get_executable"):
@@ -107,6 +110,8 @@ def _follow_into_workers(spawn: Any, start: _WorkerStart) -> None:
     def get_preparation_data(*arguments: Any, **named: Any) -> Any:
         data = prepare(*arguments, **named)
         runs_this_python = os.fsdecode(spawn.get_executable() or "") == python
+        programs_path = [x for x in data.get("sys_path", sys.path) if type(x) is str]
+        start = _WorkerStart(our_path, reports, programs_path)
         return data | {"tilemul": start} if runs_this_python else data
 
     spawn.get_preparation_data = get_preparation_data
@@ -120,14 +125,20 @@ def _start(our_path: list[str] | None, reports: str) -> tuple[list[str], list[An
     sys.path_importer_cache.pop(_FOLDER, None)
     is_worker = our_path is not None
     path = our_path or [_STANDARD, os.path.join(_STANDARD, "lib-dynload"), *sys.path]
-    hooks, start = import_hooks(), _WorkerStart(path, reports)
+    hooks = import_hooks()
     for name in _SPAWNERS:
-        hooks.on_import(name, lambda spawn: _follow_into_workers(spawn, start))
+        hooks.on_import(name, lambda spawn: _follow_into_workers(spawn, path, reports))
     return path, _accelerate_with_numpy(import_hooks(), path, reports, is_worker)
 
 
-def start_worker(our_path: list[str], reports: str) -> None:
-    _start(our_path, reports)
+def start_worker(our_path: list[str], reports: str, programs_path: list[str]) -> None:
+    """If NumPy is loaded, this imports tilemul, before the worker has got the program's path."""
+    own_path, sys.path = sys.path, [_FOLDER, *programs_path]
+    own_path.remove(_FOLDER)
+    try:
+        _start(our_path, reports)
+    finally:
+        sys.path = own_path
 
 
 def start_program(reports: str) -> None:
@@ -139,12 +150,14 @@ def start_program(reports: str) -> None:
         if os.getpid() != process:
             return
         has_folder = os.path.isdir(reports)  # the program may have cleaned it away
-        if not handles and has_folder and os.listdir(reports):
-            _import_tilemul(our_path)
-        text = handles[0].report() if handles else "The program never imported NumPy."
+        try:
+            if not handles and has_folder and os.listdir(reports):
+                _import_tilemul(our_path)
+            text = handles[0].report() if handles else "The program never imported NumPy."
+        finally:
+            if has_folder:
+                _remove_folder(reports)
         print(text, file=sys.stderr)
-        if has_folder:
-            _remove_folder(reports)
 
     if reports:
         atexit.register(report)
