@@ -16,6 +16,8 @@ class Sampler {
 
   void stop() { left_ = std::numeric_limits<Int>::max(), is_stopped_ = true; }
 
+  bool is_stopped() const { return is_stopped_; }
+
   // Tiny calls are timed only at gaps that grow. This returns false, and changes nothing, if this
   // one is the next.
   bool skips() { return left_ > 1 && --left_; }
@@ -33,7 +35,6 @@ class Sampler {
   // The same for a call that has been timed. Its chance follows its time, so a flood of tiny calls
   // does not hide it.
   Int weight_of(double seconds) {
-    if (is_stopped_) return 0;
     timed_seconds_ += seconds;
     if (++timed_calls_ <= kExactCalls) return 1;
     const double period = std::min(timed_seconds_ / kCallsPerGap, kLongSeconds);

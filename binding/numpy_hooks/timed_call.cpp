@@ -49,14 +49,14 @@ CallTimer::CallTimer(bool is_sampled)
 
 CallTimer::~CallTimer() {
   if (is_sampled_) return;
-  const double seconds = busy.until(seconds_now());
+  const double seconds = busy.until(end_ ? std::max(end_, busy.since) : seconds_now());
   if (--busy.timers == 0) busy.seconds = seconds;
   --this_thread.timers;
 }
 
 void CallTimer::record(const Shown& call, Decision decision, Int weight) {
   // A library's function may call other products, whose time is recorded under their own names.
-  const double whole = seconds_now() - start_;
+  const double whole = (end_ = seconds_now()) - start_;
   const double seconds = whole - (this_thread.timed_seconds - timed_before_);
   this_thread.timed_seconds = timed_before_ + whole;
   if (is_sampled_ && !busy.timers) busy.seconds += seconds * double(weight);

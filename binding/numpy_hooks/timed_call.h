@@ -59,7 +59,7 @@ class CallTimer {
 
  private:
   bool is_sampled_;
-  double timed_before_, start_;
+  double timed_before_, start_, end_ = 0;
 };
 
 // `ours` returns a decision, and sets the result if that is tilemul. `original` returns a new
@@ -67,7 +67,8 @@ class CallTimer {
 template <class Ours, class Original>
 nb::object run_timed(const Shown& call, Decision decision, Int weight, Ours ours,
                      Original original) {
-  CallTimer timer(decision == Decision::small);
+  std::optional<CallTimer> timer;
+  if (!sampler.is_stopped()) timer.emplace(decision == Decision::small);
   nb::object result;
   if (decision == Decision::tilemul) {
     const Inside inside;
@@ -77,7 +78,7 @@ nb::object run_timed(const Shown& call, Decision decision, Int weight, Ours ours
     result.reset();
     result = checked(or_sleep_at_exit(original));
   }
-  timer.record(call, decision, weight);
+  if (timer) timer->record(call, decision, weight);
   return result;
 }
 

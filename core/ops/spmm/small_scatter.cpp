@@ -15,12 +15,8 @@ class SmallScatter final : public SmallSpmm {
       const Int bytes = (3 * cuts_.most_entries() + cuts_.most_rows() + 4) * sizeof(std::int32_t);
       task_bytes_ += bytes, scratch_bytes += bytes;
     }
-    const int threads = available_threads();
-    shares_ =
-        share_scatter(plan_, index_->shape(), index_->spanned_share(), scratch_bytes, threads);
-    // A borrowed index serves one product, and is not scanned for ranges that no thread would take.
-    if (index_->shape().is_borrowed && threads * shares_.tasks_per_thread <= shares_.split_k)
-      shares_.has_ranges = false;
+    shares_ = share_scatter(plan_, index_->shape(), index_->spanned_share(), scratch_bytes,
+                            available_threads());
     list_parts(), list_ranges();
     partial_bytes_ = plan_.panel_bytes(plan_.out);
     scratch_bytes += (shares_.split_k - 1) * partial_bytes_;

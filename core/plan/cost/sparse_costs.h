@@ -73,7 +73,7 @@ constexpr double kCyclesPerRangeSample = 10000;
 // The rows are cut into parts of so many cycles, each with the span of its columns: for an own
 // index, and for a borrowed one.
 constexpr double kScatterPartCycles[] = {4000, 16000};
-constexpr Int kMostScatterParts = 2048;
+constexpr Int kMostScatterParts = 2048, kScannedPartsPerThread = 32;
 constexpr double kScannedIndexBytesPerCycle = 16;
 constexpr Int kAddedRows = 128;           // the fewest rows of the partial sums that a task adds up
 constexpr double kPerPartialByte = 0.12;  // to clear a partial sum and to add it

@@ -204,6 +204,12 @@ ScatterShares share_scatter(const SmallSpmmPlan& plan, const SparseShape& shape,
   shares.has_ranges = cuts >= 2, shares.parts = round_up(Int(parts), shares.split_k);
   const double cheap_cuts = std::min(cuts, 1 / cut) * kBandedShare;
   shares.tasks_per_thread = Int(std::clamp<double>(cheap_cuts / threads, 1, kSetUpTasks));
+  if (shape.is_borrowed) {  // it serves one product, so its scan need suit only these threads
+    shares.has_ranges &= threads > shares.split_k;
+    shares.parts =
+        std::min(shares.parts, round_up(kScannedPartsPerThread * threads, shares.split_k));
+    shares.tasks_per_thread = 1;
+  }
   return shares;
 }
 
