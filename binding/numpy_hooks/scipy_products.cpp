@@ -179,7 +179,7 @@ Decision decide_dense(nb::handle given, nb::handle other, ScipyMatrix& matrix) {
   if (decision != Decision::tilemul || ignores_sizes) return decision;
   if (matrix.is_transposed && terms < kTermsToBeatSparseScatter) return Decision::small;
   // SciPy's result starts as untouched pages, of which so few entries may leave most alone.
-  if (matrix.is_transposed && matrix.index->count() < matrix.index->side(1).size)
+  if (matrix.index->count() < matrix.index->side(matrix.is_transposed).blocks())
     return Decision::no_gain;
   const auto is_whole = [](PyArrayObject* a) { return PyArray_ISBOOL(a) || PyArray_ISINTEGER(a); };
   const bool is_integer = is_whole(x) && is_whole(matrix.values());
