@@ -65,6 +65,19 @@ def test_threads_share_a_long_row(rng, block, dtype):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("step", [3, -1, 0])
+@pytest.mark.parametrize("columns", [1, 2, 7, 37])
+def test_single_elements_at_any_stride(rng, step, columns):
+    layout = tm.layouts.random((200, 200), 0.05, block=1, seed=0)
+    values = integers(rng, (3 * layout.nblocks, 1, 1), np.float64)
+    shape = layout.nblocks, 1, 1
+    values = values[::step][: shape[0]] if step else np.broadcast_to(values[:1] + 9, shape)
+    w, x = tm.BlockSparse(layout, values), integers(rng, (200, columns), np.float64)
+    for view, dense in (w, w.to_dense()), (w.T, w.to_dense().T):
+        assert_same(view @ x, dense @ x, np.float64)
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_many_short_scattered_rows(rng, dtype):
     """Their kernels read on into the next row, whose NaN must stay there."""

@@ -86,7 +86,7 @@ def product(draw, dtypes=None):
 
 def small_blocks(draw, dtypes=None):
     """Times a few vectors, and often large enough for threads to share."""
-    side = draw.choice([1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 21, 32])
+    side = draw.choice([1, 1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 21, 32])
     block = draw.choice(
         [(side, side), (side, side), (side, 1), (1, side), (draw.randint(1, 6), side)]
     )

@@ -46,7 +46,7 @@ struct WideCsrTile {
 
   template <bool IsReordered>
   __attribute__((noinline)) static void gather(const SpmmArgs& s) {
-    BsrCursor<IsReordered> cursor(s, sizeof(T));
+    BsrCursor<IsReordered> cursor(s, s.block_bytes);
     const DenseRows x(s);
     char* y = s.by_row;
     for (Int rows = s.row_count; rows > 0; --rows, y += s.block_row_stride) {
@@ -77,7 +77,7 @@ struct WideCsrTile {
 
   template <bool IsReordered>
   __attribute__((noinline)) static void scatter(const SpmmArgs& s) {
-    BsrCursor<IsReordered> cursor(s, sizeof(T));
+    BsrCursor<IsReordered> cursor(s, s.block_bytes);
     const DenseRows y(s);
     const char* x = s.by_row;
     const T alpha = real_part<T>(s.epilogue.alpha);
