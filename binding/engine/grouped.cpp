@@ -77,7 +77,7 @@ class Lists {
 
   // Whether the addresses of a result reach into those of any other array, or it overlaps itself.
   bool may_overlap() const {
-    std::vector<std::pair<Span, bool>> spans;
+    std::vector<std::pair<ByteSpan, bool>> spans;
     for (std::size_t i = 0; i < arrays_.size(); ++i) {
       const Operand array = operand_of(as_array(arrays_[i]));
       const bool is_out = i % 3 == C;

@@ -5,8 +5,8 @@
 
 namespace tilemul {
 
-Span span_of(const Operand& operand, Int period) {
-  Span span{reinterpret_cast<Int>(operand.data), operand.item_bytes};
+ByteSpan span_of(const Operand& operand, Int period) {
+  ByteSpan span{reinterpret_cast<Int>(operand.data), operand.item_bytes};
   for (int i = 0; i < operand.shape.size(); ++i) {
     if (period && operand.strides[i] % period == 0) continue;
     const Int reach = operand.strides[i] * (operand.shape[i] - 1);
@@ -17,7 +17,7 @@ Span span_of(const Operand& operand, Int period) {
 
 bool are_disjoint(const Operand& a, const Operand& b) {
   if (a.shape.contains(0) || b.shape.contains(0)) return true;
-  const Span x = span_of(a), y = span_of(b);
+  const ByteSpan x = span_of(a), y = span_of(b);
   if (x.start + x.bytes <= y.start || y.start + y.bytes <= x.start) return true;
 
   // Addresses that differ modulo some period differ. Try what the longest strides have in common.
@@ -32,7 +32,7 @@ bool are_disjoint(const Operand& a, const Operand& b) {
   Int period = 0;
   for (Int stride : strides) {
     period = std::gcd(period, stride);
-    const Span first = span_of(a, period), second = span_of(b, period);
+    const ByteSpan first = span_of(a, period), second = span_of(b, period);
     const Int gap = ((second.start - first.start) % period + period) % period;
     if (first.bytes <= gap && gap + second.bytes <= period) return true;
   }

@@ -5,12 +5,12 @@
 
 namespace tilemul {
 
-struct Span {
+struct ByteSpan {
   Int start, bytes;
 };
 
 // The addresses between an operand's ends, but for axes that step by a multiple of `period`.
-Span span_of(const Operand& operand, Int period = 0);
+ByteSpan span_of(const Operand& operand, Int period = 0);
 
 // Sees through rows, columns and interleaved slices of one array. A false proves nothing.
 bool are_disjoint(const Operand& a, const Operand& b);
