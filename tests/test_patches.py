@@ -17,7 +17,7 @@ import pytest
 from isolated import isolated
 
 LIBRARIES = "numpy", "scipy", "threadpoolctl", "cotengra", "pyscf", "torch", "transformers"
-CACHES = "__warningregistry", "_upcast_memo"
+CACHES = "__warningregistry", "_upcast_memo", "_min_vals", "_max_vals"
 
 
 def members(owner, name):

@@ -13,6 +13,7 @@ import tilemul as tm
 
 BANNER = "%%MatrixMarket matrix coordinate real general\n"
 TEXT = BANNER + "% a comment\n2 3 2\n1 1 2.0E+01\n2 3 -1.5\n"
+IS_OLD_SCIPY = np.lib.NumpyVersion(scipy.__version__) < "1.12.0"
 MATRIX = [[20, 0, 0], [0, 0, -1.5]]
 
 
@@ -56,6 +57,8 @@ def test_other_spellings(text):
 @pytest.mark.parametrize("dtype", [np.float64, np.int64, np.complex128])
 @pytest.mark.parametrize("symmetry", ["general", "symmetric", "skew-symmetric", "hermitian"])
 def test_every_kind_that_scipy_writes(rng, form, dtype, symmetry):
+    if IS_OLD_SCIPY and (form, dtype, symmetry) == (np.asarray, np.complex128, "skew-symmetric"):
+        pytest.skip("this SciPy writes the diagonal too, which the format forbids")
     a = integers(rng, (7, 7), dtype)
     a += {"general": 0, "symmetric": a.T, "skew-symmetric": -a.T, "hermitian": a.conj().T}[symmetry]
     scipy.io.mmwrite(file := io.BytesIO(), form(a), symmetry=symmetry)
@@ -89,7 +92,7 @@ def test_special_files(text, expected):
         (TEXT.replace("real", "pattern"), "line 4"),
         (TEXT.replace("real", "quaternion"), "banner has 'quaternion'"),
         (TEXT.replace("1 1 2", "0 1 2"), "count from 1"),
-        (TEXT.replace("2 3 -", "2 4 -"), "entry 2"),
+        (TEXT.replace("2 3 -", "2 4 -"), "column index" if IS_OLD_SCIPY else "entry 2"),
         (TEXT.replace("2 3 2", "2 3"), "line 3 must give"),
         (TEXT.replace("2 3 2", "2 3 1"), "2 entries, but line 3 announces 1"),
         (TEXT.replace("2 3 2", f"2 3 {10**12}"), "truncated"),
