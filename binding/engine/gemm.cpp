@@ -202,7 +202,8 @@ void bind_gemm(nb::module_& module) {
       .value("relu", Activation::relu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("silu", Activation::silu);
+      .value("silu", Activation::silu)
+      .value("relu6", Activation::relu6);
   nb::class_<Room>(module, "Room", "What an array spans, and where in that its first element lies.")
       .def_ro("bytes", &Room::bytes)
       .def_ro("origin", &Room::origin);

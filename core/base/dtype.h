@@ -71,7 +71,7 @@ constexpr Format as_operand_of(DType product, Format format) {
   return {format.type, format.byte_swapped, product};
 }
 
-enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu };
+enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu, relu6 };
 
 // alpha or beta. Integer accumulators read `whole`, which a double could not hold exactly.
 struct Scalar {

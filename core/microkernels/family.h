@@ -12,8 +12,9 @@ enum class Kernel : std::uint8_t {
   outer,     // lanes along N; A is broadcast
   lanewise,  // lanes along the batch
   dot,       // lanes along K
+  sliding,   // lanes along M, for a window with few weights; B is broadcast
 };
-constexpr int kKernels = 3;
+constexpr int kKernels = 4;
 
 // A micro-kernel finds a cache block through tables of offsets: a BatchOffset for each matrix of
 // its batch, a Row for each row, a Column for each column of tiles, and a Segment for each run of
@@ -131,7 +132,8 @@ struct NormArgs {
   bool l2;  // else the largest magnitude
 };
 
-// The post-ops over finished sums: activation(sum + bias), in lines of `length` adjacent sums.
+// The post-ops over finished sums: activation(sum * scale + bias + residual), in lines of `length`
+// adjacent sums.
 struct Line {
   Int sums, bias;
 };
@@ -142,6 +144,8 @@ struct PostOpArgs {
   Int line_count, length;
   bool bias_moves;  // along a line; if not, each line has one number
   Activation activation;
+  // Each may be null. The first is laid out as the bias is, and the second as the sums are.
+  const char *scale = nullptr, *residual = nullptr;
 };
 
 // A family's kernels for operands that are stored as one type. If that is not the packed type, the
@@ -184,6 +188,7 @@ struct Family {
   const TinyTable* tiny;              // or null
   const SoftmaxKernels* softmax;      // of a real floating-point type's plain family
   const QuantizedKernels* quantized;  // or null
+  const TileTable* maxima;            // sliding kernels for max pooling, or null
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
 };

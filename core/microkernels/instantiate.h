@@ -38,6 +38,12 @@ constexpr MicroKernel micro_kernel() {
     } else {
       return OuterTile<Math, Stored, true, Rows, Width>::run;
     }
+  } else if constexpr (Kind == Kernel::sliding) {
+    if constexpr (is_half || Width > 1) {
+      return nullptr;
+    } else {
+      return OuterTile<Math, Broadcast<Math>, true, Rows, Width>::run;
+    }
   } else if constexpr (Width == 0 || (Rows > 4 && Width > 1)) {
     // A dot tile keeps a pointer for each row and column, and would run out of integer registers.
     return nullptr;
@@ -112,6 +118,7 @@ constexpr StoredKernels stored_as(DType type) {
   kernels.pack = Mover<Stored, true>::move;
   kernels.unpack = Mover<Stored, false>::move;
   if constexpr (std::is_floating_point_v<typename Math::Real> && Math::kParts == 1) {
+    kernels.tiles[int(Kernel::sliding)] = tile_table<Math, Stored, Kernel::sliding>();
     kernels.post_ops = PostOps<Math, Stored>::run;
     kernels.norms_across = Norms<Math, Stored>::across;
     kernels.norms_along = Norms<Math, Stored>::along;

@@ -1,4 +1,4 @@
-// Bias and activation, on sums that are finished but still in the cache.
+// Scale, bias, residual and activation, on sums that are finished but still in the cache.
 #pragma once
 
 #include "microkernels/arithmetic.h"
@@ -66,6 +66,8 @@ struct PostOps {
   template <Activation Kind>
   static TILEMUL_INLINE V activate(V x) {
     if constexpr (Kind == Activation::relu) return choose(x < 0, V{}, x);  // a NaN stays
+    if constexpr (Kind == Activation::relu6)
+      return choose(x > 6, splat<V>(Real(6)), activate<Activation::relu>(x));
     if constexpr (Kind == Activation::gelu) return x * normal_below(x);
     if constexpr (Kind == Activation::silu) return x * sigmoid(x);
     if constexpr (Kind == Activation::gelu_tanh) {
@@ -75,27 +77,46 @@ struct PostOps {
     return x;
   }
 
-  template <Activation Kind>
-  static void lines(const PostOpArgs& s) {
+  template <Activation Kind, bool HasMore>
+  static void lines_with(const PostOpArgs& s) {
     const Int length = s.length;
     const bool moves = s.bias && s.bias_moves;
+    const auto number = [](const char* at) {
+      return splat<V>(((V)StoredBias::read_some(at, 1))[0]);
+    };
     for (const Line* line = s.lines; line != s.lines + s.line_count; ++line) {
-      char* sums = s.sums + line->sums;
+      char* const sums = s.sums + line->sums;
       const char* const bias = s.bias ? s.bias + line->bias : nullptr;
-      const V fixed =
-          splat<V>(bias && !moves ? ((V)StoredBias::read_some(bias, 1))[0] : Real(-0.0));
+      const char* const scale = HasMore && s.scale ? s.scale + line->bias : nullptr;
+      const char* const residual = HasMore && s.residual ? s.residual + line->sums : nullptr;
+      const V fixed_bias = bias && !moves ? number(bias) : splat<V>(Real(-0.0));
+      const V fixed_scale = scale && !moves ? number(scale) : splat<V>(Real(1));
+      // `read` takes a storage type and an array.
+      const auto finished = [&](auto read) __attribute__((always_inline)) {
+        const V added = moves ? read(StoredBias(), bias) : fixed_bias;
+        V x = read(Full(), sums);
+        if (!HasMore) return activate<Kind>(x + added);
+        x = multiply_add(x, moves && scale ? read(StoredBias(), scale) : fixed_scale, added);
+        return activate<Kind>(residual ? x + read(Full(), residual) : x);
+      };
       Int i = 0;
-      for (; i + Full::kLanes <= length; i += Full::kLanes, sums += kVectorBytes) {
-        const V added = moves ? (V)StoredBias::read(bias + i * StoredBias::kBytes) : fixed;
-        store(sums, activate<Kind>(load<V>(sums) + added));
+      for (; i + Full::kLanes <= length; i += Full::kLanes) {
+        store(sums + i * Math::kBytes, finished([&](auto type, const char* array) {
+                return (V)type.read(array + i * type.kBytes);
+              }));
       }
       if (const Int rest = length - i) {
-        const V added =
-            moves ? (V)StoredBias::read_some(bias + i * StoredBias::kBytes, rest) : fixed;
-        const V values = activate<Kind>((V)Full::read_some(sums, rest) + added);
-        store_partial(sums, (F32)values, rest * Math::kBytes);
+        const V values = finished([&](auto type, const char* array) {
+          return (V)type.read_some(array + i * type.kBytes, rest);
+        });
+        store_partial(sums + i * Math::kBytes, (F32)values, rest * Math::kBytes);
       }
     }
+  }
+
+  template <Activation Kind>
+  static void lines(const PostOpArgs& s) {
+    s.scale || s.residual ? lines_with<Kind, true>(s) : lines_with<Kind, false>(s);
   }
 
   static void run(const PostOpArgs& s) {
@@ -110,6 +131,8 @@ struct PostOps {
         return lines<Activation::gelu_tanh>(s);
       case Activation::silu:
         return lines<Activation::silu>(s);
+      case Activation::relu6:
+        return lines<Activation::relu6>(s);
     }
   }
 };

@@ -83,6 +83,7 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
     for (Int i = 0; i < width_; ++i) lanes_.push_back(lanes_.back());
   }
   classify_vectors(vectors);
+  if (!is_dense_ && (!kernels_ || plan.is_window(operand))) in_panels_ = vectors;
 
   // The other axes, in the operand's own order.
   AxisList others;
@@ -141,10 +142,33 @@ Move Packer::move() const {
           step_stride_.value_or(0)};
 }
 
+inline void Packer::pack_places(const char* operand, char* packed, Int first, Int end) const {
+  if (!kernels_) return pack_converting(operand, packed, {0, first}, {lane_count_, end});
+  Move some = move();
+  some.places += first, some.place_count = end - first;
+  (step_stride_ ? kernels_->interleave : kernels_->pack)(some, const_cast<char*>(operand), packed);
+}
+
 void Packer::pack(const char* operand, char* packed) const {
-  if (!kernels_) return pack_converting(operand, packed, 0, {lane_count_, places_.size()});
-  (step_stride_ ? kernels_->interleave : kernels_->pack)(move(), const_cast<char*>(operand),
-                                                         packed);
+  pack_places(operand, packed, 0, places_.size());
+}
+
+void Packer::pack_within(const Span& array, const char* operand, char* packed) const {
+  Span lanes{0, (lane_count_ - 1) * element_};
+  if (!contiguous_) {
+    const auto [lowest, highest] = std::minmax_element(lanes_.begin(), lanes_.end());
+    lanes = {*lowest, *highest};
+  }
+  const auto is_run_within = [&](Int first) {
+    return places_[first].operand + lanes.lowest >= array.lowest &&
+           places_[first + run_ - 1].operand + lanes.highest <= array.highest;
+  };
+  for (Int first = 0, end = 0; first < places_.size(); first = end) {
+    const bool is_within = is_run_within(first);
+    while (end < places_.size() && is_run_within(end) == is_within) end += run_;
+    is_within ? pack_places(operand, packed, first, end)
+              : pack_converting(operand, packed, {0, first}, {lane_count_, end}, &array);
+  }
 }
 
 void Packer::unpack(char* operand, char* packed, const Scalar& beta) const {
@@ -167,7 +191,7 @@ void Packer::move_part(bool packs, char* operand, char* packed, Part part) const
     done = part.lanes == lane_count_ ? part.lanes : part.lanes & -width_;
   }
   if (done == part.lanes) return;
-  packs ? pack_converting(operand, packed, done, part)
+  packs ? pack_converting(operand, packed, {done, 0}, part)
         : unpack_converting(operand, packed, kZero, done, part);
 }
 
@@ -181,10 +205,20 @@ void Packer::gather(const char* operand, Int first, Int count, char* raw) const 
   if (format_.byte_swapped) swap_bytes(format_.type, raw, count);
 }
 
-void Packer::pack_converting(const char* operand, char* packed, Int first_lane, Part part) const {
+void Packer::pack_converting(const char* operand, char* packed, Part start, Part part,
+                             const Span* array) const {
   const Int packed_bytes = size_of(packed_type_), vector_bytes = width_ * packed_bytes;
   alignas(64) char raw[kChunk * 16], rounded[kChunk * 2], converted[kChunk * 16 + 64];
   const auto convert_lanes = [&](const char* from, Int first, Int count, char* to) {
+    if (array) {
+      Int offsets[kChunk];
+      for (Int i = 0; i < count; ++i) {
+        const Int lane = contiguous_ ? (first + i) * element_ : lanes_[first + i];
+        offsets[i] = std::clamp(from - operand + lane, array->lowest, array->highest);
+      }
+      copy_elements<true>(int(element_), raw, operand, offsets, count);
+      return convert(format_.type, raw, packed_type_, to, count);
+    }
     if (format_.type == packed_type_ && !format_.rounded_to) return gather(from, first, count, to);
     const bool as_it_lies = contiguous_ && !format_.byte_swapped;
     if (!as_it_lies) gather(from, first, count, raw);
@@ -193,17 +227,17 @@ void Packer::pack_converting(const char* operand, char* packed, Int first_lane, 
     convert(format_.type, stored, *format_.rounded_to, rounded, count);
     convert(*format_.rounded_to, rounded, packed_type_, to, count);
   };
-  for (Int p = 0; p < part.places; ++p) {
+  for (Int p = start.places; p < part.places; ++p) {
     const Place& place = places_[p];
     const char* const from = operand + place.operand;
     char* const to = packed + place.packed;
-    for (Int first = first_lane; is_dense_ && first < part.lanes; first += kChunk) {
+    for (Int first = start.lanes; is_dense_ && first < part.lanes; first += kChunk) {
       convert_lanes(from, first, std::min(kChunk, part.lanes - first), to + first * packed_bytes);
     }
-    for (auto vector = scattered_.begin(); !is_dense_ && vector != scattered_.end();) {
+    for (auto vector = in_panels_.begin(); vector != in_panels_.end();) {
       const Int first = vector->operand, count = std::min(kChunk, lane_count_ - first);
       convert_lanes(from, first, count, converted);
-      for (; vector != scattered_.end() && vector->operand + width_ <= first + kChunk; ++vector) {
+      for (; vector != in_panels_.end() && vector->operand + width_ <= first + kChunk; ++vector) {
         const char* const lanes = converted + (vector->operand - first) * packed_bytes;
         for (Int i = 0; i < vector_bytes; i += 16)
           std::memcpy(to + vector->packed + i, lanes + i, 16);
@@ -242,7 +276,8 @@ void Packer::unpack_converting(char* operand, const char* packed, const Scalar& 
 }
 
 Int Packer::heap_bytes() const {
-  return lanes_.heap_bytes() + whole_.heap_bytes() + scattered_.heap_bytes() + places_.heap_bytes();
+  return lanes_.heap_bytes() + whole_.heap_bytes() + scattered_.heap_bytes() +
+         in_panels_.heap_bytes() + places_.heap_bytes();
 }
 
 }  // namespace tilemul

@@ -12,6 +12,11 @@ class Packer {
          const Vectors& vectors, const Int* corner);
 
   void pack(const char* operand, char* packed) const;
+  // Reads no element outside these offsets, and packs anything in the place of such.
+  struct Span {
+    Int lowest, highest;
+  };
+  void pack_within(const Span& array, const char* operand, char* packed) const;
   void unpack(char* operand, char* packed, const Scalar& beta) const;
   Int heap_bytes() const;
 
@@ -27,7 +32,9 @@ class Packer {
   void measure_run();
   Move move() const;
   void gather(const char* operand, Int first, Int count, char* raw) const;
-  void pack_converting(const char* operand, char* packed, Int first_lane, Part part) const;
+  void pack_places(const char* operand, char* packed, Int first, Int end) const;
+  void pack_converting(const char* operand, char* packed, Part first, Part end,
+                       const Span* array = nullptr) const;
   void unpack_converting(char* operand, const char* packed, const Scalar& beta, Int first_lane,
                          Part part) const;
 
@@ -40,6 +47,7 @@ class Packer {
   bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed
   Ints lanes_;                         // this and the lists below are those of a `Move`
   Vectors whole_, scattered_;
+  Vectors in_panels_;  // as they were given, if `pack_converting` may need them
   ShortList<Place, 4> places_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "operand/packer.h"
 #include "operand/quantized.h"
+#include "operand/window_source.h"
 
 namespace tilemul {
 namespace {
@@ -72,10 +73,21 @@ class TableSource : public Source {
 
 }  // namespace
 
+Vectors dense_vectors(Int count, Int width, Int element_bytes) {
+  Vectors vectors;
+  vectors.resize(ceil_div(count, width));
+  for (Int v = 0; v < vectors.size(); ++v) {
+    const Int first = std::min<Int>(v * width, std::max<Int>(count - width, 0));
+    vectors[v] = {first, first * element_bytes};
+  }
+  return vectors;
+}
+
 std::unique_ptr<const Source> source_of(const Plan& plan, int operand, const View& view,
                                         const Extents& extents, const Vectors& vectors) {
   if (operand == A ? plan.quantizes_a() : operand == B && plan.weights.format)
     return quantized_source_of(plan, operand, view, extents, vectors);
+  if (plan.is_window(operand)) return window_source_of(plan, view, extents, vectors);
   const AxisList cut = plan.cut_tables(operand);
   if (cut.empty()) return std::make_unique<UniformSource>(plan, operand, view, extents, vectors);
   if (const int axis = cut[0];

@@ -11,15 +11,19 @@ namespace tilemul {
 // For each vector of a packed cache block: its first lane (as `operand`), and its offset there.
 using Vectors = ShortList<Place, 4>;
 
+// Vectors that cover `count` contiguous lanes; the last steps back if it can.
+Vectors dense_vectors(Int count, Int width, Int element_bytes);
+
 // Where a cache block starts in its operand.
 struct Origin {
-  Origin(char* first, const Int* indices = nullptr, char* const* weights = nullptr)
-      : data(first), corner(indices), arrays(weights) {}
+  Origin(char* first, const Int* indices = nullptr, char* const* whole = nullptr)
+      : data(first), corner(indices), arrays(whole) {}
 
   char* data;  // its first element
-  // That element's index along each axis, if the plan has tables or quantized weights.
+  // That element's index along each axis, if the plan has tables or quantized weights. For a
+  // window, the positions that it has moved along each of its axes.
   const Int* corner;
-  char* const* arrays;  // the values and the scales of quantized weights
+  char* const* arrays;  // the values and the scales of quantized weights, or a window's array
 };
 
 // Packs the cache blocks of one shape.

@@ -37,7 +37,7 @@ class MatrixRegion final : public OutputRegion {
   // Output::close, a few rows at a time where the post-ops would otherwise need a long table.
   void close(const Output& output) const;
 
-  void pack(const char* first) const override { layout_.source->pack(first, rows_, buffer); }
+  void pack(const char* first, char* to) const override { layout_.source->pack(first, rows_, to); }
   void unpack(char* first, const Scalar&) const override {
     layout_.source->unpack(first, rows_, buffer);
   }

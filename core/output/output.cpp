@@ -49,7 +49,7 @@ const Epilogue& Output::open(const OutputRegion& region, bool leads) const {
   if (!region.buffer || !on_c_.reads_c) return on_c_;
   // The buffer's type could not hold all of such a C, so beta waits for the unpacking.
   if (!can_pack_c_) return on_nothing_;
-  region.pack(c_ + region.offset);
+  region.pack(c_ + region.offset, region.buffer);
   return on_c_;
 }
 
@@ -59,7 +59,16 @@ void Output::run_post_ops(const OutputRegion& region) const {
   args.sums = sums(region);
   char* const* operand = operands_;
   for (const PostOp& post_op : types_.post_ops) {
-    // One kernel adds a bias and then activates, so a bias waits to see what follows it.
+    // One kernel takes all that comes before an activation or a store, so these wait for that.
+    if (post_op.kind == PostOp::Kind::scale) {
+      args.scale = *operand++ + region.bias_offset;
+      continue;
+    }
+    if (post_op.kind == PostOp::Kind::add) {
+      args.residual = *operand++ + region.offset;
+      if (region.buffer) region.pack(args.residual, region.spare), args.residual = region.spare;
+      continue;
+    }
     if (post_op.kind == PostOp::Kind::add_bias) {
       if (!fuses_bias_) args.bias = *operand + region.bias_offset;
       ++operand;
@@ -67,11 +76,11 @@ void Output::run_post_ops(const OutputRegion& region) const {
     }
     const bool activates = post_op.kind == PostOp::Kind::activate;
     args.activation = activates ? post_op.activation : Activation::none;
-    if (activates || args.bias) post_op_kernel_(args);
-    args.bias = nullptr, args.activation = Activation::none;
+    if (activates || args.bias || args.residual) post_op_kernel_(args);
+    args.bias = args.scale = args.residual = nullptr, args.activation = Activation::none;
     if (post_op.kind == PostOp::Kind::store) store(region, args, *operand++);
   }
-  if (args.bias) post_op_kernel_(args);
+  if (args.bias || args.residual) post_op_kernel_(args);
 }
 
 void Output::store(const OutputRegion& region, const PostOpArgs& sums, char* array) const {

@@ -20,9 +20,10 @@ class OutputRegion {
  public:
   Int offset, bias_offset;  // of its first element
   char* buffer;             // null if it is summed in C
+  char* spare = nullptr;    // a second buffer, if there is a first and a residual
 
-  // Between the buffer and `first`, the region's first element in an array laid out as C is.
-  virtual void pack(const char* first) const = 0;
+  // Between a buffer and `first`, the region's first element in an array laid out as C is.
+  virtual void pack(const char* first, char* to) const = 0;
   // It applies `beta` only if C has a format that the micro-kernels could not have read.
   virtual void unpack(char* first, const Scalar& beta) const = 0;
   // The runs of adjacent sums, with no pointers set yet. They may be listed in `room`.
@@ -50,6 +51,11 @@ class Output {
 
   char* sums(const OutputRegion& region) const {
     return region.buffer ? region.buffer : c_ + region.offset;
+  }
+
+  const char* residual() const {
+    const int index = types_.post_ops.residual();
+    return index < 0 ? nullptr : operands_[index];
   }
 
   // Before a region's first multiplication, and returns the epilogue for that one. Of several

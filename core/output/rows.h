@@ -45,8 +45,8 @@ class RowOutput {
     Region(const RowOutput& output, const Int* offsets, Int rows, char* sums)
         : OutputRegion(0, 0, sums), output_(output), offsets_(offsets), rows_(rows) {}
 
-    void pack(const char* first) const override {
-      output_.packer_.pack(first, offsets_, 1, rows_, buffer);
+    void pack(const char* first, char* to) const override {
+      output_.packer_.pack(first, offsets_, 1, rows_, to);
     }
     void unpack(char* first, const Scalar&) const override {
       output_.packer_.unpack(first, offsets_, 1, rows_, buffer);

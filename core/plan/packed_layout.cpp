@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "plan/patch.h"
 #include "plan/quantized.h"
 
 namespace tilemul {
@@ -36,6 +37,11 @@ View view_of(const Plan& plan, int operand) {
   view.element_bytes = plan.stored_bytes(operand);
   if (!plan.packed[operand]) return view;
   if (plan.quantizes_a() && operand != C) return lay_out_quantized(plan, operand, view), view;
+  const bool is_patch = plan.packs_patch && plan.is_window(operand);
+  if (is_patch && plan.overlapped) {
+    view = view_of(patch_plan(plan), operand);
+    return overlap_strides(plan, view.stride), view;
+  }
 
   view.element_bytes = plan.element_bytes();
   view.lanes = plan.packed_lanes(operand);
@@ -55,7 +61,7 @@ View view_of(const Plan& plan, int operand) {
   // What a tile passes over lies in one panel.
   const bool in_panels =
       operand == B ? plan.kernel == Kernel::outer : operand == C && plan.is_b_stationary();
-  if (in_panels) {
+  if (in_panels && !is_patch) {
     bytes = plan.nr * vector_bytes;
     stack_role(operand == B ? Role::k : Role::m);
     view.panel_bytes = skewed(bytes);
@@ -80,8 +86,8 @@ bool packs_alike(const Plan& plan, const Plan& other, int operand) {
                       x.weights.columns, x.weights.is_read_in_place, packed.panel_bytes ? x.nr : 0,
                       packed.bytes, packed.panel_bytes, x.axes.size());
   };
-  if (plan.tables || other.tables || traits(plan, view) != traits(other, other_view) ||
-      !(view.lanes == other_view.lanes)) {
+  if (plan.tables || other.tables || plan.window || other.window ||
+      traits(plan, view) != traits(other, other_view) || !(view.lanes == other_view.lanes)) {
     return false;
   }
   for (int i = 0; i < plan.axes.size(); ++i) {

@@ -17,6 +17,7 @@ Plan::Plan(const Problem& problem, const Isa& isa, const Family& kernels)
 }
 
 const TileTable& Plan::tiles() const {
+  if (types.takes_maximum) return *family->maxima;
   const bool widens = !packed[streamed()] && is_widened(streamed());
   return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
 }
@@ -28,7 +29,7 @@ int Plan::stationary_depth() const {
 // A plan takes those kernels if its cache blocks are just as deep as their tile of B, in a dense
 // product with a longer sum and one axis of rows.
 bool Plan::is_b_stationary() const {
-  const int step = packed[B] || lane_axes != 1 || !stored[C] ? -1 : step_axis();
+  const int step = packed[B] || lane_axes != 1 || !stored[C] || window ? -1 : step_axis();
   if (step < 0 || axes[step].cache_block != stationary_depth() ||
       axes[step].cache_block == axes[step].extent)
     return false;
@@ -61,7 +62,7 @@ MicroKernel Plan::tiny_kernel(Int lanes, int tile_width) const {
     return nullptr;
   }
   const CacheBlockShape shape = cache_block();
-  if (shape.columns > 1 || shape.depth != extent_of(Role::k) || tables) return nullptr;
+  if (shape.columns > 1 || shape.depth != extent_of(Role::k) || tables || window) return nullptr;
   for (const Axis& axis : axes) {  // rows or matrices that span two axes are not evenly spaced
     const Int of_role = axis.role == Role::m       ? shape.rows
                         : axis.role == Role::batch ? shape.batch
@@ -160,6 +161,7 @@ bool Plan::lanes_are_contiguous(int operand) const {
 }
 
 bool Plan::must_pack(int operand) const {
+  if (is_window(operand) && window->is_padded) return true;
   for (int i = 0; tables && i < axes.size(); ++i) {
     // Micro-kernels take the offsets of a batch from a list, which a table can fill.
     const bool is_listed = axes[i].role == Role::batch && i >= lane_axes;
@@ -181,6 +183,7 @@ bool Plan::must_pack(int operand) const {
 }
 
 AxisList Plan::packed_lanes(int operand) const {
+  if (packs_patch && is_window(operand)) return patch_lanes;
   AxisList list;
   if (has(operand, lane_role())) {
     for (int i = 0; i < lane_axes; ++i) list.push_back(i);
@@ -194,6 +197,7 @@ AxisList Plan::packed_lanes(int operand) const {
   if (other < vector_lanes() && other < shape.rows) role = Role::m;
   if (operand == A && is_interleaved(A) && shape.rows >= vector_lanes()) role = Role::m;
   if (std::max(other, shape.rows) < std::min(vector_lanes(), shape.batch)) role = Role::batch;
+  if (window && operand != C) role = Role::k;
   for (int i = 0; i < axes.size(); ++i) {
     if (axes[i].role != role) continue;
     list.push_back(i);
@@ -215,7 +219,8 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
 }
 
 bool Plan::is_chained() const {
-  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise) return false;
+  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise || kernel == Kernel::sliding)
+    return false;
   if (kernel == Kernel::dot) return extent_of(Role::n) == 1;
   return family->parts == 1 && extent_of(Role::n) <= 2 * vector_lanes() && !has_tiny_sums();
 }
@@ -224,6 +229,7 @@ int Plan::step_axis() const {
   int best = -1;
   for (int i = lane_axes; i < axes.size(); ++i) {
     if (axes[i].role != Role::k) continue;
+    if (window) return i;  // its planner has ordered them
     // The first is the nearest in memory, but a very short loop costs more than it saves.
     if (best < 0 || (axes[best].cache_block < 4 && axes[i].cache_block > axes[best].cache_block))
       best = i;
@@ -234,7 +240,8 @@ int Plan::step_axis() const {
 namespace {
 
 const char* kernel_name(Kernel kernel) {
-  return kernel == Kernel::outer ? "outer" : kernel == Kernel::dot ? "dot" : "lanewise";
+  constexpr const char* names[kKernels] = {"outer", "lanewise", "dot", "sliding"};
+  return names[int(kernel)];
 }
 
 std::string packed_operands(const Plan& plan) {
@@ -279,6 +286,8 @@ std::string Plan::describe_kernel() const {
     text += std::string(" ") + role_name(*this, axis.role) + " " + to_string(axis.cache_block) +
             "/" + to_string(axis.extent);
   }
+  if (window && packed[window_operand()])
+    text += packs_patch ? "\nwindow: a patch" : "\nwindow: panels";
   if (weights.format) text += std::string("\nweights: ") + weights.format->name;
   return text + (axes.empty() ? " one element" : "") + "\npacking: " + packed_operands(*this);
 }

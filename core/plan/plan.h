@@ -78,6 +78,11 @@ struct Plan : Problem {
 
   PlannedWeights weights;
 
+  // How a window is packed, if not as any other operand is. See plan/patch.h.
+  bool packs_patch = false;
+  std::uint8_t overlapped = 0;  // a bit for each axis of the window
+  AxisList patch_lanes;
+
   Plan() {}
   // With the outer kernel, and cache blocks as the axes have them.
   Plan(const Problem& problem, const Isa& isa)
@@ -89,6 +94,9 @@ struct Plan : Problem {
   // The role along which a strip of cache blocks runs. Quantizing A costs more than packing B, so
   // there it is A that stays in L2.
   Role strip_role() const { return quantizes_a() ? Role::n : Role::m; }
+
+  int window_operand() const { return swapped_operands ? B : A; }
+  bool is_window(int operand) const { return window && operand == window_operand(); }
 
   // Whether the operand's elements are as the tiles take them, or of a narrower type that has
   // kernels.
@@ -107,7 +115,8 @@ struct Plan : Problem {
   Int vectors_for(Int lanes) const { return (lanes + vector_lanes() - 1) >> lane_bits(); }
   Int partial_lanes(Int lanes) const { return lanes & (vector_lanes() - 1); }
   Role lane_role() const {
-    return kernel == Kernel::outer ? Role::n : kernel == Kernel::dot ? Role::k : Role::batch;
+    constexpr Role roles[kKernels] = {Role::n, Role::batch, Role::k, Role::m};
+    return roles[int(kernel)];
   }
   // The operand that a kernel can read as a narrower type.
   int streamed() const { return kernel == Kernel::dot ? A : B; }

@@ -1,6 +1,7 @@
 // Post-ops: what is done to a product's finished sums, in order, while they are still in the cache.
 #pragma once
 
+#include <algorithm>
 #include <cassert>
 #include <optional>
 
@@ -10,7 +11,9 @@ namespace tilemul {
 
 struct PostOp {
   enum class Kind : std::uint8_t {
+    scale,     // by an operand that is laid out as the bias is, which must follow
     add_bias,  // its operand has the strides `Axis::stride[kBias]`, so there is one at most
+    add,       // a residual: its operand is laid out as C is, and has C's type
     store,     // copies the sums to its operand, an array that is laid out as C is
     activate,
   };
@@ -25,9 +28,13 @@ struct PostOp {
 class PostOps {
  public:
   PostOps() = default;
-  // Those of a layer: activation(sum + bias). The activation's gradient needs its input stored.
-  PostOps(std::optional<DType> bias, Activation activation, bool stores_input = false) {
+  // Those of a layer: activation(sum * scale + bias + residual). The activation's gradient needs
+  // its input stored.
+  PostOps(std::optional<DType> bias, Activation activation, bool stores_input = false,
+          bool scales = false, bool adds_residual = false) {
+    if (scales) push_back({PostOp::Kind::scale, {}, {}});
     if (bias) push_back({PostOp::Kind::add_bias, *bias, {}});
+    if (adds_residual) push_back({PostOp::Kind::add, {}, {}});
     if (stores_input) push_back({PostOp::Kind::store, {}, {}});
     if (activation != Activation::none) push_back({PostOp::Kind::activate, {}, activation});
   }
@@ -42,6 +49,12 @@ class PostOps {
     for (const PostOp& post_op : *this) count += post_op.has_operand();
     return count;
   }
+  // The index of the residual among the operands, or -1.
+  int residual() const {
+    const auto adds = [](const PostOp& post_op) { return post_op.kind == PostOp::Kind::add; };
+    const PostOp* const found = std::find_if(begin(), end(), adds);
+    return found == end() ? -1 : int(found - begin());
+  }
   std::optional<DType> bias_type() const {
     for (const PostOp& post_op : *this) {
       if (post_op.kind == PostOp::Kind::add_bias) return post_op.bias_type;
@@ -50,7 +63,7 @@ class PostOps {
   }
 
  private:
-  static constexpr int kMost = 4;
+  static constexpr int kMost = 5;
   PostOp items_[kMost] = {};
   std::uint8_t size_ = 0;
 };

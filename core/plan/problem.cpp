@@ -51,6 +51,7 @@ namespace {
 
 bool continues(const Axis& inner, const Axis& outer) {
   if (inner.role != outer.role || inner.has_table() || outer.has_table()) return false;
+  if (inner.window || outer.window) return false;
   for (int operand : {A, B, C, kBias}) {
     Int end;
     if (__builtin_mul_overflow(inner.stride[operand], inner.extent, &end)) return false;
@@ -64,7 +65,7 @@ bool continues(const Axis& inner, const Axis& outer) {
 void normalise(Axes& axes) {
   for (Axis& axis : axes) {
     axis.cache_block = 1;
-    if (axis.role == Role::k) continue;
+    if (axis.role == Role::k || axis.window) continue;
     axis.role = axis.stride[A] == 0 ? Role::n : axis.stride[B] == 0 ? Role::m : Role::batch;
   }
   axes.sort_by([](const Axis& axis) {

@@ -8,6 +8,7 @@
 
 #include "base/short_list.h"
 #include "plan/post_ops.h"
+#include "plan/window.h"
 
 namespace tilemul {
 
@@ -37,6 +38,7 @@ struct Axis {
   // For each operand, 0 or else 1 + the index of its offsets in `Problem::tables`. With a table,
   // the stride is only a typical one, for the planner.
   std::uint8_t table[3] = {0, 0, 0};
+  std::uint8_t window = 0;  // or 1 + the index of the axis of `Problem::window` that it moves along
 
   Int cache_blocks() const { return ceil_div(extent, cache_block); }
   bool is_cut() const { return cache_block < extent; }
@@ -52,6 +54,7 @@ struct Types {
   bool conj[2] = {false, false};
   PostOps post_ops = {};
   bool keeps_subnormals = false;  // which rules out the bfloat16 dot-product instructions
+  bool takes_maximum = false;     // of a window's elements, in place of a sum of products
 
   DType accumulator() const { return accumulator_of(result); }
 };
@@ -67,8 +70,9 @@ struct Problem {
   KPack k_pack;
   Types types;
   std::shared_ptr<const OffsetTables> tables;
-  bool no_output = false;  // C is empty
-  bool no_terms = false;   // the sum is empty: A and B are not read
+  std::shared_ptr<const Window> window;  // of the caller's first operand, in a convolution
+  bool no_output = false;                // C is empty
+  bool no_terms = false;                 // the sum is empty: A and B are not read
 
   const Int* table_of(const Axis& axis, int operand) const {
     return axis.table[operand] ? (*tables)[axis.table[operand] - 1].data() : nullptr;
@@ -91,7 +95,7 @@ struct Problem {
 };
 
 // Gives the axes that are not summed their roles, sorts all by stride, and fuses neighbours. On
-// entry it only matters whether a role is K.
+// entry it only matters whether a role is K. The axes of a window stay as they are.
 void normalise(Axes& axes);
 
 const char* name_of(Role role);

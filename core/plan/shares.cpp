@@ -85,7 +85,8 @@ void share_cache_blocks(Plan& plan, int threads) {
     std::pair<int, Int> best_rank;
     for (int i = 0; i < plan.axes.size(); ++i) {
       const Axis& axis = plan.axes[i];
-      const bool inner_lane = i + 1 < plan.lane_axes && plan.axes[i + 1].cache_block > 1;
+      const bool inner_lane =
+          i + 1 < plan.lane_axes && (plan.axes[i + 1].cache_block > 1 || plan.packs_patch);
       if (axis.role == Role::k || axis.tag || axis.cache_block == 1 || spent[i] || inner_lane)
         continue;
       const int preference = axis.role == Role::batch ? 2 : (axis.role == Role::n) == b_is_larger;

@@ -22,16 +22,19 @@ const Plan& share_among(Plan& plan, int threads) {
 
 bool prefetches(const Plan& plan, const Grid& grid) {
   if (grid.result.count() * grid.sum.count() == 1) return false;
+  if (plan.window) return plan.kernel == Kernel::outer || plan.kernel == Kernel::sliding;
   return plan.weights.format ? !plan.weights.is_read_in_place : prefetching_pays(plan);
 }
 
-// With quantized weights, those alone are prefetched, and their source lists them.
+// With quantized weights, those alone are prefetched, and their source lists them. So does that of
+// a window. A convolution's small operands are cold too, as other layers have run in between.
 Views views_of(const Plan& plan, bool prefetches) {
   Views views(plan);
   for (int operand : {A, B, C}) {
+    const bool is_listed = plan.weights.format || (plan.is_window(operand) && plan.packed[operand]);
     views.prefetch[operand] =
-        prefetches && !plan.weights.format && !plan.follows_tables(operand) &&
-        plan.footprint(operand).bytes > static_cast<double>(plan.target->l2_bytes) / 2;
+        prefetches && !is_listed && !plan.follows_tables(operand) &&
+        (plan.window || plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2);
   }
   return views;
 }
@@ -56,7 +59,7 @@ Gemm::Running::Running(const Gemm& product, const Arguments& arguments, char* su
   const int second = 1 - product.first_input();
   if (!plan.no_terms) factors[1 - second] = arguments.inputs[0];
   if (!plan.no_terms && product.factors_ == 2) factors[second] = arguments.inputs[1];
-  if (plan.weights.format) weights = arguments.inputs + 1;
+  arrays = arguments.inputs + (plan.weights.format != nullptr);
   if (product.factors_ == 2) return;
   if (!plan.no_terms) convert(DType::uint8, "\1", plan.types.format[second].type, constant, 1);
   output.set_implicit_one(second);
@@ -113,8 +116,10 @@ void Gemm::lay_out_scratch() {
     shared_[operand] = SharedPacks(bytes, grid.cache_blocks[operand], shared_bytes_);
     unused_bytes += caches_[operand].slots() * bytes;
   }
-  buffers_ = thread_bytes_;
   const Int c_bytes = views_.of[C].bytes;
+  spare_ = thread_bytes_;
+  if (plan_.types.post_ops.residual() >= 0 && plan_.split_k == 1) thread_bytes_ += c_bytes;
+  buffers_ = thread_bytes_;
   if (plan_.split_k > 1) {
     partial_bytes_ = plan_.split_k * grid.result.count() * c_bytes;
   } else {
@@ -212,9 +217,9 @@ void Gemm::add_partial_sums(const Running& run, int threads) const {
     for (; cache_block < end; ++cache_block) {
       const Position position = nest_.grid().result.at(cache_block);
       if (nest_.omits(position)) continue;
-      run.output.close(
-          OutputBlock(macro_kernel_of(position), position, run.partial_sums + cache_block * bytes),
-          plan_.split_k, bytes, cache_blocks * bytes);
+      OutputBlock sums(macro_kernel_of(position), position, run.partial_sums + cache_block * bytes);
+      sums.spare = sums.buffer + cache_blocks * bytes;  // the second, once that has been added
+      run.output.close(sums, plan_.split_k, bytes, cache_blocks * bytes);
     }
   });
 }
@@ -234,6 +239,7 @@ void Gemm::run_cache_blocks(const Running& run, LoopNest::Iterator next, Worker&
                       (next.split * nest_.grid().result.count() + next.cache_block) * c_bytes;
     } else if (plan_.packed[C]) {
       target.buffer = worker.scratch + buffers_ + next.place_in_strip() * c_bytes;
+      target.spare = worker.scratch + spare_;
     }
     // Sums that no tile writes are still added and converted, and garbage would raise flags.
     if (meets_diagonal && target.buffer && next.opens()) std::memset(target.buffer, 0, c_bytes);
@@ -301,6 +307,9 @@ void Gemm::list_prefetches(const Running& run, const Position& position, const P
       prefetcher.add(cache.slot(scratch, id), bytes);
     }
   }
+  if (const char* const residual = run.output.residual(); residual && is_last)
+    macro_kernel_of(position).prefetch(C, const_cast<char*>(residual) + position.offset[C],
+                                       prefetcher);
   if (plan_.packed[C] ? is_last && !run.partial_sums : next.offset[C] != position.offset[C]) {
     const Position& written = plan_.packed[C] ? position : next;
     macro_kernel_of(written).prefetch(C, run.c + written.offset[C], prefetcher);

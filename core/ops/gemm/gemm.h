@@ -34,14 +34,14 @@ class Gemm final : public Product {
   struct Running {
     Running(const Gemm& product, const Arguments& arguments, char* sums = nullptr);
     Origin origin(int operand, const Position& at) const {
-      return {factors[operand] + at.offset[operand], at.corner, weights};
+      return {factors[operand] + at.offset[operand], at.corner, arrays};
     }
 
     alignas(16) char constant[16] = {};
     char* factors[2] = {constant, constant};
     char *c, *partial_sums;
-    char* shared = nullptr;  // null if each thread packs for itself
-    char* const* weights = nullptr;
+    char* shared = nullptr;         // null if each thread packs for itself
+    char* const* arrays = nullptr;  // see Origin::arrays
     InputError* error = nullptr;
     Output output;
   };
@@ -100,7 +100,7 @@ class Gemm final : public Product {
   PackCache caches_[2];
   SharedPacks shared_[2];  // in place of a cache, if all the planned threads run
   Work work_;
-  Int buffers_ = 0, thread_bytes_ = 0, partial_bytes_ = 0, shared_bytes_ = 0;
+  Int spare_ = 0, buffers_ = 0, thread_bytes_ = 0, partial_bytes_ = 0, shared_bytes_ = 0;
 };
 
 }  // namespace tilemul

@@ -1,5 +1,7 @@
 #include "ops/gemm/grid.h"
 
+#include "plan/patch.h"
+
 namespace tilemul {
 
 Grid::Grid(const Plan& plan, const AxisList& order) {
@@ -21,6 +23,7 @@ Grid::Grid(const Plan& plan, const AxisList& order) {
               axis.has_table() || plan.weights.format ? i : -1,
               {},
               0};
+      if (axis.window) loop.axis = axis.window - 1, loop.cache_block *= window_step(plan, axis);
       loop.below_diagonal = axis.role == Role::m   ? axis.cache_block
                             : axis.role == Role::n ? -axis.cache_block
                                                    : 0;
@@ -30,7 +33,8 @@ Grid::Grid(const Plan& plan, const AxisList& order) {
       }
       for (int operand : {A, B}) {
         // A ragged cache block of a broadcast operand is still another cache block.
-        const bool moves = axis.stride[operand] != 0 || axis.extent % axis.cache_block != 0;
+        const bool moves = axis.stride[operand] != 0 || (axis.window && plan.is_window(operand)) ||
+                           axis.extent % axis.cache_block != 0;
         if (!has(operand, axis.role) || !moves) continue;
         loop.id[operand] = cache_blocks[operand];
         cache_blocks[operand] *= loop.count;

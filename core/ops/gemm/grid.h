@@ -5,20 +5,22 @@
 
 namespace tilemul {
 
+constexpr int kCornerAxes = std::max(kMaxAxesWithTables, kMaxWindowRank);
+
 // Where a cache block lies. Positions add up: one of the result plus one of the sum is one of the
 // problem.
 struct Position {
-  Int offset[4] = {};                   // by operand
-  Int id[2] = {};                       // equal where the cache block of A, or of B, is the same
-  Int shape = 0;                        // a bit for each axis that is at its ragged end
-  Int below_diagonal = 0;               // its first row less its first column
-  Int corner[kMaxAxesWithTables] = {};  // see Origin::corner
+  Int offset[4] = {};            // by operand
+  Int id[2] = {};                // equal where the cache block of A, or of B, is the same
+  Int shape = 0;                 // a bit for each axis that is at its ragged end
+  Int below_diagonal = 0;        // its first row less its first column
+  Int corner[kCornerAxes] = {};  // see Origin::corner
 
   Position operator+(const Position& other) const {
     Position sum = *this;
     for (int operand : {A, B, C, kBias}) sum.offset[operand] += other.offset[operand];
     for (int operand : {A, B}) sum.id[operand] += other.id[operand];
-    for (int i = 0; i < kMaxAxesWithTables; ++i) sum.corner[i] += other.corner[i];
+    for (int i = 0; i < kCornerAxes; ++i) sum.corner[i] += other.corner[i];
     sum.shape += other.shape, sum.below_diagonal += other.below_diagonal;
     return sum;
   }
@@ -31,8 +33,8 @@ struct Position {
 class Loops {
  public:
   struct Loop {
-    Int count, cache_block;
-    Int offset[4], id[2];  // from one cache block to the next
+    Int count, cache_block;  // along a window, in its positions
+    Int offset[4], id[2];    // from one cache block to the next
     Int last_shape;
     int axis;  // if its index is wanted in `corner`, else -1
     const Int* table[3];
@@ -51,7 +53,7 @@ class Loops {
       position.below_diagonal += i * loop.below_diagonal;
       if (i + 1 == loop.count) position.shape += loop.last_shape;
       if (loop.axis < 0) continue;
-      position.corner[loop.axis] = i * loop.cache_block;
+      position.corner[loop.axis] += i * loop.cache_block;
       for (int operand : {A, B, C}) {
         if (loop.table[operand])
           position.offset[operand] += loop.table[operand][i * loop.cache_block];

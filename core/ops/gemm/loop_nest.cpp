@@ -32,7 +32,9 @@ AxisList result_order(const Plan& plan, bool has_strips) {
 }  // namespace
 
 LoopNest::LoopNest(const Plan& plan)
-    : has_strips_(plan.quantizes_a() || (plan.cache_blocks_of(Role::m) > 1 && needs_strips(plan))),
+    : has_strips_(plan.quantizes_a() ||
+                  (plan.cache_blocks_of(Role::m) > 1 &&
+                   (plan.window ? plan.kernel == Kernel::outer : needs_strips(plan)))),
       grid_(plan, result_order(plan, has_strips_)),
       splits_(plan.split_k) {
   if (has_strips_) {

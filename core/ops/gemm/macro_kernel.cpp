@@ -7,17 +7,6 @@
 namespace tilemul {
 namespace {
 
-// Vectors that cover `count` contiguous lanes; the last steps back if it can.
-Vectors dense_vectors(Int count, Int width, Int element_bytes) {
-  Vectors vectors;
-  vectors.resize(ceil_div(count, width));
-  for (Int v = 0; v < vectors.size(); ++v) {
-    const Int first = std::min<Int>(v * width, std::max<Int>(count - width, 0));
-    vectors[v] = {first, first * element_bytes};
-  }
-  return vectors;
-}
-
 // `moved(entry, i, j)` is the entry at index j of axis i.
 template <class Table, class Moved>
 void extend_by_role(Table& table, const Plan& plan, const Extents& extents, Role role,
@@ -49,6 +38,9 @@ MacroKernel::MacroKernel(const Plan& plan, const Views& views, const Extents& ex
   Vectors in_panels;
   if (plan.quantizes_a()) {
     list_quantized_passes(plan, views, extents);
+  } else if (plan.kernel == Kernel::sliding) {
+    list_segments(plan, views, extents, lanes);
+    list_sliding_passes(plan, lanes);
   } else {
     list_segments(plan, views, extents, lanes);
     b_is_whole_ = views.of[B].panel_bytes > 0 || plan.partial_lanes(lanes) == 0;
@@ -177,6 +169,28 @@ void MacroKernel::list_quantized_passes(const Plan& plan, const Views& views,
     fetches_ += range.tiles * columns_.size();
   }
   fetches_ *= depth_ * kQuantBlock / plan.family->kr / kStepsPerFetch;
+}
+
+// Each vector of each row becomes a row of its own, so that one long row fills tiles too.
+void MacroKernel::list_sliding_passes(const Plan& plan, Int lanes) {
+  const Int whole = lanes >> plan.lane_bits(), partial_lanes = plan.partial_lanes(lanes);
+  const auto given = rows_;
+  rows_.truncate(0);
+  const auto add = [&](Int first_vector, Int end, int width) {
+    const Int first_row = rows_.size(), bytes = plan.target->vector_bytes;
+    if (first_vector == end) return;
+    for (const Row& row : given) {
+      for (Int v = first_vector; v < end; ++v)
+        rows_.push_back({row.a + v * bytes, row.c + v * bytes});
+    }
+    for (const TileRange& range : even_tiles(rows_.size() - first_row, plan.mr)) {
+      passes_.push_back({plan.tiles().by_shape[range.size - 1][width], first_row + range.first,
+                         range.tiles, 0, columns_.size(), partial_lanes, range.size, 1});
+      fetches_ += batch_.size() * columns_.size() * range.tiles;
+    }
+  };
+  add(0, whole, 1);
+  add(whole, whole + (partial_lanes > 0), 0);
 }
 
 void MacroKernel::list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes) {

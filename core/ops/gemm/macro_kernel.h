@@ -38,7 +38,7 @@ class MacroKernel {
   // Lists what will be read of the operand's cache block, if the views ask for that.
   void prefetch(int operand, const Origin& origin, Prefetcher& prefetcher) const {
     prefetcher.add(origin.data, runs_[operand]);
-    if (operand == B && sources_[B]) sources_[B]->prefetch(origin, prefetcher);
+    if (sources_[operand]) sources_[operand]->prefetch(origin, prefetcher);
   }
   Int table_bytes() const;
 
@@ -52,6 +52,7 @@ class MacroKernel {
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   TileRanges list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels);
   void list_quantized_passes(const Plan& plan, const Views& views, const Extents& extents);
+  void list_sliding_passes(const Plan& plan, Int lanes);
   void list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes);
   TileArgs args_of(const char* a, const char* b, char* c, const BatchOffset* batch,
                    const Segment* segments, Int segment_count, const Epilogue& epilogue,

@@ -14,8 +14,8 @@ class OutputBlock final : public OutputRegion {
         macro_kernel_(macro_kernel),
         corner_(position.corner) {}
 
-  void pack(const char* first) const override {
-    macro_kernel_.source(C)->pack({const_cast<char*>(first), corner_}, buffer);
+  void pack(const char* first, char* to) const override {
+    macro_kernel_.source(C)->pack({const_cast<char*>(first), corner_}, to);
   }
   void unpack(char* first, const Scalar& beta) const override {
     macro_kernel_.source(C)->unpack({first, corner_}, buffer, beta);

@@ -19,6 +19,7 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
       loop = products >= 8 && steps >= kStepsPerFetch ? cost.unrolled_step : cost.outer_step;
       break;
     case Kernel::lanewise:
+    case Kernel::sliding:
       loads += rows * width, finish = cost.lanewise_tile + cost.lanewise_sum * products;
       loop = cost.lanewise_step;
       break;
@@ -65,6 +66,19 @@ double stationary_cycles(const Plan& plan, const CacheBlockShape& block, Int vec
          (cost.stationary_load * products + real(block.rows) * row);
 }
 
+// Each vector of a cache block is a row of a tile.
+double sliding_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, int mr) {
+  const Costs& cost = *plan.costs;
+  const auto of_rows = [&](Int rows) {
+    const double tiles = real(ceil_div(rows, mr)), segments = real(block.depth) / real(steps);
+    return rows ? tiles * tile_cycles(plan, real(rows) / tiles, 1, real(steps), segments) : 0;
+  };
+  const Int narrow = plan.partial_lanes(block.lanes) ? block.rows : 0;
+  return real(block.batch * block.columns) *
+         (of_rows(block.rows * (block.lanes >> plan.lane_bits())) + of_rows(narrow) +
+          real(narrow) * (cost.narrow_row + cost.narrow_step * real(block.depth)));
+}
+
 }  // namespace
 
 Int inner_steps(const Plan& plan) {
@@ -76,6 +90,7 @@ Int inner_steps(const Plan& plan) {
 
 double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, int mr, int nr) {
   const Int vectors = plan.vectors_for(block.lanes);
+  if (plan.kernel == Kernel::sliding) return sliding_cycles(plan, block, steps, mr);
   if (plan.tiny_kernel(block.lanes, nr)) return tiny_cycles(plan, block, vectors);
   if (vectors > 1 && plan.tiles().stationary[nr] && plan.is_b_stationary())
     return stationary_cycles(plan, block, vectors, nr);
@@ -101,6 +116,10 @@ double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, 
 
 double choose_tile(Plan& plan, const CacheBlockShape& block, Int steps) {
   const TileTable& table = plan.tiles();
+  if (plan.kernel == Kernel::sliding) {
+    plan.mr = tallest_tile(table, kMaxMr, 1), plan.nr = 1;
+    return sliding_cycles(plan, block, steps, plan.mr);
+  }
   const Int across = plan.kernel == Kernel::dot ? block.columns : plan.vectors_for(block.lanes);
   const bool is_b_stationary = plan.is_b_stationary();
   // With nothing to sum, or an A that comes from afar and has a stream for each row and step, the

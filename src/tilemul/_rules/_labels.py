@@ -129,9 +129,13 @@ def linear_labels(x_rank: int, weight_rank: int, bias_rank: int = 0) -> AxisLabe
     )
 
 
-def linear(x: Shape, weight: Shape, bias: Shape | None, activation: Any) -> AxisLabels:
+def check_activation(activation: Any) -> None:
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"activation must be None or one of {ACTIVATIONS}, not {activation!r}")
+
+
+def linear(x: Shape, weight: Shape, bias: Shape | None, activation: Any) -> AxisLabels:
+    check_activation(activation)
     if not x or len(weight) not in (1, 2) or x[-1] != weight[-1]:
         raise ValueError(
             f"linear takes x as (..., in) and a weight as (out, in), not {x} and {weight}"

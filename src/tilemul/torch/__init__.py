@@ -1,5 +1,6 @@
 """tilemul for PyTorch: differentiable products, and block-sparse layers that prune and grow."""
 
+from tilemul.torch._convolution import conv
 from tilemul.torch._dense import einsum, linear, matmul
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._models._accelerate import accelerate, densify
@@ -23,6 +24,7 @@ __all__ = [
     "accelerate",
     "attention",
     "block_scores",
+    "conv",
     "densify",
     "einsum",
     "from_pretrained",

@@ -26,6 +26,7 @@ from tilemul._ops._candidates import PlannedEinsum
 from tilemul._ops._einsum import CheckedEinsum, Einsum
 from tilemul._ops._gemm import Gemm
 from tilemul._rules import _labels
+from tilemul._rules._convolution import Sliding, axes_of_format
 from tilemul._rules._geometry import Geometry, Shape, dense
 from tilemul.torch._backends._interface import (
     AttentionOptions,
@@ -36,6 +37,12 @@ from tilemul.torch._backends._interface import (
     SpmmOptions,
     Tuning,
 )
+
+_CONVOLUTION_RESULTS = {
+    "y": _native.ConvolutionResult.output,
+    "x": _native.ConvolutionResult.input_gradient,
+    "w": _native.ConvolutionResult.weight_gradient,
+}
 
 
 def _openmp_entry() -> int:
@@ -130,6 +137,32 @@ def linear(out: None, *tensors: Tensor, activation: str | None, keeps_input: boo
     operands = [*map(_geometry, tensors[: len(tensors) - keeps_input])]
     labels = _labels.linear_labels(*[len(x.shape) for x in operands])
     return Gemm(labels, operands[0].dtype, "C", activation, keeps_input).plan(None, *operands)
+
+
+def convolution(
+    operands: dict[str, Tensor],
+    result: tuple[str, Shape, bool],
+    sliding: Sliding,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    keeps_input: bool = False,
+    border: str = "constant",
+) -> Runner:
+    """Two of "x", "w" and "y" are the operands. `result` names the third, and has its shape and
+    whether its channels come last."""
+    arrays = {name: _geometry(tensor) for name, tensor in operands.items()}
+    (name, shape, channels_last), dtype = result, next(iter(arrays.values())).dtype
+    arrays[name] = dense(shape, dtype, axes_of_format(len(shape), channels_last))
+    return _native.plan_convolution(
+        *(arrays["x"], arrays["w"], arrays["y"], dtype),
+        *(sliding.stride, sliding.before, sliding.dilation, sliding.groups),
+        result=_CONVOLUTION_RESULTS[name],
+        border=_native.Border[border],
+        bias=_optional(bias),
+        activation=_native.Activation[activation or "none"],
+        keeps_input=keeps_input,
+    )
 
 
 def _row_stride(x: Tensor) -> int | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilemul._rules._convolution import has_channels_last
 from tilemul.torch._fusion._sizes import (
     Extent,
     Size,
@@ -125,15 +126,7 @@ class View:
         return True
 
     def is_channels_last(self) -> bool:
-        """By the test with which PyTorch chooses the memory format of a result."""
-        if self.rank not in (4, 5) or self.strides[1] == 0:
-            return False
-        least: Extent = 0
-        for axis in 1, *range(self.rank - 1, 1, -1):
-            if self.strides[axis] < least:
-                return False
-            least = self.strides[axis] * self.shape[axis]
-        return bool(self.strides[0] >= least and least != self.strides[1])
+        return has_channels_last(self.shape, self.strides)
 
     def covers_buffer(self) -> bool:
         """Whether it is known to have each element of a gapless buffer once."""

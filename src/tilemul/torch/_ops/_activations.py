@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 import torch
@@ -73,17 +73,17 @@ def unfused(call: Call) -> Tensor | None:
     return ACTIVATIONS[operator.activation](affine.dispatch(call._replace(operator=affine)))
 
 
-def record_activated(operator: Fusing, tensors: Tensors, shape: Sequence[int]) -> Any:
-    """One pass writes the activation's input and its result, of this shape. Each gets a node."""
+def record_activated(operator: Fusing, tensors: Tensors, inputs: Tensor) -> Any:
+    """One pass writes the activation's result, and its input to a new tensor that is laid out like
+    that. Each gets a node."""
     results = []
 
     def run(*tensors: Tensor) -> Tensor:
-        inputs = tensors[0].new_empty(shape)
         results.append(CACHE.tensors(None, 1, 0, operator.keeping_input(), *tensors, inputs))
         return inputs
 
-    inputs = record(operator.affine(), tensors, 1, run)
-    return Activated.apply(inputs, operator.activation, results)  # type: ignore[no-untyped-call]
+    recorded = record(operator.affine(), tensors, 1, run)
+    return Activated.apply(recorded, operator.activation, results)  # type: ignore[no-untyped-call]
 
 
 class Activated(torch.autograd.Function):

@@ -68,7 +68,7 @@ class Linear(NamedTuple):
     def record(self, tensors: Tensors) -> Any:
         if self.activation is None:
             return record(self, tensors)
-        return record_activated(self, tensors, tensors[0].shape[:-1] + tensors[1].shape[:-1])
+        return record_activated(self, tensors, self.new_result(tensors))
 
     def saved_for(self, wanted: Sequence[bool], tensors: Tensors) -> Tensors:
         return tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None

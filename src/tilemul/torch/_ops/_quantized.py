@@ -122,7 +122,7 @@ class QuantizedLinear(NamedTuple):
         if self.activation is None:
             return record(self, tensors)
         shape = *tensors[0].shape[:-1], tensors[1].shape[self.is_transposed]
-        return record_activated(self, tensors, shape)
+        return record_activated(self, tensors, tensors[0].new_empty(shape))
 
     def saved_for(self, wanted: Sequence[bool], tensors: Tensors) -> Tensors:
         return tensors[1:3]
