@@ -16,7 +16,7 @@ using Bind = void(nb::module_&);
 Bind bind_calls, bind_call_cache, bind_cost_model, bind_attention, bind_grouped, bind_hazards,
     bind_gemm, bind_rowwise, bind_shortcut, bind_specs, bind_sparse, bind_patterns, bind_tensors,
     bind_result_memory, bind_blas_threads, bind_product_hooks, bind_probes, bind_guards,
-    bind_timed_calls, bind_scipy_products, bind_convolution;
+    bind_timed_calls, bind_scipy_products, bind_convolution, bind_filters;
 
 }  // namespace tilemul
 
@@ -41,7 +41,7 @@ NB_MODULE(_native, module) {
                      bind_rowwise,       bind_shortcut,    bind_specs,          bind_sparse,
                      bind_patterns,      bind_tensors,     bind_result_memory,  bind_blas_threads,
                      bind_product_hooks, bind_timed_calls, bind_scipy_products, bind_probes,
-                     bind_convolution})
+                     bind_convolution,   bind_filters})
     bind(module);
 
   module.def("set_num_threads", set_num_threads, "threads"_a);

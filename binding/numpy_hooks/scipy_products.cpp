@@ -3,14 +3,12 @@
 #include <cfenv>
 
 #include "engine/aligned_arrays.h"
-#include "magnitudes.h"
+#include "like_scipy.h"
 #include "ops/spgemm/spgemm.h"
 #include "ops/spmm/spmm.h"
 #include "plan/cost/numpy_thresholds.h"
-#include "platform/cpus.h"
 #include "platform/threads.h"
 #include "scipy_matrix.h"
-#include "timed_call.h"
 
 namespace tilemul {
 namespace {
@@ -23,17 +21,7 @@ nb::object contiguous(PyArrayObject* array, nb::handle dtype) {
                                    NPY_ARRAY_CARRAY_RO));
 }
 
-bool is_worker = false;
 [[maybe_unused]] const bool knows_forks = on_fork(nullptr, nullptr, [] { is_worker = true; });
-
-// A pool that has a worker on every core counts on SciPy's products to use one thread. So in a
-// worker they do, unless something has set a number.
-int most_threads() {
-  const bool has_no_number = is_worker && blas_threads() >= num_threads() &&
-                             !threads_in_variable("TILEMUL_NUM_THREADS") &&
-                             !threads_in_variable("OMP_NUM_THREADS");
-  return has_no_number ? 1 : INT_MAX;
-}
 
 // `work` returns a decision. A damaged index goes to SciPy, which may be able to make sense of it.
 template <class Work>
@@ -46,15 +34,6 @@ Decision like_scipy(Work work) {
   } catch (const std::bad_alloc&) {
     return Decision::memory;
   }
-}
-
-// Whether our result has SciPy's infinities and NaNs. Which sums overflow depends on their order.
-// Where a real matrix meets a complex infinity, SciPy multiplies that by an imaginary part of zero.
-bool is_in_range(nb::handle result, bool is_mixed) {
-  const bool is_complex = PyArray_ISCOMPLEX(as_array(result));
-  const bool is_in_doubt =
-      is_mixed || std::fetestexcept(FE_OVERFLOW | (is_complex ? FE_INVALID : 0));
-  return !is_in_doubt || are_finite(result);
 }
 
 Decision multiply_dense(const ScipyMatrix& matrix, PyArrayObject* x, nb::object& result) {

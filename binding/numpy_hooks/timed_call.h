@@ -45,7 +45,7 @@ nb::object call_python(PyObject* function, const Objects&... objects) {
 
 // A call as the report shows it.
 struct Shown {
-  int function;  // a NumpyFunction, or kNumpyFunctions for a sparse product
+  int function;  // a NumpyFunction, kNumpyFunctions for a sparse product, or above for a filter
   PyObject* argument;
   const ShortList<PyObject*>& operands;
 };

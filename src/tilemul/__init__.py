@@ -14,6 +14,7 @@ from tilemul._accelerate._handle import (
 )
 from tilemul._config import config, get_include, get_library_dir
 from tilemul._native import version as __version__
+from tilemul._numpy._convolution import convolve, correlate
 from tilemul._numpy._dense import (
     dot,
     inner,
@@ -48,6 +49,8 @@ __all__ = [
     "block_norms",
     "block_scores",
     "config",
+    "convolve",
+    "correlate",
     "dot",
     "einsum",
     "einsum_path",

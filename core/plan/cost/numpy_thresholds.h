@@ -50,6 +50,13 @@ constexpr double kTermsToBeatSparseLoops = 1 << 14, kTermsToBeatSparseScatter = 
 constexpr double kTermsToBeatSparseProduct = 1 << 15, kTermsPerRowToBeatSparseProduct = 2;
 constexpr int kVectorsToBeatIntegerLoops = 4;
 
+// Filters, in outputs times taps. NumPy has loops of its own for short ones, and else calls a dot
+// product for each output. scipy.ndimage copies each line to a buffer and back.
+constexpr double kMostTapsOfNumPysLoops = 11, kTermsToBeatShortFilter = 1 << 20;
+constexpr double kTermsPerDotCall = 100, kTermsToBeatFilterOfDots = 1 << 21;
+constexpr double kTermsToBeatSciPysFilter = 1 << 17;
+constexpr double kTermsPerImageElement = 8, kTermsToBeatImageFilter = 1 << 19;
+
 // A call with fewer terms that goes to NumPy is too brief to time each time, for the report.
 constexpr double kTermsWorthTiming = 1 << 20;
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from tilemul import _native, _patches
-from tilemul._accelerate import _products, _scipy
+from tilemul._accelerate import _filters, _products, _scipy
 from tilemul._accelerate._profile import Profile, Tally, product_of
 from tilemul._accelerate._workers import Workers
 
@@ -39,7 +39,9 @@ class Handle:
     def __init__(self) -> None:
         with ExitStack() as patches:
             patches.push(_products.hook_products())
-            patches.push(_patches.SCIPY_PRODUCTS.apply(_scipy.stand_ins_for))
+            patches.push(_patches.SCIPY_PRODUCTS.apply({"scipy.sparse": _scipy.stand_ins_for}))
+            filters = dict.fromkeys(_filters.LIBRARIES, _filters.stand_ins_for)
+            patches.push(_patches.FILTERS.apply(filters))
             patches.push(_patches.NUMPY_RESULT_MEMORY.apply())
             patches.push(_patches.OPENBLAS_TIMEOUT.apply())
             patches.push(_patches.PYSCF_AND_COTENGRA.apply())
@@ -61,7 +63,8 @@ class Handle:
         """The share of time in products, the heaviest shapes, and what was passed on and why."""
         lines = self._profile.report(self._workers.summaries() if self._workers else [])
         unseen = None if self._workers else _OTHER_PROCESSES
-        return "\n".join(filter(None, [*lines, unseen, self._remark, *_scipy.remarks]))
+        remarks = self._remark, *_scipy.remarks, *_filters.remarks.values()
+        return "\n".join(filter(None, [*lines, unseen, *remarks]))
 
     def __enter__(self) -> Handle:
         return self
@@ -77,9 +80,10 @@ def accelerate() -> Handle:
     """Run NumPy's and SciPy's products on tilemul, in any module and thread, where that is faster.
 
     That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
-    `vecmat`, and the products of SciPy's CSR, CSC and BSR matrices. Results keep their types,
-    layouts and exceptions, but not their low bits. It also shortens the wait of OpenBLAS's idle
-    threads, and keeps up to 64 MiB of freed results for reuse.
+    `vecmat`; the products of SciPy's CSR, CSC and BSR matrices; and the direct convolutions of
+    NumPy, `scipy.signal` and `scipy.ndimage`. Results keep their types, layouts and exceptions, but
+    not their low bits. It also shortens the wait of OpenBLAS's idle threads, and keeps up to 64 MiB
+    of freed results for reuse.
 
     Returns a handle, which is a context manager too: `undo()` puts everything back, and `report()`
     tells where the time in products went.

@@ -156,7 +156,7 @@ def _reports_error(kind: str) -> bool:
     return dict(np.geterr())[kind] != "ignore"
 
 
-def _is_refusal(kind: type[BaseException], trace: TracebackType | None) -> bool:
+def is_refusal(kind: type[BaseException], trace: TracebackType | None) -> bool:
     """Whether the rules raised it, and not a signal handler that Python ran in their midst."""
     frames = (frame for frame, _ in traceback.walk_tb(trace))
     packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
@@ -168,7 +168,7 @@ def hook_products() -> ExitStack:
 
     def set_callbacks() -> None:
         _native.set_product_callbacks(
-            CACHE.arrays, NumpyCall, _paths.follow, _reports_error, _is_refusal
+            CACHE.arrays, NumpyCall, _paths.follow, _reports_error, is_refusal
         )
 
     return _patches.NUMPY_PRODUCTS.apply(NAMES, _numpys, set_callbacks)

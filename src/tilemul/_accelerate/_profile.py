@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilemul import _native
+from tilemul._accelerate import _filters
 from tilemul._accelerate._products import NAMES
 from tilemul._native import Decision
 
 MOST_PRODUCTS = 4096  # that have a tally of their own; the totals count all
 _SHOWN_ROWS, _SHOWN_OPERANDS, _LONGEST_LINE = 10, 6, 200
 _SPARSE = len(NAMES)  # the binding's number for the product of one of SciPy's matrices
+_FUNCTIONS = (  # by the binding's numbers: each one's name and library
+    *[(name, "NumPy") for name in NAMES],
+    ("sparse matmul", "SciPy"),
+    *[(x.shown, "SciPy" if x.module.startswith("scipy") else "NumPy") for x in _filters.FUNCTIONS],
+)
 _REASONS = {  # for which NumPy or SciPy runs a call
     Decision.small: "too small to gain",
     Decision.no_gain: "it is as fast on these shapes and strides",
@@ -49,7 +55,7 @@ class Product(NamedTuple):
 
     @property
     def runner(self) -> Runner:
-        theirs = "SciPy" if self.function == _SPARSE else "NumPy"
+        theirs = _FUNCTIONS[self.function][1]
         return Runner("tilemul" if self.decision is Decision.tilemul else theirs, self.decision)
 
     def __str__(self) -> str:
@@ -61,7 +67,7 @@ class Product(NamedTuple):
         ]
         shapes[_SHOWN_OPERANDS:] = ["..."] * (len(shapes) > _SHOWN_OPERANDS)
         dtypes = dict.fromkeys(str(x[2]) for x in self.operands if not isinstance(x, type))
-        name = (*NAMES, "sparse matmul")[self.function]
+        name = _FUNCTIONS[self.function][0]
         words = name, self.subscripts, ", ".join(shapes), " ".join(dtypes)
         return f"{self.runner.library:7}  {' '.join(filter(None, words))}"[:_LONGEST_LINE]
 

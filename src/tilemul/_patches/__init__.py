@@ -14,13 +14,14 @@ are made on import, and stay:
 long as its program runs. `_startup.py` does that before tilemul is imported.
 """
 
-from tilemul._patches import _libraries, _numpy, _openblas, _scipy, _torch
+from tilemul._patches import _attributes, _libraries, _numpy, _openblas, _torch
 from tilemul._patches._patch import Patch
 
 # From `tilemul.accelerate` until its handle is undone.
 NUMPY_PRODUCTS = Patch(_numpy.replace_products)
 NUMPY_RESULT_MEMORY = Patch(_numpy.reuse_result_memory)
-SCIPY_PRODUCTS = Patch(_scipy.replace_products)
+SCIPY_PRODUCTS = Patch(_attributes.replace)
+FILTERS = Patch(_attributes.replace)
 OPENBLAS_TIMEOUT = Patch(_openblas.shorten_timeout)
 PYSCF_AND_COTENGRA = Patch(_libraries.adapt)
 

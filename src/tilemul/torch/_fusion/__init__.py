@@ -3,6 +3,7 @@
 # Importing them registers their rules.
 from tilemul.torch._fusion import (  # noqa: F401
     _attention_rule,
+    _convolution_rules,
     _creation_rules,
     _elementwise_rules,
     _fast_path_rules,

@@ -17,7 +17,7 @@ from tilemul.torch._dispatch import is_compiling
 from tilemul.torch._fusion._replay import Replay, trace
 from tilemul.torch._fusion._steps import EAGER, MISS
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
-from tilemul.torch._layers._dense import base_of
+from tilemul.torch._layers._dense import Accelerated, base_of
 
 # `nn.Module.__call__` calls the first in place of `forward` and the hooks, if it is set.
 _ENTRY, _MARK = "_compiled_call_impl", "_tilemul_fusion"
@@ -153,7 +153,7 @@ def _has_code_to_fuse(module: nn.Module) -> bool:
     kind: Any = type(module)
     if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
         return False  # it may pickle its attributes before itself, which a `Mark` cannot take
-    if isinstance(module, (torch.jit.ScriptModule, BlockSparseLinear, nn.Embedding)):
+    if isinstance(module, (torch.jit.ScriptModule, BlockSparseLinear, nn.Embedding, Accelerated)):
         return False
     is_one_operator = kind.__module__.startswith("torch.nn.") and not module._modules
     return not (kind.forward is nn.Module.forward or is_one_operator or base_of(module))

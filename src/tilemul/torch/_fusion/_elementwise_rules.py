@@ -138,6 +138,17 @@ def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0) -> View:
     return _clamp(input, min_val, max_val)
 
 
+rule("relu6")(lambda input: _clamp(input, 0, 6))
+
+
+def _hard_gate(x: Term) -> Term:
+    return term("minimum", term("maximum", x + 3, 0), 6)
+
+
+_unary("hardsigmoid", lambda x: _hard_gate(x) / 6)
+_unary("hardswish", lambda x: x * _hard_gate(x) / 6)
+
+
 def _comparison(names: str, instruction: str, is_reflected: bool = False) -> None:
     @rule(names)
     def compare(input: Any, other: Any) -> View:

@@ -87,6 +87,7 @@ class Rows:
     out: View
     formula: Term
     level: int = 0
+    by_channel: tuple[View, View] | None = None  # a scale and a shift, if it only applies those
 
     def inputs(self) -> list[View]:
         return [view for each in self.formula.loads(set()) for view in each.views]

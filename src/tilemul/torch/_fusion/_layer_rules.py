@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tilemul.torch import _dense, _dispatch, _sparse, _structured
-from tilemul.torch._fusion import _operators, _pieces, _product_rules
+from tilemul.torch import _convolution, _dense, _dispatch, _sparse, _structured
+from tilemul.torch._fusion import _convolution_rules, _operators, _pieces, _product_rules
 from tilemul.torch._fusion._builtins import always, query, stands_for
 from tilemul.torch._fusion._instances import Instance
 from tilemul.torch._fusion._objects import Proxy, traced_of, wrap_constant
@@ -25,7 +25,7 @@ from tilemul.torch._ops._activations import ACTIVATIONS
 from tilemul.torch._ops._linear import AFFINE, Linear
 from tilemul.torch._ops._quantized import QuantizedLinear
 from tilemul.torch._transformers import _in_place_of_sdpa
-from tilemul.torch._weights import _stand_ins
+from tilemul.torch._weights import _convolving, _stand_ins
 
 _C: Any = torch._C
 _IS_HANDLING = contextvars.ContextVar("is_handling", default=False)
@@ -98,6 +98,25 @@ def _our_linear(x: Any, weight: Any, bias: Any = None, *, activation: Any = None
     else:
         product = linear(x, weight, bias)
     return wrap_constant(ACTIVATIONS)[activation](product)
+
+
+@stands_for(_convolving.convolve)
+def _convolve(layer: Any, x: Any) -> Any:
+    """None leaves it to the layer's own code, whose operator has a rule."""
+    if (border := _convolving.BORDERS.get(layer.padding_mode, "constant")) != "constant":
+        options = layer.stride, layer._reversed_padding_repeated_twice, layer.dilation, layer.groups
+        with contextlib.suppress(UnsupportedError):
+            arguments = unwrapped((x, layer.weight, layer.bias, options))
+            return wrapped(_convolution_rules.convolution(*arguments, border))
+    return None
+
+
+@stands_for(_convolution.conv)
+def _our_conv(x: Any, weight: Any, *args: Any, activation: Any = None, **kwargs: Any) -> Any:
+    function = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}[weight.ndim]
+    return wrap_constant(ACTIVATIONS)[activation](
+        _operators.call(function, (x, weight, *args), kwargs)
+    )
 
 
 def _piece(function: Any, name: str, *args: Any, **kwargs: Any) -> Any:

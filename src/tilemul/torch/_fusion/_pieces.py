@@ -67,7 +67,7 @@ def objection(name: str) -> str | None:
     if name in ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"):
         return "it reads a tensor's values"
     if name in _CONVOLUTIONS:
-        return "it has a convolution"
+        return "it has a convolution that programs do not take"
     if name.startswith(("__", *_UNDECLARED)):
         return f"it calls {name}"
     if not (_overloads(name) and _overloads(functional or name)):

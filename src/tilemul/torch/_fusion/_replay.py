@@ -14,6 +14,7 @@ from tilemul import _native
 from tilemul._ops._calls import CACHE
 from tilemul.torch._fusion import (
     _caches,
+    _convolution_steps,
     _graph,
     _module_rules,
     _objects,
@@ -110,6 +111,8 @@ class _Trace:
         ]
         _wrapping.require_distinct()
         nodes = _schedule.with_post_ops(_schedule.live(self.graph.nodes))
+        nodes = _convolution_steps.with_post_ops(nodes)
+        _convolution_steps.choose_layouts(nodes)
         operators = tuple(self.graph.operators)
         has_product = any(isinstance(node, Product) for node in nodes)
         if not has_product and len(nodes) < max(_LEAST_NODES, _NODES_PER_OPERATOR * len(operators)):

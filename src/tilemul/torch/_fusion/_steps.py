@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from tilemul import _native
 from tilemul._ops._calls import Runner
 from tilemul._ops._gemm import Gemm
+from tilemul._rules._convolution import Sliding
 from tilemul._rules._geometry import Geometry
 from tilemul._rules._labels import AxisLabels
 from tilemul._tuning import _store
@@ -50,6 +52,45 @@ def quantized(
         activation=_native.Activation[activation or "none"],
         keeps_input=False,
         input_bits=bits,
+    )
+
+
+def convolution(
+    out: Array,
+    x: Array,
+    weight: Array,
+    *others: Array,
+    sliding: Sliding,
+    border: str,
+    activation: str | None,
+    has_scale: bool = False,
+    has_residual: bool = False,
+) -> _native.Call:
+    """`others` are any scale, bias and residual."""
+    y, bias = Geometry._make(out), others[has_scale : len(others) - has_residual]
+    return _native.plan_convolution(
+        *(Geometry._make(x), Geometry._make(weight), y, y.dtype),
+        *(sliding.stride, sliding.before, sliding.dilation, sliding.groups),
+        border=_native.Border[border],
+        has_scale=has_scale,
+        bias=Geometry._make(bias[0]) if bias else None,
+        has_residual=has_residual,
+        activation=_native.Activation[activation or "none"],
+    )
+
+
+def pooling(
+    out: Array, x: Array, *, taps: tuple[int, ...] | None, sliding: Sliding, is_max: bool
+) -> _native.Call:
+    """Without `taps`, the window is the whole of each channel."""
+    y, images = Geometry._make(out), Geometry._make(x)
+    window = images.shape[1], 1, *(taps or images.shape[2:])
+    return _native.plan_convolution(
+        *(images, Geometry(window, (0,) * len(window), y.dtype), y, y.dtype),
+        *(sliding.stride, sliding.before, sliding.dilation, images.shape[1]),
+        fill=-math.inf if is_max else 0,
+        has_weights=False,
+        takes_maximum=is_max,
     )
 
 

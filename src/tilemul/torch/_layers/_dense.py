@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from tilemul.torch._transformers import _callers, _experts, _stubs
-from tilemul.torch._weights import _amx, _formats, _stand_ins
+from tilemul.torch._weights import _amx, _convolving, _formats, _stand_ins
 from tilemul.torch._weights._float import FloatWeight, are_plain_cpu_floats
 from tilemul.torch._weights._quantized import QuantizedWeight
 
 _WEIGHT = "_tilemul_weight"
+CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Accelerated(nn.Module):
@@ -125,6 +126,15 @@ class _Conv1D(Accelerated):
         return super().forward(x) if result is None else result
 
 
+class _Convolution(Accelerated):
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_scripting():
+            result = _convolving.convolve(self, input)
+            if result is not None:
+                return result
+        return self._conv_forward(input, self.weight, self.bias)  # type: ignore[no-any-return]
+
+
 class _Embedding(Accelerated):
     """Only for one that is tied to a quantized layer."""
 
@@ -151,6 +161,8 @@ def accelerated_class(plain: Any) -> type[nn.Module]:
     ours: type[Accelerated]
     if issubclass(plain, (nn.Linear, nn.Embedding)):
         ours = _Linear if issubclass(plain, nn.Linear) else _Embedding
+    elif issubclass(plain, CONVOLUTIONS):
+        ours = _Convolution
     else:
         ours = _Experts if _experts.are_stacked_experts(plain) else _Conv1D
     return type(plain.__name__, (ours, plain), {"__module__": "tilemul.torch", "_plain": plain})

@@ -38,6 +38,14 @@ def _quantize(survey: Survey, chosen: Sequence[nn.Module], kind: type[QuantizedW
             _dense.quantize_layers(sharers, kind, shape, survey.input_bits(first, shape), *tensors)
 
 
+def _chooses_convolution(filter: Callable[[str, Any], bool], name: str, layer: nn.Module) -> bool:
+    """A filter for dense layers may ask for `in_features`, which a convolution lacks."""
+    try:
+        return filter(name, layer)
+    except AttributeError:
+        return False
+
+
 def accelerate(
     model: Model,
     *,
@@ -45,8 +53,8 @@ def accelerate(
     filter: Callable[[str, Any], bool] | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Run each `nn.Linear` on tilemul; in a Hugging Face model also `Conv1D`, stacked experts, and
-    attention where that wins. In place; returns the model.
+    """Run each `nn.Linear` and `nn.Conv1d`, `2d` and `3d` on tilemul; in a Hugging Face model also
+    `Conv1D`, stacked experts, and attention where that wins. In place; returns the model.
 
     The layers stay the same objects, with the same parameters and hooks. `filter(name, layer)`
     chooses among them, and attention goes with the layers inside it. `report` tells the outcome,
@@ -71,6 +79,12 @@ def accelerate(
     ]
     if weights:
         _quantize(survey, chosen, FORMATS[weights])
+    chosen += [
+        layer
+        for layer, name in survey.convolutions()
+        if not (survey.reason_against_running(layer) or isinstance(layer, Accelerated))
+        and (not filter or _chooses_convolution(filter, name, layer))
+    ]
     _dense.keep_freed_memory()
     for layer in chosen:
         if not isinstance(layer, Accelerated):
@@ -82,7 +96,8 @@ def accelerate(
             _sdpa.mark(module)
     _blocks.unfuse(model)
     if fuse:
-        plain = {x for x, _ in survey.dense_layers() if not isinstance(x, Accelerated)}
+        layers = survey.dense_layers() + survey.convolutions()
+        plain = {x for x, _ in layers if not isinstance(x, Accelerated)}
         _blocks.fuse(model, left_out=plain if filter else set())
     return model
 
@@ -96,7 +111,7 @@ def densify(model: nn.Module) -> nn.Module:
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
     _conversion.check_can_be_dense(model, {layer: survey.names[layer] for layer in sparse})
     _dense.dequantize_layers(model)
-    for layer, _ in survey.dense_layers():
+    for layer, _ in survey.dense_layers() + survey.convolutions():
         layer.__class__ = _dense.plain_class(type(layer))
     _sdpa.unmark(model)
     _blocks.unfuse(model)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tilemul import _patches
+from tilemul._rules._convolution import has_channels_last
 from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers import _dense
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
@@ -29,6 +30,11 @@ def _reason_not_to_run(layer: Any) -> str | None:
         return "its weight is no plain tensor"
     if not (weight.is_cpu or (weight.is_cuda and quantized_weight(layer))):
         return f"its weight is on {weight.device.type}"
+    if isinstance(layer, _dense.CONVOLUTIONS):
+        if _amx.takes(weight.dtype):
+            return "PyTorch multiplies its type faster, with AMX"
+        if weight.ndim == 5 and has_channels_last(weight.shape, weight.stride()):
+            return "it has three axes and is channels-last"
     return None if weight.dtype in FLOATS else f"its weight is {weight.dtype}"
 
 
@@ -102,6 +108,10 @@ def _lines(survey: Survey) -> Iterator[str]:
 
     yield f"{sum(not reason(x) for x, _ in dense)} of {len(dense)} dense layers run on tilemul."
     yield from _exceptions(dense, reason)
+    if convolutions := survey.convolutions():
+        count = sum(not reason(x) for x, _ in convolutions)
+        yield f"{count} of {len(convolutions)} convolutions run on tilemul."
+        yield from _exceptions(convolutions, reason)
     running = [x for x, _ in dense if not reason(x) and not quantized_weight(x)]
     if any(_amx.takes(_dense.weight_of(layer).dtype) for layer in running):
         yield f"On more than {_amx.MOST_ROWS} rows they leave it to PyTorch, which uses AMX."

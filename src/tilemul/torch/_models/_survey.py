@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from tilemul.torch._layers._dense import (
+    CONVOLUTIONS,
     Accelerated,
     base_of,
     is_transposed,
@@ -53,6 +53,9 @@ class Survey:
     def dense_layers(self) -> list[tuple[nn.Module, str]]:
         return [(layer, name) for layer, name in self.names.items() if base_of(layer)]
 
+    def convolutions(self) -> list[tuple[nn.Module, str]]:
+        return [(x, name) for x, name in self.names.items() if isinstance(x, CONVOLUTIONS)]
+
     def sharers(self, layer: nn.Module) -> list[nn.Module]:
         """All that have its weight, in the model's order."""
         return self._owners[id(layer.weight)]
@@ -77,9 +80,11 @@ class Survey:
             return "it is lazy and has not run yet"
         if isinstance(self._modules[self.names[layer].rpartition(".")[0]], nn.MultiheadAttention):
             return "nn.MultiheadAttention reads the weight directly"
-        base: Any = base_of(layer)
-        if plain_class(type(layer)).forward is not base.forward or "forward" in vars(layer):
-            return "it has a forward of its own"
+        base = base_of(layer) or next(x for x in CONVOLUTIONS if isinstance(layer, x))
+        for name in ("forward", "_conv_forward")[: 1 + (base in CONVOLUTIONS)]:
+            own = getattr(plain_class(type(layer)), name)
+            if own is not getattr(base, name) or name in vars(layer):
+                return "it has a forward of its own"
         return None
 
     def reason_against_running(self, layer: nn.Module) -> str | None:
