@@ -50,7 +50,6 @@ Call plan_convolution(const PyStrided& x, const PyStrided& w, const PyStrided& y
       throw nb::value_error("a bias needs one number for each channel of the output");
     bias_type = element_of(bias).type, given.bias_stride = strides_of(bias)[0];
   }
-  if (has_scale && !bias_type) throw nb::value_error("a scale needs a bias");
   types.post_ops = PostOps(bias_type, activation, keeps_input, has_scale, has_residual);
   return {make_convolution(given, available_threads(), candidate), result_like(out, dtype)};
 }

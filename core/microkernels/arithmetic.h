@@ -19,7 +19,6 @@ TILEMUL_INLINE U32 multiply_add(U32 a, U32 b, U32 c) { return pinned(a * b + c);
 struct BasicMath {
   static constexpr bool kHasKPacks = false;  // whether an element holds several steps of K
   static constexpr int kSpareRegisters = 0;  // that a step needs for itself
-  static constexpr bool kTakesMaximum = false;
 };
 
 template <class T, class Vector>
@@ -38,14 +37,6 @@ struct RealMath : BasicMath {
     } else {
       return x * static_cast<T>(factor.real);
     }
-  }
-};
-
-// For max pooling: the largest element of A, or else a NaN among them.
-struct MaximumMath : RealMath<float, F32> {
-  static constexpr bool kTakesMaximum = true;
-  static TILEMUL_INLINE V step(V a, V, V most, int) {
-    return (V)((U32)(a > most ? a : most) | (U32)(a != a));
   }
 };
 

@@ -14,7 +14,7 @@ enum class Kernel : std::uint8_t {
   dot,       // lanes along K
   sliding,   // lanes along M, for a window with few weights; B is broadcast
 };
-constexpr int kKernels = 4;
+constexpr int kKernels = 3;  // that have a TileTable
 
 // A micro-kernel finds a cache block through tables of offsets: a BatchOffset for each matrix of
 // its batch, a Row for each row, a Column for each column of tiles, and a Segment for each run of
@@ -106,6 +106,13 @@ struct TinyTable {
   MicroKernel by_shape[kMaxTinySide][kMaxTinySide];
 };
 
+// The sliding kernels, by [rows - 1][vectors]. They take at least one segment. Those of several
+// rows are at most kMaxNr wide, and only for rows that lie one step of K apart.
+constexpr int kMaxSlidingMr = 3, kMaxSlidingNr = 8;
+struct SlidingTable {
+  MicroKernel by_shape[kMaxSlidingMr][kMaxSlidingNr + 1];
+};
+
 // The offsets of a vector, or of an element, in an operand and in its packed copy.
 struct Place {
   Int operand, packed;
@@ -121,6 +128,9 @@ struct Move {
   Int whole_count, scattered_count, place_count;
   Int run;          // this many places in a row are contiguous in the operand
   Int step_stride;  // between the steps of K that are to share an element
+  // Vectors that take every second element. Only float32 has them, and only to pack.
+  const Place* alternate = nullptr;
+  Int alternate_count = 0;
 };
 using MoveKernel = void (*)(const Move&, char* operand, char* packed);
 
@@ -188,7 +198,8 @@ struct Family {
   const TinyTable* tiny;              // or null
   const SoftmaxKernels* softmax;      // of a real floating-point type's plain family
   const QuantizedKernels* quantized;  // or null
-  const TileTable* maxima;            // sliding kernels for max pooling, or null
+  const SlidingTable* sliding;        // of a real floating-point type's plain family
+  const SlidingTable* maxima;         // for max pooling; only float32's has them
   void (*add)(char* sum, const char* term, Int bytes);
   void (*scale)(char* data, double factor, Int bytes);
 };

@@ -7,6 +7,7 @@
 #include "microkernels/norms.h"
 #include "microkernels/outer.h"
 #include "microkernels/post_ops.h"
+#include "microkernels/sliding.h"
 #include "microkernels/softmax.h"
 #include "microkernels/stationary.h"
 #include "microkernels/streams.h"
@@ -37,12 +38,6 @@ constexpr MicroKernel micro_kernel() {
       return nullptr;
     } else {
       return OuterTile<Math, Stored, true, Rows, Width>::run;
-    }
-  } else if constexpr (Kind == Kernel::sliding) {
-    if constexpr (is_half || Width > 1) {
-      return nullptr;
-    } else {
-      return OuterTile<Math, Broadcast<Math>, true, Rows, Width>::run;
     }
   } else if constexpr (Width == 0 || (Rows > 4 && Width > 1)) {
     // A dot tile keeps a pointer for each row and column, and would run out of integer registers.
@@ -118,7 +113,6 @@ constexpr StoredKernels stored_as(DType type) {
   kernels.pack = Mover<Stored, true>::move;
   kernels.unpack = Mover<Stored, false>::move;
   if constexpr (std::is_floating_point_v<typename Math::Real> && Math::kParts == 1) {
-    kernels.tiles[int(Kernel::sliding)] = tile_table<Math, Stored, Kernel::sliding>();
     kernels.post_ops = PostOps<Math, Stored>::run;
     kernels.norms_across = Norms<Math, Stored>::across;
     kernels.norms_along = Norms<Math, Stored>::along;
@@ -137,8 +131,10 @@ constexpr Family family_of(const StoredKernels (&stored)[Count], const TinyTable
   family.stored = stored, family.stored_count = Count, family.tiny = kIsPortable ? nullptr : tiny;
   family.add = add<typename Math::V>;
   if constexpr (is_float) family.scale = scale<Math>;
-  if constexpr (is_float && Math::kParts == 1 && !Math::kHasKPacks)
+  if constexpr (is_float && Math::kParts == 1 && !Math::kHasKPacks) {
     family.softmax = &Softmax<Math>::kKernels;
+    family.sliding = &kSlidingTable<Math, false>;
+  }
   return family;
 }
 

@@ -96,7 +96,28 @@ struct Mover {
     }
   }
 
+  // The second load starts one element early, so that it ends with the last that is wanted.
+  struct EvenThenOdd {
+    static constexpr int source(int word) { return 2 * word + (2 * word >= kWords); }
+  };
+  static void pack_alternate(const Move& move, const char* operand, char* packed) {
+    const Place *const first = move.alternate, *const end = first + move.alternate_count;
+    for (const Place* place = move.places; place != move.places + move.place_count; ++place) {
+      const char* const from = operand + place->operand;
+      char* const to = packed + place->packed;
+      for (const Place* vector = first; vector != end; ++vector) {
+        const char* const at = from + vector->operand;
+        store(to + vector->packed,
+              shuffle_words<EvenThenOdd>(load<F32>(at), load<F32>(at + kVectorBytes - 4),
+                                         std::make_integer_sequence<int, kWords>()));
+      }
+    }
+  }
+
   static void move(const Move& move, char* operand, char* packed) {
+    if constexpr (Packs && Stored::kBytes == 4) {
+      if (move.alternate_count) pack_alternate(move, operand, packed);
+    }
     if (move.whole_count) {
       const Place *place = move.places, *const end = place + move.place_count;
       for (; end - place >= 4; place += 4) move_whole<4>(move, place, operand, packed);

@@ -1,6 +1,5 @@
 // The tile of Rows x Vectors accumulators, with its lanes along an axis of C. A is broadcast
-// (an outer product per step) or, if Lanewise, has lanes of its own. The sliding kernel is a
-// lanewise one whose B is a `Broadcast`.
+// (an outer product per step) or, if Lanewise, has lanes of its own.
 #pragma once
 
 #include "microkernels/arithmetic.h"
@@ -17,7 +16,6 @@ struct OuterTile {
   using Full = Plain<Math::kBytes>;
   static constexpr int kVectors = Width ? Width : 1;
   static constexpr int kParts = Math::kParts;
-  static constexpr bool kSlides = StoredB::kLanes == 0;
   static constexpr Int kPanelStep = kVectors * kVectorBytes;
 
   template <class Stored>
@@ -93,10 +91,7 @@ struct OuterTile {
       }
     };
     TILEMUL_UNROLL for (int chain = 0; chain < Chains; ++chain) {
-      each_sum([&](int i, int j, int p) {
-        sums[chain][i][j][p] = V{};
-        if constexpr (Math::kTakesMaximum) sums[chain][i][j][p] -= __builtin_inff();
-      });
+      each_sum([&](int i, int j, int p) { sums[chain][i][j][p] = V{}; });
     }
     const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
     const Int lanes = s.partial_lanes, last = column.last;
@@ -106,7 +101,6 @@ struct OuterTile {
     for (const Segment* segment = s.segments; segment != end; ++segment) {
       Int in_a = segment->a + (Lanewise ? column.a : 0);
       const char* in_b = b + segment->b;
-      if (kSlides) prefetcher.fetch();
       const auto steps = [&](auto constant) __attribute__((always_inline)) {
         constexpr int count = decltype(constant)::value;
         TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
@@ -137,8 +131,8 @@ struct OuterTile {
 
   template <bool FixedA, bool FixedB>
   static __attribute__((noinline)) void tiles(const TileArgs& s) {
-    constexpr bool fetches_long = kSlides || (kVectorBytes == 64 && !FixedB);
-    KernelPrefetch<fetches_long ? kLinesPerLongFetch : kLinesPerFetch> prefetcher(s);
+    KernelPrefetch<kVectorBytes == 64 && !FixedB ? kLinesPerLongFetch : kLinesPerFetch> prefetcher(
+        s);
     for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
       const char* const b = s.b + matrix->b;
       char* const c = s.c + matrix->c;
@@ -187,7 +181,7 @@ struct OuterTile {
   }
 
   static void run(const TileArgs& s) {
-    if constexpr (!kIsPortable && Rows <= kMaxShallowRows && Chains == 1 && !kSlides &&
+    if constexpr (!kIsPortable && Rows <= kMaxShallowRows && Chains == 1 &&
                   StoredB::kBytes == Math::kBytes &&
                   std::is_floating_point_v<typename Math::Real> && !Math::kHasKPacks) {
       static_assert(kMaxShallowTerms == 4);

@@ -77,46 +77,69 @@ struct PostOps {
     return x;
   }
 
-  template <Activation Kind, bool HasMore>
-  static void lines_with(const PostOpArgs& s) {
+  // An absent scale or residual is read from one vector on the stack, again and again.
+  template <Activation Kind, bool Moves>
+  static void lines_with_more(const PostOpArgs& s) {
+    const V one = splat<V>(Real(1)), zero = splat<V>(Real(-0.0));
+    const auto or_else = [](const char* array, Int offset, const V& absent) {
+      return array ? array + offset : reinterpret_cast<const char*>(&absent);
+    };
+    const Int rest = s.length % Full::kLanes, whole_bytes = (s.length - rest) * Math::kBytes;
+    const Int scale_step = s.scale ? kVectorBytes : 0,
+              residual_step = s.residual ? kVectorBytes : 0;
+    for (const Line* line = s.lines; line != s.lines + s.line_count; ++line) {
+      char* sums = s.sums + line->sums;
+      const char *bias = or_else(s.bias, line->bias, zero),
+                 *scale = or_else(s.scale, line->bias, one),
+                 *residual = or_else(s.residual, line->sums, zero);
+      const V fixed_bias = Math::broadcast(bias, 0), fixed_scale = Math::broadcast(scale, 0);
+      const auto finished = [&](auto read) __attribute__((always_inline)) {
+        const V scaled = multiply_add(read(sums), Moves ? read(scale) : fixed_scale,
+                                      Moves ? read(bias) : fixed_bias);
+        return activate<Kind>(scaled + read(residual));
+      };
+      for (char* const end = sums + whole_bytes; sums != end; sums += kVectorBytes) {
+        store(sums, finished([](const char* from) { return load<V>(from); }));
+        bias += kVectorBytes, scale += scale_step, residual += residual_step;
+      }
+      if (!rest) continue;
+      const V values = finished([&](const char* from) { return (V)Full::read_some(from, rest); });
+      store_partial(sums, (F32)values, rest * Math::kBytes);
+    }
+  }
+
+  template <Activation Kind>
+  static void lines_with_bias(const PostOpArgs& s) {
     const Int length = s.length;
     const bool moves = s.bias && s.bias_moves;
-    const auto number = [](const char* at) {
-      return splat<V>(((V)StoredBias::read_some(at, 1))[0]);
-    };
     for (const Line* line = s.lines; line != s.lines + s.line_count; ++line) {
-      char* const sums = s.sums + line->sums;
+      char* sums = s.sums + line->sums;
       const char* const bias = s.bias ? s.bias + line->bias : nullptr;
-      const char* const scale = HasMore && s.scale ? s.scale + line->bias : nullptr;
-      const char* const residual = HasMore && s.residual ? s.residual + line->sums : nullptr;
-      const V fixed_bias = bias && !moves ? number(bias) : splat<V>(Real(-0.0));
-      const V fixed_scale = scale && !moves ? number(scale) : splat<V>(Real(1));
-      // `read` takes a storage type and an array.
-      const auto finished = [&](auto read) __attribute__((always_inline)) {
-        const V added = moves ? read(StoredBias(), bias) : fixed_bias;
-        V x = read(Full(), sums);
-        if (!HasMore) return activate<Kind>(x + added);
-        x = multiply_add(x, moves && scale ? read(StoredBias(), scale) : fixed_scale, added);
-        return activate<Kind>(residual ? x + read(Full(), residual) : x);
-      };
+      const V fixed =
+          splat<V>(bias && !moves ? ((V)StoredBias::read_some(bias, 1))[0] : Real(-0.0));
       Int i = 0;
-      for (; i + Full::kLanes <= length; i += Full::kLanes) {
-        store(sums + i * Math::kBytes, finished([&](auto type, const char* array) {
-                return (V)type.read(array + i * type.kBytes);
-              }));
+      for (; i + Full::kLanes <= length; i += Full::kLanes, sums += kVectorBytes) {
+        const V added = moves ? (V)StoredBias::read(bias + i * StoredBias::kBytes) : fixed;
+        store(sums, activate<Kind>(load<V>(sums) + added));
       }
       if (const Int rest = length - i) {
-        const V values = finished([&](auto type, const char* array) {
-          return (V)type.read_some(array + i * type.kBytes, rest);
-        });
-        store_partial(sums + i * Math::kBytes, (F32)values, rest * Math::kBytes);
+        const V added =
+            moves ? (V)StoredBias::read_some(bias + i * StoredBias::kBytes, rest) : fixed;
+        const V values = activate<Kind>((V)Full::read_some(sums, rest) + added);
+        store_partial(sums, (F32)values, rest * Math::kBytes);
       }
     }
   }
 
   template <Activation Kind>
   static void lines(const PostOpArgs& s) {
-    s.scale || s.residual ? lines_with<Kind, true>(s) : lines_with<Kind, false>(s);
+    if (!s.scale && !s.residual) return lines_with_bias<Kind>(s);
+    PostOpArgs rest = s;
+    if (StoredBias::kBytes != Math::kBytes)  // which has no scale
+      lines_with_bias<Activation::none>(s), rest.bias = nullptr;
+    using Wide = PostOps<Math, Full>;
+    rest.bias&& s.bias_moves ? Wide::template lines_with_more<Kind, true>(rest)
+                             : Wide::template lines_with_more<Kind, false>(rest);
   }
 
   static void run(const PostOpArgs& s) {

@@ -28,15 +28,6 @@ struct Plain {
   static TILEMUL_INLINE F32 encode(F32 value) { return value; }
 };
 
-// One element stands for every lane.
-template <class Math>
-struct Broadcast {
-  static constexpr int kBytes = Math::kBytes, kLanes = 0;
-
-  static TILEMUL_INLINE F32 read(const char* from) { return (F32)Math::broadcast(from, 0); }
-  static TILEMUL_INLINE F32 read_some(const char* from, Int) { return read(from); }
-};
-
 TILEMUL_INLINE Halves load_some_halves(const char* from, Int count) {
   Halves h{};
   std::memcpy(&h, from, count * 2);

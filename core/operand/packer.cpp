@@ -82,7 +82,7 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
     }
     for (Int i = 0; i < width_; ++i) lanes_.push_back(lanes_.back());
   }
-  classify_vectors(vectors);
+  classify_vectors(vectors, plan.is_window(operand) && format_.type == DType::float32);
   if (!is_dense_ && (!kernels_ || plan.is_window(operand))) in_panels_ = vectors;
 
   // The other axes, in the operand's own order.
@@ -107,16 +107,20 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
 }
 
 // Tells the vectors that are contiguous in the operand from those that must be gathered.
-void Packer::classify_vectors(const Vectors& vectors) {
-  const auto is_whole = [&](Int first) {
+void Packer::classify_vectors(const Vectors& vectors, bool may_read_gaps) {
+  const auto is_even = [&](Int first, Int step) {
     if (!kernels_ || first + width_ > lane_count_) return false;
     for (Int i = 1; i < width_ && !contiguous_; ++i) {
-      if (lanes_[first + i] != lanes_[first] + i * element_) return false;
+      if (lanes_[first + i] != lanes_[first] + i * step) return false;
     }
     return true;
   };
   for (const Place& vector : vectors) {
-    const bool whole = is_whole(vector.operand);
+    const bool whole = is_even(vector.operand, element_);
+    if (may_read_gaps && !whole && !contiguous_ && is_even(vector.operand, 2 * element_)) {
+      alternate_.push_back({lanes_[vector.operand], vector.packed});
+      continue;
+    }
     Vectors& list = whole ? whole_ : scattered_;
     list.reserve(vectors.size());
     const Int offset = !whole        ? vector.operand
@@ -137,9 +141,17 @@ void Packer::measure_run() {
 }
 
 Move Packer::move() const {
-  return {whole_.begin(),          scattered_.begin(), lanes_.begin(), places_.begin(),
-          whole_.size(),           scattered_.size(),  places_.size(), run_,
-          step_stride_.value_or(0)};
+  return {whole_.begin(),
+          scattered_.begin(),
+          lanes_.begin(),
+          places_.begin(),
+          whole_.size(),
+          scattered_.size(),
+          places_.size(),
+          run_,
+          step_stride_.value_or(0),
+          alternate_.begin(),
+          alternate_.size()};
 }
 
 inline void Packer::pack_places(const char* operand, char* packed, Int first, Int end) const {
@@ -276,8 +288,8 @@ void Packer::unpack_converting(char* operand, const char* packed, const Scalar& 
 }
 
 Int Packer::heap_bytes() const {
-  return lanes_.heap_bytes() + whole_.heap_bytes() + scattered_.heap_bytes() +
-         in_panels_.heap_bytes() + places_.heap_bytes();
+  return lanes_.heap_bytes() + whole_.heap_bytes() + alternate_.heap_bytes() +
+         scattered_.heap_bytes() + in_panels_.heap_bytes() + places_.heap_bytes();
 }
 
 }  // namespace tilemul

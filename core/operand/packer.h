@@ -28,7 +28,7 @@ class Packer {
   void move_part(bool packs, char* operand, char* packed, Part part) const;
 
  private:
-  void classify_vectors(const Vectors& vectors);
+  void classify_vectors(const Vectors& vectors, bool may_read_gaps);
   void measure_run();
   Move move() const;
   void gather(const char* operand, Int first, Int count, char* raw) const;
@@ -46,7 +46,7 @@ class Packer {
   Int lane_count_ = 1, width_, run_ = 1;
   bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed
   Ints lanes_;                         // this and the lists below are those of a `Move`
-  Vectors whole_, scattered_;
+  Vectors whole_, alternate_, scattered_;
   Vectors in_panels_;  // as they were given, if `pack_converting` may need them
   ShortList<Place, 4> places_;
 };

@@ -25,6 +25,10 @@ bool can_run_post_ops(const Types& types) {
 }
 
 void check_post_ops(const Plan& plan) {
+  const PostOps& post_ops = plan.types.post_ops;
+  const bool scales = !post_ops.empty() && post_ops.begin()->kind == PostOp::Kind::scale;
+  if (scales && post_ops.bias_type() != plan.types.accumulator())
+    throw std::invalid_argument("a scale needs a bias, and both need the type of the sums");
   if (plan.types.post_ops.empty() || (can_run_post_ops(plan.types) && plan.stored[C])) return;
   throw std::invalid_argument(
       "a bias or an activation needs real numbers of the product's precision");

@@ -53,6 +53,14 @@ void pack_as_patch(Plan& plan, const AxisList& lanes) {
   }
 }
 
+bool has_rows_a_step_apart(const Plan& plan) {
+  const int row = plan.first_row_axis(), step = plan.step_axis();
+  if (row < 0 || step < 0) return false;
+  const Axis &m = plan.axes[row], &k = plan.axes[step];
+  return m.window && m.window == k.window && window_step(plan, m) == window_step(plan, k) &&
+         (!plan.packed[A] || plan.overlapped >> (m.window - 1) & 1);
+}
+
 Plan patch_plan(const Plan& plan, const Ints& extents) {
   Plan patch = plan;
   for (int i = 0; i < plan.axes.size(); ++i) patch.axes[i].cache_block = extents[i];

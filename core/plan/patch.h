@@ -13,6 +13,9 @@ Int window_step(const Plan& plan, const Axis& axis);
 // each axis for which that saves room and leaves the lanes contiguous.
 void pack_as_patch(Plan& plan, const AxisList& lanes);
 
+// Whether, as the kernel sees the window, each row of A lies one step of K after the row before.
+bool has_rows_a_step_apart(const Plan& plan);
+
 // The plan of the copy, for a cache block of these extents. Of two axes whose windows overlap, one
 // counts the positions that both cover, and the other has the extent 1.
 Plan patch_plan(const Plan& plan, const Ints& extents);

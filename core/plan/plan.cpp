@@ -17,7 +17,6 @@ Plan::Plan(const Problem& problem, const Isa& isa, const Family& kernels)
 }
 
 const TileTable& Plan::tiles() const {
-  if (types.takes_maximum) return *family->maxima;
   const bool widens = !packed[streamed()] && is_widened(streamed());
   return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
 }
@@ -52,7 +51,8 @@ bool Plan::has_tiny_sums() const {
 }
 
 bool Plan::has_shallow_sums() const {
-  return kernel != Kernel::dot && extent_of(Role::k) <= kMaxShallowTerms && k_pack.size == 1 &&
+  return kernel != Kernel::dot && kernel != Kernel::sliding &&
+         extent_of(Role::k) <= kMaxShallowTerms && k_pack.size == 1 &&
          !is_integer(types.accumulator()) && (packed[B] || is_plain(B)) && !is_chained();
 }
 
@@ -225,6 +225,13 @@ bool Plan::is_chained() const {
   return family->parts == 1 && extent_of(Role::n) <= 2 * vector_lanes() && !has_tiny_sums();
 }
 
+int Plan::first_row_axis() const {
+  for (int i = lane_axes; i < axes.size(); ++i) {
+    if (axes[i].role == Role::m) return i;
+  }
+  return -1;
+}
+
 int Plan::step_axis() const {
   int best = -1;
   for (int i = lane_axes; i < axes.size(); ++i) {
@@ -240,7 +247,7 @@ int Plan::step_axis() const {
 namespace {
 
 const char* kernel_name(Kernel kernel) {
-  constexpr const char* names[kKernels] = {"outer", "lanewise", "dot", "sliding"};
+  constexpr const char* names[] = {"outer", "lanewise", "dot", "sliding"};
   return names[int(kernel)];
 }
 

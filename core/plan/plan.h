@@ -23,6 +23,7 @@ constexpr Int kPartialBytes = 4 << 20;
 constexpr Int pack_cache_slots(Int bytes) { return kPackCacheBytes / (bytes + 8); }
 
 constexpr Int kMostStationaryRows = 96;  // for the B-stationary kernels: more repay packing B
+constexpr Int kMostListedTaps = 64, kLeastLoopedTaps = 8;
 
 using AxisList = ShortList<std::uint8_t>;
 
@@ -115,12 +116,21 @@ struct Plan : Problem {
   Int vectors_for(Int lanes) const { return (lanes + vector_lanes() - 1) >> lane_bits(); }
   Int partial_lanes(Int lanes) const { return lanes & (vector_lanes() - 1); }
   Role lane_role() const {
-    constexpr Role roles[kKernels] = {Role::n, Role::batch, Role::k, Role::m};
+    constexpr Role roles[] = {Role::n, Role::batch, Role::k, Role::m};
     return roles[int(kernel)];
   }
   // The operand that a kernel can read as a narrower type.
   int streamed() const { return kernel == Kernel::dot ? A : B; }
-  const TileTable& tiles() const;
+  const TileTable& tiles() const;  // of any kernel but the sliding one
+  const SlidingTable* sliding_tiles() const {
+    return types.takes_maximum ? family->maxima : family->sliding;
+  }
+  // The most rows of a tile that is so many vectors wide. Beside wider ones, that of a window takes
+  // more rows: the lanes of small images often end in a single vector.
+  int tile_rows(int width) const {
+    return window && kernel == Kernel::outer && width < nr ? tallest_tile(tiles(), kMaxMr, width)
+                                                           : mr;
+  }
   // The kernel that takes the place of the tiles on a cache block with so many lanes, or null.
   MicroKernel tiny_kernel(Int lanes, int tile_width) const;
 
@@ -139,6 +149,13 @@ struct Plan : Problem {
   // Axes other than `lanes` that form the operand's fastest contiguous run within a cache block.
   AxisList run_beside(int operand, const AxisList& lanes) const;
   int step_axis() const;  // the K axis of the kernel's inner loop, or -1
+
+  // Whether each step of K is a segment: one loop over a small window beats two nested ones.
+  bool lists_each_tap() const {
+    return kernel == Kernel::sliding && mr == 1 && cache_block().depth <= kMostListedTaps &&
+           (step_axis() < 0 || axes[step_axis()].cache_block < kLeastLoopedTaps);
+  }
+  int first_row_axis() const;  // the first M axis that is no lane, or -1
 
   int stationary_depth() const;  // of the B-stationary kernels, or 0 if there are none
   bool is_b_stationary() const;

@@ -14,6 +14,11 @@ namespace tilemul {
 namespace {
 
 using namespace window_costs;
+Int knob(const char* name, Int usual) {
+  const char* x = std::getenv(name);
+  return x ? std::atol(x) : usual;
+}
+#define kMostDepth knob("DEPTH", 512)
 
 // The axes of a role, from the fastest in an operand to the slowest.
 AxisList axes_by_stride(const Problem& problem, Role role, int operand) {
@@ -47,10 +52,12 @@ class WindowPlanner {
     const Int weights = problem.extent_of(Role::n);
     const AxisList pixels = axes_by_stride(problem, Role::m, A);
     const AxisList by_window = axes_by_stride(problem, Role::k, A);
-    const bool can_slide = given_.family->stored->tiles[int(Kernel::sliding)].by_shape[0][0];
+    const bool can_slide = given_.sliding_tiles();
     if (can_slide && (weights <= kMostSlidingColumns || problem.types.takes_maximum)) {
-      for (const AxisList& lanes : lane_choices(pixels))
-        for (const AxisList& sum : orders_of_sum()) add_patches(Kernel::sliding, lanes, sum);
+      for (const AxisList& lanes : lane_choices(pixels)) {
+        for (const AxisList& sum : orders_of_sliding_sum(pixels, lanes))
+          add_patches(Kernel::sliding, lanes, sum);
+      }
     }
     if (problem.types.takes_maximum) return;
 
@@ -108,6 +115,18 @@ class WindowPlanner {
     return {by_window, longest_first};
   }
 
+  // Or first the taps that move along the rows of the tiles, which can then share their loads.
+  std::vector<AxisList> orders_of_sliding_sum(const AxisList& pixels, const AxisList& lanes) const {
+    std::vector<AxisList> orders = orders_of_sum();
+    const auto row =
+        std::find_if(pixels.begin(), pixels.end(), [&](int i) { return !lanes.contains(i); });
+    if (row == pixels.end() || !given_.axes[*row].window) return orders;
+    AxisList order = orders[0];
+    order.sort_by([&](int i) { return given_.axes[i].window != given_.axes[*row].window; });
+    if (std::find(orders.begin(), orders.end(), order) == orders.end()) orders.push_back(order);
+    return orders;
+  }
+
   // Its axes are the lanes, then the sum's, and then the others in the window's order.
   Plan arranged(Kernel kernel, bool swaps, const AxisList& lanes, const AxisList& sum) const {
     Plan plan = swaps ? Plan(given_.swapped(), *given_.target) : given_;
@@ -139,7 +158,7 @@ class WindowPlanner {
     return list;
   }
   Int elements_in(Int bytes) const { return bytes / given_.element_bytes(); }
-  Int l2_share() const { return elements_in(given_.target->l2_bytes) / 4; }
+  Int l2_share() const { return elements_in(given_.target->l2_bytes) / knob("SHARE", 4); }
 
   // The window is B, unfolded into panels, and the weights' rows pass over it.
   void add_panels(const AxisList& lanes) {
@@ -149,8 +168,11 @@ class WindowPlanner {
       fill_axes(plan, lanes_of(plan), vectors * width_, 6 * width_);
       const Int count = plan.cache_block().lanes;
       fill_axes(plan, others_of(plan, Role::k), std::min(kMostDepth, 2 * l2_share() / count));
-      fill_axes(plan, others_of(plan, Role::m),
-                l2_share() / std::max(plan.cache_block().depth, count), 12);
+      // Rows that lie a large power of two apart crowd into few of L2's sets.
+      const AxisList rows = others_of(plan, Role::m);
+      const Int apart = rows.empty() ? 0 : plan.axes[rows[0]].stride[A];
+      const Int crowding = std::min(elements_in(apart & -apart), l2_share() / 12);
+      fill_axes(plan, rows, l2_share() / std::max({plan.cache_block().depth, count, crowding}), 12);
       plan.packed[B] = true;
       plan.packed[A] = plan.cache_block().depth > 1 &&
                        (steps_of(plan) < plan.cache_block().depth ||
@@ -169,7 +191,7 @@ class WindowPlanner {
       for (Int rows : kPatchRows) {
         Plan plan = base;
         if (patch_lanes > 1) plan.axes[1].cache_block = plan.axes[1].extent;
-        fill_axes(plan, others_of(plan, Role::k), kMostDepth, width_);
+        fill_axes(plan, others_of(plan, Role::k), knob("D2", 256), width_);
         const Int depth = plan.cache_block().depth;
         fill_axes(plan, others_of(plan, Role::m), rows, 6);
         const Int side = std::max(depth, plan.cache_block().rows);
@@ -190,36 +212,43 @@ class WindowPlanner {
   void add_patches(Kernel kernel, const AxisList& lanes, const AxisList& sum) {
     const bool swaps = kernel == Kernel::outer;
     const Plan base = arranged(kernel, swaps, lanes, sum);
-    const Role pixels = swaps ? Role::n : Role::m;
     for (Int vectors : kPatchVectors) {
       Plan plan = base;
-      fill_axes(plan, lanes_of(plan), vectors * width_, 4 * width_);
-      const Int count = plan.cache_block().lanes;
-      // Taps are never cut for a maximum, which cannot be added up from parts.
-      const Int depth = given_.types.takes_maximum ? given_.extent_of(Role::k)
-                        : kernel == Kernel::dot ? std::max<Int>(elements_in(kPatchBytes) / count, 1)
-                                                : kMostDepth;
-      fill_axes(plan, others_of(plan, Role::k), depth);
-      fill_axes(plan, others_of(plan, swapped_role(pixels)), kMostRowsOverPatch);
-      const Int each = kernel == Kernel::dot ? count * plan.cache_block().depth : count;
-      const Int rows = std::max(elements_in(kPatchBytes) / each, kLeastPatchRows);
-      fill_axes(plan, others_of(plan, pixels), rows);
-      const CacheBlockShape block = plan.cache_block();
-      fill_axes(plan, others_of(plan, Role::batch),
-                elements_in(kPatchBytes) / (each * (swaps ? block.columns : block.rows)));
-      AxisList contiguous = lanes_of(plan);
-      while (contiguous.size() > 1 && plan.axes[contiguous.size() - 2].is_cut())
-        contiguous.truncate(contiguous.size() - 1);
-      if (contiguous.size() < plan.lane_axes) continue;  // which another choice of lanes covers
-      if (plan.must_pack(plan.window_operand())) pack_as_patch(plan, contiguous);
-      add(plan);
-      if (plan.lane_axes == 0 || !plan.axes[plan.lane_axes - 1].is_cut()) break;
+      fill_axes(plan, lanes_of(plan), vectors * width_, kMaxSlidingNr * width_);
+      const auto is_cut = [&](int i) { return plan.axes[i].is_cut(); };
+      // With fewer lanes than that, another choice of their axes is the same.
+      if (plan.lane_axes > 1 && is_cut(plan.lane_axes - 2)) continue;
+      for (Int bytes : kPatchBytes) add_patch(plan, elements_in(bytes));
+      if (plan.lane_axes == 0 || !is_cut(plan.lane_axes - 1)) break;
     }
+  }
+
+  // The plan has its lanes. It gets about so many elements of the window.
+  void add_patch(Plan plan, Int elements) {
+    const bool is_dot = plan.kernel == Kernel::dot;
+    const Role pixels = plan.swapped_operands ? Role::n : Role::m;
+    const Int lanes = plan.cache_block().lanes;
+    // Taps are never cut for a maximum, which cannot be added up from parts.
+    const Int depth = plan.types.takes_maximum ? plan.extent_of(Role::k)
+                      : is_dot                 ? std::max<Int>(elements / lanes, 1)
+                                               : kMostDepth;
+    fill_axes(plan, others_of(plan, Role::k), depth);
+    fill_axes(plan, others_of(plan, swapped_role(pixels)), kMostRowsOverPatch);
+    const Int each = is_dot ? lanes * plan.cache_block().depth : lanes;
+    const Int least_rows = is_dot ? kLeastDotRows : kLeastPatchRows;
+    fill_axes(plan, others_of(plan, pixels), std::max(elements / each, least_rows));
+    const CacheBlockShape block = plan.cache_block();
+    fill_axes(plan, others_of(plan, Role::batch),
+              elements / (each * (plan.swapped_operands ? block.columns : block.rows)));
+    if (plan.must_pack(plan.window_operand())) pack_as_patch(plan, lanes_of(plan));
+    add(plan);
   }
 
   void add(Plan plan) {
     for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
     plan.cycles = window_cycles(plan);
+    if (Int nr = knob("NR", 0); nr && plan.kernel == Kernel::outer)
+      plan.nr = int(nr), plan.mr = nr == 2 ? 6 : 4;
     for (int operand : {A, B, C}) {
       if (view_of(plan, operand).bytes > kMaxPackedCacheBlock) return;
     }

@@ -13,11 +13,10 @@ using Math = RealMath<float, F32>;
 constexpr StoredKernels kStored[] = {stored_as<Math>(DType::float32),
                                      stored_as<Math, Half<DType::float16>>(DType::float16),
                                      stored_as<Math, Half<DType::bfloat16>>(DType::bfloat16)};
-constexpr TileTable kMaxima = tile_table<MaximumMath, Plain<4>, Kernel::sliding>();
 constexpr Family kFamilies[] = {[] {
   Family family = family_of<Math>(kStored, &kTinyTable<Math, kMaxTinySide>);
   family.quantized = &TILEMUL_SET::quantized_singles;
-  family.maxima = &kMaxima;
+  family.maxima = &kSlidingTable<Math, true>;
   return family;
 }()};
 

@@ -22,6 +22,7 @@ const Plan& share_among(Plan& plan, int threads) {
 
 bool prefetches(const Plan& plan, const Grid& grid) {
   if (grid.result.count() * grid.sum.count() == 1) return false;
+  if (plan.window && std::getenv("NOPF")) return false;
   if (plan.window) return plan.kernel == Kernel::outer || plan.kernel == Kernel::sliding;
   return plan.weights.format ? !plan.weights.is_read_in_place : prefetching_pays(plan);
 }
@@ -139,6 +140,7 @@ bool Gemm::packs_first_input_as(const Gemm& other) const {
 Int Gemm::least_task_items() const {
   if (plan_.quantizes_a()) return least_quantized_task(plan_);
   if (!nest_.has_strips()) return 1;
+  if (plan_.window && nest_.grid().sum.count() == 1) return 1;  // the next task finds B packed
   Int cache_blocks =
       ceil_div(shared_[B] ? kRowsToRepayFetching : kRowsToRepayPacking, plan_.cache_block().rows);
   if (!shared_[B] && threads_ >= kLeastSharers)

@@ -40,7 +40,7 @@ MacroKernel::MacroKernel(const Plan& plan, const Views& views, const Extents& ex
     list_quantized_passes(plan, views, extents);
   } else if (plan.kernel == Kernel::sliding) {
     list_segments(plan, views, extents, lanes);
-    list_sliding_passes(plan, lanes);
+    list_sliding_passes(plan, extents, list_panels(plan, views, lanes, in_panels));
   } else {
     list_segments(plan, views, extents, lanes);
     b_is_whole_ = views.of[B].panel_bytes > 0 || plan.partial_lanes(lanes) == 0;
@@ -78,7 +78,7 @@ void MacroKernel::list_segments(const Plan& plan, const Views& views, const Exte
   bool in_loop[kMaxAxes] = {};
   if (plan.kernel == Kernel::dot) {
     depth_ = lanes >> plan.lane_bits();
-  } else if (int step = plan.step_axis(); step >= 0) {
+  } else if (int step = plan.step_axis(); step >= 0 && !plan.lists_each_tap()) {
     int first = step;
     for (int i = step - 1; i >= plan.lane_axes; --i) {
       if (plan.axes[i].role == Role::k && plan.axes[i].cache_block > 1) first = i;
@@ -89,7 +89,7 @@ void MacroKernel::list_segments(const Plan& plan, const Views& views, const Exte
     for (int i = step; i < plan.axes.size() && plan.axes[i].role == Role::k; ++i) {
       in_loop[i] = a[i] == depth_ * a_step_ && b[i] == depth_ * b_step_;
       if (in_loop[i]) depth_ *= extents[i];
-      if (step != first || (!in_loop[i] && extents[i] > 1)) break;
+      if (step != first || plan.kernel == Kernel::sliding || (!in_loop[i] && extents[i] > 1)) break;
     }
   }
   segments_.push_back({0, 0});
@@ -108,6 +108,7 @@ TileRanges MacroKernel::list_panels(const Plan& plan, const Views& views, Int la
   const Int vector_bytes = plan.target->vector_bytes;
   const View &b = views.of[B], &c = views.of[C];
   const Int panel_bytes = b.panel_bytes + c.panel_bytes;
+  const Int lane_in_b = has(B, plan.lane_role()) ? b.element_bytes : 0;
   TileRanges ranges = even_tiles(ceil_div(lanes, width), plan.nr);
   if (TileRange& last = ranges.back(); last.size == 1 && lanes % width != 0) {
     // No neighbour in the tile to step back over.
@@ -130,10 +131,10 @@ TileRanges MacroKernel::list_panels(const Plan& plan, const Views& views, Int la
         const Int in_panel = (panel + t) * panel_bytes,
                   last_in_panel = (vectors - 1) * vector_bytes;
         columns_.push_back({first * element,
-                            column.b + (b.panel_bytes ? in_panel : first * b.element_bytes),
+                            column.b + (b.panel_bytes ? in_panel : first * lane_in_b),
                             column.c + (c.panel_bytes ? in_panel : first * element),
                             c.panel_bytes ? last_in_panel : last * element,
-                            b.panel_bytes ? last_in_panel : last * b.element_bytes});
+                            b.panel_bytes ? last_in_panel : last * lane_in_b});
         for (Int v = 0; v < vectors && panel_bytes && &column == outer.begin(); ++v) {
           in_panels.push_back(
               {first + (v + 1 < vectors ? v * width : last), in_panel + v * vector_bytes});
@@ -171,26 +172,28 @@ void MacroKernel::list_quantized_passes(const Plan& plan, const Views& views,
   fetches_ *= depth_ * kQuantBlock / plan.family->kr / kStepsPerFetch;
 }
 
-// Each vector of each row becomes a row of its own, so that one long row fills tiles too.
-void MacroKernel::list_sliding_passes(const Plan& plan, Int lanes) {
-  const Int whole = lanes >> plan.lane_bits(), partial_lanes = plan.partial_lanes(lanes);
+// A tile of several rows stays within the first axis of rows, which leaves some over for lower
+// ones.
+void MacroKernel::list_sliding_passes(const Plan& plan, const Extents& extents,
+                                      const TileRanges& column_ranges) {
+  const Int line = plan.mr > 1 ? extents[plan.first_row_axis()] : 1;
+  const int height = static_cast<int>(std::min<Int>({plan.mr, depth_ + 1, line}));
+  const Int left_over = line % height, lines = rows_.size() / line;
   const auto given = rows_;
-  rows_.truncate(0);
-  const auto add = [&](Int first_vector, Int end, int width) {
-    const Int first_row = rows_.size(), bytes = plan.target->vector_bytes;
-    if (first_vector == end) return;
-    for (const Row& row : given) {
-      for (Int v = first_vector; v < end; ++v)
-        rows_.push_back({row.a + v * bytes, row.c + v * bytes});
+  const Int in_whole = lines * (line - left_over);
+  for (Int i = 0, whole = 0, rest = in_whole; i < given.size(); ++i)
+    rows_[i % line < line - left_over ? whole++ : rest++] = given[i];
+  for (const TileRange& rows : {TileRange{height, 0, in_whole / height, 0},
+                                TileRange{int(left_over), in_whole, lines, 0}}) {
+    for (const TileRange& columns : column_ranges) {
+      if (rows.size == 0) continue;
+      passes_.push_back({plan.sliding_tiles()->by_shape[rows.size - 1][columns.size], rows.first,
+                         rows.tiles, columns.first, columns.tiles, columns.partial_lanes, rows.size,
+                         1});
+      fetches_ += batch_.size() * rows.tiles * columns.tiles;
     }
-    for (const TileRange& range : even_tiles(rows_.size() - first_row, plan.mr)) {
-      passes_.push_back({plan.tiles().by_shape[range.size - 1][width], first_row + range.first,
-                         range.tiles, 0, columns_.size(), partial_lanes, range.size, 1});
-      fetches_ += batch_.size() * columns_.size() * range.tiles;
-    }
-  };
-  add(0, whole, 1);
-  add(whole, whole + (partial_lanes > 0), 0);
+  }
+  fetches_ = ceil_div(fetches_, segments_.size());  // a tile fetches once
 }
 
 void MacroKernel::list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes) {
@@ -213,13 +216,21 @@ void MacroKernel::list_passes(const Plan& plan, const TileRanges& column_ranges,
           {table.stationary[columns.size], 0, rows_.size(), columns.first, columns.tiles, 0, 1, 1});
     }
   }
+  const auto add = [&](const TileRange& rows, const TileRange& columns) {
+    if (is_b_stationary && table.stationary[columns.size]) return;
+    passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
+                       rows.first, rows.tiles, columns.first, columns.tiles, columns.partial_lanes,
+                       rows.size, is_dot ? columns.size : 1});
+    fetches_ += rows.tiles * columns.tiles;
+  };
   for (const TileRange& rows : row_ranges) {
     for (const TileRange& columns : column_ranges) {
-      if (is_b_stationary && table.stationary[columns.size]) continue;
-      passes_.push_back({(is_chained ? table.chained : table.by_shape[rows.size - 1])[columns.size],
-                         rows.first, rows.tiles, columns.first, columns.tiles,
-                         columns.partial_lanes, rows.size, is_dot ? columns.size : 1});
-      fetches_ += rows.tiles * columns.tiles;
+      if (plan.tile_rows(columns.size) == plan.mr) add(rows, columns);
+    }
+  }
+  for (const TileRange& columns : column_ranges) {
+    if (const int height = plan.tile_rows(columns.size); height != plan.mr) {
+      for (const TileRange& rows : even_tiles(rows_.size(), height)) add(rows, columns);
     }
   }
   fetches_ = batch_.size() * (stationary ? stationary : fetches_ * (depth_ / kStepsPerFetch));

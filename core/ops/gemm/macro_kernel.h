@@ -52,7 +52,8 @@ class MacroKernel {
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   TileRanges list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels);
   void list_quantized_passes(const Plan& plan, const Views& views, const Extents& extents);
-  void list_sliding_passes(const Plan& plan, Int lanes);
+  void list_sliding_passes(const Plan& plan, const Extents& extents,
+                           const TileRanges& column_ranges);
   void list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes);
   TileArgs args_of(const char* a, const char* b, char* c, const BatchOffset* batch,
                    const Segment* segments, Int segment_count, const Epilogue& epilogue,

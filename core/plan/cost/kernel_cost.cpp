@@ -2,12 +2,15 @@
 
 #include <cstdlib>
 
+#include "plan/patch.h"
+
 namespace tilemul {
 namespace {
 
 // B streams from L2, so a taller tile wins a near tie.
 constexpr double kShortTilePenalty = 0.5;
 constexpr double kIssuedPerCycle = 2;  // multiply-adds, and loads
+constexpr double kLongFilter = 24;     // whose taps share their loads
 
 double tile_cycles(const Plan& plan, double rows, double width, double steps, double segments) {
   const Costs& cost = *plan.costs;
@@ -19,10 +22,14 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
       loop = products >= 8 && steps >= kStepsPerFetch ? cost.unrolled_step : cost.outer_step;
       break;
     case Kernel::lanewise:
-    case Kernel::sliding:
       loads += rows * width, finish = cost.lanewise_tile + cost.lanewise_sum * products;
       loop = cost.lanewise_step;
       break;
+    case Kernel::sliding: {  // its loads count more, as they straddle cache lines
+      const double shared = rows > 1 ? (steps + rows - 1) / steps : steps > kLongFilter ? 0.5 : 1;
+      loads = 1 + 1.5 * width * shared, finish = cost.lanewise_tile + cost.outer_sum * products;
+      break;
+    }
     case Kernel::dot:
       loads += rows, loop = products > parts ? cost.dot_step : cost.single_dot_step;
       finish = products > parts ? cost.dot_tile + cost.dot_sum * products : cost.single_dot_tile;
@@ -66,19 +73,6 @@ double stationary_cycles(const Plan& plan, const CacheBlockShape& block, Int vec
          (cost.stationary_load * products + real(block.rows) * row);
 }
 
-// Each vector of a cache block is a row of a tile.
-double sliding_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, int mr) {
-  const Costs& cost = *plan.costs;
-  const auto of_rows = [&](Int rows) {
-    const double tiles = real(ceil_div(rows, mr)), segments = real(block.depth) / real(steps);
-    return rows ? tiles * tile_cycles(plan, real(rows) / tiles, 1, real(steps), segments) : 0;
-  };
-  const Int narrow = plan.partial_lanes(block.lanes) ? block.rows : 0;
-  return real(block.batch * block.columns) *
-         (of_rows(block.rows * (block.lanes >> plan.lane_bits())) + of_rows(narrow) +
-          real(narrow) * (cost.narrow_row + cost.narrow_step * real(block.depth)));
-}
-
 }  // namespace
 
 Int inner_steps(const Plan& plan) {
@@ -90,9 +84,9 @@ Int inner_steps(const Plan& plan) {
 
 double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, int mr, int nr) {
   const Int vectors = plan.vectors_for(block.lanes);
-  if (plan.kernel == Kernel::sliding) return sliding_cycles(plan, block, steps, mr);
+  if (plan.lists_each_tap()) steps = block.depth;
   if (plan.tiny_kernel(block.lanes, nr)) return tiny_cycles(plan, block, vectors);
-  if (vectors > 1 && plan.tiles().stationary[nr] && plan.is_b_stationary())
+  if (vectors > 1 && !plan.window && plan.tiles().stationary[nr] && plan.is_b_stationary())
     return stationary_cycles(plan, block, vectors, nr);
   if (block.depth <= kMaxShallowTerms && mr <= kMaxShallowRows && plan.has_shallow_sums())
     return shallow_cycles(plan, block, vectors, nr);
@@ -107,6 +101,12 @@ double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, 
   // Tiles come in two widths that differ by one.
   const Int tiles = ceil_div(across, nr), width = across / tiles, wider = across % tiles;
   double cycles = real(tiles - wider) * tile_cycles(plan, rows, real(width), length, segments);
+  if (plan.window && plan.kernel == Kernel::outer && width < nr) {  // see Plan::tile_rows
+    const double taller =
+        real(ceil_div(block.rows, tallest_tile(plan.tiles(), kMaxMr, int(width))));
+    cycles = real(tiles - wider) * taller / row_tiles *
+             tile_cycles(plan, real(block.rows) / taller, real(width), length, segments);
+  }
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
   if (!is_dot && ragged && width == 1 && !wider)
     cycles += cost.narrow_row * rows + cost.narrow_step * real(block.depth);
@@ -115,11 +115,12 @@ double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, 
 }
 
 double choose_tile(Plan& plan, const CacheBlockShape& block, Int steps) {
-  const TileTable& table = plan.tiles();
   if (plan.kernel == Kernel::sliding) {
-    plan.mr = tallest_tile(table, kMaxMr, 1), plan.nr = 1;
-    return sliding_cycles(plan, block, steps, plan.mr);
+    const bool shares_rows = plan.sliding_tiles()->by_shape[1][0] && has_rows_a_step_apart(plan);
+    plan.mr = shares_rows ? kMaxSlidingMr : 1, plan.nr = shares_rows ? kMaxNr : kMaxSlidingNr;
+    return kernel_cycles(plan, block, steps, plan.mr, plan.nr);
   }
+  const TileTable& table = plan.tiles();
   const Int across = plan.kernel == Kernel::dot ? block.columns : plan.vectors_for(block.lanes);
   const bool is_b_stationary = plan.is_b_stationary();
   // With nothing to sum, or an A that comes from afar and has a stream for each row and step, the
@@ -173,7 +174,14 @@ double move_cycles(const Plan& plan, int operand) {
     whole = contiguous == count || contiguous % width == 0 ? 1 : 1 - real(width) / real(contiguous);
   }
   const double vectors = real(plan.vectors_for(count));
-  const double vector = whole * cost.whole_vector * steps + (1 - whole) * scattered;
+  double vector = whole * cost.whole_vector * steps + (1 - whole) * scattered;
+  if (plan.is_window(operand) && element == 4 && plan.element_bytes() == 4 && !lanes.empty() &&
+      plan.axes[lanes[0]].stride[operand] == 2 * element) {  // see Move::alternate
+    const Int row = plan.axes[lanes[0]].cache_block;
+    const double share =
+        row == count || row % width == 0 ? 1 : std::max(1 - real(width) / real(row), 0.0);
+    if (row >= width) vector += share * (2 * cost.whole_vector - scattered);
+  }
   return cost.move + real(places) * (cost.whole_place * whole + vectors * vector) +
          vectors * (1 - whole) * real(width) * cost.lane_offset;
 }

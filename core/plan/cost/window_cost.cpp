@@ -8,6 +8,8 @@
 namespace tilemul {
 namespace {
 
+constexpr double kIdleShareOfBlock = 0.15;
+
 // The kernel's cycles on all cache blocks. Those at the end of the lanes may waste more of them.
 double all_kernel_cycles(Plan& plan) {
   const Int steps = steps_of(plan);
@@ -36,6 +38,7 @@ Int steps_of(const Plan& plan) {
   const View a = view_of(plan, A), b = view_of(plan, B);
   Int steps = 1;
   for (int i = first; i < plan.axes.size() && plan.axes[i].role == Role::k; ++i) {
+    if (i > first && plan.kernel == Kernel::sliding) break;
     if (a.stride[i] != steps * a.stride[first] || b.stride[i] != steps * b.stride[first]) break;
     steps *= plan.axes[i].cache_block;
   }
@@ -48,7 +51,11 @@ double window_cycles(Plan& plan) {
   const double depth_blocks = real(plan.cache_blocks_of(Role::k));
   double cycles =
       all_kernel_cycles(plan) + real(plan.output_cache_blocks()) * depth_blocks * cost.cache_block;
-  const Plan patch = patch_plan(plan);
+  // Windows that are read in place overlap as those of a patch do.
+  Plan overlapping = plan;
+  if (!plan.packed[plan.window_operand()]) pack_as_patch(overlapping, {});
+  Plan patch = patch_plan(overlapping);
+  patch.packed[plan.window_operand()] = plan.packed[plan.window_operand()];
   for (int operand : {A, B, C}) {
     const Plan& stored = operand == plan.window_operand() ? patch : plan;
     double blocks = 1;
@@ -67,12 +74,10 @@ double window_cycles(Plan& plan) {
     if (plan.packed[operand]) cycles += reads * all * cost.packed_past_l1 * misses(each, kL1Bytes);
     cycles += (visits - 1) * all *
               (operand == C ? cost.c_again : cost.kept_past_l2 * misses(all, l2 / 2));
-    // Each tile reads all of a patch that its lanes run along.
-    if (plan.kernel != Kernel::outer && operand == A)
-      cycles += blocks * real(plan.elements_per_block(A) * plan.element_bytes()) *
-                cost.packed_past_l1 * misses(each, 2 * kL1Bytes);
+    if (plan.packed[operand]) cycles += reads * all * cost.packed_past_l2 * misses(each, l2 / 2);
   }
-  return cycles;
+  // Threads finish within a cache block of each other.
+  return cycles * (1 + kIdleShareOfBlock / real(plan.output_cache_blocks()));
 }
 
 }  // namespace tilemul

@@ -8,7 +8,7 @@ namespace tilemul {
 
 namespace window_costs {
 
-constexpr Int kMostDepth = 512;
+constexpr Int kMostDepth = 512, kMostDepthOfRows = 256;
 // A row of so many vectors wastes too few lanes for a second axis of lanes to pay; and a sum of so
 // many starts so seldom.
 constexpr Int kVectorsOfLongRow = 24, kVectorsOfShortSum = 8;
@@ -18,7 +18,7 @@ constexpr Int kMostSlidingColumns = 2, kMostRowsOverPatch = 24;
 constexpr Int kPanelVectors[] = {6, 12, 18, 24, 32}, kPatchVectors[] = {4, 16, 64, 256};
 constexpr Int kPatchRows[] = {24, 96, 192, 384};
 // A patch that each tile reads anew, and its result, stay in L1. Fewer rows would be mostly halo.
-constexpr Int kPatchBytes = 12 << 10, kLeastPatchRows = 4;
+constexpr Int kPatchBytes[] = {12 << 10, 64 << 10}, kLeastPatchRows = 6, kLeastDotRows = 32;
 constexpr Int kLeastSplitBlocks = 8;
 
 }  // namespace window_costs
