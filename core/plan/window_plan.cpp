@@ -14,11 +14,6 @@ namespace tilemul {
 namespace {
 
 using namespace window_costs;
-Int knob(const char* name, Int usual) {
-  const char* x = std::getenv(name);
-  return x ? std::atol(x) : usual;
-}
-#define kMostDepth knob("DEPTH", 512)
 
 // The axes of a role, from the fastest in an operand to the slowest.
 AxisList axes_by_stride(const Problem& problem, Role role, int operand) {
@@ -158,14 +153,16 @@ class WindowPlanner {
     return list;
   }
   Int elements_in(Int bytes) const { return bytes / given_.element_bytes(); }
-  Int l2_share() const { return elements_in(given_.target->l2_bytes) / knob("SHARE", 4); }
+  Int l2_share() const { return elements_in(given_.target->l2_bytes) / 4; }
 
   // The window is B, unfolded into panels, and the weights' rows pass over it.
   void add_panels(const AxisList& lanes) {
     const Plan base = arranged(Kernel::outer, true, lanes, axes_by_stride(given_, Role::k, B));
     for (Int vectors : kPanelVectors) {
+      // Few cache blocks should be even, and many should suit tiles of either width.
+      const bool is_long = base.axes[0].extent > 8 * vectors * width_;
       Plan plan = base;
-      fill_axes(plan, lanes_of(plan), vectors * width_, 6 * width_);
+      fill_axes(plan, lanes_of(plan), vectors * width_, (is_long ? 6 : 2) * width_);
       const Int count = plan.cache_block().lanes;
       fill_axes(plan, others_of(plan, Role::k), std::min(kMostDepth, 2 * l2_share() / count));
       // Rows that lie a large power of two apart crowd into few of L2's sets.
@@ -187,25 +184,31 @@ class WindowPlanner {
     const AxisList lanes{axes_by_stride(given_, Role::n, C)[0]};
     const Plan base = arranged(Kernel::outer, false, lanes, sum);
     const bool is_short = sum.size() > 1 && base.axes[1].extent <= kVectorsOfShortSum * width_;
-    for (int patch_lanes = std::min(sum.size(), 1); patch_lanes <= 1 + is_short; ++patch_lanes) {
-      for (Int rows : kPatchRows) {
+    for (AxisList steps : {AxisList{1}, AxisList{1, 2}}) {
+      if (steps.size() > 1 && !is_short) break;
+      steps.truncate(sum.size());
+      for (Int depth : kDepthsOfRows) {
         Plan plan = base;
-        if (patch_lanes > 1) plan.axes[1].cache_block = plan.axes[1].extent;
-        fill_axes(plan, others_of(plan, Role::k), knob("D2", 256), width_);
-        const Int depth = plan.cache_block().depth;
-        fill_axes(plan, others_of(plan, Role::m), rows, 6);
-        const Int side = std::max(depth, plan.cache_block().rows);
-        fill_axes(plan, lanes_of(plan), std::max(l2_share() / side, 2 * width_), 2 * width_);
-        plan.packed[B] = true;
-        AxisList steps;
-        for (int i = 0; i < std::min(patch_lanes, sum.size()); ++i) steps.push_back(1 + i);
+        if (steps.size() > 1) plan.axes[1].cache_block = plan.axes[1].extent;
+        fill_axes(plan, others_of(plan, Role::k), depth, width_);
         if (steps.size() > 1 && plan.axes[1].is_cut()) continue;
-        const bool is_in_order = sum.empty() || plan.axes[1].stride[A] == plan.element_bytes();
-        if (!is_in_order || plan.must_pack(A) || patch_lanes > 1) pack_as_patch(plan, steps);
-        add(plan);
-        if (plan.cache_block().rows == base.extent_of(Role::m)) break;
+        // Fewer rows would fetch the weights more often, and only serve where more do not fit.
+        for (Int rows = kMostRows; rows > 0 && !add_rows_of(plan, steps, rows);) rows /= 4;
+        add_rows_of(plan, steps, kMostRows / 2);
+        if (plan.cache_blocks_of(Role::k) == 1) break;
       }
     }
+  }
+
+  // The plan has its depth. `steps` are the axes that are contiguous in a patch.
+  bool add_rows_of(Plan plan, const AxisList& steps, Int rows) {
+    fill_axes(plan, others_of(plan, Role::m), rows, 6);
+    const Int side = std::max(plan.cache_block().depth, plan.cache_block().rows);
+    fill_axes(plan, lanes_of(plan), std::max(l2_share() / side, 2 * width_), 2 * width_);
+    plan.packed[B] = true;
+    const bool is_in_order = steps.empty() || plan.axes[1].stride[A] == plan.element_bytes();
+    if (!is_in_order || plan.must_pack(A) || steps.size() > 1) pack_as_patch(plan, steps);
+    return add(plan);
   }
 
   // The lanes run along the window, and each of its vectors meets few weights.
@@ -244,15 +247,14 @@ class WindowPlanner {
     add(plan);
   }
 
-  void add(Plan plan) {
+  // Unless a packed cache block would be too large.
+  bool add(Plan plan) {
     for (int operand : {A, B, C}) plan.packed[operand] |= plan.must_pack(operand);
     plan.cycles = window_cycles(plan);
-    if (Int nr = knob("NR", 0); nr && plan.kernel == Kernel::outer)
-      plan.nr = int(nr), plan.mr = nr == 2 ? 6 : 4;
     for (int operand : {A, B, C}) {
-      if (view_of(plan, operand).bytes > kMaxPackedCacheBlock) return;
+      if (view_of(plan, operand).bytes > kMaxPackedCacheBlock) return false;
     }
-    plans.push_back(plan);
+    return plans.push_back(plan), true;
   }
 
   const Plan given_;
@@ -261,7 +263,8 @@ class WindowPlanner {
 
 // As in a weight's gradient, whose result alone would not keep many threads busy.
 void split_long_sum(Plan& plan) {
-  if (plan.extent_of(Role::k) < plan.extent_of(Role::m) + plan.extent_of(Role::n) ||
+  if (plan.extent_of(Role::k) <
+          kSidesOfLongSum * (plan.extent_of(Role::m) + plan.extent_of(Role::n)) ||
       plan.cache_blocks_of(Role::k) < kLeastSplitBlocks) {
     return;
   }

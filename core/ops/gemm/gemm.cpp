@@ -85,7 +85,8 @@ Gemm::Gemm(const Plan& plan, int threads, int factors, bool keeps_cache_blocks)
         edge_kernels_.emplace_back(plan_, views_, grid.extents(plan_, shape)).table_bytes();
   }
   lay_out_scratch();
-  work_ = {nest_.items(), cycles, 32, least_task_items()};
+  const bool has_long_tasks = plan_.window && nest_.has_strips() && grid.sum.count() > 1;
+  work_ = {nest_.items(), cycles, has_long_tasks ? kTasksOfStrips : 32, least_task_items()};
 }
 
 std::unique_ptr<const Gemm> Gemm::with_cache_blocks_of(const Plan& plan) const {
@@ -107,7 +108,9 @@ void Gemm::lay_out_scratch() {
       continue;
     }
     const Int users = plan_.cache_blocks_of(operand == A ? Role::n : Role::m);
-    const Int visits = operand == A ? users : users / nest_.strip_cache_blocks();
+    // A convolution is brief, so its strips are cut into several tasks to even out the threads.
+    const bool cuts_strips = plan_.window && threads_ > 1 && grid.sum.count() > 1;
+    const Int visits = operand == A || cuts_strips ? users : users / nest_.strip_cache_blocks();
     const bool keeps_all = visits > 1 && grid.distinct[operand] <= slots;
     caches_[operand] = PackCache(bytes, keeps_all ? grid.distinct[operand] : 1, thread_bytes_);
 
@@ -140,7 +143,8 @@ bool Gemm::packs_first_input_as(const Gemm& other) const {
 Int Gemm::least_task_items() const {
   if (plan_.quantizes_a()) return least_quantized_task(plan_);
   if (!nest_.has_strips()) return 1;
-  if (plan_.window && nest_.grid().sum.count() == 1) return 1;  // the next task finds B packed
+  const bool finds_b_packed = nest_.grid().sum.count() == 1 || caches_[B].slots() > 1;
+  if (plan_.window && finds_b_packed) return 1;
   Int cache_blocks =
       ceil_div(shared_[B] ? kRowsToRepayFetching : kRowsToRepayPacking, plan_.cache_block().rows);
   if (!shared_[B] && threads_ >= kLeastSharers)

@@ -8,7 +8,8 @@ namespace tilemul {
 namespace {
 
 // B streams from L2, so a taller tile wins a near tie.
-constexpr double kShortTilePenalty = 0.5;
+// In a network, the next layer's weights stream through L2 at the same time.
+constexpr double kShortTilePenalty = 0.5, kShortTilePenaltyOfWindows = 1.5;
 constexpr double kIssuedPerCycle = 2;  // multiply-adds, and loads
 constexpr double kLongFilter = 24;     // whose taps share their loads
 
@@ -129,13 +130,14 @@ double choose_tile(Plan& plan, const CacheBlockShape& block, Int steps) {
       plan.kernel == Kernel::lanewise &&
       (block.depth == 1 ||
        (!plan.packed[A] && plan.footprint(A).bytes > real(plan.target->l2_bytes)));
+  const double penalty = plan.window ? kShortTilePenaltyOfWindows : kShortTilePenalty;
   double best = 0, best_rank = 0;
   for (int width = 1; width <= std::min<Int>(kMaxNr, across); ++width) {
     const int rows = tallest_tile(table, block.rows, width);
     if (rows == 0 || (is_b_stationary && !table.stationary[width])) break;
 
     const double cycles = kernel_cycles(plan, block, steps, rows, width);
-    const double rank = is_b_stationary ? cycles : cycles * (1 + kShortTilePenalty / rows);
+    const double rank = is_b_stationary ? cycles : cycles * (1 + penalty / rows);
     if (width == 1 || rank < best_rank || only_streams)
       best = cycles, best_rank = rank, plan.mr = rows, plan.nr = width;
   }

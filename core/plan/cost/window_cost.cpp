@@ -8,7 +8,9 @@
 namespace tilemul {
 namespace {
 
-constexpr double kIdleShareOfBlock = 0.15;
+constexpr double kIdleShareOfBlock = 0.05;
+// Weights that the tiles read in place, a part of each row at a time, come late from memory.
+constexpr double kWeightsInShortRuns = 1.08;
 
 // The kernel's cycles on all cache blocks. Those at the end of the lanes may waste more of them.
 double all_kernel_cycles(Plan& plan) {
@@ -28,6 +30,32 @@ double all_kernel_cycles(Plan& plan) {
     }
   }
   return cycles * others;
+}
+
+// How often two threads pack each cache block of an operand, if they keep what they have packed.
+// They share out the cache blocks along N, and those along M within the one where they meet.
+double packings(const Plan& plan, int operand) {
+  const double columns = real(plan.cache_blocks_of(Role::n));
+  if (operand == C || plan.cache_blocks_of(Role::batch) > 1) return 1;
+  if (operand == A) return columns > 1 ? 2 : 1;
+  return 1 + (plan.cache_blocks_of(Role::m) > 1) / columns;
+}
+
+// Roughly the share of a window's packed elements that are padding.
+double padded_share(const Plan& patch) {
+  double share = 0;
+  for (int d = 0; d < patch.window->axes.size(); ++d) {
+    double elements = 1;
+    int axes = 0;
+    for (const Axis& axis : patch.axes) {
+      if (axis.window == d + 1 && axis.extent > 1) elements *= real(axis.extent), ++axes;
+    }
+    const WindowAxis& along = patch.window->axes[d];
+    const double before = real(std::max<Int>(-along.first, 0));
+    const double taps = before / real(std::max(along.sum_step, along.result_step));
+    share += (axes > 1 ? taps * (before + 1) : 2 * taps) / elements;
+  }
+  return std::min(share, 1.0);
 }
 
 }  // namespace
@@ -67,15 +95,21 @@ double window_cycles(Plan& plan) {
     const double visits = operand == A   ? real(plan.cache_blocks_of(Role::n))
                           : operand == C ? depth_blocks
                                          : 1;
-    const bool is_kept = operand == C || all <= kPackCacheBytes;
-    const double reads = is_kept ? 1 + cost.packed_again * (operand == A && visits > 1) : visits;
+    const double reads = operand == C || all <= kPackCacheBytes ? packings(plan, operand) : visits;
     cycles +=
         reads * blocks * (move_cycles(stored, operand) + real(footprint.runs) * cost.whole_place);
     if (plan.packed[operand]) cycles += reads * all * cost.packed_past_l1 * misses(each, kL1Bytes);
+    if (plan.is_window(operand))
+      cycles +=
+          reads * all / real(plan.element_bytes()) * padded_share(patch) * cost.scattered_lane;
     cycles += (visits - 1) * all *
-              (operand == C ? cost.c_again : cost.kept_past_l2 * misses(all, l2 / 2));
+              (operand == C
+                   ? cost.c_again
+                   : (plan.packed[A] ? cost.kept_past_l2 : cost.from_memory) * misses(all, l2 / 2));
     if (plan.packed[operand]) cycles += reads * all * cost.packed_past_l2 * misses(each, l2 / 2);
   }
+  if (plan.kernel == Kernel::outer && plan.swapped_operands && depth_blocks > 1)
+    cycles *= kWeightsInShortRuns;
   // Threads finish within a cache block of each other.
   return cycles * (1 + kIdleShareOfBlock / real(plan.output_cache_blocks()));
 }
