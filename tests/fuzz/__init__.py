@@ -12,6 +12,7 @@ from fuzz import (
     assignments,
     attention,
     blocks,
+    convolution,
     dense,
     derivatives,
     files,
@@ -20,6 +21,7 @@ from fuzz import (
     groups,
     layers,
     modes,
+    networks,
     programs,
     scipy_products,
     sparse,
@@ -47,6 +49,10 @@ KINDS = {
     attention.forward: 6,
     groups.by_offsets: 5,
     groups.lists: 3,
+    convolution.any_plan: 8,
+    convolution.same_bits: 1,
+    convolution.functions: 4,
+    convolution.stand_ins: 4,
     files.saved: 3,
     assignments.between_calls: 2,
 }
@@ -56,6 +62,8 @@ if importlib.util.find_spec("torch"):
     KINDS[layers.against_a_masked_twin] = 1
     KINDS[tensors.linear] = 5
     KINDS[tensors.int8_layer] = 4
+    KINDS[networks.conv] = 4
+    KINDS[networks.against_a_plain_twin] = 1
     KINDS[twins.layers] = 1
     KINDS[blocks.against_a_plain_twin] = 1
     if twins.HAS_TRANSFORMERS:

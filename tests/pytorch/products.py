@@ -67,6 +67,14 @@ def linear(activation, *shapes):
     )
 
 
+def conv(activation, options, *shapes):
+    return Case(
+        lambda *tensors: tt.conv(*tensors, **options, activation=activation),
+        lambda *tensors: ACTIVATIONS[activation](functional.conv1d(*tensors, **options)),
+        shapes,
+    )
+
+
 def layer(normalised):
     module = tt.BlockSparseLinear(7, 5, layout=LAYOUT, gated=True)
     names = ["values", "gate", "bias", "gain"][: 3 + normalised]
@@ -97,6 +105,8 @@ CASES = {
     "einsum in slices": einsum("ij,jk,kl->il", (2, 3), (3, 2), (2, 2), memory_limit=2),
     "linear without bias": linear(None, (3,), (2, 3)),
     **{f"linear {name}": linear(name, (2, 2, 3), (4, 3), (4,)) for name in ACTIVATIONS},
+    "conv": conv(None, {"stride": 2, "padding": 1, "groups": 2}, (1, 2, 4), (2, 1, 3)),
+    "conv gelu": conv("gelu", {"padding": "same"}, (2, 1, 3), (2, 1, 3), (2,)),
     "sparse_matmul": Case(
         lambda x, values, gate: tt.sparse_matmul(x, values, LAYOUT, axis=0, gate=gate),
         lambda x, values, gate: dense(values, gate).T @ x,

@@ -172,7 +172,7 @@ def test_out_refuses_a_tangent():
     assert not out.any()
 
 
-@pytest.mark.parametrize("name", ["matmul", "einsum", "linear gelu", "sparse_matmul"])
+@pytest.mark.parametrize("name", ["matmul", "einsum", "linear gelu", "conv gelu", "sparse_matmul"])
 def test_transforms_compile(name):
     case = CASES[name]
     arguments, batch = case.arguments(), case.arguments(2)
