@@ -6,6 +6,7 @@ option(TILEMUL_CUDA "Build libtilemul_cuda, with a Python that has Triton" OFF)
 option(TILEMUL_UNITY "Compile each folder as one file: a faster build, but slower rebuilds" ON)
 option(TILEMUL_WERROR "Treat warnings as errors" OFF)
 set(TILEMUL_ISAS "" CACHE STRING "Instruction sets to build, or `host` (default: all that apply)")
+set(TILEMUL_TEST_FILES "[^/]*" CACHE STRING "A pattern for the NAME of each test_NAME.cpp to build")
 set(TILEMUL_SIMDE "" CACHE PATH "Emulate AVX-512 with the SIMDe headers in this folder")
 set(TILEMUL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

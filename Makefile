@@ -46,7 +46,7 @@ architectures: $(VENV)/has-tools $(VENV)/has-tilemul
 	ALL_ARCHITECTURES=1 $(PYTEST) tests/pytorch/test_torch_architectures.py
 
 scipy-suite: $(VENV)/has-tools $(VENV)/has-tilemul
-	ALL_SCIPY_TESTS=1 $(PYTEST) tests/accelerate/test_scipy_suite.py
+	ALL_SCIPY_TESTS=1 $(PYTEST) tests/accelerate/test_scipy_suite.py tests/accelerate/test_filters.py
 
 # mypy reads the stub that is generated from the binding.
 lint: $(VENV)/has-tools $(VENV)/has-tilemul

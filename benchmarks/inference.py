@@ -16,7 +16,7 @@ from benchmarks.harness import Call, Rows, best_times
 from benchmarks.models import ENCODER, LLAMA
 from examples import smaller_model
 
-VISION = "facebook/dinov2-small"
+VISION, RESNET = "facebook/dinov2-small", "microsoft/resnet-50"
 NEW_TOKENS = 32
 
 
@@ -54,6 +54,11 @@ def _beside_onnx_runtime(model: nn.Module, x: Tensor, weights: str | None) -> di
     return row | {f"Error of {name}": error for name, error in zip(names, errors, strict=True)}
 
 
+def _images(count: int) -> Tensor:
+    noise = torch.randn(count, 3, 14, 14, generator=torch.Generator().manual_seed(0))
+    return nn.functional.interpolate(noise, 224, mode="bicubic")
+
+
 @torch.no_grad()
 def onnx_runtime() -> Rows:
     """The three take turns in one process for five seconds, and the best turn counts. The speed-up
@@ -61,17 +66,25 @@ def onnx_runtime() -> Rows:
     float32. An error is that of the last hidden states, by norm, beside the model in float64."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
     text = smaller_model.passages(tokenizer, smaller_model.HELD_OUT, 16)
-    noise = torch.randn(1, 3, 14, 14, generator=torch.Generator().manual_seed(0))
-    image = nn.functional.interpolate(noise, 224, mode="bicubic")
     for title, name, x in [
         ("MiniLM 1x16", ENCODER, text[:1, :16]),
         ("MiniLM 16x64", ENCODER, text[:, :64].contiguous()),
-        ("DINOv2-small 224x224", VISION, image),
+        ("DINOv2-small 224x224", VISION, _images(1)),
     ]:
         model = transformers.AutoModel.from_pretrained(name, dtype="float32").eval()
         for weights in None, "int8":
             task = {"Model": f"{title}, {weights or 'float32'}"}
             yield task | _beside_onnx_runtime(model, x, weights)
+
+
+@torch.no_grad()
+def resnet() -> Rows:
+    """As for the encoders, in float32. The speed-up is over ONNX Runtime."""
+    model = transformers.AutoModel.from_pretrained(RESNET, dtype="float32").eval()
+    for count in 1, 8:
+        yield {"Model": f"ResNet-50 {count}x224x224"} | _beside_onnx_runtime(
+            model, _images(count), None
+        )
 
 
 def _generating(model: Any, prompt: Tensor) -> Call:

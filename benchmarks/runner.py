@@ -15,11 +15,12 @@ from tilemul._bench._worker import Worker
 from tilemul._cli._info import installed_versions
 
 MODULES = {
-    "suites": "products attention density tokens",
+    "suites": "products attention convolutions density tokens",
     "applications": "programs examples elasticity",
     "models": "models smaller_models training_step rewiring",
-    "inference": "onnx_runtime generation",
+    "inference": "onnx_runtime resnet generation",
     "scipy_matrices": "in_place scipy spgemm",
+    "filters": "filters",
     "calls": "first_calls tensors threads alternating accuracy planner",
     "memory": "memory growth",
     "dask_contractions": "dask",

@@ -75,7 +75,7 @@ def scipy() -> Rows:
         yield row | {"Converting": converting / to_bsr}
 
 
-def _accelerated_over(product: Call, *peers: Call) -> list[float]:
+def accelerated_over(product: Call, *peers: Call) -> list[float]:
     """The speed-up over the same call without `accelerate`, and over each peer."""
     turns = []
     for _ in range(3):
@@ -91,15 +91,15 @@ def in_place() -> Rows:
     for name, csr in _matrices():
         x, y, many = (rng.random(shape) for shape in (*csr.shape[::-1], (csr.shape[1], 16)))
         forward, backward = partial(operator.matmul, csr, x), partial(operator.matmul, csr.T, y)
-        over_scipy, over_mkl = _accelerated_over(forward, _by_mkl(csr, x))
+        over_scipy, over_mkl = accelerated_over(forward, _by_mkl(csr, x))
         row = {"Matrix": name, "Speed-up": over_scipy, "Speed-up over MKL": over_mkl}
-        row["Speed-up of `x @ a`"] = _accelerated_over(backward)[0]
-        row["Speed-up of 16 columns"] = _accelerated_over(partial(operator.matmul, csr, many))[0]
+        row["Speed-up of `x @ a`"] = accelerated_over(backward)[0]
+        row["Speed-up of 16 columns"] = accelerated_over(partial(operator.matmul, csr, many))[0]
         if np.square(np.diff(csr.tocsc().indptr), dtype=float).sum() < 1e8:
             gram = partial(operator.matmul, csr, csr.T.tocsr())
-            row["Speed-up of `a @ b`"] = _accelerated_over(gram)[0]
+            row["Speed-up of `a @ b`"] = accelerated_over(gram)[0]
         with threadpool_limits(1):
-            alone = [_accelerated_over(product)[0] for product in (forward, backward)]
+            alone = [accelerated_over(product)[0] for product in (forward, backward)]
         yield row | {"Speed-up on one thread": alone[0], "Speed-up of `x @ a` on one": alone[1]}
 
 

@@ -59,11 +59,20 @@ def products() -> Rows:
     yield {"Suite": "An outer product", "Worst speed-up": kinds["outer"][0]["speedup"]}
 
 
-def attention() -> Rows:
-    """The best of six turns."""
-    for result in _race(joined(SUITES, "window", "causal", "grouped"), 6):
+def _rates(cases: Suite) -> Rows:
+    for result in _race(cases, 6):
         rate = result["flops"] / result["seconds"]["tilemul"] / 1e9
         yield {"Case": result["name"], "GFLOP/s": rate, "Speed-up": result["speedup"]}
+
+
+def attention() -> Rows:
+    """The best of six turns."""
+    return _rates(joined(SUITES, "window", "causal", "grouped"))
+
+
+def convolutions() -> Rows:
+    """The best of six turns. PyTorch may take channels-last tensors; ours are contiguous."""
+    return _rates(SUITES["convolutions"])
 
 
 def _curves(suite: str, rounds: int) -> Rows:

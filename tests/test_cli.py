@@ -12,6 +12,7 @@ import tilemul as tm
 from tilemul._bench import _cpu, _race
 from tilemul._bench._cases import (
     Attention,
+    Conv,
     Einsum,
     Gram,
     Grouped,
@@ -155,6 +156,7 @@ def test_mistakes(words, cause, capsys):
         *(Sparse(product, 64, 5, 8, 0.3) for product in ("W@x", "x@W", "x@W.T")),
         *(Attention(2, 150, 8, x, backward) for x in (None, 9) for backward in _BACKWARD),
         *(Grouped(20, 3, 8, 4, backward) for backward in _BACKWARD),
+        *(Conv((2, 4, 5, 6), 6, 3, 2, 2, x) for x in _BACKWARD if len(_BACKWARD) > 1),
         Listed(5, 6),
     ],
     ids=str,

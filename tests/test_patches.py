@@ -79,7 +79,7 @@ class Snapshot:
 def accelerate_numpy():
     adapted = {"cotengra.contract": "DEFAULT_IMPLEMENTATION", "pyscf.lib.numpy_helper": "pytblis"}
     present = [name for name in adapted if importlib.util.find_spec(name.partition(".")[0])]
-    for name in "threadpoolctl", "scipy.sparse", *present:
+    for name in "threadpoolctl", "scipy.sparse", "scipy.signal", *present:
         importlib.import_module(name)
     sys.modules["threadpoolctl"].threadpool_info()  # which fills its caches
     os.environ.pop("OPENBLAS_THREAD_TIMEOUT", None)
@@ -93,6 +93,7 @@ def accelerate_numpy():
     altered, added = before.changes()
     assert {*altered, *added} >= {
         *(("numpy", name) for name in ("matmul", "einsum", "ndarray.dot", "add")),
+        *(("scipy.signal._sigtools", "_convolve2d"), ("scipy.ndimage._nd_image", "correlate1d")),
         *((name, adapted[name]) for name in present),
         ("os", "environ", "OPENBLAS_THREAD_TIMEOUT"),
     }

@@ -15,8 +15,8 @@ tilemul_status tilemul_plan_convolution(const tilemul_convolution_options* optio
     convolution.types = read_types<tilemul_tensor>({a, b, c});
     const LabelledArray x = read_tensor(*a, A), w = read_tensor(*b, B), y = read_tensor(*c, C);
     if (a->rank < 3 || b->rank != a->rank || c->rank != a->rank) {
-      refuse("a, b and c need one rank of at least 3, but have the extents ", x.shape, ", ", w.shape,
-             " and ", y.shape);
+      refuse("a, b and c need one rank of at least 3, but have the extents ", x.shape, ", ",
+             w.shape, " and ", y.shape);
     }
     convolution.x = {x.shape, x.strides}, convolution.w = {w.shape, w.strides};
     convolution.y = {y.shape, y.strides}, convolution.groups = given.groups ? given.groups : 1;
@@ -27,7 +27,8 @@ tilemul_status tilemul_plan_convolution(const tilemul_convolution_options* optio
     }
     const SharedOperation operation = make_convolution(convolution, available_threads());
     for (int d = 0, i = 2; i < a->rank; ++d, ++i) {
-      const Int before = convolution.padding[d], after = given.padding_after ? given.padding_after[d] : 0;
+      const Int before = convolution.padding[d],
+                after = given.padding_after ? given.padding_after[d] : 0;
       check_size(before, "padding_before"), check_size(after, "padding_after");
       if (after >= kMaxSpanBytes) refuse("padding_after is too large to address");
       const Int room = x.shape[i] + before + after - (w.shape[i] - 1) * convolution.dilation[d] - 1;
@@ -36,6 +37,7 @@ tilemul_status tilemul_plan_convolution(const tilemul_convolution_options* optio
       if (const Int extent = room / convolution.stride[d] + 1; y.shape[i] != extent)
         refuse("axis ", i, " of c has the extent ", y.shape[i], ", but needs ", extent);
     }
-    return tilemul_plan{operation, convolution.types.result, {is_empty(x), is_empty(w), is_empty(y)}};
+    return tilemul_plan{
+        operation, convolution.types.result, {is_empty(x), is_empty(w), is_empty(y)}};
   });
 }

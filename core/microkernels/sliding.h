@@ -79,7 +79,8 @@ struct SlidingTile {
     KernelPrefetch<(Rows * kVectors * kVectorBytes > 256 ? kLinesPerLongFetch : 4)> prefetcher(s);
     const Segment *const first = s.segments, *const end = first + s.segment_count;
     const Int depth = HasSteps ? s.depth : 1, a_step = s.a_step, b_step = s.b_step;
-    const Int groups = Rows == 1 && !Maximum && a_step == Math::kBytes ? depth / kStepsAtOnce : 0;
+    const Int groups =
+        !kIsPortable && Rows == 1 && !Maximum && a_step == Math::kBytes ? depth / kStepsAtOnce : 0;
     for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
       for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
         for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
@@ -115,7 +116,7 @@ struct SlidingTile {
 
 template <class Math, int Rows, int Width, bool Maximum>
 constexpr MicroKernel sliding_kernel() {
-  if constexpr (Rows == 1 || (!Maximum && Width <= kMaxNr))
+  if constexpr (Rows == 1 || (!kIsPortable && !Maximum && Width <= kMaxNr))
     return SlidingTile<Math, Rows, Width, Maximum>::run;
   return nullptr;
 }

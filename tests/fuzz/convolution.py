@@ -2,6 +2,7 @@
 SciPy's own."""
 
 import math
+import warnings
 
 import numpy as np
 from exact import (
@@ -58,7 +59,9 @@ class Layer:
         """The output, and for the gradient y those of x and w."""
         pads = [(0, 0)] * 2 + [(n, n) for n in self.padding]
         mode = {"mode": _PAD_MODES[border]} if border in _PAD_MODES else {"constant_values": fill}
-        x, y = (a.reshape(len(a), self.groups, -1, *a.shape[2:]) for a in (np.pad(x, pads, **mode), y))
+        x, y = (
+            a.reshape(len(a), self.groups, -1, *a.shape[2:]) for a in (np.pad(x, pads, **mode), y)
+        )
         w = w.reshape(self.groups, -1, *w.shape[1:])
         kind = np.result_type(x, w, y)
         of_x, of_w, of_y = (np.zeros(a.shape, kind) for a in (x, w, y))
@@ -140,7 +143,8 @@ def _signals(draw, rank, dtypes):
 
 def _outcome(call):
     try:
-        with np.errstate(all="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return contents(call())
     except (ValueError, TypeError, RuntimeError) as error:
         return type(error)
@@ -164,7 +168,9 @@ def functions(draw):
         return
     result, is_number = getattr(tm, name)(a, v, mode), np.isfinite(expected)
     assert (np.isfinite(wide(result)) == is_number).all() or result.dtype == np.float16
-    assert_same(result[is_number], expected[is_number], promoted(a.dtype, v.dtype).newbyteorder("="))
+    assert_same(
+        result[is_number], expected[is_number], promoted(a.dtype, v.dtype).newbyteorder("=")
+    )
     if result.dtype.kind == "f":
         np.testing.assert_array_equal(result[~is_number], expected[~is_number])
 
@@ -172,12 +178,17 @@ def functions(draw):
 def _image_filter(draw, x, w):
     mode = draw.choice([*_PAD_MODES, "constant", "constant", "grid-wrap", "grid-constant"])
     options = {"mode": mode, "cval": draw.choice([0, 0, 2.5, np.nan])}
-    name, output = draw.choice(["correlate", "convolve"]), draw.choice([None, None, "f", "d", "own"])
+    name, output = (
+        draw.choice(["correlate", "convolve"]),
+        draw.choice([None, None, "f", "d", "own"]),
+    )
     if draw.chance(0.5):
         axis = draw.randrange(x.ndim)
         w = np.moveaxis(w, axis, -1)[(0,) * (x.ndim - 1)]
         if draw.chance(0.4):
-            w = np.concatenate([w, w[:1], draw.choice([1, -1]) * w[::-1].astype(np.promote_types(w.dtype, "h"))])
+            w = np.concatenate(
+                [w, w[:1], draw.choice([1, -1]) * w[::-1].astype(np.promote_types(w.dtype, "h"))]
+            )
         name, options["axis"] = f"{name}1d", axis
     origins = [draw.choice([0, draw.randint(-(n // 2), (n - 1) // 2)]) for n in w.shape]
     options["origin"] = origins[0] if "axis" in options else origins
@@ -187,7 +198,9 @@ def _image_filter(draw, x, w):
 
     def call():
         image = x.copy() if output == "own" else x
-        return getattr(ndimage, name)(image, w, output=image if output == "own" else output, **options)
+        return getattr(ndimage, name)(
+            image, w, output=image if output == "own" else output, **options
+        )
 
     return call
 

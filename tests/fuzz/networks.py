@@ -142,5 +142,7 @@ def against_a_plain_twin(draw):
                 assert result is expected, (result, expected)
                 continue
             assert (result.dtype, _layout(result)) == (expected.dtype, _layout(expected))
-            error = 60 * torch.finfo(dtype).eps * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())
+            error = (
+                60 * torch.finfo(dtype).eps * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())
+            )
             torch.testing.assert_close(result, expected, rtol=0, atol=error, equal_nan=True)

@@ -33,7 +33,8 @@ struct Layer {
     for (Int at = 0; at < images * groups * outputs * plane; ++at) {
       const Int image = at / plane / (groups * outputs), output = at / plane % (groups * outputs);
       for (Int k = 0; k < inputs * window; ++k) {
-        const Int i = at % plane / result[1] * stride[0] + k % window / taps[1] * dilation[0] - before[0];
+        const Int i =
+            at % plane / result[1] * stride[0] + k % window / taps[1] * dilation[0] - before[0];
         const Int j = at % result[1] * stride[1] + k % taps[1] * dilation[1] - before[1];
         const Int channel = (image * groups + output / outputs) * inputs + k / window;
         if (i >= 0 && i < size[0] && j >= 0 && j < size[1])
@@ -49,9 +50,17 @@ struct Layer {
       for (Int step : given.strides) array.strides.push_back(step * bytes_of(given.dtype));
       return array;
     };
-    const auto type = x.dtype == TILEMUL_FLOAT32 ? tilemul::DType::float32 : tilemul::DType::float64;
-    return {{}, array(x), array(w), array(y), {stride[0], stride[1]}, {before[0], before[1]},
-            {dilation[0], dilation[1]}, groups, {{{type}, {type}, {type}}, type}};
+    const auto type =
+        x.dtype == TILEMUL_FLOAT32 ? tilemul::DType::float32 : tilemul::DType::float64;
+    return {{},
+            array(x),
+            array(w),
+            array(y),
+            {stride[0], stride[1]},
+            {before[0], before[1]},
+            {dilation[0], dilation[1]},
+            groups,
+            {{{type}, {type}, {type}}, type}};
   }
 };
 
@@ -83,10 +92,15 @@ TEST(convolutions_through_the_c_interface) {
   for (int i = 0; i < kLayers; ++i) {
     const Layer layer;
     const tilemul_dtype dtype = any_dtype();
-    const Array x(operand_dtype(dtype), layer.x()), w(operand_dtype(dtype), layer.w()), y(dtype, layer.y());
+    const Array x(operand_dtype(dtype), layer.x()), w(operand_dtype(dtype), layer.w()),
+        y(dtype, layer.y());
     Numbers expected(y.values.size());
-    layer.each_term([&](Int in_x, Int in_w, Int at) { expected[at] = expected[at] + x.values[in_x] * w.values[in_w]; });
-    const tilemul_convolution_options options{layer.stride.data(), layer.dilation.data(), layer.before.data(), layer.after.data(), layer.groups};
+    layer.each_term([&](Int in_x, Int in_w, Int at) {
+      expected[at] = expected[at] + x.values[in_x] * w.values[in_w];
+    });
+    const tilemul_convolution_options options{layer.stride.data(), layer.dilation.data(),
+                                              layer.before.data(), layer.after.data(),
+                                              layer.groups};
     tilemul_plan* plan;
     CHECK_OK(tilemul_plan_convolution(&options, x.tensor(), w.tensor(), y.tensor(), &plan));
     expect_candidates(plan, x, w, y, expected);
@@ -94,10 +108,12 @@ TEST(convolutions_through_the_c_interface) {
 }
 
 TEST(a_convolution_names_what_is_wrong) {
-  const Array x(TILEMUL_FLOAT32, {1, 2, 5}), w(TILEMUL_FLOAT32, {3, 2, 2}), y(TILEMUL_FLOAT32, {1, 3, 4});
+  const Array x(TILEMUL_FLOAT32, {1, 2, 5}), w(TILEMUL_FLOAT32, {3, 2, 2}),
+      y(TILEMUL_FLOAT32, {1, 3, 4});
   const auto error = [&](tilemul_convolution_options options) {
     tilemul_plan* plan;
-    const std::string text = error_of(tilemul_plan_convolution(&options, x.tensor(), w.tensor(), y.tensor(), &plan));
+    const std::string text =
+        error_of(tilemul_plan_convolution(&options, x.tensor(), w.tensor(), y.tensor(), &plan));
     return tilemul_plan_destroy(plan), text;
   };
   const Int zero = 0, one = 1, nine = 9, huge = INT64_MAX;
@@ -114,7 +130,8 @@ TEST(outputs_with_post_ops_and_both_gradients) {
   for (int i = 0; i < kLayers; ++i) {
     const Layer layer;
     const tilemul_dtype dtype = one_in(3) ? TILEMUL_FLOAT64 : TILEMUL_FLOAT32;
-    const Array x = array_of(dtype, layer.x()), w = array_of(dtype, layer.w()), y = array_of(dtype, layer.y());
+    const Array x = array_of(dtype, layer.x()), w = array_of(dtype, layer.w()),
+                y = array_of(dtype, layer.y());
     const Array scale(dtype, {layer.y()[1]}, {1}), bias(dtype, {layer.y()[1]}, {1});
     const Array residual(dtype, y.extents, y.strides);
     Numbers of_x(x.values.size()), of_w(w.values.size()), of_y(y.values.size());
@@ -125,7 +142,8 @@ TEST(outputs_with_post_ops_and_both_gradients) {
     });
     for (std::size_t at = 0; at < of_y.size(); ++at) {
       const Int channel = at / (layer.result[0] * layer.result[1]) % layer.y()[1];
-      const Number sum = of_y[at] * scale.values[channel] + bias.values[channel] + residual.values[at];
+      const Number sum =
+          of_y[at] * scale.values[channel] + bias.values[channel] + residual.values[at];
       of_y[at].real = std::max<Int>(Int(sum.real), 0);
     }
     tilemul::Convolution convolution = layer.of(x, w, y);
@@ -134,8 +152,10 @@ TEST(outputs_with_post_ops_and_both_gradients) {
     convolution.result = Of::weight_gradient;
     expect_plans(convolution, {x.data(), y.data()}, w, of_w), w.write_values();
     convolution.result = Of::output, convolution.bias_stride = bytes_of(dtype);
-    convolution.types.post_ops = {convolution.types.result, tilemul::Activation::relu, false, true, true};
-    expect_plans(convolution, {x.data(), w.data(), scale.data(), bias.data(), residual.data()}, y, of_y);
+    convolution.types.post_ops = {convolution.types.result, tilemul::Activation::relu, false, true,
+                                  true};
+    expect_plans(convolution, {x.data(), w.data(), scale.data(), bias.data(), residual.data()}, y,
+                 of_y);
   }
 }
 

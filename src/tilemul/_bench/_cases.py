@@ -243,6 +243,33 @@ class Grouped(Case):
 
 
 @dataclass(frozen=True)
+class Conv(Case):
+    """A layer whose padding keeps the size of its input, but for the stride."""
+
+    x: Shape
+    outputs: int
+    taps: int  # along each axis
+    stride: int = 1
+    groups: int = 1
+    backward: bool = False
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        (x, weight), _ = self.arrays()
+        text = f"{_shape_text(x)} * {_shape_text(weight)}"
+        return text + f" /{self.stride}" * (self.stride > 1) + " +backward" * self.backward
+
+    def multiply_adds(self) -> float:
+        (_, weight), (y,) = self.arrays()
+        return math.prod(y) * math.prod(weight[1:])
+
+    def arrays(self) -> tuple[Sequence[Shape], Sequence[Shape]]:
+        images, inputs, *sizes = self.x
+        weight = self.outputs, inputs // self.groups, *[self.taps] * len(sizes)
+        return [self.x, weight], [(images, self.outputs, *[-(-n // self.stride) for n in sizes])]
+
+
+@dataclass(frozen=True)
 class Listed(Case):
     """`count` matrix products, whose sides are drawn from 1 to `most`."""
 

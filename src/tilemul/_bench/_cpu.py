@@ -33,6 +33,8 @@ def _peers(case: _cases.Case) -> dict[str, bool]:
     """Those that can run this kind of case, and whether each applies to this one."""
     if isinstance(case, _cases.Listed):
         return {"numpy": True}
+    if isinstance(case, _cases.Conv):
+        return {"torch": True, "torch-channels-last": len(case.x) > 3}
     if isinstance(case, _cases.Grouped):
         return {"numpy-loop": not case.backward, "torch-loop": True, "torch": True}
     if isinstance(case, _cases.Attention):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tilemul as tm
-from tilemul._bench._cases import Attention, Case, Einsum, Grouped, Listed, Quantized, Sparse
+from tilemul._bench._cases import Attention, Case, Conv, Einsum, Grouped, Listed, Quantized, Sparse
 
 Function = Callable[..., Any]
 Product = tuple[Function, list[Any]]  # with its operands
@@ -188,6 +188,14 @@ def _grouped(case: Grouped, who: _Contestant) -> Function:
     return lambda x, w: multiply(x, w.swapaxes(1, 2), next(routings))
 
 
+def _conv(case: Conv, who: _Contestant, operands: list[Any]) -> Product:
+    if who.variant == "channels-last":
+        operands = [x.movedim(1, -1).contiguous().movedim(-1, 1) for x in operands]
+    name = "conv" if who.library == "tilemul" else f"conv{len(case.x) - 2}d"
+    options = {"stride": case.stride, "padding": case.taps // 2, "groups": case.groups}
+    return partial(getattr(who.module, name), **options), operands
+
+
 def _forward(case: Case, who: _Contestant) -> Product:
     arrays = case.operands()
     if isinstance(case, Listed):
@@ -198,6 +206,8 @@ def _forward(case: Case, who: _Contestant) -> Product:
     operands = list(map(who.convert, arrays))
     if isinstance(case, Sparse):
         return _sddmm(case, who), operands
+    if isinstance(case, Conv):
+        return _conv(case, who, operands)
     if isinstance(case, Attention):
         return _attention(case, who), operands
     if isinstance(case, Grouped):
@@ -218,7 +228,8 @@ def _with_gradients(function: Function, upstream: Any, *operands: Any) -> list[A
 def product(case: Case, contestant: str, device: str | None = None) -> Product:
     """With a device the operands are tensors there; without, NumPy's arrays where that can be."""
     library, _, variant = contestant.partition("-")
-    device = device or ("cpu" if library == "torch" or case.backward else None)
+    takes_tensors = library == "torch" or case.backward or isinstance(case, Conv)
+    device = device or ("cpu" if takes_tensors else None)
     modules = {"tilemul": "tilemul.torch", "flex": "torch"} if device else {}
     module = importlib.import_module(modules.get(library, library))
     who = _Contestant(library, variant, module, device)

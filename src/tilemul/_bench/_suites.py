@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from tilemul._bench._cases import (
     Attention,
     Case,
+    Conv,
     Einsum,
     Gram,
     Grouped,
@@ -171,6 +172,19 @@ _KINDS: dict[str, list[Case]] = {
         for backward in _BACKWARD
     ],
     "lists": [Listed(4000, 12), Listed(1500, 40), Listed(200, 150)],
+    "convolutions": [
+        Conv((1, 3, 320, 320), 32, 3, 2),
+        Conv((1, 128, 28, 28), 128, 3),
+        Conv((1, 1024, 14, 14), 256, 1),
+        Conv((8, 256, 14, 14), 512, 3, 2),
+        Conv((2, 128, 2000), 128, 7),
+        Conv((1, 8, 32, 32, 32), 16, 3),
+        Conv((4, 192, 28, 28), 192, 3, groups=192),
+        Conv((1, 96, 56, 56), 96, 7, groups=96),
+        Conv((16, 32, 32, 32), 64, 3, backward=True),
+        Conv((8, 128, 28, 28), 256, 3, 2, backward=True),
+        Conv((4, 192, 28, 28), 192, 3, groups=192, backward=True),
+    ] if find_spec("torch") else [],
 }  # fmt: skip
 
 _DENSE = "large", "small", "deepbench", "thin", "batched", "half", "integer", "complex"

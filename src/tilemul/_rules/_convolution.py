@@ -67,8 +67,8 @@ def output_shape(
     x, weight, groups = tuple(x), tuple(weight), sliding.groups
     if len(x) != len(weight) or len(x) != len(sliding.stride) + 2:
         raise ValueError(
-            f"x must be (batch, channels, ...), with as many axes as the weight {weight} or without "
-            f"the first, not {x}"
+            f"x must be (batch, channels, ...), with as many axes as the weight {weight} or "
+            f"without the first, not {x}"
         )
     if weight[0] % groups != 0:
         raise ValueError(f"groups={groups} does not divide the outputs of the weight {weight}")

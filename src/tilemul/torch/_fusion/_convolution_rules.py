@@ -51,8 +51,8 @@ def _new(shape: Extents, dtype: torch.dtype, channels_last: bool) -> View:
 def convolution(
     input: Any, weight: Any, bias: Any, options: Sequence[Any], border: str = "constant"
 ) -> View:
-    """`options` are the stride, the padding, the dilation and the groups. With a border, the padding
-    is as `F.pad` takes it."""
+    """`options` are the stride, the padding, the dilation and the groups. With a border, the
+    padding is as `F.pad` takes it."""
     x, w = view_of(input), view_of(weight)
     operands = [x, w] if bias is None else [x, w, view_of(bias)]
     need(x.dtype in FLOATS and all(view.dtype is x.dtype for view in operands))

@@ -21,10 +21,6 @@ from tilemul.torch._fusion._views import Buffer, View, dense_strides
 _LEAST_GAIN = 0.99  # of another layout's estimated time
 
 
-def _is_convolution(node: Node) -> bool:
-    return isinstance(node, Product) and node.kind == "convolution"
-
-
 def _loaded(formula: Term) -> View | None:
     return formula.views[0] if formula.name == "load" else None
 
@@ -84,21 +80,30 @@ def _absorb(layer: Product, node: Rows, before: list[Node]) -> bool:
 
 
 def with_post_ops(nodes: Sequence[Node]) -> list[Node]:
-    """A convolution moves down to the last node that it absorbs, whose other inputs exist by then."""
+    """A convolution moves down to the last node that it absorbs, where all its inputs exist."""
     readers = collections.Counter(view.buffer for node in nodes for view in node.inputs())
-    layers: dict[Buffer, Any] = {}
+    layers: dict[Buffer, Product] = {}  # by their results, if one node reads those and no tensor
     kept: list[Node] = []
+
+    def absorber_of(node: Node) -> Product | None:
+        for view in node.inputs():
+            layer = layers.get(view.buffer)
+            if (
+                layer
+                and layer.level == node.level
+                and isinstance(node, Rows)
+                and _absorb(layer, node, kept)
+            ):
+                return layer
+        return None
+
     for node in nodes:
-        buffers = [view.buffer for view in node.inputs()] if isinstance(node, Rows) else []
-        for buffer in buffers:
-            layer = layers.get(buffer)
-            is_free = layer and readers[buffer] == 1 and buffer.variable is None
-            if is_free and layer.level == node.level and _absorb(layer, node, kept):  # type: ignore[arg-type]
-                kept.remove(node := layer)
-                break
-        kept.append(node)
-        if _is_convolution(node):
-            layers[node.out.buffer] = node
+        if layer := absorber_of(node):
+            kept.remove(layer)
+        kept.append(last := layer or node)
+        is_private = readers[last.out.buffer] == 1 and last.out.buffer.variable is None
+        if isinstance(last, Product) and last.kind == "convolution" and is_private:
+            layers[last.out.buffer] = last
     return kept
 
 
@@ -113,23 +118,22 @@ def _cycles(kind: str, options: tuple[Any, ...], *arrays: tuple[Any, ...]) -> fl
 
 
 def _free_temporaries(nodes: Sequence[Node]) -> dict[Buffer, list[Product]]:
-    """Those that only windows read and write, whole, and no residual has to match."""
+    """Those of one program that only windows read and write, whole, and no residual must match."""
     users: dict[Buffer, list[Product]] = collections.defaultdict(list)
     fixed = set()
     for node in nodes:
-        slides = isinstance(node, Product) and node.kind in ("convolution", "pooling")
-        for i, view in enumerate((node.out, *node.inputs())):
-            layout = view.buffer.layout
-            is_whole = all_same(view.shape, layout.shape) and view.key() == layout.key()
-            if isinstance(node, Product) and slides and is_whole and not view.buffer.variable:
-                if i == 1 or (i == 0 and not node.options.get("has_residual")):
+        views = [node.out, *node.inputs()]
+        if isinstance(node, Product) and node.kind in ("convolution", "pooling"):
+            for view in views[bool(node.options.get("has_residual")) : 2]:
+                layout = view.buffer.layout
+                if all_same(view.shape, layout.shape) and view.key() == layout.key():
                     users[view.buffer].append(node)
-                    continue
-            fixed.add(view.buffer)
+                    views.remove(view)
+        fixed.update(view.buffer for view in views)
     return {
-        x: nodes
-        for x, nodes in users.items()
-        if x not in fixed and len({y.level for y in nodes}) == 1
+        buffer: products
+        for buffer, products in users.items()
+        if not (buffer in fixed or buffer.variable or products[0].level != products[-1].level)
     }
 
 

@@ -106,8 +106,8 @@ def _convolve(layer: Any, x: Any) -> Any:
     if (border := _convolving.BORDERS.get(layer.padding_mode, "constant")) != "constant":
         options = layer.stride, layer._reversed_padding_repeated_twice, layer.dilation, layer.groups
         with contextlib.suppress(UnsupportedError):
-            arguments = unwrapped((x, layer.weight, layer.bias, options))
-            return wrapped(_convolution_rules.convolution(*arguments, border))
+            arguments = unwrapped((x, layer.weight, layer.bias, options, border))
+            return wrapped(_convolution_rules.convolution(*arguments))
     return None
 
 

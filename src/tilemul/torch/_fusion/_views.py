@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilemul._rules._convolution import has_channels_last
+from tilemul._rules._convolution import axes_of_format, has_channels_last
 from tilemul.torch._fusion._sizes import (
     Extent,
     Size,
@@ -203,9 +203,9 @@ def broadcast_shape(*shapes: Extents) -> Extents:
     return tuple(result)
 
 
-def _has_c_strides(view: View) -> bool:
+def _is_dense_in(view: View, order: Sequence[int]) -> bool:
     """Unlike `is_contiguous`, it never ties the trace to a size of 1."""
-    expected = dense_strides(view.shape, range(view.rank))
+    expected = dense_strides(view.shape, order)
     axes = [*zip(view.shape, view.strides, expected, strict=True)]
     return all(same(size, 1) or _is_equal(stride, wanted) for size, stride, wanted in axes[::-1])
 
@@ -228,8 +228,13 @@ def _is_outside(a: int, b: int, operands: Sequence[Extents]) -> bool | None:
 def memory_order(shape: Extents, operands: Sequence[View]) -> list[int]:
     """The axes of an elementwise result, outermost first, by PyTorch's insertion sort."""
     order = list(range(len(shape)))
-    if all(map(_has_c_strides, operands)):
+    if all(_is_dense_in(view, range(view.rank)) for view in operands):
         return order
+    # PyTorch gives even the axes of size 1 this format's strides, by which later layers know it.
+    channels_last = axes_of_format(4, channels_last=True)
+    are_images = len(shape) == 4 and all(all_same(view.shape, shape) for view in operands)
+    if are_images and all(_is_dense_in(view, channels_last) for view in operands):
+        return channels_last
     strides = [view.expanded(shape).strides for view in operands]
     places = [axis for axis in order if not same(shape[axis], 1)]
     # Where the operands leave the order of two axes open, the axes of size 1 have a say.

@@ -1,5 +1,5 @@
-"""The convolution's operators. Of the input, the weight and the output's gradient, each is a product
-of the other two, and so the derivatives of each are the others."""
+"""The convolution's operators. Of the input, the weight and the output's gradient, each is a
+product of the other two, and so the derivatives of each are the others."""
 
 from __future__ import annotations
 
@@ -197,7 +197,8 @@ def _with_batch(
     of = operator.of if isinstance(operator, ConvGradient) else "y"
     if of != "w" and dims[1] is None:
         images = tensors[0].movedim(dims[0], 0)
-        return compute(operator, (images.flatten(0, 1), tensors[1])).unflatten(0, images.shape[:2])
+        result = compute(operator, (images.flatten(0, 1), tensors[1]))
+        return torch.unflatten(result, 0, images.shape[:2])
     if size == 0:
         entries = [x if dim is None else x.sum(dim) for x, dim in zip(tensors, dims, strict=True)]
         return compute(operator, entries)[None][:0]
@@ -209,7 +210,7 @@ def _with_batch(
     sliding = operator.sliding._replace(groups=operator.sliding.groups * size)
     factors = joined(tensors[0], dims[0], 1), joined(tensors[1], dims[1], int(of == "w"))
     result, axis = compute(operator._replace(sliding=sliding), factors), int(of != "w")
-    return result.unflatten(axis, (size, result.shape[axis] // size)).movedim(axis, 0)
+    return torch.unflatten(result, axis, (size, result.shape[axis] // size)).movedim(axis, 0)
 
 
 def _conv_call(x: Tensor, weight: Tensor, bias: Any, activation: Any, *options: Any) -> Call:
