@@ -67,7 +67,6 @@ void bind_convolution(nb::module_& module) {
       .value("output", Convolution::Of::output)
       .value("input_gradient", Convolution::Of::input_gradient)
       .value("weight_gradient", Convolution::Of::weight_gradient);
-  module.attr("max_window_rank") = kMaxWindowRank;
   module.def("plan_convolution", plan_convolution, "x"_a, "w"_a, "y"_a, "dtype"_a, "stride"_a,
              "padding"_a, "dilation"_a, "groups"_a = 1, nb::kw_only(),
              "result"_a = Convolution::Of::output, "border"_a = Border::constant,

@@ -25,7 +25,7 @@ tilemul_status tilemul_plan_convolution(const tilemul_convolution_options* optio
       convolution.dilation.push_back(given.dilation ? given.dilation[d] : 1);
       convolution.padding.push_back(given.padding_before ? given.padding_before[d] : 0);
     }
-    const SharedOperation operation = make_convolution(convolution, available_threads());
+    check_shapes(convolution);
     for (int d = 0, i = 2; i < a->rank; ++d, ++i) {
       const Int before = convolution.padding[d],
                 after = given.padding_after ? given.padding_after[d] : 0;
@@ -37,7 +37,8 @@ tilemul_status tilemul_plan_convolution(const tilemul_convolution_options* optio
       if (const Int extent = room / convolution.stride[d] + 1; y.shape[i] != extent)
         refuse("axis ", i, " of c has the extent ", y.shape[i], ", but needs ", extent);
     }
-    return tilemul_plan{
-        operation, convolution.types.result, {is_empty(x), is_empty(w), is_empty(y)}};
+    return tilemul_plan{make_convolution(convolution, available_threads()),
+                        convolution.types.result,
+                        {is_empty(x), is_empty(w), is_empty(y)}};
   });
 }

@@ -13,24 +13,15 @@ Extents cache_block_of(const Plan& plan) {
   return extents;
 }
 
-// The memory that a cache block covers, in which neighbouring windows count once.
-Runs runs_of(Plan plan, const Extents& extents) {
-  for (int i = 0; i < plan.axes.size(); ++i) plan.axes[i].cache_block = extents[i];
-  pack_as_patch(plan, {});
-  const Plan patch = patch_plan(plan);
-  return {patch, plan.window_operand(), cache_block_of(patch)};
-}
-
 // It packs as if the array went on beyond its edges, and then overwrites what lay there. So rows
 // that follow each other in memory are moved by whole vectors, across their ends.
 class WindowSource : public Source {
  public:
   // `copy` has the extents of the packed copy as its cache block.
-  WindowSource(const Plan& copy, const View& view, const Vectors& vectors, Runs runs)
+  WindowSource(const Plan& copy, const View& view, const Vectors& vectors)
       : window_(copy.window),
         packer_(copy, copy.window_operand(), view, cache_block_of(copy), vectors, nullptr),
-        padding_(copy, view, vectors),
-        runs_(runs) {
+        padding_(copy, view, vectors) {
     for (const Axis& axis : copy.axes) {
       const Int span = (axis.cache_block - 1) * axis.stride[copy.window_operand()];
       (span < 0 ? span_.lowest : span_.highest) += span;
@@ -47,18 +38,14 @@ class WindowSource : public Source {
     }
     if (window_->is_padded) padding_.fill(origin, packed);
   }
-  void prefetch(const Origin& origin, Prefetcher& prefetcher) const override {
-    prefetcher.add(origin.data, runs_);
-  }
   Int table_bytes() const override {
-    return sizeof(*this) + packer_.heap_bytes() + padding_.heap_bytes() + runs_.starts.heap_bytes();
+    return sizeof(*this) + packer_.heap_bytes() + padding_.heap_bytes();
   }
 
  private:
   std::shared_ptr<const Window> window_;
   Packer packer_;
   Padding padding_;
-  Runs runs_;
   Packer::Span span_{0, 0};  // of a cache block
 };
 
@@ -67,13 +54,12 @@ class WindowSource : public Source {
 std::unique_ptr<const Source> window_source_of(const Plan& plan, const View& view,
                                                const Extents& extents, const Vectors& vectors) {
   const Plan copy = patch_plan(plan, extents);
-  const Runs runs = runs_of(plan, extents);
-  if (!plan.packs_patch) return std::make_unique<WindowSource>(copy, view, vectors, runs);
+  if (!plan.packs_patch) return std::make_unique<WindowSource>(copy, view, vectors);
   const View patch = view_of(patch_plan(plan), plan.window_operand());
   Int lanes = 1;
   for (int i : patch.lanes) lanes *= copy.axes[i].cache_block;
   return std::make_unique<WindowSource>(
-      copy, patch, dense_vectors(lanes, plan.vector_lanes(), patch.element_bytes), runs);
+      copy, patch, dense_vectors(lanes, plan.vector_lanes(), patch.element_bytes));
 }
 
 }  // namespace tilemul

@@ -53,11 +53,6 @@ class Output {
     return region.buffer ? region.buffer : c_ + region.offset;
   }
 
-  const char* residual() const {
-    const int index = types_.post_ops.residual();
-    return index < 0 ? nullptr : operands_[index];
-  }
-
   // Before a region's first multiplication, and returns the epilogue for that one. Of several
   // partial sums, the one that `leads` takes in what C held.
   const Epilogue& open(const OutputRegion& region, bool leads) const;

@@ -11,42 +11,6 @@ namespace {
 constexpr double kMostAddressed = 0x1p60;
 constexpr Int kMostPhases = 1 << 14;
 
-void check_shapes(const Convolution& given) {
-  const auto &x = given.x.shape, &w = given.w.shape, &y = given.y.shape;
-  const int rank = given.stride.size();
-  for (const Convolution::Array* array : {&given.x, &given.w, &given.y}) {
-    if (array->shape.size() != rank + 2 || array->strides.size() != rank + 2 ||
-        given.padding.size() != rank || given.dilation.size() != rank) {
-      refuse("the input, the weights, the output and the options differ in their ranks");
-    }
-    for (Int size : array->shape) {
-      if (size < 0) refuse("the shape ", array->shape, " has a negative size");
-    }
-  }
-  if (given.groups < 1) refuse("groups must be positive, not ", given.groups);
-  if (x[1] % given.groups || x[1] / given.groups != w[1] || w[0] % given.groups || y[0] != x[0] ||
-      y[1] != w[0]) {
-    refuse("an input of shape ", x, " and weights of shape ", w, " in ", given.groups,
-           " groups give no output of shape ", y);
-  }
-  double terms = real(y[0]) * real(w[0]) * real(w[1]);
-  for (int d = 0; d < rank; ++d) {
-    if (given.stride[d] < 1) refuse("stride must be positive, not ", given.stride);
-    if (given.dilation[d] < 1) refuse("dilation must be positive, not ", given.dilation);
-    if (x[d + 2] == 0 && y[d + 2] > 0 && (given.border != Border::constant || !is_zero(given.fill)))
-      refuse("an input of shape ", x, " has nothing to pad");
-    terms *= real(y[d + 2]) * real(w[d + 2]);
-    const double reach = std::abs(real(given.padding[d])) + real(x[d + 2]) +
-                         real(y[d + 2]) * real(given.stride[d]) +
-                         real(w[d + 2]) * real(given.dilation[d]);
-    for (const Convolution::Array* array : {&given.x, &given.w, &given.y}) {
-      if (reach * std::max(std::abs(real(array->strides[d + 2])), 1.0) * rank >= kMostAddressed)
-        refuse("the stride, padding or dilation is too large to address");
-    }
-  }
-  if (terms >= 4 * kMostAddressed) refuse("the product is too large: it has 2**62 terms or more");
-}
-
 // An axis of the result or of the sum, as it moves the window and the one other array that has it.
 struct Slider {
   Int extent, step, stride;
@@ -81,7 +45,8 @@ class PartBuilder {
     Axis across{sum.extent, {sum.step * stride, sum.stride, 0, 0}, 1, Role::k, 0};
     if (is_padded || (result.extent > 1 && sum.extent > 1)) {
       if (window_.axes.size() == kMaxWindowRank)
-        refuse("a window slides along at most ", kMaxWindowRank, " axes");
+        refuse("a convolution's kernel may be longer than 1 along at most ", kMaxWindowRank,
+               " axes");
       window_.axes.push_back({size, stride, first, result.step, sum.step});
       window_.is_padded |= is_padded;
       along.window = across.window = static_cast<std::uint8_t>(window_.axes.size());
@@ -197,7 +162,43 @@ bool add_phases(const Convolution& given, int d, std::vector<PartBuilder>& parts
   return covered == size;
 }
 
+// With few outputs, most taps of a phase would meet only the padding of y. The window then slides
+// over the weights instead, and the sum goes over the outputs in reverse.
+bool slides_over_weights(const Convolution& given) {
+  double by_outputs = 1, by_taps = 1, phases = 1;
+  for (int d = 0, i = 2; i < given.x.shape.size(); ++d, ++i) {
+    if (given.dilation[d] > 1 && given.w.shape[i] > 1) return false;
+    by_outputs *= real(given.y.shape[i]);
+    by_taps *= real(given.w.shape[i]) / real(given.stride[d]);
+    const bool is_tiled = given.padding[d] == 0 && given.w.shape[i] <= given.stride[d];
+    phases *= is_tiled ? 1 : real(std::min(given.w.shape[i], given.stride[d]));
+  }
+  return by_outputs < by_taps || phases > real(kMostPhases);
+}
+
+ConvolutionPart input_gradient_by_outputs(const Convolution& given) {
+  const auto &x = given.x, &w = given.w, &y = given.y;
+  const Int outputs = w.shape[0] / given.groups, inputs = w.shape[1];
+  PartBuilder part(given, w);
+  part.add_result(x.shape[0], 0, y.strides[0], x.strides[0]);
+  part.add_result(given.groups, outputs * w.strides[0], outputs * y.strides[1],
+                  inputs * x.strides[1]);
+  part.add_result(inputs, w.strides[1], 0, x.strides[1]);
+  part.add_sum(outputs, w.strides[0], y.strides[1]);
+  for (int d = 0, i = 2; i < x.shape.size(); ++d, ++i) {
+    const Int last = y.shape[i] - 1;
+    part.shift(B, last * y.strides[i]);
+    part.slide(w.shape[i], w.strides[i], given.padding[d] - last * given.stride[d],
+               {x.shape[i], 1, x.strides[i]}, {y.shape[i], given.stride[d], -y.strides[i]});
+  }
+  ConvolutionPart swapped = part.finish();
+  Types& types = swapped.problem.types;
+  std::swap(types.format[A], types.format[B]), std::swap(types.conj[A], types.conj[B]);
+  return swapped.swaps_operands = true, swapped;
+}
+
 std::vector<ConvolutionPart> input_gradient_parts(const Convolution& given) {
+  if (slides_over_weights(given)) return {input_gradient_by_outputs(given)};
   const auto &x = given.x, &w = given.w, &y = given.y;
   const Int outputs = w.shape[0] / given.groups, inputs = w.shape[1];
   std::vector<PartBuilder> phases{{given, y}};
@@ -223,6 +224,42 @@ std::vector<ConvolutionPart> input_gradient_parts(const Convolution& given) {
 }
 
 }  // namespace
+
+void check_shapes(const Convolution& given) {
+  const auto &x = given.x.shape, &w = given.w.shape, &y = given.y.shape;
+  const int rank = given.stride.size();
+  for (const Convolution::Array* array : {&given.x, &given.w, &given.y}) {
+    if (array->shape.size() != rank + 2 || array->strides.size() != rank + 2 ||
+        given.padding.size() != rank || given.dilation.size() != rank) {
+      refuse("the input, the weights, the output and the options differ in their ranks");
+    }
+    for (Int size : array->shape) {
+      if (size < 0) refuse("the shape ", array->shape, " has a negative size");
+    }
+  }
+  if (given.groups < 1) refuse("groups must be positive, not ", given.groups);
+  if (x[1] % given.groups || x[1] / given.groups != w[1] || w[0] % given.groups || y[0] != x[0] ||
+      y[1] != w[0]) {
+    refuse("an input of shape ", x, " and weights of shape ", w, " in ", given.groups,
+           " groups give no output of shape ", y);
+  }
+  double terms = real(y[0]) * real(w[0]) * real(w[1]);
+  for (int d = 0; d < rank; ++d) {
+    if (given.stride[d] < 1) refuse("stride must be positive, not ", given.stride);
+    if (given.dilation[d] < 1) refuse("dilation must be positive, not ", given.dilation);
+    if (x[d + 2] == 0 && y[d + 2] > 0 && (given.border != Border::constant || !is_zero(given.fill)))
+      refuse("an input of shape ", x, " has nothing to pad");
+    terms *= real(y[d + 2]) * real(w[d + 2]);
+    const double reach = std::abs(real(given.padding[d])) + real(x[d + 2]) +
+                         real(y[d + 2]) * real(given.stride[d]) +
+                         real(w[d + 2]) * real(given.dilation[d]);
+    for (const Convolution::Array* array : {&given.x, &given.w, &given.y}) {
+      if (reach * std::max(std::abs(real(array->strides[d + 2])), 1.0) * rank >= kMostAddressed)
+        refuse("the stride, padding or dilation is too large to address");
+    }
+  }
+  if (terms >= 4 * kMostAddressed) refuse("the product is too large: it has 2**62 terms or more");
+}
 
 std::vector<ConvolutionPart> parts_of(const Convolution& convolution) {
   check_shapes(convolution);

@@ -31,10 +31,14 @@ struct Convolution {
   Int bias_stride = 0;
 };
 
+// Throws std::invalid_argument unless the shapes agree and every position can be addressed.
+void check_shapes(const Convolution& given);
+
 // A problem that writes some of the result, and where its A, B and C start in their arrays.
 struct ConvolutionPart {
   Problem problem;
   Int offset[3] = {};
+  bool swaps_operands = false;  // whether its A is the second of them
 };
 
 // Only an input's gradient has several, if there are strides: one for each phase of those, and

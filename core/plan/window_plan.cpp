@@ -226,8 +226,17 @@ class WindowPlanner {
     }
   }
 
-  // The plan has its lanes. It gets about so many elements of the window.
-  void add_patch(Plan plan, Int elements) {
+  // The plan has its lanes. It gets about so many elements of the window, or else the fewest rows.
+  void add_patch(const Plan& with_lanes, Int elements) {
+    const Int least_rows = with_lanes.kernel == Kernel::dot ? kLeastDotRows : kLeastPatchRows;
+    Plan plan = with_patch(with_lanes, elements, least_rows);
+    // Strides and long windows make a patch larger than its result.
+    const Int excess = elements_in(view_of(plan, plan.window_operand()).bytes) / elements;
+    if (excess > 1) plan = with_patch(with_lanes, elements / excess, least_rows);
+    if (!add(plan)) add(with_patch(with_lanes, 1, 1));
+  }
+
+  Plan with_patch(Plan plan, Int elements, Int least_rows) const {
     const bool is_dot = plan.kernel == Kernel::dot;
     const Role pixels = plan.swapped_operands ? Role::n : Role::m;
     const Int lanes = plan.cache_block().lanes;
@@ -238,13 +247,12 @@ class WindowPlanner {
     fill_axes(plan, others_of(plan, Role::k), depth);
     fill_axes(plan, others_of(plan, swapped_role(pixels)), kMostRowsOverPatch);
     const Int each = is_dot ? lanes * plan.cache_block().depth : lanes;
-    const Int least_rows = is_dot ? kLeastDotRows : kLeastPatchRows;
     fill_axes(plan, others_of(plan, pixels), std::max(elements / each, least_rows));
     const CacheBlockShape block = plan.cache_block();
     fill_axes(plan, others_of(plan, Role::batch),
               elements / (each * (plan.swapped_operands ? block.columns : block.rows)));
     if (plan.must_pack(plan.window_operand())) pack_as_patch(plan, lanes_of(plan));
-    add(plan);
+    return plan;
   }
 
   // Unless a packed cache block would be too large.

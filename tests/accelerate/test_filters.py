@@ -82,6 +82,15 @@ def test_weights_that_scipy_takes_for_zeros_or_for_even():
         assert_allclose(result, call(), rtol=0, atol=1e-14 * abs(result).max())
 
 
+@pytest.mark.filterwarnings("error")
+def test_our_own_checks_raise_no_warning():
+    with np.errstate(all="raise"), at_any_size() as handle:
+        for fill in np.float16(2), np.int8(-128):
+            ndimage.correlate(IMAGE, KERNEL, mode="constant", cval=fill)
+        ndimage.correlate1d(IMAGE, [5e-324, 1, 3e-310])
+    assert calls_by_decision(handle) == {"tilemul": 3}
+
+
 def test_a_function_that_does_not_fit_is_left_alone(monkeypatch):
     module = pytest.importorskip("scipy.signal._sigtools")
     theirs = module._convolve2d

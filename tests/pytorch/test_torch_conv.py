@@ -16,6 +16,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilemul.torch as tt
+from tilemul import _native
+from tilemul._rules._convolution import sliding_of
 from tilemul.torch._fusion import _steps
 
 X, W = torch.ones(1, 4, 5, 5), torch.ones(6, 4, 3, 3)
@@ -38,6 +40,28 @@ def test_the_result_and_the_gradients_keep_channels_last(rank, which):
     y = tt.conv(*[x.requires_grad_() for x in tensors], activation="gelu")
     for result in y, *torch.autograd.grad(y.sum(), tensors):
         assert result.is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((2, 3, 7, 7), (5, 3, 7, 7), {}),
+        ((1, 1, 100_020), (1, 1, 100_000), {"stride": 3}),
+        ((1, 1, 64, 64, 33), (2, 1, 32, 32, 32), {"stride": 32, "padding": 1}),
+    ],
+)
+def test_the_gradient_of_an_input_with_few_outputs(x, weight, options):
+    x, weight = torch.zeros(x, requires_grad=True), torch.randint(-2, 3, weight).float()
+    results = [f(x, weight, **options) for f in (tt.conv, getattr(torch, f"conv{x.ndim - 2}d"))]
+    upstream = torch.randint_like(results[0], -2, 3)
+    assert torch.equal(*[torch.autograd.grad(y, x, upstream)[0] for y in results])
+    arrays = [each.detach().numpy() for each in (x, weight, upstream)]
+    sliding = sliding_of(weight.shape, options.get("stride", 1), options.get("padding", 0), 1, 1)
+    call = _native.plan_convolution(
+        *(*arrays, arrays[0].dtype, sliding.stride, sliding.before, sliding.dilation),
+        result=_native.ConvolutionResult.input_gradient,
+    )
+    assert call.flops <= 2 * x.numel() * upstream[0].numel()
 
 
 def test_empty_tensors():
@@ -63,7 +87,7 @@ def test_an_infinity_stays_within_its_windows():
         ((X[:, :3], W), {}, ValueError, "x has 3 channels"),
         ((X, W, torch.ones(5)), {}, ValueError, "bias must have shape"),
         ((X, W), {"stride": 0}, ValueError, "stride must be at least 1"),
-        ((X, W), {"stride": 1.0}, TypeError, "stride must be an integer"),
+        ((X, W), {"stride": 1.0}, TypeError, "stride takes only integers"),
         ((X, W), {"padding": (1, 1, 1)}, ValueError, "padding needs one number"),
         ((X, W), {"padding": -1}, ValueError, "padding must be at least 0"),
         ((X, W), {"padding": 2**60, "stride": 2**60}, ValueError, "too large"),
@@ -106,7 +130,8 @@ def flops_by_operator(call):
 
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_a_layer_trains_on_our_engine(rank, mode):
+def test_a_layer_trains_on_our_engine(rank, mode, monkeypatch):
+    monkeypatch.setattr("tilemul.torch._weights._convolving._LEAST_TRAINED", 0)
     plain = getattr(nn, f"Conv{rank}d")(4, 6, 3, 2, 2, padding_mode=mode)
     ours, x = tt.accelerate(copy.deepcopy(plain)), torch.randn(2, 4, *[6] * rank).requires_grad_()
     gradients = [
@@ -146,20 +171,51 @@ def test_the_report_counts_convolutions_and_densify_undoes_them():
             return super()._conv_forward(x, -weight, bias)
 
     model = nn.ModuleList([Bottleneck(), Own(1, 1, 1), nn.Conv3d(1, 1, 1), nn.Linear(2, 2)])
+    model.append(nn.ConvTranspose1d(1, 1, 1))
     lines = tt.report(tt.accelerate(model, filter=lambda name, _: name != "2")).splitlines()
-    assert lines[:4] == [
+    assert lines[:5] == [
         "1 of 1 dense layers run on tilemul.",
-        "2 of 4 convolutions run on tilemul.",
+        "2 of 5 convolutions run on tilemul.",
         "Not 1: it has a forward of its own.",
         "Not 2: it has not been accelerated.",
+        "Not 4: it is a transposed one.",
     ]
     assert type(tt.densify(model)[0].body[0]) is nn.Conv2d
 
 
-def test_a_filter_for_dense_layers_leaves_convolutions_alone():
+@pytest.mark.parametrize("choose", [lambda _, x: x.in_features, lambda name, _: {"1": 1}[name]])
+def test_a_filter_for_dense_layers_leaves_convolutions_alone(choose):
     model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Linear(2, 2))
-    tt.accelerate(model, filter=lambda _, layer: layer.in_features > 1)
+    tt.accelerate(model, filter=choose)
     assert type(model[0]) is nn.Conv1d and type(model[1]) is not nn.Linear
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_code_that_is_patched_later_runs(mode, fuse):
+    pair = twins(nn.Sequential(nn.Conv2d(4, 6, 3, padding=1, padding_mode=mode)), fuse=fuse)
+    assert_alike(pair, X)
+    assert is_fused(pair[1]) == fuse
+    for model in pair:
+        model[0]._conv_forward = lambda x, weight, bias: functional.conv2d(x, -weight)
+    assert_alike(pair, X)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_has_pytorchs_operators():
+    assert "tilemul::" not in str(
+        torch.jit.trace(twins(Bottleneck())[1], X.repeat(1, 2, 1, 1)).inlined_graph
+    )
+
+
+def test_long_strided_pooling_is_fused():
+    pair = twins(nn.Sequential(nn.Conv1d(1, 32, 3), nn.MaxPool1d(1000, 80)))
+    assert_alike(pair, torch.randn(1, 1, 16_000))
+    assert replay_of(pair[1]).programs == 1
+    for model in pair:
+        model[1].stride = 0
+        with pytest.raises(RuntimeError, match="stride"), torch.no_grad():
+            model(torch.randn(1, 1, 16_000))
 
 
 def test_copies_scripts_and_pickles():

@@ -25,9 +25,9 @@ class ConvolutionParts : public Operation {
       if (format.byte_swapped || format.rounded_to)
         refuse("a convolution takes arrays in the machine's byte order, and rounds none");
     }
-    for (const auto& [problem, offset] : parts_of(convolution)) {
+    for (const auto& [problem, offset, swaps] : parts_of(convolution)) {
       const auto gemm = std::make_shared<Gemm>(plan_of_part(problem, candidate), threads, factors_);
-      parts_.push_back({gemm, {offset[A], offset[B], offset[C]}});
+      parts_.push_back({gemm, {offset[A], offset[B], offset[C]}, swaps});
       input_count = gemm->input_count;
       cycles += gemm->cycles, flops += gemm->flops, table_bytes += gemm->table_bytes;
       scratch_bytes = std::max(scratch_bytes, gemm->scratch_bytes);
@@ -41,8 +41,9 @@ class ConvolutionParts : public Operation {
     for (int i = 0; i < input_count; ++i) inputs.push_back(arguments.inputs[i]);
     Arguments shifted = arguments;
     shifted.inputs = inputs.begin();
-    for (const auto& [gemm, offset] : parts_) {
-      for (int i = 0; i < factors_; ++i) inputs[i] = arguments.inputs[i] + offset[i];
+    for (const auto& [gemm, offset, swaps] : parts_) {
+      for (int i = 0; i < factors_; ++i)
+        inputs[i] = arguments.inputs[swaps ? 1 - i : i] + offset[i];
       shifted.out = arguments.out + offset[C];
       gemm->run(shifted);
     }
@@ -57,6 +58,7 @@ class ConvolutionParts : public Operation {
   struct Part {
     std::shared_ptr<const Gemm> gemm;
     Int offset[3];
+    bool swaps_operands;
   };
   std::vector<Part> parts_;
   int factors_;

@@ -21,21 +21,18 @@ const Plan& share_among(Plan& plan, int threads) {
 }
 
 bool prefetches(const Plan& plan, const Grid& grid) {
-  if (grid.result.count() * grid.sum.count() == 1) return false;
-  if (plan.window && std::getenv("NOPF")) return false;
-  if (plan.window) return plan.kernel == Kernel::outer || plan.kernel == Kernel::sliding;
+  // A convolution reads long rows, for which the processor's own prefetcher does as well.
+  if (plan.window || grid.result.count() * grid.sum.count() == 1) return false;
   return plan.weights.format ? !plan.weights.is_read_in_place : prefetching_pays(plan);
 }
 
-// With quantized weights, those alone are prefetched, and their source lists them. So does that of
-// a window. A convolution's small operands are cold too, as other layers have run in between.
+// With quantized weights, those alone are prefetched, and their source lists them.
 Views views_of(const Plan& plan, bool prefetches) {
   Views views(plan);
   for (int operand : {A, B, C}) {
-    const bool is_listed = plan.weights.format || (plan.is_window(operand) && plan.packed[operand]);
     views.prefetch[operand] =
-        prefetches && !is_listed && !plan.follows_tables(operand) &&
-        (plan.window || plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2);
+        prefetches && !plan.weights.format && !plan.follows_tables(operand) &&
+        plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
   }
   return views;
 }
@@ -313,9 +310,6 @@ void Gemm::list_prefetches(const Running& run, const Position& position, const P
       prefetcher.add(cache.slot(scratch, id), bytes);
     }
   }
-  if (const char* const residual = run.output.residual(); residual && is_last)
-    macro_kernel_of(position).prefetch(C, const_cast<char*>(residual) + position.offset[C],
-                                       prefetcher);
   if (plan_.packed[C] ? is_last && !run.partial_sums : next.offset[C] != position.offset[C]) {
     const Position& written = plan_.packed[C] ? position : next;
     macro_kernel_of(written).prefetch(C, run.c + written.offset[C], prefetcher);

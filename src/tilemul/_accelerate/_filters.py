@@ -26,6 +26,7 @@ from tilemul._rules._geometry import Shape
 Array = NDArray[Any]
 
 _SIGNAL_TYPES, _IMAGE_TYPES = "bBhHiIlLqQfdFD", "?bBhHiIlLqQfd"
+# SciPy's numbers for the borders. Those for the modes are their places in `MODES`.
 _SIGNAL_BORDERS = {0: "constant", 4: "reflect", 8: "wrap"}
 _IMAGE_BORDERS = "nearest", "wrap", "reflect", "mirror", "constant"
 _EPSILON, _LARGEST_FLOAT32 = float(np.finfo("d").eps), float(np.finfo("f").max)
@@ -44,7 +45,12 @@ def _common_type(a: Array, b: Array, codes: str) -> np.dtype[Any] | None:
 def _is_real(fill: Any) -> bool:
     """Whether it is a number that each floating-point type holds, or a NaN or an infinity."""
     is_number = isinstance(fill, (int, float, np.integer, np.floating))
-    return is_number and not _LARGEST_FLOAT32 < abs(fill) < math.inf
+    return is_number and not _LARGEST_FLOAT32 < abs(np.asarray(fill).item()) < math.inf
+
+
+def _as_key(fill: Any) -> float:
+    """A NaN finds its plan again only if it is the same object."""
+    return math.nan if math.isnan(fill) else float(fill)
 
 
 def _numpys(a: Array, v: Array, mode: Any, conjugates: bool) -> Any:
@@ -73,7 +79,9 @@ def _correlate_nd(x: Array, w: Array, out: Any, mode: Any) -> Any:
     if not (x.ndim == w.ndim > 0 and mode in (0, 1, 2) and type(out) is np.ndarray):
         return Decision.arguments
     shape = (
-        x.shape if mode == 2 else tuple([n - k + 1 for n, k in zip(x.shape, w.shape, strict=True)])
+        x.shape
+        if MODES[mode] == "full"
+        else tuple([n - k + 1 for n, k in zip(x.shape, w.shape, strict=True)])
     )
     if out.shape != shape or out.dtype != x.dtype or not out.flags.writeable:
         return Decision.arguments
@@ -93,7 +101,7 @@ def _convolve_2d(x: Array, w: Array, flips: Any, mode: Any, border: Any, fill: A
     if min(shape) < 1 or not _is_real(fill) or (fill != 0 and dtype.kind not in "fc"):
         return Decision.arguments
     before = tuple([(0, (k - 1 + bool(flips)) // 2, k - 1)[mode] for k in w.shape])
-    spec = Filter(before, dtype, _SIGNAL_BORDERS[border], float(fill), bool(flips), False)
+    spec = Filter(before, dtype, _SIGNAL_BORDERS[border], _as_key(fill), bool(flips), False)
     return _run(spec, np.empty(shape, dtype), x, w)
 
 
@@ -119,7 +127,7 @@ def _objection(x: Array, w: Array, out: Any, mode: Any, fill: Any, origins: Shap
 def _filter_image(x: Array, w: Array, out: Array, mode: int, fill: Any, origins: Shape) -> Any:
     """SciPy sums in float64, whatever the types."""
     before = tuple([k // 2 + int(origin) for k, origin in zip(w.shape, origins, strict=True)])
-    spec = Filter(before, w.dtype, _IMAGE_BORDERS[mode], float(fill), False, False)
+    spec = Filter(before, w.dtype, _IMAGE_BORDERS[mode], _as_key(fill), False, False)
     if not np.may_share_memory(x, out):
         CACHE.arrays(out, 1, 0, spec, x, w)
     elif x.__array_interface__ == out.__array_interface__:  # as in each later pass of a Gaussian
@@ -146,20 +154,24 @@ def _correlate_image(x: Array, w: Array, out: Any, mode: Any, fill: Any, origins
 def _correlate_lines(
     x: Array, w: Array, axis: Any, out: Any, mode: Any, fill: Any, origin: Any
 ) -> Any:
-    if w.ndim != 1 or axis not in range(x.ndim):
+    if w.ndim != 1 or type(axis) is not int or axis not in range(x.ndim):
         return Decision.arguments
     along = [i == axis for i in range(x.ndim)]
     shape, origins = [w.size if y else 1 for y in along], tuple([origin if y else 0 for y in along])
     if objection := _objection(x, w.reshape(shape), out, mode, fill, origins):
         return objection
-    # If the weights are nearly even or odd, SciPy takes their first half for both.
+    return _filter_image(x, _as_scipy_mirrors(w).reshape(shape), out, mode, fill, origins)
+
+
+def _as_scipy_mirrors(w: Array) -> Array:
+    """If an odd number of weights is nearly even or odd, SciPy takes their first half for both."""
     half = w.size // 2
-    for sign in (1, -1) * (w.size % 2):
+    for sign in (1, -1) if w.size % 2 else ():
         mirrored = sign * w[:half][::-1]
-        if np.abs(w[half + 1 :] / 2 - mirrored / 2).max(initial=0) <= _EPSILON / 2:
-            w = np.concatenate([w[: half + 1], mirrored])
-            break
-    return _filter_image(x, w.reshape(shape), out, mode, fill, origins)
+        with np.errstate(all="ignore"):
+            if np.abs(w[half + 1 :] - mirrored).max(initial=0) <= _EPSILON:
+                return np.concatenate([w[: half + 1], mirrored])
+    return w
 
 
 class _Function(NamedTuple):

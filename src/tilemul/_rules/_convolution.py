@@ -10,6 +10,8 @@ from tilemul._native import fast_constructor
 
 Sizes = tuple[Any, ...]
 
+_TOO_LARGE = 2**62
+
 
 @fast_constructor
 class Sliding(NamedTuple):
@@ -23,13 +25,16 @@ class Sliding(NamedTuple):
 
 
 def _per_axis(name: str, given: Any, rank: int, least: int) -> Sizes:
-    values = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    if type(given) is int and least <= given < _TOO_LARGE:
+        return (given,) * rank
+    is_sequence = isinstance(given, (tuple, list)) or getattr(given, "ndim", 0) == 1
+    values = tuple(given) if is_sequence else (given,)
     if len(values) not in (1, rank):
         raise ValueError(f"{name} needs one number, or one for each of {rank} axes, not {given!r}")
     for value in values:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer or a sequence of them, not {given!r}")
-        if not least <= value < 2**62:
+            raise TypeError(f"{name} takes only integers, not {given!r}")
+        if not least <= value < _TOO_LARGE:
             raise ValueError(f"{name} must be at least {least} and below 2**62, not {given!r}")
     return tuple([operator.index(value) for value in values]) * (rank // len(values))
 
@@ -45,7 +50,7 @@ def sliding_of(
         )
     stride = _per_axis("stride", stride, rank, 1)
     dilation = _per_axis("dilation", dilation, rank, 1)
-    (groups,) = _per_axis("groups", (groups,), 1, 1)
+    (groups,) = _per_axis("groups", groups, 1, 1)
     if not isinstance(padding, str):
         before = after = _per_axis("padding", padding, rank, 0)
     elif padding == "valid":

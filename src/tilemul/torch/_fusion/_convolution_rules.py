@@ -25,7 +25,7 @@ from tilemul.torch._fusion._tensors import TracedTensor, view_of
 from tilemul.torch._fusion._view_rules import sizes_in
 from tilemul.torch._fusion._views import Extents, UnsupportedError, View, need
 from tilemul.torch._weights import _amx
-from tilemul.torch._weights._convolving import can_fill_border, sliding_with_border
+from tilemul.torch._weights._convolving import can_fill_border, padded_strides, sliding_with_border
 
 _MOST_POOLED = 1024  # elements of one window, which must fit a cache block
 
@@ -65,7 +65,7 @@ def convolution(
     except ValueError:
         raise UnsupportedError from None
     need(border == "constant" or can_fill_border(x.shape, sliding))
-    strides = (0,) * x.rank if border == "wrap" else x.strides  # that padding is contiguous
+    strides = padded_strides(x.strides, border)
     channels_last = writes_channels_last(x.shape, strides, w.shape, w.strides)
     need(not (channels_last and x.rank == 5))  # PyTorch's format then depends on its kernel
     named = {"sliding": sliding, "border": border, "activation": None}
@@ -143,7 +143,7 @@ def _pooled(
     need(math.prod(taps) <= _MOST_POOLED and type(padding := _plain(padding)) is not str)
     weight = x.shape[1], 1, *taps
     try:
-        strides = taps if stride is None else _plain(stride) or taps
+        strides = taps if stride is None or _plain(stride) == () else _plain(stride)
         sliding = sliding_of(weight, strides, padding, _plain(dilation), 1)
         need(all(2 * pad <= n for pad, n in zip(sliding.before, taps, strict=True)))
         shape = list(output_shape((*x.shape[:1], 1, *x.shape[2:]), weight, None, sliding))

@@ -120,7 +120,7 @@ def _cycles(kind: str, options: tuple[Any, ...], *arrays: tuple[Any, ...]) -> fl
 def _free_temporaries(nodes: Sequence[Node]) -> dict[Buffer, list[Product]]:
     """Those of one program that only windows read and write, whole, and no residual must match."""
     users: dict[Buffer, list[Product]] = collections.defaultdict(list)
-    fixed = set()
+    fixed: set[Buffer] = set()
     for node in nodes:
         views = [node.out, *node.inputs()]
         if isinstance(node, Product) and node.kind in ("convolution", "pooling"):

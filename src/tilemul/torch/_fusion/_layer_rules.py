@@ -101,12 +101,13 @@ def _our_linear(x: Any, weight: Any, bias: Any = None, *, activation: Any = None
 
 
 @stands_for(_convolving.convolve)
-def _convolve(layer: Any, x: Any) -> Any:
+def _convolve(layer: Any, x: Any, weight: Any, bias: Any) -> Any:
     """None leaves it to the layer's own code, whose operator has a rule."""
-    if (border := _convolving.BORDERS.get(layer.padding_mode, "constant")) != "constant":
+    border = _convolving.BORDERS.get(layer.padding_mode, "constant")
+    if border != "constant" and wrap_constant(_convolving.has_usual_code)(layer):
         options = layer.stride, layer._reversed_padding_repeated_twice, layer.dilation, layer.groups
         with contextlib.suppress(UnsupportedError):
-            arguments = unwrapped((x, layer.weight, layer.bias, options, border))
+            arguments = unwrapped((x, weight, bias, options, border))
             return wrapped(_convolution_rules.convolution(*arguments))
     return None
 

@@ -128,11 +128,12 @@ class _Conv1D(Accelerated):
 
 class _Convolution(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
         if not is_scripting():
-            result = _convolving.convolve(self, input)
+            result = _convolving.convolve(self, input, weight, bias)
             if result is not None:
                 return result
-        return self._conv_forward(input, self.weight, self.bias)  # type: ignore[no-any-return]
+        return self._conv_forward(input, weight, bias)  # type: ignore[no-any-return]
 
 
 class _Embedding(Accelerated):

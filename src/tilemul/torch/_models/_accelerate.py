@@ -39,10 +39,10 @@ def _quantize(survey: Survey, chosen: Sequence[nn.Module], kind: type[QuantizedW
 
 
 def _chooses_convolution(filter: Callable[[str, Any], bool], name: str, layer: nn.Module) -> bool:
-    """A filter for dense layers may ask for `in_features`, which a convolution lacks."""
+    """One that is written for dense layers may fail on it, as by asking for `in_features`."""
     try:
         return filter(name, layer)
-    except AttributeError:
+    except Exception:
         return False
 
 
@@ -77,16 +77,16 @@ def accelerate(
         and (weights or not isinstance(layer, Accelerated))
         and (not filter or filter(name, layer))
     ]
-    if weights:
-        _quantize(survey, chosen, FORMATS[weights])
-    chosen += [
+    convolutions = [
         layer
         for layer, name in survey.convolutions()
         if not (survey.reason_against_running(layer) or isinstance(layer, Accelerated))
         and (not filter or _chooses_convolution(filter, name, layer))
     ]
+    if weights:
+        _quantize(survey, chosen, FORMATS[weights])
     _dense.keep_freed_memory()
-    for layer in chosen:
+    for layer in chosen + convolutions:
         if not isinstance(layer, Accelerated):
             layer.__class__ = _dense.accelerated_class(type(layer))  # type: ignore[arg-type]
     for module in model.modules():

@@ -20,6 +20,8 @@ from tilemul.torch._transformers import _in_place_of_sdpa as _sdpa
 from tilemul.torch._weights import _amx
 from tilemul.torch._weights._float import FLOATS, PLAIN_TENSORS
 
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
 
 def _reason_not_to_run(layer: Any) -> str | None:
     if not isinstance(layer, _dense.Accelerated):
@@ -108,10 +110,13 @@ def _lines(survey: Survey) -> Iterator[str]:
 
     yield f"{sum(not reason(x) for x, _ in dense)} of {len(dense)} dense layers run on tilemul."
     yield from _exceptions(dense, reason)
-    if convolutions := survey.convolutions():
+    convolutions = survey.convolutions()
+    transposed = [(x, name) for x, name in survey.names.items() if isinstance(x, _TRANSPOSED)]
+    if total := len(convolutions) + len(transposed):
         count = sum(not reason(x) for x, _ in convolutions)
-        yield f"{count} of {len(convolutions)} convolutions run on tilemul."
+        yield f"{count} of {total} convolutions run on tilemul."
         yield from _exceptions(convolutions, reason)
+        yield from _exceptions(transposed, lambda _: "it is a transposed one")
     running = [x for x, _ in dense if not reason(x) and not quantized_weight(x)]
     if any(_amx.takes(_dense.weight_of(layer).dtype) for layer in running):
         yield f"On more than {_amx.MOST_ROWS} rows they leave it to PyTorch, which uses AMX."

@@ -22,6 +22,7 @@ from tilemul.torch._layers._dense import (
 from tilemul.torch._models import _adapters
 from tilemul.torch._ops._quantized import default_input_bits
 from tilemul.torch._transformers._experts import are_stacked_experts
+from tilemul.torch._weights._convolving import has_usual_code
 from tilemul.torch._weights._float import FLOATS
 
 _SHOWN_NAMES = 3
@@ -81,10 +82,9 @@ class Survey:
         if isinstance(self._modules[self.names[layer].rpartition(".")[0]], nn.MultiheadAttention):
             return "nn.MultiheadAttention reads the weight directly"
         base = base_of(layer) or next(x for x in CONVOLUTIONS if isinstance(layer, x))
-        for name in ("forward", "_conv_forward")[: 1 + (base in CONVOLUTIONS)]:
-            own = getattr(plain_class(type(layer)), name)
-            if own is not getattr(base, name) or name in vars(layer):
-                return "it has a forward of its own"
+        has_own = plain_class(type(layer)).forward is not base.forward or "forward" in vars(layer)
+        if has_own or (base in CONVOLUTIONS and not has_usual_code(layer)):
+            return "it has a forward of its own"
         return None
 
     def reason_against_running(self, layer: nn.Module) -> str | None:

@@ -103,7 +103,8 @@ class Conv(NamedTuple):
 
     def gradients(self, saved: Saved, grad: Tensor) -> Tensors:
         assert self.activation is None, "an activation has a node of its own"
-        (x, weight), wanted, options = saved.tensors, saved.wanted, self[:2]
+        (x, weight), wanted = saved.tensors, saved.wanted
+        options = self.sliding, self.channels_last
         gradients = [
             _gradient(*options, "x", saved.shapes[0], grad, weight) if wanted[0] else None,
             _gradient(*options, "w", saved.shapes[1], x, grad) if wanted[1] else None,
@@ -167,7 +168,8 @@ class ConvGradient(NamedTuple):
         return tensors[0] if wanted[1] else None, tensors[1] if wanted[0] else None
 
     def gradients(self, saved: Saved, grad: Tensor) -> Tensors:
-        (first, second), (of_first, of_second), options = saved.tensors, saved.wanted, self[:2]
+        (first, second), (of_first, of_second) = saved.tensors, saved.wanted
+        options = self.sliding, self.channels_last
         forward = Conv(*options, None, False, "constant")
         if self.of == "x":
             return (
