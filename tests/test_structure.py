@@ -15,7 +15,7 @@ PYTHON_LAYERS = """
     _native _system _patches _rules _einsum _tuning _ops _sparse _numpy _accelerate _config layouts
     __init__ dask
     torch._checks torch._library torch._backends torch._dispatch torch._ops torch._autocast
-    torch._dense torch._sparse torch._structured torch._plans
+    torch._dense torch._convolution torch._sparse torch._structured torch._plans
     torch._transformers torch._weights torch._layers torch._fusion torch._training
     torch._models torch
     _bench _cli __main__

@@ -20,7 +20,8 @@ bool repays_numpys_filter(double size, double other, PyObject* mode) {
   const double taps = std::min(size, other),
                outputs = std::max(size, other) - is_valid * (taps - 1);
   if (taps <= kMostTapsOfNumPysLoops) return outputs * taps >= kTermsToBeatShortFilter;
-  return outputs * (taps + kTermsPerDotCall) >= kTermsToBeatFilterOfDots;
+  return outputs >= kOutputsToBeatDots &&
+         outputs * (taps + kTermsPerDotCall) >= kTermsToBeatFilterOfDots;
 }
 
 // Its mode 0 is "valid", where arrays of nearly one size give few outputs.

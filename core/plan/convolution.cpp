@@ -223,7 +223,47 @@ std::vector<ConvolutionPart> input_gradient_parts(const Convolution& given) {
   return parts;
 }
 
+// The part that writes only the range from `begin` to `end` of a sliding axis of the result.
+ConvolutionPart narrowed(ConvolutionPart part, int index, Int begin, Int end) {
+  const auto window = std::make_shared<Window>(*part.problem.window);
+  part.problem.window = window;
+  Axis& axis = part.problem.axes[index];
+  WindowAxis& along = window->axes[axis.window - 1];
+  along.first += begin * along.result_step;
+  window->lowest -= begin * axis.stride[A], window->highest -= begin * axis.stride[A];
+  for (int operand : {A, C}) part.offset[operand] += begin * axis.stride[operand];
+  axis.extent = end - begin;
+  if (axis.extent == 1) part.problem.axes.erase(index);
+  return part;
+}
+
 }  // namespace
+
+std::vector<ConvolutionPart> edges_and_interior(const ConvolutionPart& whole) {
+  if (!whole.problem.window || !whole.problem.window->is_padded) return {};
+  std::vector<ConvolutionPart> parts;
+  ConvolutionPart rest = whole;
+  for (int d = 0; d < whole.problem.window->axes.size(); ++d) {
+    const WindowAxis& along = whole.problem.window->axes[d];
+    Int outputs = 1, taps = 1;
+    int index = -1;
+    for (int i = 0; i < rest.problem.axes.size(); ++i) {
+      const Axis& axis = rest.problem.axes[i];
+      if (axis.window == d + 1 && axis.role == Role::k) taps = axis.extent;
+      if (axis.window == d + 1 && axis.role != Role::k) outputs = axis.extent, index = i;
+    }
+    const Int room = along.size - along.first - (taps - 1) * along.sum_step;
+    const Int begin = ceil_div(std::max<Int>(-along.first, 0), along.result_step),
+              end = std::min(outputs, ceil_div(std::max<Int>(room, 0), along.result_step));
+    if (begin >= end) return {};
+    if (begin > 0) parts.push_back(narrowed(rest, index, 0, begin));
+    if (end < outputs) parts.push_back(narrowed(rest, index, end, outputs));
+    if (end - begin < outputs) rest = narrowed(rest, index, begin, end);
+  }
+  const auto unpadded = std::make_shared<Window>(*rest.problem.window);
+  unpadded->is_padded = false, rest.problem.window = unpadded;
+  return parts.push_back(rest), parts;
+}
 
 void check_shapes(const Convolution& given) {
   const auto &x = given.x.shape, &w = given.w.shape, &y = given.y.shape;

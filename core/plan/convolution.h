@@ -45,4 +45,8 @@ struct ConvolutionPart {
 // first one that clears it, if the windows skip any input. Throws std::invalid_argument.
 std::vector<ConvolutionPart> parts_of(const Convolution& convolution);
 
+// The same product, as slabs along the edges of its result and then the interior, whose windows
+// meet no padding. Empty if there is no such interior.
+std::vector<ConvolutionPart> edges_and_interior(const ConvolutionPart& whole);
+
 }  // namespace tilemul

@@ -44,6 +44,7 @@ NATIVE = [
     each_of("abs exp tanh sigmoid erf sin cos relu neg negative square reciprocal", "x.OP()"),
     each_of("log sqrt rsqrt", "torch.OP(x.abs())"),
     each_of("silu gelu leaky_relu hardtanh", "F.OP(x)") + ", F.gelu(x, approximate='tanh')",
+    each_of("relu6 hardsigmoid hardswish", "F.OP(4 * x)"),
     each_of("add sub subtract mul multiply div divide true_divide maximum minimum", "x.OP(y)"),
     each_of("eq ne lt le gt ge", "torch.OP(x, y), x.OP(0.5)"),
     each_of("+ - * / == != < <= > >=", "x OP y, 2 OP x") + ", -x, ~m, m.logical_not()",
@@ -72,6 +73,12 @@ NATIVE = [
     each_of("None m[:,None] m[0] is_causal=True scale=0.3", f"{ATTEND}(*[heads(x)] * 3, OP)"),
     f"{ATTEND}(heads(x), *[repeated(heads(y)[:, :2])] * 2), {ATTEND}(x, y, y, x @ y.mT)",
     f"{ATTEND}(heads(x), *[heads(y)[:, :2]] * 2, enable_gqa=True)",
+    "F.conv1d(x.mT, self.matrix.view(4, 8, 2))",
+    "F.conv2d(x[:, None], self.matrix.view(16, 1, 2, 2))",
+    "F.conv3d(x[:, None, None], self.matrix.view(8, 1, 1, 2, 4), self.gain, padding=1)",
+    each_of("max avg", "F.OP_pool1d(x, 2), F.OP_pool2d(x[None], 2)"),
+    each_of("max avg", "F.OP_pool3d(x[None, None], (1, 2, 3))"),
+    "F.adaptive_avg_pool2d(x[None], 1), F.batch_norm(x.mT, self.gain, self.gain.abs())",
 ]
 
 

@@ -30,9 +30,8 @@ bool prefetches(const Plan& plan, const Grid& grid) {
 Views views_of(const Plan& plan, bool prefetches) {
   Views views(plan);
   for (int operand : {A, B, C}) {
-    views.prefetch[operand] =
-        prefetches && !plan.weights.format && !plan.follows_tables(operand) &&
-        plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
+    views.prefetch[operand] = prefetches && !plan.weights.format && !plan.follows_tables(operand) &&
+                              plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
   }
   return views;
 }

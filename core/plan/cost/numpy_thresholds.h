@@ -52,10 +52,11 @@ constexpr int kVectorsToBeatIntegerLoops = 4;
 
 // Filters, in outputs times taps. NumPy has loops of its own for short ones, and else calls a dot
 // product for each output. scipy.ndimage copies each line to a buffer and back.
-constexpr double kMostTapsOfNumPysLoops = 11, kTermsToBeatShortFilter = 1 << 20;
+constexpr double kMostTapsOfNumPysLoops = 11, kTermsToBeatShortFilter = 1 << 21;
 constexpr double kTermsPerDotCall = 100, kTermsToBeatFilterOfDots = 1 << 21;
+constexpr double kOutputsToBeatDots = 4;
 constexpr double kTermsToBeatSciPysFilter = 1 << 17;
-constexpr double kTermsPerImageElement = 8, kTermsToBeatImageFilter = 1 << 19;
+constexpr double kTermsPerImageElement = 8, kTermsToBeatImageFilter = 1 << 20;
 
 // A call with fewer terms that goes to NumPy is too brief to time each time, for the report.
 constexpr double kTermsWorthTiming = 1 << 20;
