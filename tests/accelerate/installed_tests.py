@@ -16,11 +16,9 @@ def run():
                  "-p", "no:cacheprovider", "--rootdir", {folder!r}, "--disable-warnings",
                  "-m", "not slow and not xslow"])
 """
-
-
-def accelerated(least_calls):
-    """The way to run them with the engine forced on."""
-    return f"with at_any_size() as handle: run()\nassert calls_on_tilemul(handle) > {least_calls}"
+# The way to run them with the engine forced on. Past its first 128 calls, the profile only samples,
+# and its count can be several times too low.
+ACCELERATED = "with at_any_size() as handle: run()\nassert calls_on_tilemul(handle) > 100"
 
 
 def failures(folder, modules, way, least_count, *options):

@@ -8,7 +8,7 @@ import pytest
 from exact import Draw
 from fuzz import convolution
 from fuzz.accelerated import at_any_size
-from installed_tests import accelerated, failures
+from installed_tests import ACCELERATED, failures
 from numpy.testing import assert_allclose, assert_array_equal
 from profiles import calls_by_decision
 from scipy import ndimage, signal
@@ -116,5 +116,5 @@ def test_their_own_tests_pass_with_the_engine_forced_on(tmp_path):
             "-k",
             f"({names}) and not (fft or OAConvolve or many_sizes or consistency or lags)",
         )
-    failed, printout = failures(tmp_path, modules, accelerated(500), 300, *options)
+    failed, printout = failures(tmp_path, modules, ACCELERATED, 300, *options)
     assert not failed, printout

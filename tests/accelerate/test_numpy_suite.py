@@ -1,7 +1,7 @@
 """NumPy's own installed tests, with our einsum in the place of its own, and under `accelerate`."""
 
 import pytest
-from installed_tests import accelerated, failures
+from installed_tests import ACCELERATED, failures
 
 pytestmark = pytest.mark.slow
 
@@ -23,5 +23,5 @@ def test_with_our_einsum(tmp_path):
 
 def test_under_accelerate(tmp_path):
     options = "--noconftest", "-k", PRODUCTS
-    failed, printout = failures(tmp_path, MODULES, accelerated(5000), 300, *options)
+    failed, printout = failures(tmp_path, MODULES, ACCELERATED, 300, *options)
     assert not failed, printout

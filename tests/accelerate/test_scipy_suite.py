@@ -5,7 +5,7 @@
 
 import os
 
-from installed_tests import accelerated, failures
+from installed_tests import ACCELERATED, failures
 
 SOLVERS = "_isolve.tests.test_lsmr", "_isolve.tests.test_minres", "tests.test_interface"
 SLICE = "scipy.sparse.tests.test_base", *(f"scipy.sparse.linalg.{name}" for name in SOLVERS)
@@ -14,7 +14,7 @@ PRODUCTS = "not test_base or (CSR or CSC or BSR) and (matvec or matmat or matmul
 
 def test_under_accelerate(tmp_path):
     if os.environ.get("ALL_SCIPY_TESTS"):
-        failed, printout = failures(tmp_path, ["scipy.sparse"], accelerated(100_000), 5000)
+        failed, printout = failures(tmp_path, ["scipy.sparse"], ACCELERATED, 5000)
     else:
-        failed, printout = failures(tmp_path, SLICE, accelerated(2000), 100, "-k", PRODUCTS)
+        failed, printout = failures(tmp_path, SLICE, ACCELERATED, 100, "-k", PRODUCTS)
     assert not failed, printout
