@@ -176,6 +176,7 @@ def functions(draw):
 
 
 def _image_filter(draw, x, w):
+    x = x if any(x.strides) else x.copy()  # SciPy's own result is wrong if all strides are 0
     mode = draw.choice([*_PAD_MODES, "constant", "constant", "grid-wrap", "grid-constant"])
     options = {"mode": mode, "cval": draw.choice([0, 0, 2.5, np.nan])}
     name, output = (
