@@ -165,6 +165,27 @@ class Bottleneck(nn.Module):
         return functional.max_pool2d(y.relu_(), 3, 2, 1)
 
 
+def test_post_ops_follow_the_edges_and_the_interior_of_a_depthwise_layer():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = nn.Conv2d(96, 96, 3, padding=1, groups=96), nn.BatchNorm2d(96)
+            self.norm.running_var.uniform_(1, 2)
+
+        def forward(self, x):
+            return (self.norm(self.layer(x)) + x).relu()
+
+    torch.manual_seed(0)
+    x = torch.randn(2, 96, 60, 60).contiguous(memory_format=torch.channels_last)
+    pair = twins(Block())
+    assert_alike(pair, x)
+    assert is_fused(pair[1])
+    weight = pair[0].layer.weight.detach()
+    found = tt.conv(x.requires_grad_(), weight, padding=1, groups=96, activation="gelu")
+    expected = functional.gelu(functional.conv2d(x, weight, padding=1, groups=96))
+    assert_close(*[(y, *torch.autograd.grad(y.sum(), x)) for y in (found, expected)])
+
+
 def test_the_report_counts_convolutions_and_densify_undoes_them():
     class Own(nn.Conv1d):
         def _conv_forward(self, x, weight, bias):
