@@ -6,6 +6,7 @@
 #include "engine/overlap.h"
 #include "microkernels/family.h"
 #include "platform/cpus.h"
+#include "platform/memory.h"
 #include "threads/pool.h"
 #include "tilemul.h"
 
@@ -47,6 +48,13 @@ NB_MODULE(_native, module) {
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);
   module.def("threads_in_variable", threads_in_variable, "name"_a);
+  module.def("trim_heap", trim_heap);
+  module.def(
+      "evict_pages",
+      [](std::uintptr_t address, std::size_t bytes) {
+        evict_pages(reinterpret_cast<void*>(address), bytes);
+      },
+      "address"_a, "nbytes"_a);
   module.def("cgroup_cpus", cgroup_cpus, "root"_a);
   module.def(
       "limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); },

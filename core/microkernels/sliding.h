@@ -76,7 +76,6 @@ struct SlidingTile {
 
   template <bool HasSteps>
   static __attribute__((noinline)) void tiles(const TileArgs& s) {
-    KernelPrefetch<(Rows * kVectors * kVectorBytes > 256 ? kLinesPerLongFetch : 4)> prefetcher(s);
     const Segment *const first = s.segments, *const end = first + s.segment_count;
     const Int depth = HasSteps ? s.depth : 1, a_step = s.a_step, b_step = s.b_step;
     const Int groups =
@@ -90,7 +89,6 @@ struct SlidingTile {
           Sums sums;
           TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors; ++i)
               sums[i / kVectors][i % kVectors][0] = Maximum ? V{} - __builtin_inff() : V{};
-          prefetcher.fetch();
           const Segment* segment = first;
           do {
             const char *in_a = a + segment->a, *in_b = b + segment->b;

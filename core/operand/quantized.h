@@ -8,9 +8,11 @@
 
 namespace tilemul {
 
-// The part of the plan's weights that starts at this row and quantization block. `arrays` are the
-// values and the scales.
-QuantizedMatrix weights_from(const Plan& plan, char* const* arrays, Int row, Int block);
+// The weights that the micro-kernel reads for some columns of C and quantization blocks of K.
+// `arrays` are the values and the scales. The first column starts a panel; or, if the weights are
+// transposed, a quantization block, and then they are written to `transposed_bytes` of `room`.
+QuantizedMatrix multiplied_weights(const Plan& plan, char* const* arrays, Int column, Int columns,
+                                   Int block, Int blocks, char* room);
 
 // Where the rows of a packed cache block of inputs lie.
 class PackedInputs {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "operand/prefetch.h"
+#include "operand/offsets.h"
 #include "plan/packed_layout.h"
 
 namespace tilemul {
@@ -33,8 +33,6 @@ class Source {
   virtual void pack(const Origin& origin, char* packed) const = 0;
   // Only for C. If its format has no kernels, the micro-kernel could not apply beta, and this does.
   virtual void unpack(const Origin&, char* /*packed*/, const Scalar& /*beta*/) const {}
-  // Lists what `pack` will read, if the operand's strides do not tell.
-  virtual void prefetch(const Origin&, Prefetcher&) const {}
   virtual Int table_bytes() const = 0;
 };
 

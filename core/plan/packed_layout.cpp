@@ -11,20 +11,17 @@ namespace {
 // Rows a multiple of 1 KiB apart would fight over a few cache sets.
 Int skewed(Int bytes) { return bytes % 1024 == 0 ? bytes + 64 : bytes; }
 
-// Each quantization block is packed with its scales. After B's panels comes room for a padded copy.
+// A's quantization blocks are packed with their scales. B is a QuantizedMatrix, after which follow
+// its values and scales if they are transposed.
 void lay_out_quantized(const Plan& plan, int operand, View& view) {
   const CacheBlockShape shape = plan.cache_block();
   if (operand == A) {
     view.stride[kAxisM] =
         round_up(shape.depth * (input_block_bytes(plan) + sizeof(InputScale)), 64);
     view.bytes = shape.rows * view.stride[kAxisM];
-  } else if (plan.weights.is_read_in_place) {
-    view.bytes = round_up(sizeof(QuantizedMatrix), 64);
   } else {
-    const Int steps = shape.depth * (kQuantBlock / plan.family->kr + 1);
-    view.panel_bytes = steps * plan.nr * plan.target->vector_bytes;
-    view.bytes = ceil_div(plan.vectors_for(shape.lanes), plan.nr) * view.panel_bytes;
-    view.bytes = round_up(view.bytes, 64) + padded_panel_bytes(plan);
+    view.bytes =
+        kMatrixBytes + plan.weights.is_transposed * transposed_bytes(shape.lanes, shape.depth);
   }
 }
 
@@ -83,7 +80,7 @@ bool packs_alike(const Plan& plan, const Plan& other, int operand) {
     return std::tuple(x.packed[operand], x.family, x.kernel, x.stored[operand], x.types.result,
                       format.type, format.byte_swapped, format.rounded_to, x.k_pack.size,
                       x.k_pack.stride[operand], x.no_terms, x.quantizes_a() ? x.mr : 0,
-                      x.weights.columns, x.weights.is_read_in_place, packed.panel_bytes ? x.nr : 0,
+                      x.weights.columns, x.weights.format, packed.panel_bytes ? x.nr : 0,
                       packed.bytes, packed.panel_bytes, x.axes.size());
   };
   if (plan.tables || other.tables || plan.window || other.window ||

@@ -55,8 +55,8 @@ struct WeightFormat;
 struct PlannedWeights {
   const WeightFormat* format = nullptr;
   Int rows = 0, columns = 0;
-  bool is_transposed = false;     // K runs along their rows, and they are dequantized to be packed
-  bool is_read_in_place = false;  // by a GEMV
+  bool is_transposed = false;  // K runs across their rows, so B's source has to pack them anew
+  bool meets_quantized_inputs = false;  // or else they are dequantized, for the ordinary tiles
 };
 
 struct Plan : Problem {
@@ -91,7 +91,7 @@ struct Plan : Problem {
   Plan(const Problem& problem, const Isa& isa, const Family& kernels);
 
   // Whether A is quantized as it is packed, to meet quantized weights in their own micro-kernels.
-  bool quantizes_a() const { return weights.format && !weights.is_transposed; }
+  bool quantizes_a() const { return weights.meets_quantized_inputs; }
   // The role along which a strip of cache blocks runs. Quantizing A costs more than packing B, so
   // there it is A that stays in L2.
   Role strip_role() const { return quantizes_a() ? Role::n : Role::m; }

@@ -49,11 +49,8 @@ class PostOps {
     for (const PostOp& post_op : *this) count += post_op.has_operand();
     return count;
   }
-  // The index of the residual among the operands, or -1.
-  int residual() const {
-    const auto adds = [](const PostOp& post_op) { return post_op.kind == PostOp::Kind::add; };
-    const PostOp* const found = std::find_if(begin(), end(), adds);
-    return found == end() ? -1 : int(found - begin());
+  bool has_residual() const {
+    return std::any_of(begin(), end(), [](const PostOp& x) { return x.kind == PostOp::Kind::add; });
   }
   std::optional<DType> bias_type() const {
     for (const PostOp& post_op : *this) {

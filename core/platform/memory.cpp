@@ -3,6 +3,9 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
+#if __has_include(<malloc.h>)
+#include <malloc.h>
+#endif
 
 #include <cstdint>
 #include <cstdlib>
@@ -27,6 +30,19 @@ void* map_pages(std::size_t bytes) {
 void unmap_pages(void* data, std::size_t bytes) { munmap(data, bytes); }
 
 bool offer_pages(void* data, std::size_t bytes) { return madvise(data, bytes, MADV_FREE) == 0; }
+
+void evict_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_PAGEOUT
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(data) % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<char*>(data) - before, bytes + before, MADV_PAGEOUT);
+#endif
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE

@@ -19,6 +19,12 @@ void unmap_pages(void* data, std::size_t bytes);
 // short. They stay mapped, and a write takes the offer back. Returns whether the system accepted.
 bool offer_pages(void* data, std::size_t bytes);
 
+// Takes pages that are mapped from a file out of physical memory. Their contents are not lost.
+void evict_pages(void* data, std::size_t bytes);
+
+// Gives the system the free pages in the C library's heap.
+void trim_heap();
+
 // For large fresh memory, whose small pages would each cost a fault.
 void prefer_huge_pages(void* data, std::size_t bytes);
 

@@ -75,11 +75,13 @@ Layer int8_layer(const Input& x, Int outputs, int bits = 8, bool has_bias = fals
   const QuantizedProblem problem{"int8",     x.type, x.rows, x.features * size, outputs,
                                  x.features, false,  bits,   post_ops};
   Layer layer{make_quantized_gemm(problem, x.threads), {}, x.rows * outputs * size};
-  Bytes values =
-      stored(outputs * x.features, DType::int8, [](Int) { return random_in(-127, 127); });
+  const Int panel_bytes = kPanelRows * round_up(x.features, 32);
+  const Int bytes = ceil_div(outputs, kPanelRows) * panel_bytes;
+  Bytes values = stored(bytes, DType::uint8, [](Int) { return random_in(1, 255); });
   // The weights ignore each row's first input, so an outlier there only spoils its neighbours.
-  for (Int i = 0; i < outputs; ++i) values[i * x.features] = 0;
-  layer.operands = {values, stored(outputs * ceil_div(x.features, 32), DType::bfloat16,
+  for (Int i = 0; i < round_up(outputs, kPanelRows); ++i)
+    values[i / kPanelRows * panel_bytes + i % kPanelRows * 4] = char(128);
+  layer.operands = {values, stored(bytes / 32, DType::bfloat16,
                                    [](Int) { return double(random_in(1, 255)) / 8192; })};
   if (has_bias) layer.operands.push_back(stored(outputs, x.type, fraction));
   return layer;

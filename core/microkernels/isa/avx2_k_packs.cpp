@@ -14,9 +14,6 @@ struct Pairs : OneInstruction<DType::int16, 0> {
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
     return sum;
   }
-  static TILEMUL_INLINE U32 product(U32 a, U32 b) {
-    return (U32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  }
   // In this order Zen 3 deals them better to its pipes.
   static TILEMUL_INLINE void step_two(U32 a, const U32 (&b)[2], U32 (&sums)[2]) {
     U32 product, first = sums[0], second = sums[1];
@@ -24,6 +21,26 @@ struct Pairs : OneInstruction<DType::int16, 0> {
         : "+&x"(first), "+&x"(second), "=&x"(product), "+&x"(a)
         : "x"(b[0]), "x"(b[1]));
     sums[0] = first, sums[1] = second;
+  }
+  template <int WeightBits>
+  using SumsFor = WholeSums<Pairs>;
+};
+
+// A block of 4-bit weights times bytes sums in 16 bits, which halves the multiplications.
+struct ShortSums {
+  static TILEMUL_INLINE void start(U32 a, const U32 (&b)[2], std::uint32_t, U32 (&sums)[2]) {
+    sums[0] = (U32)_mm256_maddubs_epi16((__m256i)b[0], (__m256i)a);
+    sums[1] = (U32)_mm256_maddubs_epi16((__m256i)b[1], (__m256i)a);
+  }
+  static TILEMUL_INLINE void step_two(U32 is_signed, const U32 (&b)[2], U32 (&sums)[2]) {
+    U32 product, first = sums[0], second = sums[1];
+    asm("vpmaddubsw %3, %4, %2\n\tvpmaddubsw %3, %5, %3\n\tvpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
+        : "+&x"(first), "+&x"(second), "=&x"(product), "+&x"(is_signed)
+        : "x"(b[0]), "x"(b[1]));
+    sums[0] = first, sums[1] = second;
+  }
+  static TILEMUL_INLINE U32 finish(U32 sum, std::uint32_t offset) {
+    return (U32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)) + offset;
   }
 };
 
@@ -49,6 +66,8 @@ struct Quads : OneInstruction<DType::uint8, 0> {
         : "x"(b[0]), "x"(b[1]), "x"(splat<U32>(0x10001u)));
     sums[0] = first, sums[1] = second;
   }
+  template <int WeightBits>
+  using SumsFor = std::conditional_t<WeightBits <= 4, ShortSums, WholeSums<Quads>>;
 };
 
 constexpr Family kFamilies[] = {

@@ -1,5 +1,5 @@
 // The three types in which inputs meet quantized weights: float32, int16 and int8. Each says how a
-// quantization block of inputs is rounded, and how int8 weights are brought to the same type.
+// quantization block of inputs is rounded, and how the weights' bytes are brought to the same type.
 #pragma once
 
 #include "microkernels/storage.h"
@@ -9,13 +9,26 @@ namespace tilemul {
 namespace {
 
 typedef std::int32_t I32 __attribute__((vector_size(kVectorBytes)));
-typedef std::int16_t I16 __attribute__((vector_size(kVectorBytes)));
+typedef std::uint16_t U16 __attribute__((vector_size(kVectorBytes)));
+
+template <class Format>
+constexpr int kZeroPoint = 1 << (Format::kBits - 1);
+template <class Format>
+constexpr int kBlockBytes = kPanelRows * kQuantBlock * Format::kBits / 8;
 
 constexpr int kVectorsOfBlock = kQuantBlock / kWords;
 using InputBlock = F32[kVectorsOfBlock];
 
 TILEMUL_INLINE F32 as_floats(F32 x) { return x; }
 TILEMUL_INLINE F32 as_floats(U32 whole) { return __builtin_convertvector((I32)whole, F32); }
+
+TILEMUL_INLINE F32 read_scales(const char* from) { return (F32)(extend(load<Halves>(from)) << 16); }
+
+template <int ZeroPoint>
+TILEMUL_INLINE U32 as_signed(U32 quads) {
+  typedef std::uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
+  return (U32)((Bytes)quads - std::uint8_t{ZeroPoint});
+}
 
 // The lanes, combined by an operation that commutes.
 template <class Combine>
@@ -59,18 +72,34 @@ TILEMUL_INLINE void store_lowest(char* to, const InputBlock& x) {
   std::memcpy(to, Bits == 8 ? static_cast<const void*>(&bytes) : &shorts, Bits * kQuantBlock / 8);
 }
 
-// Adds to an instruction the default `step_two`, which multiplies one input by two vectors of
-// weights, and `product`, which starts a sum. Those of AVX2 define their own, in a faster order.
+// How a tile sums a quantization block, for one row and two vectors: in words, from an offset on.
+template <class Instruction>
+struct WholeSums {
+  template <class V>
+  static TILEMUL_INLINE void start(V a, const V (&b)[2], std::uint32_t offset, V (&sums)[2]) {
+    sums[0] = sums[1] = (V)splat<U32>(offset);
+    Instruction::step_two(a, b, sums);
+  }
+  template <class V>
+  static TILEMUL_INLINE void step_two(V a, const V (&b)[2], V (&sums)[2]) {
+    Instruction::step_two(a, b, sums);
+  }
+  template <class V>
+  static TILEMUL_INLINE V finish(V sum, std::uint32_t /*offset*/) {
+    return sum;
+  }
+};
+
+// Adds to an instruction the default way to multiply one input by two vectors of weights. Those of
+// AVX2 define their own, in a faster order.
 template <class Instruction>
 struct OneByOne : Instruction {
   template <class V>
   static TILEMUL_INLINE void step_two(V a, const V (&b)[2], V (&sums)[2]) {
     sums[0] = Instruction::step(b[0], a, sums[0]), sums[1] = Instruction::step(b[1], a, sums[1]);
   }
-  template <class V>
-  static TILEMUL_INLINE V product(V a, V b) {
-    return Instruction::step(a, b, V{});
-  }
+  template <int WeightBits>
+  using SumsFor = WholeSums<OneByOne>;
 };
 
 struct MultiplyAdd {
@@ -81,84 +110,86 @@ struct MultiplyAdd {
 struct FloatInputs : OneByOne<MultiplyAdd> {
   using V = F32;
   static constexpr int kKr = 1, kBits = 32;
-  static constexpr bool kHasOffset = false;
 
   // A block is summed before its weights' scale shrinks it, so huge inputs are shrunk first.
-  static TILEMUL_INLINE void quantize(InputBlock& x, bool, char* words, InputScale& block) {
+  static TILEMUL_INLINE void quantize(InputBlock& x, int, char* words, InputScale& block) {
     const bool is_huge = largest_magnitude(x, false)[0] > 0x1p114f;
-    block.scale = is_huge ? 0x1p14f : 1;
+    block = {is_huge ? 0x1p14f : 1, 0};
     TILEMUL_UNROLL for (F32& vector : x) vector *= is_huge ? 0x1p-14f : 1;
     std::memcpy(words, x, sizeof x);
   }
-  // Step `i` of a panel, from words of four int8 weights each.
+  // The weights for step `i` of those that words of four unsigned bytes make.
+  template <int ZeroPoint>
   static TILEMUL_INLINE V part(U32 quads, int i) {
-    return as_floats((U32)((I32)(quads << (24 - 8 * i)) >> 24));
+    return as_floats((U32)((I32)(as_signed<ZeroPoint>(quads) << (24 - 8 * i)) >> 24));
   }
-  static TILEMUL_INLINE V widen(const char* weights) { return part(extend_bytes(weights), 0); }
 };
+
+// Rounds a block to whole numbers, in the lowest bits of each word. The weights keep their zero
+// point, so each sum starts from the offset that this returns, which takes it away again.
+TILEMUL_INLINE std::uint32_t round_block(InputBlock& x, F32 factor, int zero_point) {
+  U32 sum = (U32)splat<F32>(kRounder) * -unsigned(kVectorsOfBlock);
+  TILEMUL_UNROLL for (F32& vector : x) {
+    vector = multiply_add(vector, factor, splat<F32>(kRounder));
+    sum += (U32)vector;
+  }
+  const auto add = [](Vec128 a, Vec128 b) { return (Vec128)((FourWords)a + (FourWords)b); };
+  return ((FourWords)across_lanes((F32)sum, add))[0] * -unsigned(zero_point);
+}
 
 // Both become int16. The inputs' scale is a power of two, which leaves 15 bits to the largest.
 template <class Instruction>
 struct Int16Inputs : Instruction {
   using V = U32;
   static constexpr int kKr = 2, kBits = 15;
-  static constexpr bool kHasOffset = false;
 
-  static TILEMUL_INLINE void quantize(InputBlock& x, bool is_for_gemv, char* words,
+  static TILEMUL_INLINE void quantize(InputBlock& x, int zero_point, char* words,
                                       InputScale& block) {
     const U32 bits = (U32)largest_magnitude(x, false);
     // One that would round up to 2^15 takes the next exponent.
     const U32 power = ((bits + 0x100) & 0xff800000) - (14 << 23);
     block.scale = ((F32)(power | (U32)((I32)bits > 0x7f7fffff)))[0];  // all bits set are a NaN
-    TILEMUL_UNROLL for (F32& vector : x) {
-      vector = multiply_add(vector, (F32)((254 << 23) - power), splat<F32>(kRounder));
-      if (!is_for_gemv) vector = shuffle<0, 2, 1, 3>(vector, vector);
-    }
+    block.offset = round_block(x, (F32)((254 << 23) - power), zero_point);
+    TILEMUL_UNROLL for (F32& vector : x) vector = shuffle<0, 2, 1, 3>(vector, vector);
     store_lowest<16>(words, x);
   }
   // A word's first and third weights, or its second and fourth. `quantize` orders the inputs so.
-  static TILEMUL_INLINE V part(U32 quads, int i) { return (V)((I16)(i ? quads : quads << 8) >> 8); }
-  static TILEMUL_INLINE V widen(const char* weights) {
-    return widen_bytes<true>(load<Halves>(weights));
+  template <int ZeroPoint>
+  static TILEMUL_INLINE V part(U32 quads, int i) {
+    return i ? (V)((U16)quads >> 8) : quads & 0x00ff00ff;
   }
 };
 
-// Inputs become int8 too. Where the instruction needs one side unsigned, the weights get 128 added,
-// and each sum starts from an offset that takes that away. Where it would saturate, no two adjacent
-// inputs may add up to more than 128, which costs a fraction of a bit.
+// Inputs become int8 too. Where the instruction would saturate, no two adjacent inputs may add up
+// to more than 128, which costs a fraction of a bit.
 template <class Instruction>
 struct Int8Inputs : Instruction {
   using V = U32;
   static constexpr int kKr = 4, kBits = 8;
-  static constexpr bool kHasOffset = Instruction::kPacked == DType::uint8;
+  static constexpr bool kTakesUnsigned = Instruction::kPacked == DType::uint8;
 
-  static TILEMUL_INLINE void quantize(InputBlock& x, bool, char* words, InputScale& block) {
+  static TILEMUL_INLINE void quantize(InputBlock& x, int zero_point, char* words,
+                                      InputScale& block) {
     const float largest = largest_magnitude(x, Instruction::kSaturates)[0];
     constexpr float kMost = 126;  // which leaves room to round up, and is even for equal pairs
     block.scale = largest * (1 / kMost) + (largest - largest);  // an infinity gives a NaN
-    const F32 inverse = splat<F32>(kMost / largest);
-    U32 sum{};
-    TILEMUL_UNROLL for (F32& vector : x) {
-      vector = multiply_add(vector, inverse, splat<F32>(kRounder));
-      sum += (U32)vector;
-    }
+    block.offset = round_block(x, splat<F32>(kMost / largest), kTakesUnsigned ? zero_point : 0);
     store_lowest<8>(words, x);
-    if constexpr (kHasOffset) {  // the rounder's own bits overflow and vanish
-      const auto add = [](Vec128 a, Vec128 b) { return (Vec128)((FourWords)a + (FourWords)b); };
-      block.offset = ((FourWords)across_lanes((F32)sum, add))[0] * -128u;
-    }
   }
-  static TILEMUL_INLINE V part(U32 quads, int) { return kHasOffset ? quads ^ 0x80808080 : quads; }
+  template <int ZeroPoint>
+  static TILEMUL_INLINE V part(U32 quads, int) {
+    return kTakesUnsigned ? quads : as_signed<ZeroPoint>(quads);
+  }
 };
 
 template <class Inputs, class Stored>
 void quantize_row(const QuantizeArgs& row) {
-  constexpr int kBlockBytes = 4 * kQuantBlock / Inputs::kKr;
+  constexpr int kInputBytes = 4 * kQuantBlock / Inputs::kKr;
   const char* from = row.x;
   char* values = row.values;
   InputScale* scale = row.scales;
   const Int mr = row.mr;
-  const bool is_for_gemv = row.is_for_gemv;
+  const int zero_point = row.zero_point;
   for (Int left = row.length; left > 0; left -= kQuantBlock) {
     char padded[kQuantBlock * Stored::kBytes];
     if (__builtin_expect(left < kQuantBlock, 0)) {
@@ -169,8 +200,8 @@ void quantize_row(const QuantizeArgs& row) {
     TILEMUL_UNROLL for (F32& vector : x) {
       vector = Stored::read(from), from += kWords * Stored::kBytes;
     }
-    Inputs::quantize(x, is_for_gemv, values, *scale);
-    values += mr * kBlockBytes, scale += mr;
+    Inputs::quantize(x, zero_point, values, *scale);
+    values += mr * kInputBytes, scale += mr;
   }
 }
 

@@ -3,34 +3,41 @@
 
 #include <iterator>
 
+#include "microkernels/quantized/tiles.h"
 #include "microkernels/quantized/weights.h"
-#include "microkernels/weight_formats/int8.h"
+#include "microkernels/weight_formats/int4.h"
 
 namespace tilemul {
 namespace {
 
-template <class Inputs>
-constexpr WeightFormat kWeightFormats[] = {WeightKernels<Int8, Inputs>::record()};
+template <class Format, class Inputs>
+constexpr WeightFormat format_record() {
+  WeightFormat format{};
+  format.name = Format::kName, format.block_bytes = kBlockBytes<Format>;
+  format.zero_point = kZeroPoint<Format>, format.most_rows_unrounded = Format::kMostRowsUnrounded;
+  format.least_mean_square = Format::kLeastMeanSquare;
+  format.mean_square = PackedWeights<Format>::mean_square;
+  format.multiply = multiply_quantized<Format, Inputs>;
+  if constexpr (Inputs::kKr == 1) {
+    format.dequantize_rows = PackedWeights<Format>::dequantize_rows;
+    format.dequantize_columns = PackedWeights<Format>::dequantize_columns;
+  }
+  if constexpr (Inputs::kKr == 4) format.transpose = PackedWeights<Format>::transpose;
+  return format;
+}
 
 template <class Inputs>
-constexpr QuantizedKernels kQuantizedKernels = [] {
-  QuantizedKernels kernels{};
-  kernels.input_bits = Inputs::kBits;
-  kernels.quantize_float32 = quantize_row<Inputs, Plain<4>>;
-  kernels.quantize_float16 = quantize_row<Inputs, Half<DType::float16>>;
-  kernels.quantize_bfloat16 = quantize_row<Inputs, Half<DType::bfloat16>>;
-  kernels.tiles[0] = QuantizedTile<Inputs, 1>::run,
-  kernels.tiles[1] = QuantizedTile<Inputs, 2>::run;
-  kernels.tiles[2] = QuantizedTile<Inputs, 3>::run,
-  kernels.tiles[3] = QuantizedTile<Inputs, 4>::run;
-  kernels.tiles[4] = QuantizedTile<Inputs, 5>::run;
-  // Sums of bytes take spare registers on AVX2.
-  if constexpr (kRegisters > 16 || Inputs::kKr < 4)
-    kernels.tiles[5] = QuantizedTile<Inputs, 6>::run;
-  kernels.formats = kWeightFormats<Inputs>;
-  kernels.format_count = int(std::size(kWeightFormats<Inputs>));
-  return kernels;
-}();
+constexpr WeightFormat kWeightFormats[] = {format_record<Int8, Inputs>(),
+                                           format_record<Int4, Inputs>()};
+
+template <class Inputs>
+constexpr QuantizedKernels kQuantizedKernels = {Inputs::kBits,
+                                                kQuantizedMr<Inputs>,
+                                                quantize_row<Inputs, Plain<4>>,
+                                                quantize_row<Inputs, Half<DType::float16>>,
+                                                quantize_row<Inputs, Half<DType::bfloat16>>,
+                                                kWeightFormats<Inputs>,
+                                                int(std::size(kWeightFormats<Inputs>))};
 
 template <class Inputs>
 constexpr Family with_quantized(Family family) {

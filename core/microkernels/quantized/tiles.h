@@ -1,112 +1,170 @@
-// The micro-kernel for packed panels of quantized weights. It sums a quantization block without its
-// scales, and then one multiply-add scales that sum and adds it to the total.
+// The micro-kernel for quantized weights. It sums a quantization block without its scales, and then
+// one multiply-add scales that sum and adds it to the total.
 #pragma once
 
-#include "microkernels/prefetch.h"
 #include "microkernels/quantized/inputs.h"
 
 namespace tilemul {
 namespace {
 
-// In a panel, a step is two vectors, and each quantization block's steps end with one of scales.
-constexpr Int kPanelStepBytes = kQuantizedNr * kVectorBytes;
+constexpr int kQuantizedTileWidth = kQuantizedNr * kWords;
+// Float32 tiles serve only few rows. With 16 registers, integer sums take some spare ones.
+template <class Inputs>
+constexpr int kQuantizedMr = Inputs::kKr == 1 ? 4 : kRegisters > 16 ? kMaxQuantizedMr : 5;
+
+using TileTotals = F32[kMaxQuantizedMr][kQuantizedNr];
+
+// What the tiles of one column have in common. Each vector of AVX-512 has a panel of its own.
+struct TileColumn {
+  const char *values, *scales;
+  Int blocks;
+  Int second;  // in quantization blocks, from the first vector's panel to the second's
+  // The tiles share the prefetching of later weights: each moves on by so much for a line it reads.
+  const char *values_ahead, *scales_ahead;
+  Int line_step;
+};
 
 // An integer sum takes the inputs' scale first: the product of the two scales could underflow.
 template <class Inputs>
-TILEMUL_INLINE F32 add_block(typename Inputs::V sum, const InputScale& of_x, F32 scale, F32 to) {
+TILEMUL_INLINE F32 add_block(typename Inputs::V sum, float of_x, F32 scale, F32 to) {
   const F32 total = as_floats(sum);
-  if constexpr (Inputs::kKr == 1) return multiply_add(total, scale * of_x.scale, to);
-  return multiply_add(total * of_x.scale, scale, to);
+  if constexpr (Inputs::kKr == 1) return multiply_add(total, scale * of_x, to);
+  return multiply_add(total * of_x, scale, to);
 }
 
-template <class Inputs, int Rows>
-struct QuantizedTile {
+template <class Format, class Inputs, int Rows>
+void quantized_tile(TileColumn& column, const char* x, TileTotals& in_memory) {
   using V = typename Inputs::V;
-  static constexpr int kSteps = kQuantBlock / Inputs::kKr, kBlockBytes = 4 * kSteps;
+  using Sums = typename Inputs::template SumsFor<Format::kBits>;
+  constexpr int kSteps = kQuantBlock / Inputs::kKr, kInputBytes = 4 * kSteps;
+  constexpr int kStepsPerQuad = 4 / Inputs::kKr, kStepsPerLine = kStepsPerQuad * 8 / Format::kBits;
+  constexpr bool kHasTwoPanels = kWords == kPanelRows;
+  const Int second = kHasTwoPanels ? column.second * kBlockBytes<Format> : kVectorBytes;
+  const Int second_scales = kHasTwoPanels ? column.second * kPanelScaleBytes : kWords * kScaleBytes;
+  const Int line_step = column.line_step;
+  const char *b = column.values, *b_scales = column.scales, *ahead = column.values_ahead;
+  const char* scales_ahead = column.scales_ahead;
+  auto* x_scales = reinterpret_cast<const InputScale*>(x + column.blocks * Rows * kInputBytes);
 
-  template <class Body>
-  static TILEMUL_INLINE void each(Body body) {
-    TILEMUL_UNROLL for (int i = 0; i < 2 * Rows; ++i) body(i / 2, i % 2);
-  }
-
-  static TILEMUL_INLINE void write(const TileArgs& s, const Row* rows, char* c, const char* bias,
-                                   F32 (*totals)[2]) {
-    const Epilogue& epilogue = s.epilogue;
-    if (__builtin_expect(!s.partial_lanes && !epilogue.scales && !epilogue.reads_c, 1)) {
-      const F32 added[2] = {bias ? load<F32>(bias) : F32{},
-                            bias ? load<F32>(bias + kVectorBytes) : F32{}};
-      return each([&](int i, int j) __attribute__((always_inline)) {
-        store(c + rows[i].c + j * kVectorBytes, totals[i][j] + added[j]);
-      });
-    }
-    const float alpha = epilogue.scales ? float(epilogue.alpha.real) : 1;
-    const float beta = float(epilogue.beta.real);
-    const bool reads_c = epilogue.reads_c;
-    const Int bytes = s.partial_lanes ? 4 * s.partial_lanes : kPanelStepBytes;
-    each([&](int i, int j) __attribute__((always_inline)) {
-      char* const at = c + rows[i].c + j * kVectorBytes;
-      const Int left = bytes - j * kVectorBytes;
-      if (left <= 0) return;
-      const auto read = [&](const char* from) {
-        return left >= kVectorBytes ? load<F32>(from) : load_partial(from, left);
+  constexpr bool kTotalsFit = 4 * Rows + 6 <= kRegisters;
+  TileTotals in_registers;
+  TileTotals& totals = kTotalsFit ? in_registers : in_memory;
+  TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) totals[i][0] = totals[i][1] = F32{};
+  for (Int left = column.blocks; left > 0; --left) {
+    V sums[Rows][2];
+    TILEMUL_UNROLL for (int step = 0; step < kSteps; ++step) {
+      const char* const line = b + step / kStepsPerLine * kPanelLineBytes;
+      if (step % kStepsPerLine == 0) {
+        __builtin_prefetch(ahead);
+        if (kHasTwoPanels) __builtin_prefetch(ahead + second);
+        ahead += line_step;
+      }
+      const auto weights_at = [&](const char* from) __attribute__((always_inline)) {
+        const U32 quad = Format::quad(load<U32>(from), step % kStepsPerLine / kStepsPerQuad);
+        return Inputs::template part<kZeroPoint<Format>>(quad, step % kStepsPerQuad);
       };
-      F32 value = totals[i][j] * alpha;
-      if (reads_c) value += read(at) * beta;
-      if (bias) value += read(bias + j * kVectorBytes);
-      left >= kVectorBytes ? store(at, value) : store_partial(at, value, left);
-    });
-  }
-
-  static void run(const TileArgs& s) {
-    KernelPrefetch<kLinesPerFetch> prefetcher(s);
-    for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
-      const char* const panel = s.b + column->b;
-      const char* const end = panel + s.depth * (kSteps + 1) * kPanelStepBytes;
-      char* const c = s.c + column->c;
-      const char* const bias = s.epilogue.bias ? s.epilogue.bias + column->c : nullptr;
-      for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
-        const char* x = s.a + rows->a;
-        auto* x_scales = reinterpret_cast<const InputScale*>(x + s.depth * Rows * kBlockBytes);
-        // One block's sums fill 16 registers, so with no more than those the totals lie in memory.
-        F32 room[Rows][2], (*totals)[2] = room;
-        if constexpr (kRegisters < 32) asm("" : "+r"(totals));
-        each([&](int i, int j) {
-          totals[i][j] = F32{};
-          if (j == 0 || kVectorBytes == 64) __builtin_prefetch(c + rows[i].c + j * kVectorBytes, 1);
-        });
-        for (const char* b = panel; b != end; b += kPanelStepBytes, x_scales += Rows) {
-          V sums[Rows][2];
-          TILEMUL_UNROLL for (int step = 0; step < kSteps; ++step) {
-            if (step % kStepsPerFetch == 0) prefetcher.fetch();
-            const V weights[2] = {load<V>(b + step * kPanelStepBytes),
-                                  load<V>(b + step * kPanelStepBytes + kVectorBytes)};
-            TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-              const V a = (V)splat<U32>(load<std::uint32_t>(x + i * kBlockBytes + 4 * step));
-              if constexpr (Inputs::kHasOffset) {
-                if (step == 0) sums[i][0] = sums[i][1] = splat<V>(x_scales[i].offset);
-              } else if (step == 0) {
-                sums[i][0] = Inputs::product(a, weights[0]);
-                sums[i][1] = Inputs::product(a, weights[1]);
-                continue;
-              }
-              Inputs::step_two(a, weights, sums[i]);
-            }
-            asm volatile("" : "+r"(x), "+r"(b));  // or GCC hoists the loads, and spills sums
-          }
-          x += Rows * kBlockBytes, b += kSteps * kPanelStepBytes;
-          const F32 scales[2] = {load<F32>(b), load<F32>(b + kVectorBytes)};
-          TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-            const InputScale of_x = x_scales[i];
-            TILEMUL_UNROLL for (int j = 0; j < 2; ++j) {
-              totals[i][j] = add_block<Inputs>(sums[i][j], of_x, scales[j], totals[i][j]);
-            }
-          }
+      const V weights[2] = {weights_at(line), weights_at(line + second)};
+      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+        const V a = (V)splat<U32>(load<std::uint32_t>(x + i * kInputBytes + 4 * step));
+        if (step == 0) {
+          Sums::start(a, weights, x_scales[i].offset, sums[i]);
+        } else {
+          Sums::step_two(a, weights, sums[i]);
         }
-        write(s, rows, c, bias, totals);
+      }
+      // Or GCC hoists the loads, and spills sums.
+      if (Rows > 2 || (step + 1) % kStepsPerLine == 0) asm volatile("" : "+r"(x), "+r"(b));
+    }
+    __builtin_prefetch(scales_ahead);
+    if (kHasTwoPanels) __builtin_prefetch(scales_ahead + second_scales);
+    const F32 scales[2] = {read_scales(b_scales), read_scales(b_scales + second_scales)};
+    TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
+      const InputScale of_x = x_scales[i];
+      TILEMUL_UNROLL for (int j = 0; j < 2; ++j) {
+        const V sum = Sums::finish(sums[i][j], of_x.offset);
+        totals[i][j] = add_block<Inputs>(sum, of_x.scale, scales[j], totals[i][j]);
       }
     }
+    x += Rows * kInputBytes, x_scales += Rows, b += kBlockBytes<Format>;
+    b_scales += kPanelScaleBytes, scales_ahead += line_step / 2;
+    if constexpr (!kTotalsFit) asm volatile("" : : : "memory");  // they are to stay there
   }
-};
+  column.values_ahead = ahead, column.scales_ahead = scales_ahead;
+  TILEMUL_UNROLL for (int i = 0; i < Rows * kTotalsFit; ++i) {
+    in_memory[i][0] = totals[i][0], in_memory[i][1] = totals[i][1];
+  }
+}
+
+// The `width` sums from column `first` on, of so many rows.
+inline void write_quantized_tile(const TileArgs& s, const Row* rows, int height, Int first,
+                                 Int width, const TileTotals& totals) {
+  const Epilogue& epilogue = s.epilogue;
+  const float alpha = epilogue.scales ? float(epilogue.alpha.real) : 1;
+  const bool is_usual = width == kQuantizedTileWidth && !epilogue.scales && !epilogue.reads_c;
+  for (int j = 0; j < kQuantizedNr && j * kWords < width; ++j) {
+    const Int bytes = 4 * (width - j * kWords), offset = 4 * (first + j * kWords);
+    const auto read = [&](const char* from) {
+      return bytes >= kVectorBytes ? load<F32>(from) : load_partial(from, bytes);
+    };
+    const F32 bias = epilogue.bias ? read(epilogue.bias + offset) : F32{};
+    char* const c = s.c + offset;
+    for (int i = 0; i < height && is_usual; ++i) store(c + rows[i].c, totals[i][j] + bias);
+    for (int i = 0; i < height && !is_usual; ++i) {
+      char* const at = c + rows[i].c;
+      F32 value = totals[i][j] * alpha;
+      if (epilogue.reads_c) value += read(at) * float(epilogue.beta.real);
+      value += bias;
+      bytes >= kVectorBytes ? store(at, value) : store_partial(at, value, bytes);
+    }
+  }
+}
+
+using QuantizedTile = void (*)(TileColumn&, const char*, TileTotals&);
+
+// The rows are dealt as by `even_tiles`. All their tiles pass one column of weights before the
+// next, so that memory is read once, and at an even pace.
+inline void run_quantized_tiles(const TileArgs& s, const QuantizedTile* tiles, int mr,
+                                Int block_bytes) {
+  constexpr Int kBytesAhead = 2048;  // for a single row of tiles, which needs no whole column ahead
+  const auto weights = load<QuantizedMatrix>(s.b);
+  const Int count = (s.row_tiles + mr - 1) / mr, shorter = count - s.row_tiles % count;
+  const int least_height = int(s.row_tiles / count);
+  const Int next_column = weights.panel_blocks * (kQuantizedTileWidth > kPanelRows ? 2 : 1);
+  const Int blocks_ahead = count > 1 || s.depth < weights.panel_blocks || kWords == kPanelRows
+                               ? next_column
+                               : kBytesAhead / block_bytes;
+  TileColumn column;
+  column.blocks = s.depth, column.line_step = (kPanelLineBytes + count - 1) / count;
+  for (Int first = 0; first < weights.rows; first += kQuantizedTileWidth) {
+    const Int left = weights.rows - first, block = first / kPanelRows * weights.panel_blocks;
+    column.values = weights.values + block * block_bytes + first % kPanelRows * 4;
+    column.scales = weights.scales + block * kPanelScaleBytes + first % kPanelRows * kScaleBytes;
+    column.second = left > kPanelRows ? weights.panel_blocks : 0;
+    column.values_ahead = column.values + blocks_ahead * block_bytes;
+    column.scales_ahead = column.scales + blocks_ahead * kPanelScaleBytes;
+    const Row* rows = s.rows;
+    for (Int tile = 0; tile < count; ++tile) {
+      const int height = least_height + (tile >= shorter);
+      for (int i = 0; i < height; ++i) __builtin_prefetch(s.c + rows[i].c + 4 * first, 1);
+      TileTotals totals;
+      tiles[height - 1](column, s.a + rows->a, totals);
+      write_quantized_tile(s, rows, height, first,
+                           left < kQuantizedTileWidth ? left : kQuantizedTileWidth, totals);
+      rows += height;
+    }
+  }
+}
+
+template <class Format, class Inputs, int... Less>
+TILEMUL_INLINE void run_quantized_tiles(const TileArgs& s, std::integer_sequence<int, Less...>) {
+  static constexpr QuantizedTile kTiles[] = {quantized_tile<Format, Inputs, Less + 1>...};
+  run_quantized_tiles(s, kTiles, sizeof...(Less), kBlockBytes<Format>);
+}
+
+template <class Format, class Inputs>
+void multiply_quantized(const TileArgs& s) {
+  run_quantized_tiles<Format, Inputs>(s, std::make_integer_sequence<int, kQuantizedMr<Inputs>>());
+}
 
 }  // namespace
 }  // namespace tilemul

@@ -1,221 +1,159 @@
-// The kernels that read quantized weights, for any format that can give a block of them as int8.
+// Packs quantized weights anew: as float32 for the ordinary tiles, or transposed.
 #pragma once
 
-#include "microkernels/quantized/tiles.h"
+#include "microkernels/quantized/inputs.h"
+#include "microkernels/weight_formats/int8.h"
 
 namespace tilemul {
 namespace {
 
-TILEMUL_INLINE F32 read_scale(const char* from) {
-  return (F32)((U32)splat<I16>(load<std::int16_t>(from)) << 16);
-}
+template <class Format>
+struct PackedWeights {
+  static constexpr int kQuadsPerLine = 8 / Format::kBits, kQuads = kQuantBlock / 4;
 
-template <class Format, class Inputs>
-struct WeightKernels {
-  using V = typename Inputs::V;
-  using Room = char[kQuantBlock];
-  static constexpr int kSteps = kQuantBlock / Inputs::kKr, kInputBlockBytes = 4 * kSteps;
-  static constexpr Int kBytesAhead = 4096;
-
-  // A row's last block may be short, and nothing beyond it may be read.
-  static TILEMUL_INLINE void pad_last_block(const char* row, Int columns, Room& padded) {
-    const Int bytes = (columns % kQuantBlock * Format::kBlockBytes + kQuantBlock - 1) / kQuantBlock;
-    std::memset(padded, 0, sizeof padded);
-    std::memcpy(padded, row + columns / kQuantBlock * Format::kBlockBytes, bytes);
+  template <class Words>
+  static TILEMUL_INLINE Words read_quad(const char* block, int row, int quad) {
+    const char* const line = block + quad / kQuadsPerLine * kPanelLineBytes;
+    return Format::quad(load<Words>(line + 4 * row), quad % kQuadsPerLine);
   }
 
-  static double mean_square(const char* values, Int blocks) {
-    std::int32_t squares = 0;
-    for (Int block = 0; block < blocks; ++block) {
-      Room room;
-      const char* const bytes = Format::as_int8(values + block * Format::kBlockBytes, room);
-      for (int i = 0; i < kQuantBlock; ++i)
-        squares += std::int8_t(bytes[i]) * std::int8_t(bytes[i]);
+  static double mean_square(const char* block) {
+    F32 squares{};
+    for (int i = 0; i < kQuads * kPanelRows; i += kWords) {
+      const U32 quad = read_quad<U32>(block, i % kPanelRows, i / kPanelRows);
+      const F32 value = FloatInputs::part<kZeroPoint<Format>>(quad, 0);  // a quarter of them will do
+      squares += value * value;
     }
-    return double(squares) / double(blocks * kQuantBlock);
+    return across_lanes(squares, [](auto a, auto b) { return a + b; })[0] / (kQuads * kPanelRows);
   }
 
-  // Four words from each of a vector's worth of rows, transposed so that each row has a lane.
-  template <class Read>
-  static TILEMUL_INLINE void read_across(U32 (&words)[4], Read read_row) {
-    TILEMUL_UNROLL for (int i = 0; i < 4; ++i) {
-      Vec128 parts[kVec128s];
-      TILEMUL_UNROLL for (int part = 0; part < kVec128s; ++part) parts[part] =
-          read_row(4 * part + i);
-      words[i] = (U32)join(parts);
-    }
-    transpose_vec128s(words);
-  }
+  // One quantization block of a panel's rows, in plain order.
+  struct Block {
+    char values[kPanelRows][kQuantBlock];
+    float scales[kPanelRows];
 
-  static void pack_panel(const QuantizedMatrix& weights, char* panel) {
-    constexpr int kParts = 4 / Inputs::kKr;
-    constexpr Int kPanelBlockBytes = (kSteps + 1) * kPanelStepBytes;
-    const Int blocks = (weights.columns + kQuantBlock - 1) / kQuantBlock;
-    const Int row_bytes = weights.row_bytes, scale_row_bytes = weights.scale_row_bytes;
-    U32 words[4];
-    for (int half = 0; half < kQuantizedNr; ++half, panel += kVectorBytes) {
-      const char* from = weights.values + half * kWords * row_bytes;
-      for (char* to = panel; to != panel + blocks * kPanelBlockBytes; to += kPanelStepBytes) {
-        TILEMUL_UNROLL for (int k = 0; k < kQuantBlock; k += 16) {
-          read_across(words, [&](int row) __attribute__((always_inline)) {
-            Room room;
-            return load<Vec128>(Format::as_int8(from + row * row_bytes, room) + k);
-          });
-          TILEMUL_UNROLL for (int i = 0; i < 4 * kParts; ++i, to += kPanelStepBytes) {
-            store(to, Inputs::part(words[i / kParts], i % kParts));
+    void read(const QuantizedMatrix& weights, Int panel, Int index) {
+      index += panel * weights.panel_blocks;
+      const char* const block = weights.values + index * kBlockBytes<Format>;
+      for (int row = 0; row < kPanelRows; row += kWords) {
+        store(reinterpret_cast<char*>(scales + row),
+              read_scales(weights.scales + index * kPanelScaleBytes + row * kScaleBytes));
+        TILEMUL_UNROLL for (int first = 0; first < kQuads; first += 4) {
+          U32 quads[4];
+          TILEMUL_UNROLL for (int i = 0; i < 4; ++i) {
+            quads[i] = as_signed<kZeroPoint<Format>>(read_quad<U32>(block, row, first + i));
+          }
+          transpose_vec128s(quads);
+          TILEMUL_UNROLL for (int i = 0; i < 4; ++i) {
+            Vec128 parts[kVec128s];
+            split((F32)quads[i], parts);
+            TILEMUL_UNROLL for (int part = 0; part < kVec128s; ++part) {
+              store(values[row + 4 * part + i] + 4 * first, parts[part]);
+            }
           }
         }
-        from += Format::kBlockBytes;
       }
-      from = weights.scales + half * kWords * scale_row_bytes;
-      const Int last = blocks > kScalesReadAtOnce ? blocks - kScalesReadAtOnce : 0;
-      for (Int next = 0; next < blocks; next += kScalesReadAtOnce) {
-        const Int first = next < last ? next : last;  // the last read steps back, if it can
-        read_across(words, [&](int row) __attribute__((always_inline)) {
-          return load<Vec128>(from + row * scale_row_bytes + first * kScaleBytes);
-        });
-        TILEMUL_UNROLL for (int i = 0; i < kScalesReadAtOnce; ++i) {
-          if (first + i == blocks) break;
-          store(panel + (first + i + 1) * kPanelBlockBytes - kPanelStepBytes,
-                i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-        }
-      }
+      // The same block of the panels after the next lies too far away for the hardware to guess.
+      const Int ahead = 2 * weights.panel_blocks;
+      prefetch_ahead<kBlockBytes<Format>, 0>(block + ahead * kBlockBytes<Format>);
+      __builtin_prefetch(weights.scales + (index + ahead) * kPanelScaleBytes);
+    }
+    TILEMUL_INLINE F32 vector(int row, int index) const {
+      return as_floats((U32)((I32)(extend_bytes(values[row] + index * kWords) << 24) >> 24)) *
+             scales[row];
+    }
+  };
+
+  // The last vector of a step may step back over its neighbour, even into another block or panel.
+  static void step_back(const Place* vectors, Int count, Int steps, Int step_bytes, char* packed) {
+    const Int back = (count - 1) * kWords - vectors[count - 1].operand;
+    for (; back && steps > 0; --steps, packed += step_bytes) {
+      char two[2 * kVectorBytes];
+      store(two, load<F32>(packed + vectors[count - 2].packed));
+      store(two + kVectorBytes, load<F32>(packed + vectors[count - 1].packed));
+      store(packed + vectors[count - 1].packed, load<F32>(two + kVectorBytes - 4 * back));
     }
   }
 
-  // Dot products with `Streams` rows of weights, which lie `apart` rows apart.
-  template <int Rows, int Streams>
-  static TILEMUL_INLINE void dot_tile(const TileArgs& s, const QuantizedMatrix& weights, Int first,
-                                      Int apart) {
-    constexpr int kVectors = kSteps / kWords;
-    const Int whole_blocks = weights.columns / kQuantBlock;
-    const char *values[Streams], *scales[Streams];
-    TILEMUL_UNROLL for (int j = 0; j < Streams; ++j) {
-      values[j] = weights.values + (first + j * apart) * weights.row_bytes;
-      scales[j] = weights.scales + (first + j * apart) * weights.scale_row_bytes;
-    }
-    Room last[Streams];
-    for (int j = 0; j < Streams && whole_blocks < s.depth; ++j)
-      pad_last_block(weights.values + (first + j * apart) * weights.row_bytes, weights.columns,
-                     last[j]);
-
-    // Later rows are prefetched in the order of their addresses, which memory serves fastest.
-    const Int rows_ahead = Streams + kBytesAhead / weights.row_bytes;
-    const char* ahead = values[0] + rows_ahead * weights.row_bytes;
-    const char* scales_ahead = scales[0] + 2 * rows_ahead * weights.scale_row_bytes;
-
-    F32 totals[Streams][Rows] = {};
-    const char* x = s.a;
-    auto* x_scales = reinterpret_cast<const InputScale*>(x + s.depth * Rows * kInputBlockBytes);
-    const auto add = [&](int j, const char* block, Int index) __attribute__((always_inline)) {
-      Room room;
-      const char* const bytes = Format::as_int8(block, room);
-      V widened[kVectors];
-      TILEMUL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        widened[v] = Inputs::widen(bytes + v * kWords * Inputs::kKr);
-      }
-      const F32 scale = read_scale(scales[j] + index * kScaleBytes);
-      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
-        const char* const row = x + i * kInputBlockBytes;
-        V sum = Inputs::product(load<V>(row), widened[0]);
-        TILEMUL_UNROLL for (int v = 1; v < kVectors; ++v) {
-          sum = Inputs::step(load<V>(row + v * kVectorBytes), widened[v], sum);
+  static void dequantize_rows(const QuantizedMatrix& weights, const Place* vectors, Int step_bytes,
+                              char* packed) {
+    const Int count = (weights.columns + kWords - 1) / kWords;
+    for (Int first = 0; first < weights.rows; first += kPanelRows) {
+      const int rows = weights.rows - first < kPanelRows ? int(weights.rows - first) : kPanelRows;
+      for (Int v = 0; v < count; v += kVectorsOfBlock) {
+        Block block;
+        block.read(weights, first / kPanelRows, v / kVectorsOfBlock);
+        for (int i = 0; i < kVectorsOfBlock && v + i < count; ++i) {
+          char* const to = packed + first * step_bytes + vectors[v + i].packed;
+          for (int row = 0; row < rows; ++row) store(to + row * step_bytes, block.vector(row, i));
         }
-        totals[j][i] = add_block<Inputs>(sum, x_scales[i], scale, totals[j][i]);
       }
-    };
-    for (Int block = 0; block < whole_blocks; ++block) {
-      TILEMUL_UNROLL for (int j = 0; j < Streams; ++j) {
-        if (j % 2 == 0) __builtin_prefetch(ahead + j * Format::kBlockBytes);
-        add(j, values[j] + block * Format::kBlockBytes, block);
-      }
-      __builtin_prefetch(scales_ahead);
-      ahead += Streams * Format::kBlockBytes, scales_ahead += Streams * kScaleBytes;
-      x += Rows * kInputBlockBytes, x_scales += Rows;
     }
-    if (whole_blocks < s.depth) {
-      TILEMUL_UNROLL for (int j = 0; j < Streams; ++j) add(j, last[j], whole_blocks);
-    }
-
-    // All of C is read before any is written, as the streams may be one and the same row.
-    const Epilogue& epilogue = s.epilogue;
-    float sums[Streams][Rows];
-    const auto each = [&](auto body) __attribute__((always_inline)) {
-      TILEMUL_UNROLL for (int n = 0; n < Streams * Rows; ++n) {
-        const int j = n / Rows, i = n % Rows;
-        body(sums[j][i], totals[j][i], s.c + s.rows[i].c + 4 * (first + j * apart));
-      }
-    };
-    each([](float& sum, F32 total, char*) {
-      sum = across_lanes(total, [](auto a, auto b) { return a + b; })[0];
-    });
-    if (epilogue.scales) each([&](float& sum, F32, char*) { sum *= float(epilogue.alpha.real); });
-    if (epilogue.reads_c)
-      each([&](float& sum, F32, char* c) { sum += load<float>(c) * float(epilogue.beta.real); });
-    each([](float& sum, F32, char* c) { store(c, sum); });
+    step_back(vectors, count, weights.rows, step_bytes, packed);
   }
 
-  template <int Rows>
-  static void gemv(const TileArgs& s) {
-    constexpr int kStreams = Rows <= 2 || kRegisters >= 32 ? 4 : 2;
-    const auto weights = load<QuantizedMatrix>(s.b);
-    for (Int first = 0; first < weights.rows;) {
-      const bool is_whole = first + kStreams <= weights.rows;
-      dot_tile<Rows, kStreams>(s, weights, first, is_whole);
-      first += is_whole ? kStreams : 1;
+  static void dequantize_columns(const QuantizedMatrix& weights, const Place* vectors,
+                                 Int step_bytes, char* packed) {
+    const Int count = (weights.rows + kWords - 1) / kWords;
+    for (Int v = 0; v < count; ++v) {
+      const int row = int(v * kWords % kPanelRows);
+      Int index = v * kWords / kPanelRows * weights.panel_blocks;
+      char* to = packed + vectors[v].packed;
+      for (Int left = weights.columns; left > 0; ++index) {
+        const char* const block = weights.values + index * kBlockBytes<Format>;
+        const F32 scales = read_scales(weights.scales + index * kPanelScaleBytes + row * kScaleBytes);
+        prefetch_ahead<kBlockBytes<Format>, 0>(block + weights.panel_blocks * kBlockBytes<Format>);
+        for (int quad = 0; quad < kQuads; ++quad) {
+          const U32 bytes = read_quad<U32>(block, row, quad);
+          TILEMUL_UNROLL for (int i = 0; i < 4; ++i, --left, to += step_bytes) {
+            if (left > 0) store(to, FloatInputs::part<kZeroPoint<Format>>(bytes, i) * scales);
+          }
+        }
+      }
+    }
+    step_back(vectors, count, weights.columns, step_bytes, packed);
+  }
+
+  // A vector's worth of columns of two panels become as many rows of one block.
+  static TILEMUL_INLINE void transpose_vector(const Block (&blocks)[2], int index, char* values,
+                                              char* scales) {
+    F32 weights[kQuantBlock];
+    I32 largest = (I32)splat<F32>(127 * 0x1p-126f);
+    TILEMUL_UNROLL for (int row = 0; row < kQuantBlock; ++row) {
+      weights[row] = blocks[row / kPanelRows].vector(row % kPanelRows, index);
+      const I32 size = (I32)weights[row] & 0x7fffffff;
+      largest = size > largest ? size : largest;
+    }
+    const U32 scale = ((U32)((F32)largest * (1.f / 127)) + 0xffff) >> 16;  // bfloat16, rounded up
+    store(scales, __builtin_convertvector(scale, Halves));
+    const F32 inverse = 1 / (F32)(scale << 16), rounder = splat<F32>(kRounder + kZeroPoint<Int8>);
+    TILEMUL_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      U32 word = (U32)splat<F32>(kRounder) * -0x101u;  // takes the rounder's own bits away
+      TILEMUL_UNROLL for (int i = 0; i < 4; ++i) {
+        word += (U32)multiply_add(weights[4 * quad + i], inverse, rounder) << 8 * i;
+      }
+      store(values + quad * kPanelLineBytes, word);
     }
   }
 
-  static void dequantize(const QuantizedMatrix& weights, const Place* vectors, Int step_bytes,
-                         char* packed) {
-    const Int whole_blocks = weights.columns / kQuantBlock;
-    const Int vector_count = (weights.columns + kWords - 1) / kWords;
-    const char *values = weights.values, *scales = weights.scales;
-    const auto widen = [&](const char* block, Int index, auto put) __attribute__((always_inline)) {
-      Room room;
-      const char* const bytes = Format::as_int8(block, room);
-      const F32 scale = read_scale(scales + index * kScaleBytes);
-      TILEMUL_UNROLL for (int v = 0; v < kVectorsOfBlock; ++v) {
-        put(v, FloatInputs::widen(bytes + v * kWords) * scale);
-      }
-    };
-    for (Int row = weights.rows; row > 0; --row) {
-      const Place* place = vectors;
-      for (Int block = 0; block < whole_blocks; ++block, place += kVectorsOfBlock) {
-        widen(values + block * Format::kBlockBytes, block,
-              [&](int v, F32 vector) { store(packed + place[v].packed, vector); });
-      }
-      if (place != vectors + vector_count) {
-        // The last vector may step back, from the short block into the one before it.
-        F32 two[2][kVectorsOfBlock];
-        Room last;
-        pad_last_block(values, weights.columns, last);
-        widen(last, whole_blocks, [&](int v, F32 vector) { two[1][v] = vector; });
-        if (whole_blocks > 0) {
-          widen(values + (whole_blocks - 1) * Format::kBlockBytes, whole_blocks - 1,
-                [&](int v, F32 vector) { two[0][v] = vector; });
+  static void transpose(const QuantizedMatrix& weights, char* values, char* scales) {
+    const Int depth = (weights.rows + kQuantBlock - 1) / kQuantBlock;
+    for (Int deep = 0; deep < depth; ++deep) {
+      for (Int first = 0; first < weights.columns; first += kQuantBlock) {
+        Block blocks[2];
+        blocks[0].read(weights, 2 * deep, first / kQuantBlock);
+        if (deep * kQuantBlock + kPanelRows < weights.rows) {
+          blocks[1].read(weights, 2 * deep + 1, first / kQuantBlock);
+        } else {
+          blocks[1] = {};
         }
-        for (; place != vectors + vector_count; ++place) {
-          const Int lane = place->operand - (whole_blocks - 1) * kQuantBlock;
-          store(packed + place->packed, load<F32>(reinterpret_cast<char*>(two) + 4 * lane));
+        for (int v = 0; v < kVectorsOfBlock; ++v) {
+          const Int row = first + v * kWords, block = row / kPanelRows * depth + deep;
+          transpose_vector(blocks, v, values + block * kBlockBytes<Int8> + row % kPanelRows * 4,
+                           scales + block * kPanelScaleBytes + row % kPanelRows * kScaleBytes);
         }
       }
-      values += weights.row_bytes, scales += weights.scale_row_bytes, packed += step_bytes;
     }
-  }
-
-  static constexpr WeightFormat record() {
-    WeightFormat format{};
-    format.name = Format::kName, format.block_bytes = Format::kBlockBytes;
-    format.least_mean_square = Format::kLeastMeanSquare, format.mean_square = mean_square;
-    format.pack_panel = pack_panel;
-    // A GEMV waits for memory, so rounding its inputs to bytes would gain nothing.
-    if constexpr (Inputs::kKr < 4) {
-      format.gemv[0] = gemv<1>, format.gemv[1] = gemv<2>;
-      format.gemv[2] = gemv<3>, format.gemv[3] = gemv<4>;
-    }
-    if constexpr (Inputs::kKr == 1) format.dequantize = dequantize;
-    return format;
   }
 };
 

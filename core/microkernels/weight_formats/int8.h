@@ -1,4 +1,4 @@
-// Weights of eight bits: each is a signed byte times the scale of its quantization block.
+// Weights of eight bits: each is a number from -128 to 127, times the scale of its block.
 #pragma once
 
 #include "microkernels/weight_format.h"
@@ -8,11 +8,14 @@ namespace {
 
 struct Int8 {
   static constexpr const char* kName = "int8";
-  static constexpr int kBlockBytes = kQuantBlock;
+  static constexpr int kBits = 8, kMostRowsUnrounded = 4;
   static constexpr double kLeastMeanSquare = 40 * 40;  // measured on weights with long tails
 
-  // A block's values as signed bytes. A narrower format unpacks them into `room`.
-  static const char* as_int8(const char* block, char (& /*room*/)[kQuantBlock]) { return block; }
+  // Four adjacent values of a word, as unsigned bytes. A word has 8 / kBits such quads.
+  template <class Words>
+  static TILEMUL_INLINE Words quad(Words words, int /*index*/) {
+    return words;
+  }
 };
 
 }  // namespace

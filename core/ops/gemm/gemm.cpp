@@ -22,15 +22,15 @@ const Plan& share_among(Plan& plan, int threads) {
 
 bool prefetches(const Plan& plan, const Grid& grid) {
   // A convolution reads long rows, for which the processor's own prefetcher does as well.
-  if (plan.window || grid.result.count() * grid.sum.count() == 1) return false;
-  return plan.weights.format ? !plan.weights.is_read_in_place : prefetching_pays(plan);
+  // Whatever reads quantized weights prefetches them itself.
+  if (plan.window || plan.weights.format) return false;
+  return grid.result.count() * grid.sum.count() > 1 && prefetching_pays(plan);
 }
 
-// With quantized weights, those alone are prefetched, and their source lists them.
 Views views_of(const Plan& plan, bool prefetches) {
   Views views(plan);
   for (int operand : {A, B, C}) {
-    views.prefetch[operand] = prefetches && !plan.weights.format && !plan.follows_tables(operand) &&
+    views.prefetch[operand] = prefetches && !plan.follows_tables(operand) &&
                               plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
   }
   return views;
@@ -118,7 +118,7 @@ void Gemm::lay_out_scratch() {
   }
   const Int c_bytes = views_.of[C].bytes;
   spare_ = thread_bytes_;
-  if (plan_.types.post_ops.residual() >= 0 && plan_.split_k == 1) thread_bytes_ += c_bytes;
+  if (plan_.types.post_ops.has_residual() && plan_.split_k == 1) thread_bytes_ += c_bytes;
   buffers_ = thread_bytes_;
   if (plan_.split_k > 1) {
     partial_bytes_ = plan_.split_k * grid.result.count() * c_bytes;
@@ -137,8 +137,7 @@ bool Gemm::packs_first_input_as(const Gemm& other) const {
 }
 
 Int Gemm::least_task_items() const {
-  if (plan_.quantizes_a()) return least_quantized_task(plan_);
-  if (!nest_.has_strips()) return 1;
+  if (!nest_.has_strips() || plan_.quantizes_a()) return 1;
   const bool finds_b_packed = nest_.grid().sum.count() == 1 || caches_[B].slots() > 1;
   if (plan_.window && finds_b_packed) return 1;
   Int cache_blocks =
@@ -299,10 +298,10 @@ void Gemm::list_prefetches(const Running& run, const Position& position, const P
     const PackCache& cache = caches_[operand];
     const SharedPacks& shared = shared_[operand];
     const Int id = next.id[operand], bytes = views_.of[operand].bytes;
-    if (id == position.id[operand] || (operand == A && plan_.quantizes_a())) continue;
+    if (id == position.id[operand]) continue;
     const bool is_shared = run.shared && shared;
     if (!(is_shared ? shared.holds(run.shared, id) : cache.holds(scratch, id))) {
-      macro_kernel_of(next).prefetch(operand, run.origin(operand, next), prefetcher);
+      macro_kernel_of(next).prefetch(operand, run.factors[operand] + next.offset[operand], prefetcher);
     } else if (is_shared) {
       prefetcher.add(shared.slot(run.shared, id), bytes);
     } else if (cache.slots() * bytes > plan_.target->l2_bytes / 2) {

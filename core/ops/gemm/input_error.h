@@ -1,6 +1,6 @@
 // Finds the rows of a layer's result that quantizing their inputs has spoilt: beside an outlier,
 // the other inputs of a quantization block keep few bits, and a sum that cancels magnifies the
-// loss.
+// loss. In the gradient of a layer's input, the transposed weights have been rounded again too.
 #pragma once
 
 #include "base/operation.h"
@@ -26,8 +26,7 @@ class InputError {
   bool is_small(Int row) const;
 
  private:
-  // The sample is a few runs of adjacent outputs, each within one cache block, whose width is a
-  // multiple of 16.
+  // The sample is a few runs of adjacent outputs, each within one panel.
   static constexpr int kMostRuns = 4, kLongRun = 16, kShortRun = 4;
 
   // For each row: its error's variance, summed over the sample; and its sum of squares in one run.
@@ -37,6 +36,11 @@ class InputError {
   Int squares_at(int run, Int row) const { return (run + 1) * list_length_ + kGap + row; }
 
   Int extent_at(const Int* corner, int axis) const;
+  // For each quantization block: the sample's squared scales and squared weights, each summed.
+  struct Gain {
+    double scales, weights;
+  };
+  void add_gains(Int start, const Int* corner, Gain* gains) const;
   void add_variances(const Int* corner, const View& view, char* packed_inputs);
   void measure_sample(const Int* corner, const View& view, const char* sums);
 
@@ -47,7 +51,7 @@ class InputError {
   Int run_length_;
   float bias_[kMostRuns][kLongRun] = {};  // that the sums do not hold yet
   Int list_length_;
-  ShortList<double, (kMostRuns + 1) * (kGap + kMaxGemvRows)> norms_;
+  ShortList<double, (kMostRuns + 1) * (kGap + 16)> norms_;
 };
 
 }  // namespace tilemul

@@ -59,15 +59,14 @@ void JointShares::cut_cache_blocks(int threads) {
   Int quantized_outputs = 0;
   for (const Member& member : members_) {
     if (const Plan& plan = member.gemm->plan(); plan.quantizes_a())
-      quantized_outputs += plan.weights.rows;
+      quantized_outputs += plan.axes[kAxisN].extent;
   }
   for (Member& member : members_) {
     const Plan& given = member.gemm->plan();
     const int sharers = all_whole ? std::max(int(std::lround(worth(member))), 1) : threads;
     Plan plan = given;
     if (plan.quantizes_a()) {
-      share_rows(plan, quantized_outputs, threads);
-      if (plan.weights.is_read_in_place) share_outputs(plan, sharers);
+      share_quantized(plan, quantized_outputs, threads, sharers);
     } else if (!plan.weights.format && sharers > 1) {
       share_cache_blocks(plan, sharers);
     }

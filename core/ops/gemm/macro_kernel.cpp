@@ -37,7 +37,7 @@ MacroKernel::MacroKernel(const Plan& plan, const Views& views, const Extents& ex
 
   Vectors in_panels;
   if (plan.quantizes_a()) {
-    list_quantized_passes(plan, views, extents);
+    list_quantized_pass(plan, extents);
   } else if (plan.kernel == Kernel::sliding) {
     list_segments(plan, views, extents, lanes);
     list_sliding_passes(plan, extents, list_panels(plan, views, lanes, in_panels));
@@ -148,28 +148,11 @@ TileRanges MacroKernel::list_panels(const Plan& plan, const Views& views, Int la
   return ranges;
 }
 
-// The panels of quantized weights are all of one width, and the last is padded. A GEMV takes all of
-// its weights in one call.
-void MacroKernel::list_quantized_passes(const Plan& plan, const Views& views,
-                                        const Extents& extents) {
+// The kernel takes a whole cache block, and deals the rows to tiles itself.
+void MacroKernel::list_quantized_pass(const Plan& plan, const Extents& extents) {
   depth_ = extents[kAxisK];
   segments_.push_back({0, 0});
-  const Int rows = rows_.size();
-  if (plan.weights.is_read_in_place)
-    return passes_.push_back({plan.weights.format->gemv[rows - 1], 0, 1, 0, 1, 0, int(rows), 1});
-  const Int width = plan.nr * plan.vector_lanes();
-  const Int whole = extents[kAxisN] / width, partial_lanes = extents[kAxisN] % width;
-  for (Int panel = 1; panel * width < extents[kAxisN]; ++panel)
-    columns_.push_back(
-        {0, panel * views.of[B].panel_bytes, panel * width * plan.element_bytes(), 0, 0});
-  for (const TileRange& range : even_tiles(rows, plan.mr)) {
-    const MicroKernel kernel = plan.family->quantized->tiles[range.size - 1];
-    if (whole) passes_.push_back({kernel, range.first, range.tiles, 0, whole, 0, range.size, 1});
-    if (partial_lanes)
-      passes_.push_back({kernel, range.first, range.tiles, whole, 1, partial_lanes, range.size, 1});
-    fetches_ += range.tiles * columns_.size();
-  }
-  fetches_ *= depth_ * kQuantBlock / plan.family->kr / kStepsPerFetch;
+  passes_.push_back({multiplied_format(plan).multiply, 0, rows_.size(), 0, 1, 0, 1, 1});
 }
 
 // A tile of several rows stays within the first axis of rows, which leaves some over for lower
@@ -190,10 +173,8 @@ void MacroKernel::list_sliding_passes(const Plan& plan, const Extents& extents,
       passes_.push_back({plan.sliding_tiles()->by_shape[rows.size - 1][columns.size], rows.first,
                          rows.tiles, columns.first, columns.tiles, columns.partial_lanes, rows.size,
                          1});
-      fetches_ += batch_.size() * rows.tiles * columns.tiles;
     }
   }
-  fetches_ = ceil_div(fetches_, segments_.size());  // a tile fetches once
 }
 
 void MacroKernel::list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes) {

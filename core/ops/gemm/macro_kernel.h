@@ -36,9 +36,8 @@ class MacroKernel {
   const CacheBlockLines& lines() const { return lines_; }  // if there are post-ops
   const Source* source(int operand) const { return sources_[operand].get(); }  // if it is packed
   // Lists what will be read of the operand's cache block, if the views ask for that.
-  void prefetch(int operand, const Origin& origin, Prefetcher& prefetcher) const {
-    prefetcher.add(origin.data, runs_[operand]);
-    if (sources_[operand]) sources_[operand]->prefetch(origin, prefetcher);
+  void prefetch(int operand, const char* first, Prefetcher& prefetcher) const {
+    prefetcher.add(first, runs_[operand]);
   }
   Int table_bytes() const;
 
@@ -51,7 +50,7 @@ class MacroKernel {
 
   void list_segments(const Plan& plan, const Views& views, const Extents& extents, Int lanes);
   TileRanges list_panels(const Plan& plan, const Views& views, Int lanes, Vectors& in_panels);
-  void list_quantized_passes(const Plan& plan, const Views& views, const Extents& extents);
+  void list_quantized_pass(const Plan& plan, const Extents& extents);
   void list_sliding_passes(const Plan& plan, const Extents& extents,
                            const TileRanges& column_ranges);
   void list_passes(const Plan& plan, const TileRanges& column_ranges, Int lanes);

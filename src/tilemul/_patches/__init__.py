@@ -3,12 +3,15 @@
 A patch replaces something that is the library's own. Only an explicit call applies one, never an
 import or a copy, and each can be undone.
 
-A registration adds the name "tilemul" at a library's extension point, and replaces nothing. Three
+A registration adds something at a library's extension point, and replaces nothing. These
 are made on import, and stay:
 
 - a controller, in threadpoolctl (`_system/_threads.py`);
 - the operators `torch.ops.tilemul`, with their counts of FLOPs (`torch/_ops`);
-- an attention implementation, in transformers (`register_attention`).
+- a hook for the parameters that PyTorch's modules are given, which looks only at our quantized
+  weights (`torch/_layers/_dense.py`);
+- an attention implementation and a quantization method, in transformers (`register_attention`,
+  `register_quantizer`).
 
 `tilemul run` also wraps the function by which multiprocessing and joblib prepare a worker, for as
 long as its program runs. `_startup.py` does that before tilemul is imported.
@@ -28,10 +31,7 @@ PYSCF_AND_COTENGRA = Patch(_libraries.adapt)
 # From `tilemul.torch.accelerate` until `densify` leaves no accelerated attention layer.
 TRANSFORMERS_SDPA = Patch(_torch.wrap_sdpa)
 
-# While `tilemul.torch.from_pretrained` loads a model.
-TRANSFORMERS_QUANTIZER = Patch(_torch.register_quantizer)
-
-# While `tilemul.torch.sparsify` runs its calibration batches.
+# While `tilemul.torch.sparsify` or `accelerate` runs its calibration batches.
 TORCH_FUSED_TRANSFORMER = Patch(_torch.disable_fused_transformer)
 
-register_attention = _torch.register_attention
+register_attention, register_quantizer = _torch.register_attention, _torch.register_quantizer

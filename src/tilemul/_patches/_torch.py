@@ -27,14 +27,6 @@ def wrap_sdpa(undoing: ExitStack, wrap: Callable[[Function], Function]) -> None:
             functions.register("sdpa", theirs)
 
 
-def register_quantizer(undoing: ExitStack, config_class: type, quantizer_class: type) -> None:
-    registry = importlib.import_module("transformers.quantizers.auto")
-    registry.register_quantization_config(NAME)(config_class)
-    undoing.callback(registry.AUTO_QUANTIZATION_CONFIG_MAPPING.pop, NAME)
-    registry.register_quantizer(NAME)(quantizer_class)
-    undoing.callback(registry.AUTO_QUANTIZER_MAPPING.pop, NAME)
-
-
 def disable_fused_transformer(undoing: ExitStack) -> None:
     """The fused path of `nn.Transformer*` reads its layers' weights, and never calls the layers."""
     mha = importlib.import_module("torch.backends.mha")
@@ -52,6 +44,22 @@ def register_attention(attend: Function, make_mask: Function) -> None:
             masking = importlib.import_module("transformers.masking_utils")
             modeling.AttentionInterface.register(NAME, attend)
             masking.AttentionMaskInterface.register(NAME, make_mask)
+
+    hooks = ImportHooks()
+    hooks.on_import("transformers.modeling_utils", register)
+
+
+def register_quantizer(make_classes: Callable[[], tuple[type, type]]) -> None:
+    """Offers the quantization method "tilemul", with a class for its configuration and one for its
+    quantizer: now, or when the program imports transformers."""
+
+    def register(_: Any) -> None:
+        hooks.remove()
+        if importlib.util.find_spec("transformers.core_model_loading"):  # from version 5 on
+            registry = importlib.import_module("transformers.quantizers")
+            config_class, quantizer_class = make_classes()
+            registry.register_quantization_config(NAME)(config_class)
+            registry.register_quantizer(NAME)(quantizer_class)
 
     hooks = ImportHooks()
     hooks.on_import("transformers.modeling_utils", register)

@@ -12,6 +12,7 @@ from tilemul.torch._pickled_names import (  # noqa: F401
     _attention_mark,
     _fusion_mark,
     _int8_layer,
+    _quantized_weight,
 )
 from tilemul.torch._plans import plan, tune
 from tilemul.torch._sparse import block_scores, sampled_matmul, sparse_matmul

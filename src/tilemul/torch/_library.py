@@ -6,6 +6,7 @@ Not by `torch.library.custom_op`, which is slow, imports the compiler, and has n
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -170,3 +171,14 @@ def _old_vmap(rule: Batched, *arguments: Any) -> Any:
     dims = structure.unflatten([0 if size else None for size in sizes])
     results = rule(max(sizes), dims, *structure.unflatten(unbatched))
     return pytree.tree_map(lambda result: torch._add_batch_dim(result, 0, level), results)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Unlike `torch.utils.swap_tensors`, it accepts weak references, as a compiler's guards keep."""
+    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+
+
+@assume_constant_result
+def is_exporting_to_onnx() -> bool:
+    """ONNX has none of our operators, so layers then compute with PyTorch's."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

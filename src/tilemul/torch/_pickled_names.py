@@ -7,6 +7,7 @@ from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import _accelerated_layer
 from tilemul.torch._training._rewiring import Rewiring, _Record
 from tilemul.torch._transformers._in_place_of_sdpa import _attention_mark
+from tilemul.torch._weights._quantized import _quantized_weight
 
 __all__ = [
     "BlockSparseLinear",
@@ -15,6 +16,7 @@ __all__ = [
     "_accelerated_layer",
     "_attention_mark",
     "_fusion_mark",
+    "_quantized_weight",
 ]
 
 _int8_layer = _accelerated_layer  # its name in 0.2.0

@@ -186,7 +186,7 @@ def quantized_linear(out: None, *tensors: Tensor, spec: Quantized, shape: Shape)
         dense(shape, numpy_dtype(x.dtype), range(len(shape))),
         math.prod(shape[:-1]),
         stride * x.itemsize,
-        tuple(values.shape),
+        spec.shape,
         spec.format,
         has_bias=bool(bias),
         is_transposed=spec.is_transposed,

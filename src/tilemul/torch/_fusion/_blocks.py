@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -190,3 +191,14 @@ def unfuse(model: nn.Module) -> None:
             del vars(module)[_UNSCRIPTED]
         if entry_of(module):
             del vars(module)[_ENTRY]
+
+
+@contextlib.contextmanager
+def suspended(model: nn.Module) -> Iterator[None]:
+    """Meanwhile each module runs its own code, even if it is fused or compiled."""
+    entries = {x: vars(x).pop(_ENTRY) for x in model.modules() if _ENTRY in vars(x)}
+    try:
+        yield
+    finally:
+        for module, entry in entries.items():
+            vars(module)[_ENTRY] = entry

@@ -9,36 +9,37 @@ from typing import Any
 
 import torch
 
-from tilemul.torch import _convolution, _dense, _dispatch, _sparse, _structured
+from tilemul.torch import _convolution, _dense, _dispatch, _library, _sparse, _structured
 from tilemul.torch._fusion import _convolution_rules, _operators, _pieces, _product_rules
 from tilemul.torch._fusion._builtins import always, query, stands_for
-from tilemul.torch._fusion._instances import Instance
 from tilemul.torch._fusion._objects import Proxy, traced_of, wrap_constant
 from tilemul.torch._fusion._operators import unwrapped, wrapped
 from tilemul.torch._fusion._script import refuse, script
-from tilemul.torch._fusion._tensors import PLAIN, TracedTensor
-from tilemul.torch._fusion._values import Shape, mapped
+from tilemul.torch._fusion._tensors import PLAIN, TracedQuantizedWeight, TracedTensor
+from tilemul.torch._fusion._values import mapped
 from tilemul.torch._fusion._views import UnsupportedError
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
 from tilemul.torch._layers._dense import _Experts
+from tilemul.torch._ops import _packing
 from tilemul.torch._ops._activations import ACTIVATIONS
 from tilemul.torch._ops._linear import AFFINE, Linear
 from tilemul.torch._ops._quantized import QuantizedLinear
 from tilemul.torch._transformers import _in_place_of_sdpa
-from tilemul.torch._weights import _convolving, _stand_ins
+from tilemul.torch._weights import _convolving
 
 _C: Any = torch._C
 _IS_HANDLING = contextvars.ContextVar("is_handling", default=False)
 
 # It leaves the call to transformers' function, whose operator has a rule.
 always(None, _in_place_of_sdpa._attend)
+always(False, _library.is_exporting_to_onnx)
 
 
 @stands_for(_C._has_torch_function_unary, _C._has_torch_function_variadic)
 def _any_has_torch_function(*values: Any) -> bool:
-    if not _IS_HANDLING.get() and any(_quantized_layer(x) is not None for x in values):
+    if not _IS_HANDLING.get() and any(map(_is_quantized, values)):
         return True
-    kinds = [traced_of(x).kind for x in values if type(x) is Proxy]
+    kinds = [traced_of(x).kind for x in values if type(x) is Proxy and not _is_quantized(x)]
     return any(kind not in PLAIN and hasattr(kind, "__torch_function__") for kind in kinds)
 
 
@@ -48,7 +49,7 @@ stands_for(_C._has_torch_function)(lambda values: _any_has_torch_function(*value
 @stands_for(torch.overrides.handle_torch_function)
 def _handle_torch_function(function: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A quantized weight runs the function's own code, and takes the products in that."""
-    if _any_has_torch_function(*[x for x in relevant if _quantized_layer(x) is None]):
+    if _any_has_torch_function(*[x for x in relevant if not _is_quantized(x)]):
         refuse("an argument has a __torch_function__")
     token = _IS_HANDLING.set(True)
     try:
@@ -57,42 +58,22 @@ def _handle_torch_function(function: Any, relevant: Any, /, *args: Any, **kwargs
         _IS_HANDLING.reset(token)
 
 
-class _QuantizedWeight(Instance):
-    """What `.weight` of a quantized layer gives. It serves only products, and tells its kind."""
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(torch.empty(0, device="cpu"))
-        self.layer = layer
-
-    def attribute(self, name: str) -> Any:
-        weight = self.layer._tilemul_weight
-        if name == "shape":
-            return Shape(weight.shape[:: -1 if weight.is_transposed else 1])
-        if name == "device":
-            return weight.tensors(self.layer)[0].device
-        return weight.dtype if name == "dtype" else refuse(f"it reads {name} of a quantized weight")
-
-
-stands_for(_stand_ins.for_quantized)(lambda layer: _QuantizedWeight(layer).proxy)
-
-
-def _quantized_layer(weight: Any) -> Any:
-    traced = traced_of(weight) if type(weight) is Proxy else None
-    return traced.layer if isinstance(traced, _QuantizedWeight) else None
+def _is_quantized(weight: Any) -> bool:
+    return type(weight) is Proxy and isinstance(traced_of(weight), TracedQuantizedWeight)
 
 
 @stands_for(_C._nn.linear)
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if (layer := _quantized_layer(weight)) is None:
+    if not _is_quantized(weight):
         return _operators.call(_C._nn.linear, (input, weight, bias), {})
-    if layer._tilemul_weight.is_transposed:
+    if weight.role.is_transposed:
         refuse("it multiplies by a transposed quantized weight")
-    return layer._tilemul_weight.linear(layer, input, bias)
+    return weight.linear(input, bias)
 
 
 @stands_for(_dense.linear)
 def _our_linear(x: Any, weight: Any, bias: Any = None, *, activation: Any = None) -> Any:
-    if _quantized_layer(weight) is None:
+    if not _is_quantized(weight):
         operands = (x, weight) if bias is None else (x, weight, bias)
         product = _compute(wrap_constant(AFFINE), operands)
     else:
@@ -150,6 +131,7 @@ for _function in (
         _structured.grouped_matmul,
         BlockSparseLinear.forward,
         _Experts.forward,
+        _packing.embedding,
     ),
 ):
     _name = _function.__qualname__.removesuffix(".forward").lstrip("_")

@@ -24,7 +24,8 @@ from tilemul.torch._fusion._views import (
     broadcast_shape,
     need,
 )
-from tilemul.torch._ops._quantized import QuantizedLinear, scales_shape
+from tilemul.torch._ops._packing import packed_shapes
+from tilemul.torch._ops._quantized import QuantizedLinear
 from tilemul.torch._weights import _amx
 
 
@@ -61,16 +62,17 @@ def linear(input: Any, weight: Any, bias: Any = None) -> View:
 def quantized_linear(operator: QuantizedLinear, input: Any, *weights: Any) -> View:
     need(all(type(each) is TracedTensor for each in weights) and not operator.is_transposed)
     x, (values, scales, *bias) = view_of(input), [each.as_weight() for each in weights]
-    need(x.rank and x.dtype in FLOATS and values.rank == 2 and x.shape[-1] == values.shape[1])
-    need(values.dtype is torch.int8 and scales.dtype is torch.bfloat16)
-    need(scales.shape == scales_shape(torch.Size(map(int, values.shape))))
-    need(all(each.dtype is x.dtype and each.shape == values.shape[:1] for each in bias))
+    need(x.rank and x.dtype in FLOATS and x.shape[-1] == operator.shape[1])
+    need(values.dtype is torch.uint8 and scales.dtype is torch.bfloat16)
+    need((values.shape, scales.shape) == packed_shapes(operator.format, operator.shape))
+    need(all(each.dtype is x.dtype and each.shape == operator.shape[:1] for each in bias))
     need(all(each.is_contiguous() for each in (values, scales, *bias)))
     rows = reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     rows = rows if rows.strides[1] == 1 else copied(rows)
-    out = graph().new((*x.shape[:-1], values.shape[0]), x.dtype)
+    out = graph().new((*x.shape[:-1], operator.shape[0]), x.dtype)
     options = {
         "format": operator.format,
+        "shape": operator.shape,
         "bits": operator.input_bits,
         "activation": operator.activation,
     }

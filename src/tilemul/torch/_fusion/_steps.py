@@ -34,9 +34,9 @@ def gemm(out: Array, *operands: Array, labels: AxisLabels, activation: str | Non
 def quantized(
     out: Array,
     x: Array,
-    values: Array,
     *others: Array,
     format: str,
+    shape: tuple[int, int],
     bits: int,
     activation: str | None,
 ) -> _native.Call:
@@ -45,9 +45,9 @@ def quantized(
         Geometry._make(out),
         rows.shape[0],
         rows.strides[0],
-        values[0],
+        shape,
         format,
-        has_bias=len(others) > 1,
+        has_bias=len(others) > 2,
         is_transposed=False,
         activation=_native.Activation[activation or "none"],
         keeps_input=False,

@@ -115,6 +115,19 @@ class TracedTensor(Traced):
         self._storage, self._view = Storage(buffer), buffer.layout
 
 
+class TracedQuantizedWeight(Traced):
+    """Its own methods are traced. Of a tensor's, it has only those that tell its kind."""
+
+    def attribute(self, name: str) -> Any:
+        if name in ("shape", "ndim", "dtype", "requires_grad"):
+            return wrap(getattr(self.real, name), f"{self.name}.{name}")
+        if name in ("device", "is_cpu", "is_cuda"):
+            return getattr(super().attribute("stored_values"), name)
+        if hasattr(Tensor, name) and name != "__class__":
+            refuse(f"it reads {name} of a quantized weight")
+        return super().attribute(name)
+
+
 def _symbols_for(tensor: str, kind: int, sizes: list[int], level: int) -> tuple[Extent, ...]:
     """For its shape and strides. Zero is a case of its own."""
     found = script().read(f"sizes_of({tensor})", level)

@@ -27,8 +27,9 @@ from tilemul.torch._fusion._objects import (
 )
 from tilemul.torch._fusion._script import refuse, script
 from tilemul.torch._fusion._sizes import new_attribute
-from tilemul.torch._fusion._tensors import PLAIN, TracedTensor
+from tilemul.torch._fusion._tensors import PLAIN, TracedQuantizedWeight, TracedTensor
 from tilemul.torch._fusion._values import SCALARS, SINGLETONS, Shape
+from tilemul.torch._weights._quantized import QuantizedWeight
 
 # Guards compare these by identity. All other objects may be replaced by their like.
 _CODE = type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, *METHODS
@@ -83,6 +84,8 @@ def wrap_any(real: Any, expression: str) -> Any:
     make = (
         TracedTensor
         if kind in PLAIN
+        else TracedQuantizedWeight
+        if issubclass(kind, QuantizedWeight)
         else Function
         if kind is types.FunctionType
         else Container

@@ -4,125 +4,102 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from tilemul.torch._transformers import _callers, _experts, _stubs
-from tilemul.torch._weights import _amx, _convolving, _formats, _stand_ins
-from tilemul.torch._weights._float import FloatWeight, are_plain_cpu_floats
+from tilemul.torch._layers import _quantized_state
+from tilemul.torch._library import is_exporting_to_onnx
+from tilemul.torch._ops._quantized import TYPES
+from tilemul.torch._transformers import _callers, _experts
+from tilemul.torch._weights import _amx, _convolving, _state
+from tilemul.torch._weights._float import are_plain_cpu_floats, float_linear
 from tilemul.torch._weights._quantized import QuantizedWeight
 
-_WEIGHT = "_tilemul_weight"
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+_STATE_KEYS = {key for keys in _state.KEYS.values() for key in keys}
 
 
 class Accelerated(nn.Module):
     """The first base of a class that is derived from the layer's own: see `accelerated_class`.
 
-    Its weight object computes the product. If that is a `FloatWeight`, which the class provides,
-    the layer is in all else as it was. A `QuantizedWeight` takes the place of the parameter.
+    But for its product, the layer is as it was. All else here serves quantized weights.
     """
 
-    _tilemul_weight: Any = FloatWeight(is_transposed=False)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight" and quantized_weight(self):
-            return _stand_ins.for_quantized(self)
-        return super().__getattr__(name)
-
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight" or not (weight := quantized_weight(self)):
-            return super().__setattr__(name, value)
-        # transformers ties weights again that are tied already, which changes nothing.
-        other = getattr(value, "layer", None)
-        theirs = quantized_weight(other)
-        if not theirs or theirs.tensors(other)[0] is not weight.tensors(self)[0]:
-            raise RuntimeError(_stand_ins.CANNOT_WRITE)
+        if name in _STATE_KEYS:  # `functional_call` would go on with the layer's own weight
+            raise AttributeError(f"{name} is only a key of the state: use named_parameters()")
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         weight = quantized_weight(self)
-        ours = f"on tilemul in {weight.format}" if weight else "on tilemul"
+        ours = "on tilemul" if weight is None else f"on tilemul in {weight.format}"
         return ", ".join(filter(None, [super().extra_repr(), ours]))
-
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        """To ask this of a quantized layer itself is to ask for a weight that trains."""
-        if requires_grad and quantized_weight(self):
-            dequantize_layers(self)
-            return self.requires_grad_()  # its class may have changed
-        return super().requires_grad_(requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Its class is made as the program runs, so a pickle names the plain one."""
-        state: Any = super().__reduce_ex__(2)[2]
-        if weight := quantized_weight(self):
-            state = state | {_WEIGHT: weight.pickled()}
-        return _accelerated_layer, (plain_class(type(self)),), state
+        return _accelerated_layer, (plain_class(type(self)),), super().__reduce_ex__(2)[2]
 
     def __setstate__(self, state: Any) -> None:
-        weight = None
         if isinstance(state, dict):  # a subclass may pickle anything
-            weight = _formats.take_weight(state, _WEIGHT, self._tilemul_weight.is_transposed)
+            _state.migrate_pickle_of_0_2_0(state, isinstance(self, _Conv1D))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if weight:
-            self._tilemul_weight = weight
-        # PEFT copies the modules that it trains whole, such as a classifier's head, and then makes
-        # their parameters trainable. The holder of a tied weight has been copied, and converted.
-        if weight and _callers.is_peft_copying_to_train():
-            _make_float(self, weight.holder.weight if weight.holder else _float_parameter(self))
+        # PEFT copies the modules that it trains whole, such as a classifier's head, and may then
+        # load trained weights into them.
+        if (weights := quantized_weights(self)) and _callers.is_peft_copying_to_train():
+            for weight in weights.values():
+                weight.make_float(weight.role.was_trainable)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *more: Any, **named: Any) -> Any:
-        """A cast changes only the type that a quantized weight reads as."""
-        if not (weight := quantized_weight(self)):
+        """`nn.Module` would cast a quantized weight's floats, and could untie it."""
+        weights = quantized_weights(self)
+        for name, weight in weights.items():
+            weight.become(weight.converted(fn))
+            self._parameters[name] = None
+        try:
             return super()._apply(fn, *more, **named)  # type: ignore[no-untyped-call]
-
-        def unless_it_casts_ours(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_ours = any(tensor is self._buffers.get(name) for name in weight.buffer_names())
-            return tensor.to(result.device) if is_ours and result.dtype != tensor.dtype else result
-
-        weight.dtype = fn(weight.tensors(self)[0].new_empty(0, dtype=weight.dtype)).dtype
-        return super()._apply(unless_it_casts_ours, *more, **named)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters.update(weights)  # type: ignore[arg-type]
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
-        if (weight := quantized_weight(self)) and weight.holder is None:
-            _stubs.save(weight.format, weight.shape, state, prefix)
+        for name, weight in quantized_weights(self).items():
+            _quantized_state.save(weight, state, prefix, name)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        if weight := quantized_weight(self):
-            _stubs.discard(state, prefix)
-            problem = weight.problem_with_state(state, prefix, weight.shape)
-            if prefix + "weight" in state:
-                problem = "the state has a plain one; load it, then accelerate"
-            if problem:
-                *_, errors = args
-                errors.append(f"cannot load {prefix}weight, which is {weight.format}: {problem}")
-                return
+        metadata, _, missing, _, errors = args
+        assigns = metadata.get("assign_to_params_buffers", False)
+        for name, weight in quantized_weights(self).items():
+            _quantized_state.load(weight, state, prefix, name, assigns, missing, errors)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _product(layer: Any, x: Any, is_transposed: bool) -> Any:
+    """None leaves it to the layer's own code."""
+    named = layer._parameters  # `layer.bias` takes as long as a small product
+    weight = named["weight"] if "weight" in named else layer.weight  # noqa: SIM401
+    bias = named["bias"] if "bias" in named else layer.bias  # noqa: SIM401
+    if not isinstance(weight, QuantizedWeight):
+        return float_linear(x, weight, bias, is_transposed)
+    return weight.linear(x, bias) if weight.role.is_transposed is is_transposed else None
 
 
 class _Linear(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():  # TorchScript skips this branch, and so compiles PyTorch's product
-            named = self._parameters  # `self.bias` takes as long as a small product
-            bias = named["bias"] if "bias" in named else self.bias  # noqa: SIM401
-            result: Tensor | None = self._tilemul_weight.linear(self, input, bias)
+            result: Tensor | None = _product(self, input, False)
             if result is not None:
                 return result
         return nn.functional.linear(input, self.weight, self.bias)
 
 
 class _Conv1D(Accelerated):
-    _tilemul_weight = FloatWeight(is_transposed=True)
-
     def forward(self, x: Tensor) -> Any:
-        named = self._parameters
-        bias = named["bias"] if "bias" in named else self.bias  # noqa: SIM401
-        result = self._tilemul_weight.linear(self, x, bias)
+        result = _product(self, x, True)
         return super().forward(x) if result is None else result
 
 
@@ -139,21 +116,20 @@ class _Convolution(Accelerated):
 class _Embedding(Accelerated):
     """Only for one that is tied to a quantized layer."""
 
-    def forward(self, input: Tensor, *more: Any, **named: Any) -> Any:
-        if self._plain is nn.Embedding:
-            return self._tilemul_weight.rows(self, input)
-        return super().forward(input, *more, **named)
-
 
 class _Experts(Accelerated):
     def forward(self, *arguments: Any, **named: Any) -> Any:
         is_usual = len(arguments) == 3 and not getattr(self, "_is_expert_parallel", False)
-        weight = weight_of(self)
-        if is_usual and not named and are_plain_cpu_floats(arguments[0], weight):
-            share = arguments[1].shape[-1] / len(weight)  # of the tokens, that each expert gets
-            if not (_amx.TYPES and _amx.is_faster(arguments[0], share)):
-                return _experts.mix(self, *arguments)
+        if is_usual and not named and self._is_ours(*arguments[:2]):
+            return _experts.mix(self, *arguments)
         return super().forward(*arguments, **named)
+
+    def _is_ours(self, x: Tensor, chosen: Tensor) -> bool:
+        weight = weight_of(self)
+        if isinstance(weight, QuantizedWeight):
+            return (x.is_cpu or x.is_cuda) and x.dtype in TYPES and not is_exporting_to_onnx()
+        share = chosen.shape[-1] / len(weight)  # of the tokens, that each expert gets
+        return are_plain_cpu_floats(x, weight) and not (_amx.TYPES and _amx.is_faster(x, share))
 
 
 @functools.cache
@@ -204,77 +180,45 @@ def base_of(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """Whether its weight is (inputs, outputs), as a `Conv1D`'s is."""
+    """Whether its weights end with (inputs, outputs), as a `Conv1D`'s does."""
+    if are_experts(module):
+        return bool(module.is_transposed)
     return not isinstance(module, (nn.Linear, nn.Embedding))
 
 
-def matrix_of(layer: Any) -> Tensor:
-    """Its weight, as (outputs, inputs)."""
-    weight: Tensor = layer.weight.T if is_transposed(layer) else layer.weight
-    return weight
+def are_experts(module: nn.Module) -> bool:
+    return _experts.are_stacked_experts(plain_class(type(module)))
 
 
-def weight_of(layer: nn.Module) -> Any:
-    return _experts.first_weight(layer) if isinstance(layer, _Experts) else layer.weight
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    return _experts.weight_names(layer) if are_experts(layer) else ("weight",)
 
 
-def quantized_weight(layer: Any) -> QuantizedWeight | None:
-    weight = layer._tilemul_weight if isinstance(layer, Accelerated) else None
-    return weight if isinstance(weight, QuantizedWeight) else None
+def weight_of(layer: Any) -> Any:
+    """The first, if it has two."""
+    return getattr(layer, _experts.weight_names(layer)[0] if are_experts(layer) else "weight")
 
 
-def quantize_layers(
-    sharers: Sequence[Any],
-    kind: type[QuantizedWeight],
-    shape: tuple[int, int],
-    input_bits: int,
-    values: Tensor,
-    scales: Tensor,
-) -> None:
-    """`sharers` are all modules that have one weight, in the model's order."""
-    first = sharers[0]
-    for module in sharers:
-        parameter = module._parameters.pop("weight")
-        module.__class__ = accelerated_class(plain_class(type(module)))  # type: ignore[arg-type]
-        module._tilemul_weight = kind(
-            shape,
-            is_transposed(module),
-            parameter.dtype,
-            parameter.requires_grad,
-            input_bits,
-            holder=None if module is first else first,
-            sharers=len(sharers),
-        )
-    first._tilemul_weight.register(first, values, scales)
+def matrix_of(layer: Any, name: str = "weight") -> Tensor:
+    """A weight, as (outputs, inputs) or a stack of those."""
+    weight: Tensor = getattr(layer, name)
+    return weight.mT if is_transposed(layer) else weight
 
 
-def dequantize_layers(model: nn.Module) -> None:
-    """Gives its quantized layers floating-point weights again, tied as they were."""
-    by_holder: dict[Any, list[nn.Module]] = {}
-    for module in model.modules():
-        if weight := quantized_weight(module):
-            by_holder.setdefault(weight.holder or module, []).append(module)
-    for holder, layers in by_holder.items():
-        if holder in layers and len(layers) < holder._tilemul_weight.sharers:
-            raise ValueError(
-                "a layer outside this module shares its quantized weight: densify the whole model"
-            )
-    for holder, layers in by_holder.items():
-        holder._tilemul_weight.sharers -= len(layers)
-        parameter = _float_parameter(holder)
-        for layer in layers:
-            _make_float(layer, parameter)
+def quantized_weights(layer: nn.Module) -> dict[str, QuantizedWeight]:
+    return {name: x for name, x in layer._parameters.items() if isinstance(x, QuantizedWeight)}
 
 
-def _float_parameter(layer: Any) -> nn.Parameter:
-    weight = layer._tilemul_weight
-    with torch.inference_mode(False):
-        return nn.Parameter(weight.to_float(layer), weight.was_trainable)
+def quantized_weight(layer: nn.Module) -> QuantizedWeight | None:
+    return next(iter(quantized_weights(layer).values()), None)
 
 
-def _make_float(layer: Any, parameter: nn.Parameter) -> None:
-    ours = vars(layer).pop(_WEIGHT).buffer_names()
-    layer._buffers = {name: x for name, x in layer._buffers.items() if name not in ours}
-    layer._parameters = {"weight": parameter, **layer._parameters}
-    if isinstance(layer, nn.Embedding):
-        layer.__class__ = plain_class(type(layer))  # type: ignore[assignment]
+def _adopt(module: nn.Module, _name: str, parameter: Any) -> None:
+    """A plain layer that is given a quantized weight, as by tying, has to know how to save it."""
+    if isinstance(parameter, QuantizedWeight) and not isinstance(module, Accelerated):
+        base = base_of(module)
+        if isinstance(module, nn.Embedding) or (base and type(module).forward is base.forward):
+            module.__class__ = accelerated_class(type(module))  # type: ignore[arg-type]
+
+
+nn.modules.module.register_module_parameter_registration_hook(_adopt)

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers import _dense
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
-from tilemul.torch._layers._dense import Accelerated, matrix_of
-from tilemul.torch._models import _conversion
+from tilemul.torch._layers._dense import Accelerated
+from tilemul.torch._models import _conversion, _quantizing
+from tilemul.torch._models._sparsify import mark_configs
 from tilemul.torch._models._survey import Survey
+from tilemul.torch._training._calibration import as_batches
 from tilemul.torch._transformers import _in_place_of_sdpa as _sdpa
-from tilemul.torch._weights._formats import FORMATS
-from tilemul.torch._weights._quantized import QuantizedWeight
+from tilemul.torch._weights._state import KINDS
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _quantize(survey: Survey, chosen: Sequence[nn.Module], kind: type[QuantizedWeight]) -> None:
-    among, by_first = set(chosen), {}
-    for layer in chosen:
-        if not survey.reason_against_quantizing(layer):
-            sharers = survey.sharers(layer)
-            if all(each in among or isinstance(each, nn.Embedding) for each in sharers):
-                by_first[sharers[0]] = sharers
-    for first in by_first:
-        if problem := kind.problem_with_range(matrix_of(first)):
-            raise ValueError(f"the weight of {survey.names[first] or 'the layer'} {problem}")
-    with torch.inference_mode(False):  # a backward pass may have to keep the new tensors
-        for first, sharers in by_first.items():
-            outputs, inputs = matrix_of(first).shape
-            shape, tensors = (outputs, inputs), kind.quantize(matrix_of(first))
-            _dense.quantize_layers(sharers, kind, shape, survey.input_bits(first, shape), *tensors)
 
 
 def _chooses_convolution(filter: Callable[[str, Any], bool], name: str, layer: nn.Module) -> bool:
@@ -51,6 +34,7 @@ def accelerate(
     *,
     weights: str | None = None,
     filter: Callable[[str, Any], bool] | None = None,
+    calibration: Iterable[Any] | None = None,
     fuse: bool = True,
 ) -> Model:
     """Run each `nn.Linear` and `nn.Conv1d`, `2d` and `3d` on tilemul; in a Hugging Face model also
@@ -62,13 +46,25 @@ def accelerate(
 
     weights: None reads them as they are. "int8" replaces them by frozen ones of about a quarter of
     their float32 size, and so the embeddings that are tied to them. Adapters stay as they are.
+    "int4" makes them a seventh of that size, but leaves vocabularies in int8.
+
+    calibration: for int4, which needs it. Batches of the model's arguments, as `sparsify` takes
+    them. The weights are rounded such that the outputs for these move least.
 
     fuse: when no gradient is needed, each block runs as a few native programs, with its norms,
     activations and residuals. False leaves the layers as separate calls, for debugging.
     """
-    if weights not in (None, *FORMATS):
-        names = " or ".join(f'"{name}"' for name in FORMATS)
+    if weights not in (None, *KINDS):
+        names = " or ".join(f'"{name}"' for name in KINDS)
         raise ValueError(f"weights must be None or {names}, not {weights!r}")
+    if weights == "int4" and calibration is None:
+        raise ValueError(
+            'weights="int4" needs calibration=batches of typical input: '
+            "plain rounding to four bits can raise a model's perplexity by a fifth"
+        )
+    if weights != "int4" and calibration is not None:
+        raise ValueError(f'calibration serves only weights="int4", not {weights!r}')
+    batches = None if calibration is None else as_batches(calibration)
     survey = Survey(model)
     chosen = [
         layer
@@ -84,7 +80,8 @@ def accelerate(
         and (not filter or _chooses_convolution(filter, name, layer))
     ]
     if weights:
-        _quantize(survey, chosen, FORMATS[weights])
+        _quantizing.quantize(model, survey, chosen, batches)
+        mark_configs(model)
     _dense.keep_freed_memory()
     for layer in chosen + convolutions:
         if not isinstance(layer, Accelerated):
@@ -110,10 +107,13 @@ def densify(model: nn.Module) -> nn.Module:
     survey = Survey(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]
     _conversion.check_can_be_dense(model, {layer: survey.names[layer] for layer in sparse})
-    _dense.dequantize_layers(model)
-    for layer, _ in survey.dense_layers() + survey.convolutions():
-        layer.__class__ = _dense.plain_class(type(layer))
+    for module in model.modules():
+        for weight in _dense.quantized_weights(module).values():
+            weight.make_float(weight.role.was_trainable)
+        if isinstance(module, Accelerated):
+            module.__class__ = _dense.plain_class(type(module))  # type: ignore[assignment]
     _sdpa.unmark(model)
     _blocks.unfuse(model)
     _conversion.make_dense(sparse)
+    mark_configs(model)
     return model

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from torch import nn
 
-from tilemul.torch._layers._dense import quantized_weight
+from tilemul.torch._layers._dense import quantized_weight, weight_names
 
 # The names under which PEFT's modules hold what they adapt.
 _ADAPTED = "base_layer", "base_model", "model", "original_module"
@@ -27,9 +26,9 @@ def of_peft(modules: Iterable[nn.Module]) -> set[nn.Module]:
 
 def _size_and_trains(layer: nn.Module) -> tuple[int, bool]:
     """A quantized layer counts as what it was, so a model may be converted in several calls."""
-    if quantized := quantized_weight(layer):
-        return math.prod(quantized.shape), quantized.was_trainable
-    weight = layer._parameters.get("weight")
+    if (quantized := quantized_weight(layer)) is not None:
+        return quantized.numel(), quantized.role.was_trainable
+    weight = layer._parameters.get(weight_names(layer)[0])
     if weight is None or nn.parameter.is_lazy(weight):
         return 0, False
     return weight.numel(), weight.requires_grad

@@ -14,7 +14,7 @@ from tilemul._rules._convolution import has_channels_last
 from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers import _dense
 from tilemul.torch._layers._block_sparse import BlockSparseLinear
-from tilemul.torch._layers._dense import quantized_weight
+from tilemul.torch._layers._dense import quantized_weight, quantized_weights
 from tilemul.torch._models._survey import Survey, some_of
 from tilemul.torch._transformers import _in_place_of_sdpa as _sdpa
 from tilemul.torch._weights import _amx
@@ -28,9 +28,9 @@ def _reason_not_to_run(layer: Any) -> str | None:
         return "it has not been accelerated"
     weight = _dense.weight_of(layer)
     is_plain = type(weight) in PLAIN_TENSORS and weight.layout == torch.strided
-    if not (is_plain or quantized_weight(layer)):
+    if not (is_plain or quantized_weights(layer)):
         return "its weight is no plain tensor"
-    if not (weight.is_cpu or (weight.is_cuda and quantized_weight(layer))):
+    if not (weight.is_cpu or (weight.is_cuda and quantized_weights(layer))):
         return f"its weight is on {weight.device.type}"
     if isinstance(layer, _dense.CONVOLUTIONS):
         if _amx.takes(weight.dtype):
@@ -117,7 +117,7 @@ def _lines(survey: Survey) -> Iterator[str]:
         yield f"{count} of {total} convolutions run on tilemul."
         yield from _exceptions(convolutions, reason)
         yield from _exceptions(transposed, lambda _: "it is a transposed one")
-    running = [x for x, _ in dense if not reason(x) and not quantized_weight(x)]
+    running = [x for x, _ in dense if not reason(x) and not quantized_weights(x)]
     if any(_amx.takes(_dense.weight_of(layer).dtype) for layer in running):
         yield f"On more than {_amx.MOST_ROWS} rows they leave it to PyTorch, which uses AMX."
     if attending := [_sdpa.is_marked(x) for x in survey.names if _sdpa.attends_by_sdpa(x)]:
@@ -125,8 +125,8 @@ def _lines(survey: Survey) -> Iterator[str]:
         yield f"{count} of {len(attending)} attention layers do, where it wins."
         if count < sum(attending):
             yield "The model comes from another process: accelerate it again for its attention."
-    floats = [(layer, name) for layer, name in dense if not quantized_weight(layer)]
-    formats = Counter(weight.format for x, _ in dense if (weight := quantized_weight(x)))
+    floats = [(layer, name) for layer, name in dense if not quantized_weights(layer)]
+    formats = Counter(weight.format for x, _ in dense if (weight := quantized_weight(x)) is not None)
     for name, count in formats.items():
         yield f"{count} of {len(dense)} dense layers have {name} weights."
     if formats:

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from tilemul._rules._blocks import PairLike, as_block, block_grid, count_at_density
 from tilemul._sparse import _blocks
 from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul.torch._layers._block_sparse import BlockSparseLinear, as_array, strongest_blocks
-from tilemul.torch._layers._dense import matrix_of
+from tilemul.torch._layers._dense import matrix_of, quantized_weights
 from tilemul.torch._models import _conversion
 from tilemul.torch._models._survey import Survey, some_of
 from tilemul.torch._training import _refit
-from tilemul.torch._training._calibration import Calibration, as_batches, stages_of
+from tilemul.torch._training._calibration import Calibration, as_batches
 from tilemul.torch._training._moments import Moments
+from tilemul.torch._transformers import _stubs
 
 Replacements = dict[nn.Module, BlockSparseLinear]
 
@@ -63,7 +63,7 @@ def sparsify(
     with torch.inference_mode(False), torch.no_grad():  # the layers may be trained later
         if batches and layers:
             with Calibration(model, layers, batches) as calibrating:
-                sparse = _refitted(calibrating, layers, survey, density, block, gated)
+                sparse = _refitted(calibrating, survey, density, block, gated)
             reasons |= {x: "calibration never ran it" for x in layers if x not in sparse}
         else:
             sparse = {
@@ -86,22 +86,15 @@ def _with_features(layer: Any) -> Any:
 
 def _refitted(
     calibration: Calibration,
-    layers: Sequence[nn.Module],
     survey: Survey,
     density: float,
     block: tuple[int, int],
     gated: bool,
 ) -> Replacements:
     sparse: Replacements = {}
-    with tqdm(total=len(layers), desc="sparsify", unit="layer", disable=None) as progress:
-        for stage in stages_of(layers):
-            gathered = calibration.gather(stage)
-            for layer in stage:
-                if (moments := gathered.pop(layer)).count:
-                    name = survey.names[layer]
-                    sparse[layer] = _refit_one(layer, name, moments, density, block, gated)
-                    calibration.replace(layer, sparse[layer])
-                progress.update()
+    for layer, moments in calibration.gather("sparsify"):
+        sparse[layer] = _refit_one(layer, survey.names[layer], moments, density, block, gated)
+        calibration.replace(layer, sparse[layer])
     return sparse
 
 
@@ -153,6 +146,10 @@ def _has_empty_row(layout: Layout) -> bool:
     return len(set(layout.rows.tolist())) < layout._grid[0]
 
 
+def mark_configs(model: nn.Module) -> None:
+    _stubs.mark_configs(model, lambda x: isinstance(x, BlockSparseLinear) or bool(quantized_weights(x)))
+
+
 def install(model: nn.Module, sparse: Replacements) -> nn.Module:
     _conversion.make_sparse(sparse)
     for encoder in model.modules():
@@ -161,4 +158,5 @@ def install(model: nn.Module, sparse: Replacements) -> nn.Module:
             isinstance(module, BlockSparseLinear) for module in encoder.modules()
         ):
             encoder.use_nested_tensor = False
+    mark_configs(model)
     return model

@@ -14,14 +14,16 @@ from torch.nn.utils.parametrize import is_parametrized
 from tilemul.torch._layers._dense import (
     CONVOLUTIONS,
     Accelerated,
+    are_experts,
     base_of,
     is_transposed,
     plain_class,
     quantized_weight,
+    weight_names,
+    weight_of,
 )
 from tilemul.torch._models import _adapters
-from tilemul.torch._ops._quantized import default_input_bits
-from tilemul.torch._transformers._experts import are_stacked_experts
+from tilemul.torch._ops._quantized import default_input_bits, is_vocabulary
 from tilemul.torch._weights._convolving import has_usual_code
 from tilemul.torch._weights._float import FLOATS
 
@@ -57,14 +59,35 @@ class Survey:
     def convolutions(self) -> list[tuple[nn.Module, str]]:
         return [(x, name) for x, name in self.names.items() if isinstance(x, CONVOLUTIONS)]
 
-    def sharers(self, layer: nn.Module) -> list[nn.Module]:
+    def sharers(self, layer: nn.Module, name: str = "weight") -> list[nn.Module]:
         """All that have its weight, in the model's order."""
-        return self._owners[id(layer.weight)]
+        return self._owners[id(getattr(layer, name))]
 
-    def input_bits(self, layer: nn.Module, shape: tuple[int, int]) -> int:
+    def is_vocabulary(self, layer: nn.Module, shape: Sequence[int]) -> bool:
+        sharers = [] if are_experts(layer) else self.sharers(layer)
+        is_head = any(isinstance(x, nn.Embedding) or x in self._heads for x in sharers)
+        return is_head or is_vocabulary(*shape[-2:])
+
+    def input_bits(self, layer: nn.Module, shape: Sequence[int]) -> int:
         """To which the layer's inputs may be rounded, once its weight is quantized."""
-        is_head = any(isinstance(x, nn.Embedding) or x in self._heads for x in self.sharers(layer))
-        return _INPUT_BITS_OF_HEADS if is_head else default_input_bits(*shape)
+        is_head = self.is_vocabulary(layer, shape)
+        return _INPUT_BITS_OF_HEADS if is_head else default_input_bits(*shape[-2:])
+
+    @functools.cached_property
+    def _routers(self) -> set[nn.Module]:
+        """The layers beside some experts that give a score for each. Rounding would flip choices."""
+        routers: set[nn.Module] = set()
+        for parent in self.names:
+            for name, experts in parent.named_children():
+                if are_experts(experts):
+                    count = len(weight_of(experts))
+                elif "expert" in name and isinstance(experts, (nn.ModuleList, nn.ModuleDict)):
+                    count = len(experts)
+                else:
+                    continue
+                beside = set(parent.modules()) - set(experts.modules())
+                routers |= {x for x in beside if getattr(x, "out_features", None) == count}
+        return routers
 
     @functools.cached_property
     def _heads(self) -> set[nn.Module]:
@@ -95,10 +118,8 @@ class Survey:
         return self._reason_to_keep_forward(layer)
 
     def _reason_to_keep_weight(self, layer: nn.Module) -> str | None:
-        if weight := quantized_weight(layer):
+        if (weight := quantized_weight(layer)) is not None:
             return f"its weight is {weight.format} already"
-        if are_stacked_experts(plain_class(type(layer))):
-            return "it is a stack of experts"
         if layer in self._adapters:
             return "it is part of an adapter"
         return self._reason_to_keep_forward(layer)
@@ -106,19 +127,20 @@ class Survey:
     def reason_against_quantizing(self, layer: nn.Module) -> str | None:
         if reason := self._reason_to_keep_weight(layer):
             return reason
-        weight = layer._parameters.get("weight")
-        if type(weight) is not nn.Parameter or weight.layout != torch.strided:
-            return "its weight is no plain parameter"
-        if weight.dtype not in FLOATS or not weight.numel():
-            return f"its weight is {weight.dtype if weight.numel() else 'empty'}"
+        for name in weight_names(layer):
+            weight = layer._parameters.get(name)
+            if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+                return "its weight is no plain parameter"
+            if weight.dtype not in FLOATS or not weight.numel():
+                return f"its weight is {weight.dtype if weight.numel() else 'empty'}"
+            if not all(self._can_share_quantized(x, layer, name) for x in self.sharers(layer, name)):
+                return "its weight is tied to a module that cannot read a quantized one"
         if layer in self._trained:
             return "it trains, and most other layers are frozen"
-        if not all(self._can_share_quantized(other, layer) for other in self.sharers(layer)):
-            return "its weight is tied to a module that cannot read a quantized one"
-        return None
+        return "it is a router" if layer in self._routers else None
 
-    def _can_share_quantized(self, other: nn.Module, layer: nn.Module) -> bool:
-        if other._parameters.get("weight") is not layer.weight or is_parametrized(other):
+    def _can_share_quantized(self, other: nn.Module, layer: nn.Module, name: str) -> bool:
+        if other._parameters.get(name) is not layer._parameters[name] or is_parametrized(other):
             return False
         if other in self._adapters or is_transposed(other) != is_transposed(layer):
             return False
@@ -127,6 +149,8 @@ class Survey:
         return base_of(other) is not None and not self._reason_to_keep_forward(other)
 
     def reason_against_pruning(self, layer: nn.Module) -> str | None:
+        if are_experts(layer):
+            return "it is a stack of experts"
         if reason := self._reason_to_keep_weight(layer):
             return reason
         if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from tilemul import _patches
-from tilemul.torch._layers._dense import matrix_of
+from tilemul.torch._fusion import _blocks
+from tilemul.torch._layers._dense import (
+    are_experts,
+    is_transposed,
+    matrix_of,
+    weight_names,
+)
+from tilemul.torch._training._finished_blocks import FinishedBlocks
 from tilemul.torch._training._moments import Moments
 from tilemul.torch._training._padding import Arguments, Padding
+from tilemul.torch._weights._float import float_linear
 
 # A stage is the layers whose statistics are gathered in one pass over the batches. Stages are
 # enlarged until there are this few, or until their statistics have this many elements.
@@ -32,8 +43,8 @@ def as_batches(calibration: Any) -> list[Arguments]:
     ]
 
 
-def stages_of(layers: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
-    sizes = [matrix_of(layer).shape[1] ** 2 for layer in layers]
+def _stages_of(layers: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
+    sizes = [matrix_of(layer, weight_names(layer)[0]).shape[-1] ** 2 for layer in layers]
     room = max(2 * max(sizes), min(sum(sizes) // _MOST_STAGES, _MOST_ELEMENTS))
     stage, used = list[nn.Module](), 0
     for layer, size in zip(layers, sizes, strict=True):
@@ -45,14 +56,32 @@ def stages_of(layers: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
     yield stage
 
 
+class RoutedRows:
+    """The inputs of stacked experts, and which experts each chose. The moments of every expert
+    would take far more memory."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.parts: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, rows: Tensor, chosen: Tensor) -> None:
+        self.count += len(rows)
+        self.parts.append((rows.clone(), chosen.clone()))
+
+    def are_finite(self) -> bool:
+        return all(rows.isfinite().all() for rows, _ in self.parts)
+
+
 class _EndOfPass(BaseException):
     """Ends a forward pass, past any `except Exception` of the model's."""
 
 
-class _Pass(NamedTuple):
+@dataclasses.dataclass
+class _Pass:
     call: Arguments
-    layers: list[nn.Module]  # as the dense model calls them
     padding: Padding | None = None  # if it could not be cut out of the batch
+    layers: list[nn.Module] = dataclasses.field(default_factory=list)  # in the order of their calls
+    finished: FinishedBlocks = dataclasses.field(default_factory=FinishedBlocks)
 
 
 class Calibration(contextlib.ExitStack):
@@ -63,64 +92,143 @@ class Calibration(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._model, self._batches, self._layers = model, batches, list(layers)
-        self._passes: list[_Pass] | None = None
-        self._replacements: dict[nn.Module, nn.Module] = {}
-        self._moments: dict[nn.Module, Moments] = {}
-        self._called: list[nn.Module] = []
+        self._replacements: dict[nn.Module, Callable[..., Any]] = {}
+        self._pending: set[nn.Module] = set()
+        self._statistics: dict[nn.Module, Any] = {}
         self._too_late: set[nn.Module] = set()
-        self._padding: Padding | None = None
+        self._pass, self._called = _Pass(((), {})), list[nn.Module]()
+        self._skips_blocks = True
+        # For each layer, the one that has always been called just before it with the same input.
+        self._twins: dict[nn.Module, nn.Module | None] = {}
+        self._latest: Any = None, None  # the latest layer's input, and its version then
         self._names = {module: name for name, module in model.named_modules()}
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
         model.eval()
         self.push(_patches.TORCH_FUSED_TRANSFORMER.apply())
+        self.enter_context(_blocks.suspended(model))
         for layer in layers:
-            self._watch(layer)
+            self._wrap(layer, self._call_layer)
+        for block in _blocks.repeated_blocks(model):
+            self._wrap(block, self._call_block)
 
-    def _watch(self, layer: nn.Module) -> None:
-        dense = layer.forward
-
-        def forward(*arguments: Any, **named: Any) -> Any:
-            (x,) = *arguments, *named.values()
-            if layer in self._too_late:
-                raise _EndOfPass
-            if layer in self._moments:
-                name = self._names[layer]
-                rows = x if self._padding is None else self._padding.real_rows(x, name)
-                self._moments[layer].add(rows.reshape(-1, x.shape[-1]))
-            self._called.append(layer)
-            return self._replacements.get(layer, dense)(x)
-
-        vars(layer)["forward"] = forward
-        self.callback(vars(layer).pop, "forward")
-
-    def replace(self, layer: nn.Module, replacement: nn.Module) -> None:
+    def replace(self, layer: nn.Module, replacement: Callable[..., Any]) -> None:
         """Later layers then learn from the inputs that they will really get."""
         self._replacements[layer] = replacement
 
-    def gather(self, stage: Sequence[nn.Module]) -> dict[nn.Module, Moments]:
-        if self._passes is None:
-            self._passes = [each for batch in self._batches for each in self._passes_of(batch)]
-        self._moments = {x: Moments(matrix_of(x).shape[1], matrix_of(x).dtype) for x in stage}
-        # Pruning changes which experts run, so only a layer that follows the stage can end a pass.
+    def gather(self, title: str) -> Iterator[tuple[nn.Module, Any]]:
+        """Each layer that the batches run, with its `Moments` or `RoutedRows`."""
+        with tqdm(total=len(self._layers), desc=title, unit="layer", disable=None) as progress:
+            passes = [each for batch in self._batches for each in self._passes_of(batch)]
+            self._skips_blocks = self._can_skip_blocks(passes[0])
+            self._pending = set(self._layers)
+            for stage in _stages_of(self._layers):
+                gathered = self._gather_or_fall_back(stage, passes)
+                for layer in stage:
+                    if (statistics := gathered.pop(layer)).count:
+                        yield layer, statistics
+                    progress.update()
+                self._pending.difference_update(stage)
+
+    def _wrap(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        own, plain = vars(module).get("forward"), module.forward
+        vars(module)["forward"] = lambda *args, **kwargs: call(module, plain, *args, **kwargs)
+        self.callback(lambda: vars(module).update(forward=own) if own else vars(module).pop("forward"))
+
+    def _call_block(self, _: nn.Module, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._pass.finished.call(plain, *args, **kwargs)
+
+    def _call_layer(self, layer: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = *args, *kwargs.values()
+        if layer in self._too_late:
+            raise _EndOfPass
+        if layer in self._pending:
+            self._pass.finished.stop()
+        if not self._pending:
+            self._note_twin(layer, inputs[0])
+        if (statistics := self._statistics.get(layer)) is not None:
+            statistics.add(*[self._real_rows(layer, x) for x in inputs[:2]])
+        self._called.append(layer)
+        if replacement := self._replacements.get(layer):
+            return replacement(*inputs)
+        if are_experts(layer):
+            return plain(*inputs)
+        result = float_linear(*inputs, layer.weight, layer.bias, is_transposed(layer))
+        return plain(*inputs) if result is None else result
+
+    def _note_twin(self, layer: nn.Module, x: Tensor) -> None:
+        version = None if x.is_inference() else x._version
+        is_same = x is self._latest[0] and version is not None and version == self._latest[1]
+        twin = self._called[-1] if is_same and self._called and not are_experts(layer) else None
+        self._twins[layer] = twin if self._twins.get(layer, twin) is twin else None
+        self._latest = x, version
+
+    def _real_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
+        padding = self._pass.padding
+        rows = x if padding is None else padding.real_rows(x, self._names[layer])
+        return rows.reshape(-1, x.shape[-1])
+
+    def _gather_or_fall_back(self, stage: list[nn.Module], passes: list[_Pass]) -> dict[Any, Any]:
+        if self._skips_blocks:
+            with contextlib.suppress(Exception):
+                gathered = self._gather_stage(stage, passes)
+                if all(each.are_finite() for each in gathered.values()):
+                    return gathered
+            self._skips_blocks = False
+            for each in passes:
+                each.finished = FinishedBlocks()
+        return self._gather_stage(stage, passes)
+
+    def _gather_stage(self, stage: list[nn.Module], passes: list[_Pass]) -> dict[Any, Any]:
+        gathered: dict[Any, Any] = {}
+        self._statistics = {}
+        for layer in stage:
+            twin: Any = self._twins.get(layer)
+            if isinstance(gathered.get(twin), Moments) and all(
+                each.layers.count(twin) == each.layers.count(layer) for each in passes
+            ):
+                gathered[layer] = gathered[twin]
+            elif are_experts(layer):
+                gathered[layer] = self._statistics[layer] = RoutedRows()
+            else:
+                moments = Moments(matrix_of(layer).shape[1], matrix_of(layer).dtype)
+                gathered[layer] = self._statistics[layer] = moments
+        # New weights change which experts run, so only a layer after the stage can end a pass.
         later = set(self._layers[self._layers.index(stage[-1]) + 1 :])
-        for call, layers, padding in self._passes:
-            self._padding = padding
-            ends = [i for i, layer in enumerate(layers) if layer in self._moments]
-            self._too_late = later & {*layers} - {*layers[: ends[-1]]} if ends else set()
-            self._run(call)
-        return self._moments
+        for each in passes:
+            ends = [i for i, layer in enumerate(each.layers) if layer in gathered]
+            self._too_late = later & {*each.layers} - {*each.layers[: ends[-1]]} if ends else set()
+            self._run(each, None if self._skips_blocks else 0)
+        self._statistics = {}
+        return gathered
 
     def _passes_of(self, batch: Arguments) -> list[_Pass]:
+        def tried(each: _Pass) -> _Pass:
+            each.layers = self._run(each, 0)
+            return each
+
         padding = Padding(self._model, batch)
         if not padding:
-            return [_Pass(batch, self._run(batch))]
+            return [tried(_Pass(batch))]
         with contextlib.suppress(Exception):  # a model may take only one length
-            return [_Pass(piece, self._run(piece)) for piece in padding.pieces()]
-        return [_Pass(batch, self._run(batch), padding)]
+            return [tried(_Pass(piece)) for piece in padding.pieces()]
+        return [tried(_Pass(batch, padding))]
 
-    def _run(self, call: Arguments) -> list[nn.Module]:
-        self._called = []
+    def _can_skip_blocks(self, sample: _Pass) -> bool:
+        """Whether the last layer gets the same input without them. A block may have side effects."""
+        trial, skipped = _Pass(sample.call, sample.padding), sample.finished.calls - 1
+        inputs = []
+        try:
+            for _ in range(2 * (skipped > 0)):
+                self._run(trial, skipped)
+                inputs.append(self._latest[0])
+            return bool(inputs) and torch.equal(*inputs)
+        except Exception:
+            return False
+
+    def _run(self, each: _Pass, most_finished: int | None) -> list[nn.Module]:
+        self._pass, self._called = each, []
+        each.finished.start(most_finished)
         with contextlib.suppress(_EndOfPass):
-            self._model(*call[0], **call[1])
+            self._model(*each.call[0], **each.call[1])
         return self._called

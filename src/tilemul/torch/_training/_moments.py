@@ -7,6 +7,8 @@ from torch import Tensor
 
 from tilemul.torch._dense import matmul
 
+_ROWS_FOR_SHIFT = 64
+
 
 def scale_of(tensor: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
     """The power of two, in float64, that brings its largest magnitude to between 1 and 2.
@@ -25,22 +27,23 @@ class Moments:
         self.count = 0
         self._sums = torch.zeros(features, dtype=torch.float64, device="cpu")
         self._shift = self._sums.clone()
-        self._scale = scale_of(self._sums.new_zeros(()))  # of the halved differences
         dtype = torch.promote_types(dtype, torch.float32)
+        # Of the halved differences.
+        self._scale = self._sums.new_full((), torch.finfo(dtype).tiny)
         self._products = self._sums.new_zeros(features, features, dtype=dtype)
 
     def add(self, rows: Tensor) -> None:
         if not rows.numel():
             return
-        halves = rows.to(self._sums) / 2  # whose differences cannot overflow
+        halves = rows.to(self._products) / 2  # whose differences cannot overflow
         if not self.count:
-            self._shift = halves.median(0).values
-        halves -= self._shift
+            self._shift = halves[:: len(halves) // _ROWS_FOR_SHIFT + 1].median(0).values.double()
+        halves -= self._shift.to(halves.dtype)
         scale = torch.maximum(self._scale, scale_of(halves))
         if scale != self._scale:
             self._sums *= self._scale / scale
             self._products *= (self._scale / scale) ** 2
-        self._scale, scaled = scale, halves.div_(scale).to(self._products.dtype)
+        self._scale, scaled = scale, halves.div_(scale)
         self.count += len(rows)
         self._sums += halves.sum(0)
         with torch.autocast("cpu", enabled=False):
@@ -54,12 +57,11 @@ class Moments:
         return 2 * (self._shift + self._sums / self.count * self._scale)
 
     def covariance(self, is_centred: bool) -> Tensor:
-        """About the mean or about zero, up to a factor. The fewer the rows, the more it is damped.
-
-        It reuses the memory of the sums, so it can be called only once.
-        """
+        """About the mean or about zero, up to a factor. The fewer the rows, the more it is damped."""
+        if not self.count:
+            return torch.eye(len(self._products), dtype=self._products.dtype)
         offset = (self._sums / self.count).to(self._products.dtype)
-        result = self._products.div_(self.count).addr_(offset, offset, alpha=-1)
+        result = self._products.div(self.count).addr_(offset, offset, alpha=-1)
         if not is_centred:
             scale = torch.maximum(self._scale, scale_of(self.mean() / 2))
             result *= (self._scale / scale) ** 2

@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+METHOD = {"quant_method": "tilemul"}
+
 
 def _calls_of(*functions: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """The package and the local variables of each running function of these names, inmost first."""
@@ -25,14 +27,25 @@ def is_peft_copying_to_train() -> bool:
     return any(type(owner).__name__ == "ModulesToSaveWrapper" for owner in owners)
 
 
-def saver_that_cannot_load() -> str | None:
-    """The library that is saving the model, if it could not restore sparse or quantized layers."""
-    for package, _ in _calls_of("save", "save_pretrained", "get_peft_model_state_dict"):
-        if package == "peft":  # which keeps only the adapters
+def is_accelerate_offloading() -> bool:
+    calls = _calls_of("cpu_offload", "disk_offload", "dispatch_model")
+    return any(package == "accelerate" for package, _ in calls)
+
+
+def saver_without_our_layers() -> str | None:
+    """The library that is saving the model, if it will build only plain layers to load it into."""
+    for package, names in _calls_of("save", "save_pretrained", "get_peft_model_state_dict"):
+        is_marked = package == "transformers" and has_our_method(getattr(names.get("self"), "config", None))
+        if is_marked or package == "peft":  # which keeps only the adapters
             return None
         if package in ("sentence_transformers", "diffusers"):
             return package
     return None
+
+
+def has_our_method(config: Any) -> bool:
+    """Whether a configuration sends transformers to our quantizer."""
+    return getattr(config, "quantization_config", None) == METHOD
 
 
 def prefix_of_saved_model() -> str | None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemul import _native, _patches
-from tilemul.torch._library import assume_constant_result
+from tilemul.torch._library import assume_constant_result, is_exporting_to_onnx
 from tilemul.torch._structured import attention
 from tilemul.torch._transformers import _attention
 
@@ -80,6 +80,8 @@ def _attend(
     if not (q.is_cpu and type(q) is Tensor and q.ndim == k.ndim == v.ndim == 4):
         return None
     if mask is None and k.numel() < _LEAST_UNMASKED_ELEMENTS:
+        return None
+    if is_exporting_to_onnx():
         return None
     # Programs turn the fused kernel off, by `sdpa_kernel`, for the derivatives that it lacks.
     if not _is_fused() or _attention.unsupported(mask, named.get("dropout", 0), named):

@@ -1,4 +1,4 @@
-"""A weight that is still the layer's own floating-point parameter."""
+"""The product of a layer whose weight is an ordinary floating-point tensor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from tilemul.torch._autocast import is_autocasting
 from tilemul.torch._dense import linear
 from tilemul.torch._dispatch import compute
-from tilemul.torch._ops._linear import AFFINE, Linear
+from tilemul.torch._library import is_exporting_to_onnx
+from tilemul.torch._ops._linear import AFFINE
 from tilemul.torch._weights import _amx
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -18,38 +19,28 @@ PLAIN_TENSORS = Tensor, nn.Parameter
 
 
 def are_plain_cpu_floats(x: Any, weight: Any) -> bool:
-    if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
+    if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS or is_exporting_to_onnx():
         return False
     is_usual = x.is_cpu and x.layout is weight.layout is torch.strided and not x.is_nested
     return is_usual and x.dtype in FLOATS and (x.dtype is weight.dtype or is_autocasting())
 
 
-class FloatWeight:
-    """It holds nothing: the parameter is read from the layer in each call, wherever it then is."""
+def float_linear(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
+    """None if the product is PyTorch's to compute, or to refuse in its own words.
 
-    def __init__(self, is_transposed: bool) -> None:
-        self.is_transposed = is_transposed  # (inputs, outputs), as in transformers' `Conv1D`
-
-    def linear(self, layer: Any, x: Any, bias: Any, activation: str | None = None) -> Any:
-        """None if the product is PyTorch's to compute, or to refuse in its own words.
-
-        Each layer's weight drives the interpreter out of the caches, so every line here counts.
-        """
-        if _amx.TYPES and _amx.is_faster(x):
-            return None
-        named = layer._parameters
-        weight = named["weight"] if "weight" in named else layer.weight  # noqa: SIM401
-        try:
-            if weight.is_cpu and not is_autocasting():
-                matrix = weight.T if self.is_transposed else weight
-                tensors = (x, matrix) if bias is None else (x, matrix, bias)
-                operator = AFFINE if activation is None else Linear(activation)
-                result: Any = compute(operator, tensors, or_none=True)
-                if result is not None:
-                    return result
-            if are_plain_cpu_floats(x, weight):
-                matrix = weight.T if self.is_transposed else weight
-                return linear(x, matrix, bias, activation=activation)
-        except (ValueError, TypeError):
-            pass
+    Each layer's weight drives the interpreter out of the caches, so every line here counts.
+    """
+    if _amx.TYPES and _amx.is_faster(x):
         return None
+    try:
+        if weight.is_cpu and not is_autocasting():
+            matrix = weight.T if is_transposed else weight
+            tensors = (x, matrix) if bias is None else (x, matrix, bias)
+            result: Any = compute(AFFINE, tensors, or_none=True)
+            if result is not None:
+                return result
+        if are_plain_cpu_floats(x, weight):
+            return linear(x, weight.T if is_transposed else weight, bias)
+    except (ValueError, TypeError):
+        pass
+    return None
