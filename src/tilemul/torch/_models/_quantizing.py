@@ -104,7 +104,7 @@ def _fitted(
 
 
 def _round(matrix: Tensor, moments: Moments) -> tuple[Tensor, Tensor]:
-    with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    with torch.autocast("cpu", enabled=False):
         values, scales = round_to_int4(matrix.detach().cpu(), moments.covariance(is_centred=False))
     return values.to(matrix.device), scales.to(matrix.device)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -132,7 +133,8 @@ class Calibration(contextlib.ExitStack):
 
     def _wrap(self, module: nn.Module, call: Callable[..., Any]) -> None:
         own, plain = vars(module).get("forward"), module.forward
-        vars(module)["forward"] = lambda *args, **kwargs: call(module, plain, *args, **kwargs)
+        # `Padding` reads the names of the arguments from its signature.
+        vars(module)["forward"] = functools.wraps(plain)(functools.partial(call, module, plain))
         self.callback(lambda: vars(module).update(forward=own) if own else vars(module).pop("forward"))
 
     def _call_block(self, _: nn.Module, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -207,9 +209,11 @@ class Calibration(contextlib.ExitStack):
             each.layers = self._run(each, 0)
             return each
 
-        padding = Padding(self._model, batch)
+        whole = self._start(_Pass(batch), 0)
+        padding = Padding(self._model, batch)  # which may have to run the model
         if not padding:
-            return [tried(_Pass(batch))]
+            whole.layers = self._called
+            return [whole if whole.layers else tried(whole)]
         with contextlib.suppress(Exception):  # a model may take only one length
             return [tried(_Pass(piece)) for piece in padding.pieces()]
         return [tried(_Pass(batch, padding))]
@@ -226,9 +230,13 @@ class Calibration(contextlib.ExitStack):
         except Exception:
             return False
 
-    def _run(self, each: _Pass, most_finished: int | None) -> list[nn.Module]:
+    def _start(self, each: _Pass, most_finished: int | None) -> _Pass:
         self._pass, self._called = each, []
         each.finished.start(most_finished)
+        return each
+
+    def _run(self, each: _Pass, most_finished: int | None) -> list[nn.Module]:
+        self._start(each, most_finished)
         with contextlib.suppress(_EndOfPass):
             self._model(*each.call[0], **each.call[1])
         return self._called

@@ -28,7 +28,7 @@ def _best_scales(matrix: Tensor, costs: Tensor, largest: float) -> Tensor:
     unit = extreme.where(extreme != 0, 1)
     blocks /= unit  # whose squares neither overflow nor vanish
     limit = largest / -_LEAST * (1 - 2**-7)
-    candidates = (extreme / torch.tensor(_EXTREMES)).clamp_(-limit, limit).bfloat16()
+    candidates = (extreme / extreme.new_tensor(_EXTREMES)).clamp_(-limit, limit).bfloat16()
     errors = []
     for scale in (candidates / unit).split(1, 2):
         error = (blocks / scale).nan_to_num_().round_().clamp_(_LEAST, _MOST).mul_(scale)

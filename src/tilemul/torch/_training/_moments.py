@@ -59,7 +59,7 @@ class Moments:
     def covariance(self, is_centred: bool) -> Tensor:
         """About the mean or about zero, up to a factor. The fewer the rows, the more it is damped."""
         if not self.count:
-            return torch.eye(len(self._products), dtype=self._products.dtype)
+            return torch.eye(len(self._products), dtype=self._products.dtype, device="cpu")
         offset = (self._sums / self.count).to(self._products.dtype)
         result = self._products.div(self.count).addr_(offset, offset, alpha=-1)
         if not is_centred:
@@ -71,7 +71,7 @@ class Moments:
             result.addr_(mean, mean)
         largest = result.diagonal().max()
         if largest <= 0:
-            return torch.eye(len(result), dtype=result.dtype)
+            return torch.eye(len(result), dtype=result.dtype, device="cpu")
         damping = 0.01 + 0.03 * len(result) / self.count
         # The last terms outweigh rounding, and serve inputs that never change.
         floor = 1e-3 * result.diagonal() + 1e-9 * largest
