@@ -52,7 +52,8 @@ struct WeightFormat {
   MicroKernel multiply;
   // To float32, in the family that sums in float32. Each row, or each column, becomes a step of the
   // ordinary tiles, and `vectors` says where its elements go within that step.
-  using Dequantize = void(const QuantizedMatrix&, const Place* vectors, Int step_bytes, char* packed);
+  using Dequantize = void(const QuantizedMatrix&, const Place* vectors, Int step_bytes,
+                          char* packed);
   Dequantize *dequantize_rows, *dequantize_columns;
   // In the families that sum bytes: the transposed matrix, quantized anew in the first format.
   void (*transpose)(const QuantizedMatrix&, char* values, char* scales);

@@ -22,7 +22,8 @@ class InputSource : public Source {
     const Axis& m = plan_.axes[kAxisM];
     const Int* const table = plan_.table_of(m, A);
     const Int first = origin.corner[kAxisM];
-    const Int length = std::min(most_length_, terms_of(plan_) - origin.corner[kAxisK] * kQuantBlock);
+    const Int length =
+        std::min(most_length_, terms_of(plan_) - origin.corner[kAxisK] * kQuantBlock);
     const int zero_point = multiplied_format(plan_).zero_point;
     layout_.for_each_row(packed, [&](Int row, char* values, InputScale* scales, Int mr) {
       const Int offset = table ? table[first + row] - table[first] : row * m.stride[A];

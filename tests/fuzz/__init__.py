@@ -61,7 +61,7 @@ if MODES:
 if importlib.util.find_spec("torch"):
     KINDS[layers.against_a_masked_twin] = 1
     KINDS[tensors.linear] = 5
-    KINDS[tensors.int8_layer] = 4
+    KINDS[tensors.quantized_layer] = 4
     KINDS[networks.conv] = 4
     KINDS[networks.against_a_plain_twin] = 1
     KINDS[twins.layers] = 1

@@ -53,7 +53,7 @@ def linear(draw):
                 torch.testing.assert_close(x.grad, reference.grad.to(dtype), rtol=0, atol=error)
 
 
-def int8_layer(draw):
+def quantized_layer(draw):
     """Against the same layer with its rounded weights, in float64."""
     import torch
 
@@ -66,21 +66,27 @@ def int8_layer(draw):
     least = draw.choice([1, 1, 128])  # from which many rows are rounded to bytes
     inputs, outputs = inputs + least, outputs + least
     layer = torch.nn.Linear(inputs, outputs, draw.chance(0.7), dtype=dtype)
-    weight = tt.accelerate(layer, weights="int8").double().weight.clone()
+    options = {"weights": draw.choice(["int8", "int4"])}
+    if options["weights"] == "int4":
+        options["calibration"] = torch.randn(draw.choice([1, 50]), inputs, dtype=dtype)
+    column = draw.choice(range(inputs))
+    if has_outliers := inputs > 32 and outputs > 8 and draw.chance(0.3):
+        layer.weight.data[:, column] = 0
+    weight = tt.accelerate(layer, **options).double().weight.clone()
     bias = 0 if layer.bias is None else layer.bias.detach()
     layer.to(dtype)
     step, gap = draw.choice([1, 1, 1, 2]), draw.choice([0, 0, 3])
     x = torch.randn(*samples, inputs * step + gap, dtype=dtype)[..., : inputs * step : step]
-    if has_outliers := inputs > 32 and outputs > 8 and draw.chance(0.3):
-        column = draw.choice(range(inputs))
+    if has_outliers:
         x[..., column] *= draw.choice([10, 100, 3000])
-        layer.int8_values[:, column] = weight[:, column] = 0
+    draw.note(weights=options["weights"])
     draw.note(outliers=has_outliers, dtype=dtype, x=(x.shape, x.stride()), outputs=outputs)
 
     wide, result = x.double(), layer(x.requires_grad_())
     expected = wide @ weight.T + bias
     # Half a step of each input, where the step may follow the sum of two.
-    has_bytes = min(inputs, outputs) >= 128 and math.prod(samples) > 4
+    most_unrounded = 4 if options["weights"] == "int8" else 1
+    has_bytes = min(inputs, outputs) >= 128 and math.prod(samples) > most_unrounded
     error = wide.abs().amax(-1, True) * (1 / 126 if has_bytes else 2**-14)
     eps = torch.finfo(dtype).eps
     assert result.dtype == dtype
@@ -91,5 +97,9 @@ def int8_layer(draw):
         assert (result - expected).norm() <= (0.03 if has_outliers else 0.02) * expected.norm()
     upstream = torch.randn_like(result)
     result.backward(upstream)
-    tolerance = {"rtol": eps, "atol": 1e-5 * math.sqrt(outputs / inputs + 1) * 4}
-    torch.testing.assert_close(x.grad, (upstream.double() @ weight).to(dtype), **tolerance)
+    expected = upstream.double() @ weight
+    if has_bytes and math.prod(samples) >= 16:
+        assert ((x.grad - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
+    else:
+        tolerance = {"rtol": eps, "atol": 1e-5 * math.sqrt(outputs / inputs + 1) * 4}
+        torch.testing.assert_close(x.grad, expected.to(dtype), **tolerance)

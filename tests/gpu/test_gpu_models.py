@@ -57,7 +57,9 @@ def test_int8_weights_fuse_an_activation(draw, check, launches):
     x, values, scales = draw(8, 64), draw(40, 64, dtype=torch.int8), draw(40, 2).bfloat16()
     bias, weight = draw(40), values * scales.double().repeat_interleave(32, 1)
     expected = F.linear(x.double(), weight, bias.double()).relu()
-    result = compute(QuantizedLinear("int8", "relu", 8), (x.requires_grad_(), values, scales, bias))
+    result = compute(
+        QuantizedLinear("int8", values.shape, "relu", 8), (x.requires_grad_(), values, scales, bias)
+    )
     assert len(launches) == 1
     check(result, expected)
     check(torch.autograd.grad(result.sum(), x)[0], (expected > 0).double() @ weight)

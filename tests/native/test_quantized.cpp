@@ -1,5 +1,5 @@
-// The GEMM with quantized weights. Each quantization block of inputs is whole numbers up to 126 times a
-// power of two, so that even bytes hold them exactly.
+// The GEMM with quantized weights. Each quantization block of inputs is whole numbers up to 126
+// times a power of two, so that even bytes hold them exactly.
 #include <cmath>
 #include <stdexcept>
 
@@ -50,9 +50,11 @@ struct Packed {
                                             int bits) {
     const Int inputs = Int(plain.size()) / outputs, lines = (inputs + 31) / 32 * bits;
     return numbers((outputs + 15) / 16 * lines * 64, [&](Int i) {
-      const Int row = i / (64 * lines) * 16 + i % 64 / 4, first = i / 64 % lines * 32 / bits + i % 4;
+      const Int row = i / (64 * lines) * 16 + i % 64 / 4,
+                first = i / 64 % lines * 32 / bits + i % 4;
       const auto stored = [&](Int input) {
-        return (row < outputs && input < inputs ? plain[row * inputs + input] : 0) + (1 << (bits - 1));
+        return (row < outputs && input < inputs ? plain[row * inputs + input] : 0) +
+               (1 << (bits - 1));
       };
       return bits == 8 ? stored(first) : stored(first) + 16 * stored(first + 4);
     });
@@ -79,8 +81,9 @@ void expect_right(Int rows, Int outputs, Int inputs, DType type, bool is_transpo
   const bool has_bias = one_in(2), has_relu = one_in(3), has_factors = one_in(6);
   const double alpha = has_factors ? -0.5 : 1, beta = has_factors ? 2 : 0;
   // The extremes would show an instruction that saturates.
-  const auto values =
-      numbers(outputs * inputs, [&](Int) { return one_of<Int>({most, -most - 1, random_in(-most, most)}); });
+  const auto values = numbers(outputs * inputs, [&](Int) {
+    return one_of<Int>({most, -most - 1, random_in(-most, most)});
+  });
   const auto scales =
       numbers(outputs * blocks, [](Int) { return std::ldexp(random_in(0, 255), -20); });
   const auto bias = numbers(kept, [](Int) { return random_in(-3, 3); });
@@ -98,8 +101,14 @@ void expect_right(Int rows, Int outputs, Int inputs, DType type, bool is_transpo
                         weights.scales.memory.data(), operands[1].memory.data()};
   const PostOps post_ops(has_bias ? std::optional(type) : std::nullopt,
                          has_relu ? Activation::relu : Activation::none);
-  const QuantizedProblem problem{bits == 8 ? "int8" : "int4",  type,   rows,          apart * size_of(type),
-                                 outputs, inputs, is_transposed, input_bits,
+  const QuantizedProblem problem{bits == 8 ? "int8" : "int4",
+                                 type,
+                                 rows,
+                                 apart * size_of(type),
+                                 outputs,
+                                 inputs,
+                                 is_transposed,
+                                 input_bits,
                                  post_ops};
   const auto run = [&](int threads) {
     const Stored out(numbers(rows * kept, [&](Int i) { return has_factors ? i % 5 : NAN; }), type);
@@ -198,7 +207,8 @@ TEST(int8_layers_are_steps_of_a_program) {
   const Stored x(numbers(kRows * kSide, [](Int) { return random_in(-9, 9); }), DType::float32);
   // Twice each input's right neighbour.
   const auto shift = [](Int i) { return i % kSide == (i / kSide + 1) % kSide; };
-  const Packed weights(numbers(kSide * kSide, shift), std::vector<double>(kSide * kSide / 32, 2), kSide);
+  const Packed weights(numbers(kSide * kSide, shift), std::vector<double>(kSide * kSide / 32, 2),
+                       kSide);
   const auto layer = tilemul::make_quantized_gemm(
       {"int8", DType::float32, kRows, 4 * kSide, kSide, kSide, false, 15}, 2);
   const tilemul::Program program(3, {4 * kRows * kSide},
@@ -206,7 +216,8 @@ TEST(int8_layers_are_steps_of_a_program) {
 
   const Stored out(numbers(kRows * kSide, [](Int) { return NAN; }), DType::float32);
   const Array workspace(TILEMUL_UINT8, {tilemul::round_up(program.workspace_bytes, 64)}, {1});
-  char* const data[] = {x.memory.data(), weights.values.memory.data(), weights.scales.memory.data()};
+  char* const data[] = {x.memory.data(), weights.values.memory.data(),
+                        weights.scales.memory.data()};
   program.run({data, out.memory.data(), tilemul::kOne, tilemul::kZero, workspace.data(), 2});
   const std::vector<double> given = x.read(), result = out.read();
   for (Int i = 0; i < kRows * kSide; ++i)

@@ -229,7 +229,7 @@ def test_sparsify_takes_accelerated_layers_and_densify_gives_them_back():
 
 
 def test_bad_arguments():
-    with pytest.raises(ValueError, match="weights must be None or \"int8\", not 'int3'"):
+    with pytest.raises(ValueError, match=r"weights must be None or .*int4., not 'int3'"):
         tt.accelerate(Tied(), weights="int3")
     for function in tt.accelerate, tt.densify, tt.report:
         with pytest.raises(TypeError, match=r"must be an nn\.Module, not dict"):

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 TOKENS = torch.arange(60).view(4, 15) * 7 % 47 + 3
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
 SIZES |= {"intermediate_size": 40, "pad_token_id": 1, "tie_word_embeddings": True}
+LAYERS = "Linear", "Conv1D"
 LANGUAGE = {"task_type": "CAUSAL_LM"}
 
 
@@ -51,9 +52,22 @@ def test_lora_over_int8():
         adapted(TOKENS, labels=TOKENS).loss.backward()
         gradients.append([each.grad for each in trainable(adapted).values()])
     assert_close(*gradients, rtol=0, atol=1e-4)
-    with pytest.raises(RuntimeError, match="densify"):
-        adapted.merge_and_unload()
-    assert_close(run(tt.densify(adapted).merge_and_unload()), run(adapted), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM"])
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize(("is_safe", "use_dora"), [(False, False), (True, False), (False, True)])
+def test_a_merged_model_stays_quantized(name, weights, is_safe, use_dora):
+    batches = TOKENS if weights == "int4" else None
+    model = tt.accelerate(small(name), weights=weights, calibration=batches)
+    before, config = run(model), peft.LoraConfig(target_modules="all-linear", use_dora=use_dora)
+    adapted = peft.get_peft_model(model, config).eval()
+    for each in trainable(adapted).values():
+        each.data += 0.03 * torch.randn_like(each)
+    expected = run(adapted)
+    merged = adapted.merge_and_unload(safe_merge=is_safe)
+    assert (run(merged) - expected).norm() < 0.1 * (before - expected).norm()
+    assert {x.weight.format for x in merged.modules() if type(x).__name__ in LAYERS} == {"int8"}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import tilemul.torch as tt
+from tilemul import _native
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 CLOSE = {"rtol": 0, "atol": 3e-4}
@@ -43,7 +44,7 @@ TOKENS = torch.arange(21).view(3, 7)
 @pytest.mark.parametrize(("budget", "count"), [(300, 100), (200_000, 30)])
 def test_random_cases(budget, count):
     for seed in range(count):
-        fuzz.check(fuzz.tensors.int8_layer, Draw(seed, budget))
+        fuzz.check(fuzz.tensors.quantized_layer, Draw(seed, budget))
 
 
 @pytest.mark.parametrize("inputs", [1, 31, 32, 33, 200])
@@ -187,9 +188,15 @@ def test_weights_beyond_the_scales_are_refused(size):
 def test_the_bits_do_not_depend_on_the_threads():
     layer, x, threads = int8(nn.Linear(300, 200)), torch.randn(100, 300), torch.get_num_threads()
     x[::3, 5] = torch.logspace(0, 6, 34)
-    layer.int8_values[:, 5] = 0
+    layer.weight[:, 5] = 0
+
+    def both(count):
+        torch.set_num_threads(count)
+        y = layer(x.requires_grad_())
+        return torch.cat([y, *torch.autograd.grad(y, x, y)], 1)
+
     try:
-        results = [(torch.set_num_threads(count), layer(x))[1] for count in (1, 2, 5)]
+        results = [both(count) for count in (1, 2, 5)]
     finally:
         torch.set_num_threads(threads)
     assert all(torch.equal(result, results[0]) for result in results)
@@ -204,9 +211,31 @@ def test_a_cast_leaves_the_weights_alone(dtype):
     assert torch.equal(cast.float()[1].weight, model[1].weight)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", ["usual", "outliers", "uneven rows", "cancels"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(130, 200), (256, 2100)])
+def test_each_row_of_the_gradient_stays_within_two_percent(kind, inputs, outputs):
+    plain, upstream = nn.Linear(inputs, outputs), torch.randn(70, outputs)
+    if kind == "outliers":  # which the weights ignore
+        plain.weight.data[::32] /= 1000
+        upstream[::2, ::32] *= torch.logspace(0, 3, 35)[:, None]
+    elif kind == "uneven rows":  # the large weights get no gradient
+        plain.weight.data[::32] *= 12
+        upstream[::2, ::32] = 0
+    elif kind == "cancels":
+        plain.weight.data[1::2] = -plain.weight.data[::2]
+        upstream += torch.logspace(-1, 2, 70)[:, None]
+    layer, x = int8(plain), torch.zeros(70, inputs, requires_grad=True)
+    (found,), expected = torch.autograd.grad(layer(x), x, upstream), upstream @ layer.weight
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < 0.02
+    if kind == "usual" and {"vpmaddubsw", "vpdpbusd", "sdot"} & set(_native.dot_products()):
+        assert errors.min() > 0.002 or _native.isa == "avx512"  # which may lack VNNI
+
+
 def test_an_adapter_trains_over_it():
     layer, x = int8(nn.Linear(40, 30)), torch.randn(2, 3, 40)
-    assert [name for name, _ in layer.named_parameters()] == ["bias"]
+    assert [name for name, x in layer.named_parameters() if x.requires_grad] == ["bias"]
     gradients = []
     for base in layer, with_rounded_weights(layer):
         adapter = torch.eye(40, requires_grad=True)
@@ -223,7 +252,9 @@ def test_transforms_tracers_and_autocast():
     assert_close(torch.vmap(layer, 1)(x.T), layer(x))
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS), expected)
     assert_close(torch.export.export(model, (TOKENS,)).module()(TOKENS), expected)
-    arguments = x.requires_grad_(), layer.int8_values, layer.int8_scales, layer.bias, False
+    values, scales, _ = (layer.state_dict()[f"int8_{x}"] for x in ("values", "scales", "format"))
+    arguments = x.requires_grad_(), values, scales, layer.bias, False
+    assert torch.equal(torch.ops.tilemul.int8_linear(*arguments), layer(x))
     torch.library.opcheck(torch.ops.tilemul.int8_linear, arguments)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(model(TOKENS), expected.bfloat16(), rtol=0, atol=0.02)
@@ -284,9 +315,8 @@ def test_a_compiled_parent_holds_the_weight_across_a_break_but_cannot_write_it()
         return x @ weight.T
 
     assert_close(torch.compile(read, backend="aot_eager")(x), read(x))
-    for write in lambda: layer.weight.div_(2), lambda: layer.weight.data.zero_():
-        with pytest.raises(RuntimeError, match="densify"):
-            torch.compile(write, backend="eager")()
+    with pytest.raises(RuntimeError, match="cannot be written in compiled code"):
+        torch.compile(lambda: layer.weight.div_(2), backend="eager", fullgraph=True)()
 
 
 def test_layers_that_train_in_a_frozen_model_stay_as_they_are():
@@ -341,12 +371,13 @@ def test_it_comes_back_exactly_and_tied(restore):
     assert list(other.state_dict()) == list(tied().state_dict())
 
 
-def test_one_of_two_tied_layers_is_widened():
+@pytest.mark.parametrize("widen", [tt.densify, nn.Module.requires_grad_])
+def test_tied_layers_are_widened_together(widen):
     model = int8(tied())
-    expected = model(TOKENS)
-    with pytest.raises(ValueError, match="densify the whole model"):
-        tt.densify(model[0])
-    assert type(tt.densify(model[3])) is nn.Linear
+    expected, weight = model(TOKENS), model[0].weight
+    widen(model[3])
+    assert model[0].weight is model[3].weight is weight
+    assert type(weight) is nn.Parameter
     assert_close(model(TOKENS), expected, **CLOSE)
     assert type(tt.densify(model)[0]) is nn.Embedding
 
@@ -373,27 +404,16 @@ def test_states_that_do_not_fit():
         assert torch.equal(layer.weight, before)
 
 
-def test_a_parent_reads_the_weight_but_cannot_write_it():
+def test_a_parent_reads_the_weight():
     layer, x = int8(nn.Linear(40, 8)), torch.randn(3, 40)
     weight = layer.weight
     assert (weight.shape, weight.dtype, weight.requires_grad) == ((8, 40), torch.float32, False)
     assert torch.equal(functional.linear(x, weight, layer.bias), layer(x))
     assert_close(x @ weight.T + layer.bias, layer(x), **CLOSE)
     assert weight.numpy().tolist() == weight.tolist() == weight.clone().tolist()
-    for write in [
-        weight.zero_,
-        weight.data.zero_,
-        weight[2].zero_,
-        lambda: torch.neg(weight, out=weight),
-        lambda: setattr(weight, "data", weight * 2),
-        lambda: setattr(weight, "requires_grad", True),
-        weight.requires_grad_,
-        lambda: setattr(layer, "weight", nn.Parameter(weight * 2)),
-    ]:
-        with pytest.raises(RuntimeError, match="densify"):
-            write()
-    with pytest.raises(ValueError, match="read-only"):
-        weight.numpy()[0] = 0
+    for view in weight, weight[1:]:
+        with pytest.raises(ValueError, match="read-only"):
+            view.numpy()[0] = 0
     assert not weight.requires_grad_(False).requires_grad
 
 
@@ -431,5 +451,6 @@ def test_bad_weights_and_inputs():
         layer(torch.ones(3, 41))
     with pytest.raises(TypeError, match=r"input is torch\.int64"):
         layer(torch.ones(3, 40, dtype=torch.int64))
-    with pytest.raises(IndexError):
-        int8(tied())(torch.tensor([50]))
+    for token in -1, 50:
+        with pytest.raises(IndexError):
+            int8(tied())(torch.tensor([token]))

@@ -1,12 +1,14 @@
-"""Hugging Face models that are sparse or int8: converting, saving and restoring them."""
+"""Hugging Face models that are sparse or quantized: converting, saving and restoring them."""
 
 import copy
+import functools
 import runpy
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from isolated import python
 from torch.testing import assert_close
 
 import tilemul.torch as tt
@@ -52,27 +54,75 @@ def int8(model):
     return tt.accelerate(model, weights="int8")
 
 
+def int4(model):
+    return tt.accelerate(model, weights="int4", calibration=batch_for(model))
+
+
 def both(model):
     return int8(sparse(model, gated=True, filter=lambda name, _: "att" in name.lower()))
 
 
-@pytest.mark.parametrize("convert", [sparse, int8, both])
+@pytest.mark.parametrize("convert", [sparse, int8, int4, both])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_round_trip(transformers, tmp_path, name, convert):
     plain = small(transformers, name)
     model, kind = convert(copy.deepcopy(plain)), type(plain)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
-    with pytest.raises(RuntimeError, match="mismatch"):
-        kind.from_pretrained(tmp_path)
-    restored, problems = tt.from_pretrained(kind, tmp_path, output_loading_info=True)
-    assert not any(problems.values())
-    assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert_close(run(restored), run(model))
+    for load in kind.from_pretrained, functools.partial(tt.from_pretrained, kind):
+        restored, problems = load(tmp_path, output_loading_info=True)
+        assert not any(problems.values())
+        assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)
+        assert_close(run(restored), run(model))
 
     tt.densify(restored).save_pretrained(tmp_path / "dense")
+    assert "tilemul" not in (tmp_path / "dense" / "config.json").read_text()
     assert list(map(type, restored.modules())) == list(map(type, plain.modules()))
     for load in kind.from_pretrained, lambda folder: tt.from_pretrained(kind, folder):
         assert_close(run(load(tmp_path / "dense")), run(model), rtol=0, atol=2e-3)
+
+
+def test_without_tilemul_a_folder_is_refused(transformers, tmp_path):
+    sparse(small(transformers)).save_pretrained(tmp_path / "sparse")
+    int4(small(transformers, "MixtralForCausalLM")).save_pretrained(tmp_path / "int4")
+    program = f"""if True:
+        import pathlib, pytest, transformers
+        load = transformers.AutoModel.from_pretrained
+        folders = [*pathlib.Path({str(tmp_path)!r}).iterdir()]
+        for folder in folders:
+            with pytest.raises(RuntimeError, match="mismatch"):
+                load(folder)
+        import tilemul.torch as tt
+        print(*[tt.report(load(folder)) for folder in folders])
+    """
+    printed = python(program)
+    assert "block-sparse" in printed
+    assert "have int4 weights" in printed
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_converting_as_it_loads(transformers, tmp_path, name):
+    plain, converted = small(transformers, name), []
+    plain.save_pretrained(tmp_path)
+    # The model is never whole in floats if no layer is ever given a large floating-point tensor.
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook
+    with hook(
+        lambda layer, key, x: None if x is None or x.is_meta else converted.append((layer, key, x))
+    ):
+        model = tt.from_pretrained(type(plain), tmp_path, weights="int8")
+    assert all(getattr(layer, key) is x for layer, key, x in converted if x.ndim > 1)
+    assert tt.report(model) == tt.report(int8(plain))
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert torch.equal(run(model), run(plain))
+
+
+def test_what_cannot_be_converted_as_it_loads(transformers, tmp_path):
+    plain = small(transformers)
+    plain.transformer.h[0].mlp.c_fc.weight.data[0, 0] = torch.nan
+    plain.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="call accelerate with calibration"):
+        tt.from_pretrained(type(plain), tmp_path, weights="int4")
+    with pytest.raises(ValueError, match=r"c_fc\.weight has a NaN"):
+        tt.from_pretrained(type(plain), tmp_path, weights="int8")
 
 
 @pytest.mark.parametrize("convert", [sparse, int8])
@@ -143,9 +193,11 @@ def test_a_class_that_builds_its_own_sparse_layers(transformers, tmp_path):
 @pytest.mark.parametrize("convert", [sparse, int8])
 def test_a_library_that_could_not_load_it_cannot_save_it(transformers, tmp_path, convert):
     (tmp_path / "mock.py").write_text("def save(model, folder): model.save_pretrained(folder)")
-    save = runpy.run_path(tmp_path / "mock.py", run_name="sentence_transformers.model")["save"]
-    model = convert(small(transformers))
-    with pytest.raises(RuntimeError, match=r"sentence_transformers could not load .*densify"):
+    save = runpy.run_path(tmp_path / "mock.py", run_name="diffusers.model")["save"]
+    model = small(transformers)
+    convert(model.transformer)
+    del model.config.quantization_config
+    with pytest.raises(RuntimeError, match=r"diffusers could not load .*densify"):
         save(model, tmp_path)
     save(tt.densify(model), tmp_path)
     assert torch.equal(run(type(model).from_pretrained(tmp_path)), run(model))

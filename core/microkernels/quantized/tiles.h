@@ -10,7 +10,9 @@ namespace {
 constexpr int kQuantizedTileWidth = kQuantizedNr * kWords;
 // Float32 tiles serve only few rows. With 16 registers, integer sums take some spare ones.
 template <class Inputs>
-constexpr int kQuantizedMr = Inputs::kKr == 1 ? 4 : kRegisters > 16 ? kMaxQuantizedMr : 5;
+constexpr int kQuantizedMr = Inputs::kKr == 1  ? 4
+                             : kRegisters > 16 ? kMaxQuantizedMr
+                                               : 5;
 
 using TileTotals = F32[kMaxQuantizedMr][kQuantizedNr];
 

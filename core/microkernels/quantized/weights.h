@@ -21,7 +21,8 @@ struct PackedWeights {
     F32 squares{};
     for (int i = 0; i < kQuads * kPanelRows; i += kWords) {
       const U32 quad = read_quad<U32>(block, i % kPanelRows, i / kPanelRows);
-      const F32 value = FloatInputs::part<kZeroPoint<Format>>(quad, 0);  // a quarter of them will do
+      const F32 value =
+          FloatInputs::part<kZeroPoint<Format>>(quad, 0);  // a quarter of them will do
       squares += value * value;
     }
     return across_lanes(squares, [](auto a, auto b) { return a + b; })[0] / (kQuads * kPanelRows);
@@ -101,7 +102,8 @@ struct PackedWeights {
       char* to = packed + vectors[v].packed;
       for (Int left = weights.columns; left > 0; ++index) {
         const char* const block = weights.values + index * kBlockBytes<Format>;
-        const F32 scales = read_scales(weights.scales + index * kPanelScaleBytes + row * kScaleBytes);
+        const F32 scales =
+            read_scales(weights.scales + index * kPanelScaleBytes + row * kScaleBytes);
         prefetch_ahead<kBlockBytes<Format>, 0>(block + weights.panel_blocks * kBlockBytes<Format>);
         for (int quad = 0; quad < kQuads; ++quad) {
           const U32 bytes = read_quad<U32>(block, row, quad);

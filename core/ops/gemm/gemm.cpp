@@ -301,7 +301,8 @@ void Gemm::list_prefetches(const Running& run, const Position& position, const P
     if (id == position.id[operand]) continue;
     const bool is_shared = run.shared && shared;
     if (!(is_shared ? shared.holds(run.shared, id) : cache.holds(scratch, id))) {
-      macro_kernel_of(next).prefetch(operand, run.factors[operand] + next.offset[operand], prefetcher);
+      macro_kernel_of(next).prefetch(operand, run.factors[operand] + next.offset[operand],
+                                     prefetcher);
     } else if (is_shared) {
       prefetcher.add(shared.slot(run.shared, id), bytes);
     } else if (cache.slots() * bytes > plan_.target->l2_bytes / 2) {

@@ -154,8 +154,7 @@ bool InputError::is_small(Int row) const {
   // A row of zeros is exact, though its scales are not zero.
   const Axis& m = plan_.axes[kAxisM];
   const Int offset = m.table[A] ? plan_.table_of(m, A)[row] : row * m.stride[A];
-  return is_all_zeros(plan_.types.format[A].type, arguments_.inputs[0] + offset,
-terms_of(plan_));
+  return is_all_zeros(plan_.types.format[A].type, arguments_.inputs[0] + offset, terms_of(plan_));
 }
 
 }  // namespace tilemul

@@ -8,10 +8,11 @@ are made on import, and stay:
 
 - a controller, in threadpoolctl (`_system/_threads.py`);
 - the operators `torch.ops.tilemul`, with their counts of FLOPs (`torch/_ops`);
-- a hook for the parameters that PyTorch's modules are given, which looks only at our quantized
-  weights (`torch/_layers/_dense.py`);
 - an attention implementation and a quantization method, in transformers (`register_attention`,
   `register_quantizer`).
+
+One is made with the first quantized weight: a hook for the parameters that PyTorch's modules are
+given, which ignores all others (`torch/_layers/_dense.py`).
 
 `tilemul run` also wraps the function by which multiprocessing and joblib prepare a worker, for as
 long as its program runs. `_startup.py` does that before tilemul is imported.

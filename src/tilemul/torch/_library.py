@@ -174,8 +174,8 @@ def _old_vmap(rule: Batched, *arguments: Any) -> Any:
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Unlike `torch.utils.swap_tensors`, it accepts weak references, as a compiler's guards keep."""
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    """Unlike `torch.utils.swap_tensors`, it accepts the weak references of compiled code."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 @assume_constant_result

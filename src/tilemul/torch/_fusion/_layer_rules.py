@@ -71,6 +71,13 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return weight.linear(input, bias)
 
 
+@stands_for(torch.embedding)
+def _embedding(weight: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+    if _is_quantized(weight) and not weight.role.is_transposed:
+        return weight.rows(index)
+    return _operators.call(torch.embedding, (weight, index, *args), kwargs)
+
+
 @stands_for(_dense.linear)
 def _our_linear(x: Any, weight: Any, bias: Any = None, *, activation: Any = None) -> Any:
     if not _is_quantized(weight):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,10 @@ class Accelerated(nn.Module):
     But for its product, the layer is as it was. All else here serves quantized weights.
     """
 
+    if TYPE_CHECKING:  # it has all attributes of the layer's own class
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _STATE_KEYS:  # `functional_call` would go on with the layer's own weight
             raise AttributeError(f"{name} is only a key of the state: use named_parameters()")
@@ -50,7 +54,9 @@ class Accelerated(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         # PEFT copies the modules that it trains whole, such as a classifier's head, and may then
         # load trained weights into them.
-        if (weights := quantized_weights(self)) and _callers.is_peft_copying_to_train():
+        if weights := quantized_weights(self):
+            watch_for_quantized_weights()
+        if weights and _callers.is_peft_copying_to_train():
             for weight in weights.values():
                 weight.make_float(weight.role.was_trainable)
 
@@ -206,7 +212,8 @@ def matrix_of(layer: Any, name: str = "weight") -> Tensor:
 
 
 def quantized_weights(layer: nn.Module) -> dict[str, QuantizedWeight]:
-    return {name: x for name, x in layer._parameters.items() if isinstance(x, QuantizedWeight)}
+    named: dict[str, Any] = layer._parameters
+    return {name: x for name, x in named.items() if isinstance(x, QuantizedWeight)}
 
 
 def quantized_weight(layer: nn.Module) -> QuantizedWeight | None:
@@ -221,4 +228,6 @@ def _adopt(module: nn.Module, _name: str, parameter: Any) -> None:
             module.__class__ = accelerated_class(type(module))  # type: ignore[arg-type]
 
 
-nn.modules.module.register_module_parameter_registration_hook(_adopt)
+@functools.cache
+def watch_for_quantized_weights() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_adopt)

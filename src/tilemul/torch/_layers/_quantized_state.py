@@ -17,7 +17,9 @@ def save(weight: QuantizedWeight, state: dict[str, Any], prefix: str, name: str)
     if _callers.saver_without_our_layers() == "sentence_transformers":  # as for its `Dense`
         state[prefix + name] = weight.floats()
     elif _state.save(weight, state, prefix + _stubs.infix_of(name)):
-        _stubs.save(weight.format, weight.role.shape, state, prefix, name, weight.role.is_transposed)
+        _stubs.save(
+            weight.format, weight.role.shape, state, prefix, name, weight.role.is_transposed
+        )
 
 
 def load(
@@ -39,7 +41,9 @@ def load(
         _state.save(given, saved, "")
     elif given is not None:
         problem = "the state has a plain one; load it, then accelerate"
-    if problem := problem or (saved and _state.problem_with(saved, weight.role.shape)):
+    if saved and not problem:
+        problem = _state.problem_with(saved, weight.role.shape)
+    if problem:
         errors.append(f"cannot load {key}, which is {weight.format}: {problem}")
     elif saved:
         device = None if assigns else weight.device

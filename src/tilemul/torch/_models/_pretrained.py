@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from tilemul import _native, _patches
+from tilemul.torch._layers._dense import watch_for_quantized_weights
 from tilemul.torch._models import _quantizing
 from tilemul.torch._models._accelerate import accelerate
 from tilemul.torch._models._restoring import Restoration
 from tilemul.torch._models._sparsify import mark_configs
 from tilemul.torch._models._survey import Survey
 from tilemul.torch._transformers._callers import METHOD
-from tilemul.torch._weights._int8 import Int8Weight
+from tilemul.torch._weights._int8 import Int8Weight, problem_with_range
 from tilemul.torch._weights._quantized import Role
 
 _DOWNLOAD_OPTIONS = (
@@ -86,6 +87,7 @@ def _quantizer_classes() -> tuple[Any, Any]:
             return param_name in self._roles
 
         def get_quantize_ops(self) -> Any:
+            watch_for_quantized_weights()
             return _Conversion(self._roles)
 
         def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
@@ -98,6 +100,10 @@ def _quantizer_classes() -> tuple[Any, Any]:
             _native.trim_heap()
 
     return Request, Quantizer
+
+
+class _Refusal(BaseException):
+    """Passes transformers' `except Exception`, which would replace its message by a general one."""
 
 
 class _Conversion:
@@ -115,8 +121,9 @@ class _Conversion:
             return given
         shape = tuple((floats.mT if role.is_transposed else floats).shape)
         if shape != role.shape:
-            raise ValueError(f"{key} has shape {shape} in the checkpoint, but needs {role.shape}")
-        _quantizing.check_range(floats, key)
+            raise _Refusal(f"{key} has shape {shape} in the checkpoint, but needs {role.shape}")
+        if problem := problem_with_range(floats):
+            raise _Refusal(f"{key} {problem}")
         with torch.inference_mode(False):
             weight = Int8Weight.rounded(floats, role)
         _quantizing.let_go(floats)
@@ -152,7 +159,10 @@ def from_pretrained(
         options["quantization_config"] = _quantizer_classes()[0](weights)
     elif weights and method != METHOD:
         raise ValueError(f"weights={weights!r} needs a checkpoint that no other method quantizes")
-    result = model_class.from_pretrained(folder, **options)
+    try:
+        result = model_class.from_pretrained(folder, **options)
+    except _Refusal as refusal:
+        raise ValueError(*refusal.args) from None
     if weights and method:
         accelerate(result[0] if options.get("output_loading_info") else result, weights=weights)
     return result

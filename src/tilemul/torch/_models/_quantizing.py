@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from tilemul import _native
-from tilemul.torch._layers._dense import are_experts, is_transposed, matrix_of, weight_names
+from tilemul.torch._layers._dense import (
+    are_experts,
+    is_transposed,
+    matrix_of,
+    watch_for_quantized_weights,
+    weight_names,
+)
 from tilemul.torch._models._survey import Survey
 from tilemul.torch._training._calibration import Calibration, RoutedRows
 from tilemul.torch._training._compensation import round_to_int4
@@ -40,6 +47,7 @@ class Target(NamedTuple):
         return weight
 
     def install(self, weight: QuantizedWeight) -> None:
+        watch_for_quantized_weights()
         for owner in self.owners:
             setattr(owner, self.name, weight)
 
@@ -52,11 +60,6 @@ def targets_among(survey: Survey, chosen: Sequence[nn.Module]) -> list[Target]:
             if all(each in among or isinstance(each, nn.Embedding) for each in target.owners):
                 found.append(target)
     return list(dict.fromkeys(found))
-
-
-def check_range(floats: Tensor, path: str) -> None:
-    if problem := problem_with_range(floats):
-        raise ValueError(f"the weight of {path or 'the layer'} {problem}")
 
 
 def let_go(floats: Tensor) -> None:
@@ -72,7 +75,9 @@ def quantize(
     """With batches to int4, but for the weights that those cannot serve. Without, to int8."""
     targets = targets_among(survey, chosen)
     for target in targets:
-        check_range(target.floats(), survey.names[target.owners[0]])
+        if problem := problem_with_range(target.floats()):
+            path = survey.names[target.owners[0]] or "the layer"
+            raise ValueError(f"the weight of {path} {problem}")
     with torch.inference_mode(False), torch.no_grad():
         fitted = dict(_fitted(model, survey, targets, batches)) if batches else {}
         for target in targets:
@@ -117,13 +122,15 @@ def _fit_layer(layer: Any, targets: dict[str, Target], moments: Moments) -> Any:
 
 
 def _fit_experts(layer: Any, targets: dict[str, Target], inputs: RoutedRows) -> Any:
-    """Each expert is fitted to the rows that chose it, as a run of the layer comes to its weight."""
+    """Each expert is fitted to the rows that chose it, when a run of the layer reaches it."""
     weights: dict[str, QuantizedWeight] = {}
 
     def grouped(_: Any, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
         if name not in weights:
             stack, rounded = matrix_of(layer, name), []
-            for matrix, (start, end) in zip(stack, itertools.pairwise([0, *offsets.tolist()]), strict=True):
+            for matrix, (start, end) in zip(
+                stack, itertools.pairwise([0, *offsets.tolist()]), strict=True
+            ):
                 moments = Moments(matrix.shape[1], matrix.dtype)
                 moments.add(rows[start:end])
                 rounded.append(_round(matrix, moments))
@@ -133,4 +140,4 @@ def _fit_experts(layer: Any, targets: dict[str, Target], inputs: RoutedRows) -> 
 
     rows, chosen = map(torch.cat, zip(*inputs.parts, strict=True))
     _experts.mix(layer, rows, chosen, rows.new_ones(chosen.shape), grouped)
-    return weights, lambda *arguments: _experts.mix(layer, *arguments, grouped=grouped)
+    return weights, functools.partial(_experts.mix, layer, grouped=grouped)

@@ -126,7 +126,9 @@ def _lines(survey: Survey) -> Iterator[str]:
         if count < sum(attending):
             yield "The model comes from another process: accelerate it again for its attention."
     floats = [(layer, name) for layer, name in dense if not quantized_weights(layer)]
-    formats = Counter(weight.format for x, _ in dense if (weight := quantized_weight(x)) is not None)
+    formats = Counter(
+        weight.format for x, _ in dense if (weight := quantized_weight(x)) is not None
+    )
     for name, count in formats.items():
         yield f"{count} of {len(dense)} dense layers have {name} weights."
     if formats:

@@ -50,7 +50,9 @@ def _saved_layers(files: Sequence[Any]) -> list[_SavedLayer]:
         state = {name: where[full].get_tensor(full) for name, full in keys.items()}
         if (label := f"{prefix}.{_stubs.KEY}") in where:
             labels = _stubs.read(where[label].get_tensor(label))
-            found.append(_SavedLayer(kind, [x for x in labels if x.kind in (kind, "")], state, True))
+            found.append(
+                _SavedLayer(kind, [x for x in labels if x.kind in (kind, "")], state, True)
+            )
         elif _KEYS[kind][1] in state:  # 0.1.0 saved no labels
             found.append(_SavedLayer(kind, [_stubs.Label(prefix)], state, False))
     return found
@@ -124,7 +126,9 @@ class Restoration:
                 raise ValueError(f"cannot load {path}: {problem}")
             self._weights[layer, name] = saved.kind, shape, state
             if saved.has_stubs:
-                stub = getattr(layer, name).new_empty(_stubs.stub_shape(shape, is_transposed(layer)))
+                stub = getattr(layer, name).new_empty(
+                    _stubs.stub_shape(shape, is_transposed(layer))
+                )
                 setattr(layer, name, nn.Parameter(stub))
 
     def after_loading(self, model: Any) -> bool:

@@ -147,7 +147,9 @@ def _has_empty_row(layout: Layout) -> bool:
 
 
 def mark_configs(model: nn.Module) -> None:
-    _stubs.mark_configs(model, lambda x: isinstance(x, BlockSparseLinear) or bool(quantized_weights(x)))
+    _stubs.mark_configs(
+        model, lambda x: isinstance(x, BlockSparseLinear) or bool(quantized_weights(x))
+    )
 
 
 def install(model: nn.Module, sparse: Replacements) -> nn.Module:

@@ -75,7 +75,7 @@ class Survey:
 
     @functools.cached_property
     def _routers(self) -> set[nn.Module]:
-        """The layers beside some experts that give a score for each. Rounding would flip choices."""
+        """The layers that score the experts beside them. Rounding would flip their choices."""
         routers: set[nn.Module] = set()
         for parent in self.names:
             for name, experts in parent.named_children():
@@ -133,7 +133,9 @@ class Survey:
                 return "its weight is no plain parameter"
             if weight.dtype not in FLOATS or not weight.numel():
                 return f"its weight is {weight.dtype if weight.numel() else 'empty'}"
-            if not all(self._can_share_quantized(x, layer, name) for x in self.sharers(layer, name)):
+            if not all(
+                self._can_share_quantized(x, layer, name) for x in self.sharers(layer, name)
+            ):
                 return "its weight is tied to a module that cannot read a quantized one"
         if layer in self._trained:
             return "it trains, and most other layers are frozen"

@@ -54,6 +54,7 @@ def _words(values: Tensor) -> Tensor:
 def _signed(format: str, words: Tensor, inputs: int) -> Tensor:
     """It keeps to operators that ONNX has."""
     if BITS[format] == 4:
+        words = words.short()  # PyTorch's exporter takes a shifted byte for a signed one
         high = words >> 4
         words = torch.cat([words - 16 * high, high], -1)
     return (words.flatten(-2)[..., :inputs] - (1 << BITS[format] - 1)).to(torch.int8)
@@ -89,7 +90,8 @@ def embedding(
 ) -> Tensor:
     """`F.embedding` of the dequantized matrix."""
     if not is_packed(values):
-        return dequantize(*(nn.functional.embedding(index, x) for x in (values, scales)), dtype)
+        values, scales = (nn.functional.embedding(index, x) for x in (values, scales))
+        return dequantize(values, scales, dtype)
     # Indexing alone would accept a negative number, or one of the last panel's padding.
     rows = nn.functional.embedding(index, torch.arange(shape[0], device=values.device)[:, None])
     panel, row = rows.flatten() // PANEL_ROWS, rows.flatten() % PANEL_ROWS

@@ -71,7 +71,7 @@ class QuantizedLinear(NamedTuple):
             raise TypeError(f"values must be packed or int8, not {values.dtype} for {self.format}")
         if scales.dtype != torch.bfloat16:
             raise TypeError(f"the scales must be bfloat16, not {scales.dtype}")
-        shapes = self.shape, _packing.scales_shape(self.shape)
+        shapes: Sequence[Any] = self.shape, _packing.scales_shape(self.shape)
         if _packing.is_packed(values):
             shapes = _packing.packed_shapes(self.format, self.shape)
         summed, made = self.shape if self.is_transposed else self.shape[::-1]

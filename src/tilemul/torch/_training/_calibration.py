@@ -16,6 +16,7 @@ from tilemul import _patches
 from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers._dense import (
     are_experts,
+    base_of,
     is_transposed,
     matrix_of,
     weight_names,
@@ -110,6 +111,10 @@ class Calibration(contextlib.ExitStack):
         self.enter_context(_blocks.suspended(model))
         for layer in layers:
             self._wrap(layer, self._call_layer)
+        # Those that are not to change, such as a tied head, can still end a pass early.
+        self._dense = [module for module in model.modules() if base_of(module)]
+        for layer in set(self._dense).difference(layers):
+            self._wrap(layer, self._call_other_layer)
         for block in _blocks.repeated_blocks(model):
             self._wrap(block, self._call_block)
 
@@ -135,10 +140,19 @@ class Calibration(contextlib.ExitStack):
         own, plain = vars(module).get("forward"), module.forward
         # `Padding` reads the names of the arguments from its signature.
         vars(module)["forward"] = functools.wraps(plain)(functools.partial(call, module, plain))
-        self.callback(lambda: vars(module).update(forward=own) if own else vars(module).pop("forward"))
+        self.callback(
+            lambda: vars(module).update(forward=own) if own else vars(module).pop("forward")
+        )
 
     def _call_block(self, _: nn.Module, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._pass.finished.call(plain, *args, **kwargs)
+
+    def _call_other_layer(self, layer: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if layer in self._too_late:
+            raise _EndOfPass
+        self._called.append(layer)
+        self._latest = self._latest[0], None
+        return plain(*args, **kwargs)
 
     def _call_layer(self, layer: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs = *args, *kwargs.values()
@@ -155,7 +169,7 @@ class Calibration(contextlib.ExitStack):
             return replacement(*inputs)
         if are_experts(layer):
             return plain(*inputs)
-        result = float_linear(*inputs, layer.weight, layer.bias, is_transposed(layer))
+        result = float_linear(inputs[0], layer.weight, layer.bias, is_transposed(layer))
         return plain(*inputs) if result is None else result
 
     def _note_twin(self, layer: nn.Module, x: Tensor) -> None:
@@ -196,7 +210,7 @@ class Calibration(contextlib.ExitStack):
                 moments = Moments(matrix_of(layer).shape[1], matrix_of(layer).dtype)
                 gathered[layer] = self._statistics[layer] = moments
         # New weights change which experts run, so only a layer after the stage can end a pass.
-        later = set(self._layers[self._layers.index(stage[-1]) + 1 :])
+        later = set(self._dense[self._dense.index(stage[-1]) + 1 :])
         for each in passes:
             ends = [i for i, layer in enumerate(each.layers) if layer in gathered]
             self._too_late = later & {*each.layers} - {*each.layers[: ends[-1]]} if ends else set()
@@ -219,9 +233,11 @@ class Calibration(contextlib.ExitStack):
         return [tried(_Pass(batch, padding))]
 
     def _can_skip_blocks(self, sample: _Pass) -> bool:
-        """Whether the last layer gets the same input without them. A block may have side effects."""
+        """Whether the last layer's input is the same without them: they may have side effects."""
         trial, skipped = _Pass(sample.call, sample.padding), sample.finished.calls - 1
         inputs = []
+        ends = [i for i, layer in enumerate(sample.layers) if layer in self._layers]
+        self._too_late = {*sample.layers} - {*sample.layers[: max(ends, default=0) + 1]}
         try:
             for _ in range(2 * (skipped > 0)):
                 self._run(trial, skipped)

@@ -14,7 +14,8 @@ class FinishedBlocks:
     """The results of the first calls of blocks in one batch's pass.
 
     Most results serve only the next block, so they are dropped once that is finished too. NaNs take
-    their place, which show if the model had another use for them.
+    their place, which show if the model had another use for them. The model gets only copies, as it
+    may write to them.
     """
 
     def __init__(self) -> None:
@@ -33,7 +34,7 @@ class FinishedBlocks:
     def call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         number, self.calls = self.calls, self.calls + 1
         if number < len(self._results):
-            result = tree_map_only(Tensor, _copy, self._results[number])
+            result = tree_map_only(Tensor, Tensor.clone, self._results[number])
         else:
             given = tree_leaves((args, kwargs))
             follows = any(x is latest for latest in self._latest[:1] for x in given)
@@ -41,19 +42,12 @@ class FinishedBlocks:
             if number == len(self._results) and (self.most is None or number < self.most):
                 if follows:
                     self._results[-1] = tree_map_only(Tensor, _dropped, self._results[-1])
-                self._results.append(tree_map_only(Tensor, _copy, result))
+                self._results.append(tree_map_only(Tensor, Tensor.clone, result))
         self._latest = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         return result
 
 
-def _is_dropped(tensor: Tensor) -> bool:
-    return tensor.ndim > 0 and not any(tensor.stride())
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """The model may write to what a block returns."""
-    return tensor if _is_dropped(tensor) else tensor.clone()
-
-
 def _dropped(tensor: Tensor) -> Tensor:
-    return tensor.new_full((), torch.nan).expand_as(tensor) if tensor.is_floating_point() else tensor
+    return (
+        tensor.new_full((), torch.nan).expand_as(tensor) if tensor.is_floating_point() else tensor
+    )

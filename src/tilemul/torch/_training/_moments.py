@@ -57,7 +57,7 @@ class Moments:
         return 2 * (self._shift + self._sums / self.count * self._scale)
 
     def covariance(self, is_centred: bool) -> Tensor:
-        """About the mean or about zero, up to a factor. The fewer the rows, the more it is damped."""
+        """About the mean or about zero, up to a factor. Fewer rows give more damping."""
         if not self.count:
             return torch.eye(len(self._products), dtype=self._products.dtype, device="cpu")
         offset = (self._sums / self.count).to(self._products.dtype)

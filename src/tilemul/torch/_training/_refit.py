@@ -36,7 +36,10 @@ def _drop_blocks(weights: Tensor, inverse: Tensor, width: int, count: int) -> Te
     for start, end in itertools.pairwise(ends):
         blocks = weights.unflatten(2, (columns, width)).permute(0, 2, 3, 1)
         diagonal[is_gone] = torch.eye(width, dtype=weights.dtype)
-        costs = (torch.linalg.solve(diagonal, blocks) * blocks).sum((2, 3))
+        whitened = torch.linalg.solve_triangular(
+            torch.linalg.cholesky(diagonal), blocks, upper=False
+        )
+        costs = whitened.square_().sum((2, 3))
         going = costs.masked_fill_(is_gone, torch.inf).topk(end - start, largest=False).indices
         is_gone.scatter_(1, going, True)
 

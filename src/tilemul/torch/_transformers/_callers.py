@@ -35,7 +35,9 @@ def is_accelerate_offloading() -> bool:
 def saver_without_our_layers() -> str | None:
     """The library that is saving the model, if it will build only plain layers to load it into."""
     for package, names in _calls_of("save", "save_pretrained", "get_peft_model_state_dict"):
-        is_marked = package == "transformers" and has_our_method(getattr(names.get("self"), "config", None))
+        is_marked = package == "transformers" and has_our_method(
+            getattr(names.get("self"), "config", None)
+        )
         if is_marked or package == "peft":  # which keeps only the adapters
             return None
         if package in ("sentence_transformers", "diffusers"):

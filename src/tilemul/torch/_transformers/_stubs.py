@@ -55,7 +55,9 @@ def save(
         label = ("\t".join(fields) + "\n").encode()
         stub = torch.zeros(stub_shape(shape, is_transposed), dtype=torch.bfloat16, device="cpu")
         state[prefix + name] = stub
-        state[prefix + infix_of(name) + KEY] = torch.tensor([*label], dtype=torch.uint8, device="cpu")
+        state[prefix + infix_of(name) + KEY] = torch.tensor(
+            [*label], dtype=torch.uint8, device="cpu"
+        )
 
 
 def read(saved: Tensor) -> list[Label]:
@@ -71,7 +73,7 @@ def discard(state: dict[str, Any], prefix: str, name: str = "weight") -> None:
 def mark_configs(module: nn.Module, is_ours: Callable[[nn.Module], bool]) -> None:
     """Names our quantizer in the configuration of each outermost model that has such a layer, and
     in no other's. Without tilemul, transformers ignores the name and stops at the stubs."""
-    config = getattr(module, "config", None)
+    config: Any = getattr(module, "config", None)
     if not (hasattr(type(module), "save_pretrained") and hasattr(config, "get_text_config")):
         for child in module.children():
             mark_configs(child, is_ours)

@@ -35,7 +35,9 @@ class Int8Weight(QuantizedWeight):
         values, scales = _quantize(matrix)
         if role.shape[1:] == old.role.shape[1:] and has_data(matrix) and not old.is_meta:
             before = [x.to(matrix.device) for x in old.plain()]
-            kept = [x[: min(len(matrix), len(before[0]))] for x in (matrix, values, scales, *before)]
+            kept = [
+                x[: min(len(matrix), len(before[0]))] for x in (matrix, values, scales, *before)
+            ]
             is_same = _keep_what_stays(*[x.flatten(0, -2) for x in kept], dtype=old.dtype)
             if is_same and role == old.role and floats.device == old.device:
                 return old.of(old.stored_values, old.stored_scales, role, floats.dtype)
@@ -63,7 +65,7 @@ def problem_with_range(weight: Tensor) -> str | None:
 def in_blocks(rows: Tensor) -> Tensor:
     """In float32, with an axis along each quantization block."""
     padded = nn.functional.pad(rows.float(), (0, -rows.shape[-1] % QUANTIZATION_BLOCK))
-    return padded.unflatten(-1, (-1, QUANTIZATION_BLOCK))
+    return padded.reshape(*scales_shape(rows.shape), QUANTIZATION_BLOCK)
 
 
 def _in_parts(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -87,7 +87,7 @@ class _View(ReadsAsFloats):
 
     @staticmethod
     def __new__(cls: Any, whole: _Whole, view: Tensor) -> Any:
-        like = {"strides": view.stride(), "storage_offset": view.storage_offset()}
+        like: Any = {"strides": view.stride(), "storage_offset": view.storage_offset()}
         with torch.inference_mode(False):  # or it could have no views
             self: Any = Tensor._make_wrapper_subclass(
                 cls, view.shape, dtype=view.dtype, device=view.device, **like

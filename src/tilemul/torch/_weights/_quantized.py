@@ -64,11 +64,13 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
         return nn.Parameter(data, requires_grad)
 
     @classmethod
-    def _wrap(cls, values: Tensor, scales: Tensor, role: Role, dtype: torch.dtype) -> Any:
+    def _wrap(
+        cls, values: Tensor, scales: Tensor, role: Role, dtype: torch.dtype
+    ) -> QuantizedWeight:
         *stack, outputs, inputs = role.shape
         shape = (*stack, inputs, outputs) if role.is_transposed else role.shape
         with torch.inference_mode(False):  # or it could have no views
-            self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=values.device)
+            self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=values.device)
         self.stored_values, self.stored_scales, self.role = values, scales, role
         self.product = QuantizedLinear(cls.format, (outputs, inputs), None, role.input_bits)
         return self
@@ -81,8 +83,8 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
                 values, scales = _packing.unpack(cls.format, values, scales, role.shape)
             elif not _packing.is_packed(values):
                 values, scales = _packing.pack(cls.format, values, scales)
-        weight: QuantizedWeight = cls._wrap(values, scales, role, dtype)
-        weight._is_param = True  # type: ignore[attr-defined]
+        weight = cls._wrap(values, scales, role, dtype)
+        weight._is_param = True
         return weight
 
     @staticmethod
@@ -122,7 +124,9 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
 
         if _has_kernel(x) and x.dtype is not _FLOAT64:
             return compute(operator, tensors)
-        matrix = _packing.dequantize(*self.plain(), x.dtype if x.is_floating_point() else self.dtype)
+        matrix = _packing.dequantize(
+            *self.plain(), x.dtype if x.is_floating_point() else self.dtype
+        )
         if _has_kernel(x) and x.is_cpu:
             return linear(x, matrix, bias, activation=activation)
         return ACTIVATIONS[activation](nn.functional.linear(x, matrix, bias))
@@ -170,19 +174,21 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
 
     def write(self, floats: Tensor) -> None:
         """In place, so that its aliases change too."""
-        values, new = self.stored_values, _written(self, floats)
+        if type(values := self.stored_values) is not Tensor:
+            raise RuntimeError("a quantized weight cannot be written in compiled code")
+        new = _written(self, floats)
         if new.stored_values is values:
             return
         if new.format == self.format:
             values.copy_(new.stored_values)
             self.stored_scales.copy_(new.stored_scales)
+            torch.autograd.graph.increment_version(values)  # which `copy_` cannot, below autograd
             return
         for each in self, self._original and self._original():
             if isinstance(each, QuantizedWeight) and each.stored_values is values:
                 each.become(new)
 
     def _alias(self) -> QuantizedWeight:
-        alias: QuantizedWeight
         alias = self._wrap(self.stored_values, self.stored_scales, self.role, self.dtype)
         alias._original = self._original or weakref.ref(self)
         return alias
@@ -223,8 +229,8 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
         return on_floats(operator, args, kwargs)
 
     def _copied_to(self, device: torch.device | None) -> QuantizedWeight:
-        stored = (x.to(device, copy=True) for x in (self.stored_values, self.stored_scales))
-        return self.of(*stored, self.role, self.dtype)  # type: ignore[call-arg]
+        values, scales = (x.to(device, copy=True) for x in (self.stored_values, self.stored_scales))
+        return self.of(values, scales, self.role, self.dtype)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["stored_values", "stored_scales"], (self.format, tuple(self.role), self.dtype)
