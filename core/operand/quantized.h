@@ -9,8 +9,8 @@
 namespace tilemul {
 
 // The weights that the micro-kernel reads for some columns of C and quantization blocks of K.
-// `arrays` are the values and the scales. The first column starts a panel; or, if the weights are
-// transposed, a quantization block, and then they are written to `transposed_bytes` of `room`.
+// `arrays` are the values and the scales. They start with the first column's panel. If they are
+// transposed, that column starts a quantization block, and they are written to `transposed_bytes` of `room`.
 QuantizedMatrix multiplied_weights(const Plan& plan, char* const* arrays, Int column, Int columns,
                                    Int block, Int blocks, char* room);
 

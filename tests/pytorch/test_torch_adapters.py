@@ -51,6 +51,7 @@ def test_lora_over_int8():
         adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False)).eval()
         adapted(TOKENS, labels=TOKENS).loss.backward()
         gradients.append([each.grad for each in trainable(adapted).values()])
+        assert ("has not been accelerated" in tt.report(adapted)) == (base is not model)
     assert_close(*gradients, rtol=0, atol=1e-4)
 
 

@@ -261,7 +261,7 @@ void Gemm::run_cache_blocks(const Running& run, LoopNest::Iterator next, Worker&
     } else {
       macro_kernel.multiply(a, b, sums, epilogue, prefetcher);
     }
-    if (run.error) run.error->observe(here.corner, views_, a, is_last ? sums : nullptr);
+    if (run.error) run.error->observe({here.corner, views_, a, b, is_last ? sums : nullptr});
     if (is_last && !run.partial_sums) run.output.close(target);
   }
 }

@@ -1,7 +1,8 @@
 #include "ops/gemm/quantized.h"
 
 #include "ops/gemm/gemm.h"
-#include "ops/gemm/input_error.h"
+#include "ops/gemm/gradient_error.h"
+#include "ops/gemm/sampled_error.h"
 
 namespace tilemul {
 namespace {
@@ -22,7 +23,16 @@ class MaybeSpoilt : public Product {
       exact.input_bits = 32;
       return make_quantized_gemm(exact, arguments.threads)->run(arguments);
     }
-    InputError error(gemm.plan(), arguments);
+    problem_.is_gradient ? run_checked<GradientError>(runner, gemm, arguments)
+                         : run_checked<SampledError>(runner, gemm, arguments);
+  }
+
+  std::string describe() const override { return gemm_.describe(); }
+
+ private:
+  template <class Error>
+  void run_checked(Runner& runner, const Gemm& gemm, const Arguments& arguments) const {
+    Error error(gemm.plan(), arguments);
     runner.run(gemm, arguments, &error);
     std::vector<Int> spoilt;
     for (Int i = 0; i < problem_.rows; ++i) {
@@ -32,9 +42,6 @@ class MaybeSpoilt : public Product {
     if (!spoilt.empty()) run_again(arguments, std::move(spoilt));
   }
 
-  std::string describe() const override { return gemm_.describe(); }
-
- private:
   void run_again(Arguments arguments, std::vector<Int> rows) const {
     const Int first = rows[0], skipped = first * gemm_.plan().axes[kAxisM].stride[C];
     for (Int& row : rows) row -= first;

@@ -11,8 +11,8 @@ are made on import, and stay:
 - an attention implementation and a quantization method, in transformers (`register_attention`,
   `register_quantizer`).
 
-One is made with the first quantized weight: a hook for the parameters that PyTorch's modules are
-given, which ignores all others (`torch/_layers/_dense.py`).
+Two are made with the first quantized weight: hooks for the parameters and the children that
+PyTorch's modules are given, which ignore any module without one (`torch/_layers/_dense.py`).
 
 `tilemul run` also wraps the function by which multiprocessing and joblib prepare a worker, for as
 long as its program runs. `_startup.py` does that before tilemul is imported.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -228,6 +229,23 @@ def _adopt(module: nn.Module, _name: str, parameter: Any) -> None:
             module.__class__ = accelerated_class(type(module))  # type: ignore[arg-type]
 
 
+# PEFT's modules that adapt a quantized layer, and their dictionaries of adapters.
+_adapting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _adopt_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """PEFT adds its thin layers after `accelerate`, and PyTorch is slow on those."""
+    if not type(parent).__module__.startswith("peft.") and type(parent) is not nn.ModuleDict:
+        return
+    if name == "base_layer" and isinstance(child, Accelerated) and quantized_weights(child):
+        _adapting.add(parent)
+    elif type(child) is nn.ModuleDict and parent in _adapting:
+        _adapting.add(child)
+    elif type(child) is nn.Linear and parent in _adapting:
+        child.__class__ = accelerated_class(nn.Linear)  # type: ignore[assignment]
+
+
 @functools.cache
 def watch_for_quantized_weights() -> None:
+    nn.modules.module.register_module_module_registration_hook(_adopt_adapter)
     nn.modules.module.register_module_parameter_registration_hook(_adopt)
