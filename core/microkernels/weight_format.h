@@ -12,7 +12,7 @@ constexpr int kQuantBlock = 32, kScaleBytes = 2;
 // each with a 32-bit word of the next values of every row. Its scales go block by block too.
 constexpr int kPanelRows = 16, kPanelLineBytes = 4 * kPanelRows;
 constexpr int kPanelScaleBytes = kPanelRows * kScaleBytes;  // for each quantization block
-// Tiles are always two vectors wide.
+// Tiles are two vectors wide, but for the lowest.
 constexpr int kQuantizedNr = 2, kMaxQuantizedMr = 6;
 
 // Packed weights, or a part of them that starts with a panel and a quantization block. They are

@@ -10,7 +10,8 @@ namespace tilemul {
 
 // The weights that the micro-kernel reads for some columns of C and quantization blocks of K.
 // `arrays` are the values and the scales. They start with the first column's panel. If they are
-// transposed, that column starts a quantization block, and they are written to `transposed_bytes` of `room`.
+// transposed, that column starts a quantization block, and they are written to `transposed_bytes`
+// of `room`.
 QuantizedMatrix multiplied_weights(const Plan& plan, char* const* arrays, Int column, Int columns,
                                    Int block, Int blocks, char* room);
 

@@ -85,7 +85,7 @@ def quantized_layer(draw):
     wide, result = x.double(), layer(x.requires_grad_())
     expected = wide @ weight.T + bias
     # Half a step of each input, where the step may follow the sum of two.
-    most_unrounded = 4 if options["weights"] == "int8" else 1
+    most_unrounded = 2 if options["weights"] == "int8" else 0
     has_bytes = min(inputs, outputs) >= 128 and math.prod(samples) > most_unrounded
     error = wide.abs().amax(-1, True) * (1 / 126 if has_bytes else 2**-14)
     eps = torch.finfo(dtype).eps

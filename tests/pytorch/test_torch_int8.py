@@ -82,7 +82,7 @@ def test_an_input_disturbs_only_its_own_quantization_block_and_row(rows, side):
         assert torch.equal(layer(x)[1:], expected[1:])
 
 
-@pytest.mark.parametrize(("rows", "outputs"), [(4, 128), (20, 127), (20, 8000)])
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 128), (20, 127), (20, 8000)])
 def test_few_rows_small_layers_and_vocabularies_keep_15_bits(rows, outputs):
     layer, x = int8(nn.Linear(128, outputs)), torch.randn(rows, 128)
     assert_close(layer(x), with_rounded_weights(layer)(x), **CLOSE)

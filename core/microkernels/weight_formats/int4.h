@@ -8,7 +8,7 @@ namespace {
 
 struct Int4 {
   static constexpr const char* kName = "int4";
-  static constexpr int kBits = 4, kMostRowsUnrounded = 1;
+  static constexpr int kBits = 4, kMostRowsUnrounded = 0;
   static constexpr double kLeastMeanSquare = 3 * 3;
 
   // A word's first four values are the low halves of its bytes, and the next four the high ones.

@@ -8,7 +8,7 @@ namespace {
 
 struct Int8 {
   static constexpr const char* kName = "int8";
-  static constexpr int kBits = 8, kMostRowsUnrounded = 4;
+  static constexpr int kBits = 8, kMostRowsUnrounded = 2;
   static constexpr double kLeastMeanSquare = 40 * 40;  // measured on weights with long tails
 
   // Four adjacent values of a word, as unsigned bytes. A word has 8 / kBits such quads.

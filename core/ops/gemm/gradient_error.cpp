@@ -21,12 +21,14 @@ void GradientError::observe(const CacheBlock& block) {
 void GradientError::note_inputs(const CacheBlock& block) {
   const Int* const corner = block.corner;
   const Int depth = extent_at(corner, kAxisK);
-  const PackedInputs layout(plan_, block.views.of[A].stride[kAxisM], extent_at(corner, kAxisM), depth);
+  const PackedInputs layout(plan_, block.views.of[A].stride[kAxisM], extent_at(corner, kAxisM),
+                            depth);
   layout.for_each_row(block.inputs, [&](Int row, char* values, const InputScale* scales, Int mr) {
     Rounded* const noted = &inputs_[(corner[kAxisM] + row) * blocks_ + corner[kAxisK]];
     for (Int i = 0; i < depth; ++i, values += mr * kQuantBlock) {
       int squares = 0;
-      for (int j = 0; j < kQuantBlock; ++j) squares += std::int8_t(values[j]) * std::int8_t(values[j]);
+      for (int j = 0; j < kQuantBlock; ++j)
+        squares += std::int8_t(values[j]) * std::int8_t(values[j]);
       noted[i] = {scales[i * mr].scale, float(squares)};
     }
   });
@@ -41,7 +43,8 @@ void GradientError::note_weights(const CacheBlock& block) {
     Squares* const noted = &weights_[group * blocks_ + block.corner[kAxisK]];
     for (Int i = 0; i < weights.panel_blocks; ++i) {
       const Int index = column / kPanelRows * weights.panel_blocks + i;
-      const double scales = sum_of_squared_scales(weights.scales + index * kPanelScaleBytes, kPanelRows);
+      const double scales =
+          sum_of_squared_scales(weights.scales + index * kPanelScaleBytes, kPanelRows);
       const double mean_square = format.mean_square(weights.values + index * format.block_bytes);
       noted[i].scales += scales, noted[i].weights += scales * mean_square * kQuantBlock;
     }

@@ -36,7 +36,8 @@ double InputError::sum_of_squares(const char* sums, const float* bias, Int lengt
 }
 
 double InputError::sum_of_squared_scales(const char* scales, Int count) {
-  return add_squares(count, [&](Int i) { return from_bfloat16(element<std::uint16_t>(scales, i)); });
+  return add_squares(count,
+                     [&](Int i) { return from_bfloat16(element<std::uint16_t>(scales, i)); });
 }
 
 bool InputError::is_all_zeros(Int row) const {
