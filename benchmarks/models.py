@@ -81,7 +81,7 @@ def smaller_models() -> Rows:
         dense, tokenizer = load(name, "float32"), transformers.AutoTokenizer.from_pretrained(name)
         held_out = smaller_model.passages(tokenizer, smaller_model.HELD_OUT, 20)
         batches = smaller_model.passages(tokenizer, smaller_model.CALIBRATION, 64).split(8)
-        changes = {"dense": tt.accelerate, "int8": partial(tt.accelerate, weights="int8")}
+        changes = {"dense": tt.accelerate}
         for density, block in [(density, block) for density in densities for block in (8, 32)]:
             prune = partial(tt.sparsify, density=density, block=block)
             changes[f"{density:.0%} of the blocks of {block}"] = partial(prune, calibration=batches)

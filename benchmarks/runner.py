@@ -19,6 +19,7 @@ MODULES = {
     "applications": "programs examples elasticity",
     "models": "models smaller_models training_step rewiring",
     "inference": "onnx_runtime resnet generation",
+    "quantization": "quantized_models quantized_layers",
     "scipy_matrices": "in_place scipy spgemm",
     "filters": "filters",
     "calls": "first_calls tensors threads alternating accuracy planner",

@@ -1,4 +1,4 @@
-"""Make a pretrained language model smaller, by int8 weights or by pruning, and see what that costs.
+"""Make a pretrained language model smaller, by quantizing or by pruning, and see what that costs.
 
 Downloads distilbert/distilgpt2 (350 MB). It calibrates on some chapters of Python's reference
 manual, which comes with Python, and is judged on others. Needs transformers.
@@ -92,6 +92,7 @@ def main() -> None:
     print(f"{'':32}{'perplexity':>11}{'MB':>7}{'prompt':>9}{'token':>8}")
     report("dense", tt.accelerate)
     report("int8", tt.accelerate, weights="int8")
+    report("int4", tt.accelerate, weights="int4", calibration=batches)
     for density in options.densities:
         for block in options.blocks:
             name = f"{density:.0%}, blocks of {block}"

@@ -84,10 +84,6 @@ def check_int8(model, inputs, expected, build, folder):
     ours.save_pretrained(folder / "int8", save_original_format=not permutes_rows)
     restored = tt.from_pretrained(type(model), folder / "int8")
     torch.testing.assert_close(restored.state_dict(), ours.state_dict(), rtol=0, atol=0)
-    if model.config.model_type == "rwkv":  # which rescales its weights as it first runs
-        with pytest.raises(RuntimeError, match="cannot be changed"):
-            architectures.run(restored, inputs)
-        return
     # In a deep model, rounding the inputs magnifies the low bits that alignment changes.
     assert error(architectures.run(restored, inputs), found) < limit
 

@@ -70,7 +70,7 @@ def test_the_chat_answers_each_question_and_tells_its_speed(tmp_path, words):
     assert len(re.findall(r"then [1-9]\d* tokens a second", printout)) == 2
 
 
-def test_int8_is_smallest_and_keeps_the_perplexity(tmp_path, words):
+def test_quantized_models_are_smallest_and_keep_the_perplexity(tmp_path, words):
     transformers = pytest.importorskip("transformers")
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 2048}
     config = transformers.BertConfig(
@@ -79,6 +79,7 @@ def test_int8_is_smallest_and_keeps_the_perplexity(tmp_path, words):
     transformers.BertLMHeadModel(config).save_pretrained(tmp_path)
     options = "--model", tmp_path, "--densities", "0.5", "--blocks", "32", "--passages", "8"
     rows = re.findall(r"([\d.]+) +(\d+) +\S+x +\S+x", run("smaller_model.py", *options))
-    dense, int8, calibrated, by_norm = [tuple(map(float, row)) for row in rows]
+    dense, int8, int4, calibrated, by_norm = [tuple(map(float, row)) for row in rows]
     assert int8[0] == pytest.approx(dense[0], rel=0.01)
-    assert int8[1] < calibrated[1] == by_norm[1] < dense[1]
+    assert int4[0] == pytest.approx(dense[0], rel=0.03)
+    assert int4[1] <= int8[1] < calibrated[1] == by_norm[1] < dense[1]

@@ -138,6 +138,20 @@ def test_experts(name, more, weights, tmp_path):
     assert torch.equal(run(type(plain).from_pretrained(tmp_path)), run(model))
 
 
+def test_a_state_with_int8_routers_and_plain_experts_as_of_release_0_2_0():
+    plain = small("JambaForCausalLM", **EXPERTS, attn_layer_period=1, attn_layer_offset=0)
+    old = tt.accelerate(
+        copy.deepcopy(plain), weights="int8", filter=lambda x, _: "experts" not in x
+    )
+    tt.accelerate(old.model.layers[1].feed_forward.router, weights="int8")
+    assert any(key.endswith("router.int8_values") for key in old.state_dict())
+    new = quantized(plain, "int8")
+    new.load_state_dict(old.state_dict())
+    assert_close(
+        [x.clone() for x in new.parameters()], [x.clone() for x in old.parameters()], rtol=0, atol=0
+    )
+
+
 def resident_megabytes(field):
     with open("/proc/self/status") as lines:
         return next(int(line.split()[1]) >> 10 for line in lines if line.startswith(field))

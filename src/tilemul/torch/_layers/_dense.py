@@ -82,6 +82,8 @@ class Accelerated(nn.Module):
         assigns = metadata.get("assign_to_params_buffers", False)
         for name, weight in quantized_weights(self).items():
             _quantized_state.load(weight, state, prefix, name, assigns, missing, errors)
+        if isinstance(self, _Linear) and "weight" in self._parameters:
+            _quantized_state.dequantize_for(self.weight, state, prefix, errors)
         super()._load_from_state_dict(state, prefix, *args)
 
 

@@ -6,30 +6,32 @@ import gc
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-Kind = TypeVar("Kind")
 # Takes a tensor of an optimizer's state, and the value for new elements. Returns the tensor that
 # fits the changed parameter, or None if there is none.
 Change = Callable[[Tensor, float], Tensor | None]
 
 
-def instances_of(kind: type[Kind]) -> list[Kind]:
+def instances_of(*wanted: type) -> list[Any]:
     """A parameter does not know who holds it, so this asks the garbage collector."""
     # Frozen objects are not listed. Freezing again would take in newer ones too, and leak them.
     gc.unfreeze()
     objects = gc.get_objects()
-    kinds = {each for each in set(map(type, objects)) if type.__subclasscheck__(kind, each)}
-    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
+    types = list(map(type, objects))
+    kinds = {each for each in set(types) for kind in wanted if type.__subclasscheck__(kind, each)}
+    return list(itertools.compress(objects, map(kinds.__contains__, types)))
 
 
-def live_optimizers() -> list[Optimizer]:
+def live_optimizers(among: Iterable[Any] | None = None) -> list[Optimizer]:
     """Without those that only wrap another's state, which would then be changed twice."""
-    found = {id(vars(x)["state"]): x for x in instances_of(Optimizer) if "state" in vars(x)}
+    among = instances_of(Optimizer) if among is None else among
+    optimizers = [x for x in among if isinstance(x, Optimizer)]
+    found = {id(vars(x)["state"]): x for x in optimizers if "state" in vars(x)}
     return list(found.values())
 
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 from tilemul.torch._transformers import _callers, _stubs
 from tilemul.torch._weights import _state
-from tilemul.torch._weights._quantized import QuantizedWeight
+from tilemul.torch._weights._float import PLAIN_TENSORS
+from tilemul.torch._weights._quantized import QuantizedWeight, Role
 
 
 def save(weight: QuantizedWeight, state: dict[str, Any], prefix: str, name: str) -> None:
@@ -33,6 +36,8 @@ def load(
 ) -> None:
     """Leaves `nn.Module` the weight itself to load, which changes nothing."""
     _stubs.discard(state, prefix, name)
+    if name != "weight" and type(state.get(prefix + name)) in PLAIN_TENSORS:
+        return weight.make_float(weight.role.was_trainable)  # 0.2.0 did not quantize experts
     key, inner = prefix + name, prefix + _stubs.infix_of(name)
     saved, given, problem = _state.take(state, inner), state.get(key), None
     state[key] = weight
@@ -51,3 +56,15 @@ def load(
         weight.loaded_with = errors
     elif weight.loaded_with is not errors:  # or a tied module has had it, in the same call
         missing += [inner + each for each in _state.KEYS[weight.format]]
+
+
+def dequantize_for(weight: Tensor, state: dict[str, Any], prefix: str, errors: list[str]) -> None:
+    """Lets a floating-point weight load a quantized one, as a router must from a state of 0.2.0."""
+    if not (saved := _state.take(state, prefix)):
+        return
+    _stubs.discard(state, prefix)
+    role = Role(tuple(weight.shape), False, 32, False)
+    if problem := _state.problem_with(saved, role.shape):
+        errors.append(f"cannot load {prefix}weight: {problem}")
+    else:
+        state[prefix + "weight"] = _state.restored(saved, role, weight.dtype, None).floats()

@@ -34,8 +34,9 @@ class _Holders:
     its parameters."""
 
     def __init__(self) -> None:
-        self.optimizers = _optimizers.live_optimizers()
-        named = [vars(x).get("_parameters", {}) for x in _optimizers.instances_of(nn.Module)]
+        found = _optimizers.instances_of(nn.Module, torch.optim.Optimizer)
+        self.optimizers = _optimizers.live_optimizers(found)
+        named = [vars(x).get("_parameters", {}) for x in found if isinstance(x, nn.Module)]
         self._owners = Counter(id(x) for each in named for x in each.values())
 
     def refill(self, old: Any, new: Tensor, change: _optimizers.Change) -> nn.Parameter:
