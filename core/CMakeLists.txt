@@ -28,20 +28,27 @@ message(STATUS "Instruction sets: ${TILEMUL_ISAS}")
 set(TILEMUL_ISAS ${TILEMUL_ISAS} PARENT_SCOPE)
 
 # The drivers share out their work alike for every type, so ThreadSanitizer watches only the float32
-# kernels. The others are compiled as in any build, and can come from a compiler's cache.
+# kernels. AddressSanitizer skips the three families that repeat float32's templates. What they skip
+# is compiled as in any build, and can come from a compiler's cache.
+file(GLOB families CONFIGURE_DEPENDS microkernels/families/*.cpp)
+file(GLOB sanitized CONFIGURE_DEPENDS microkernels/isa/*.cpp)
+list(APPEND sanitized ${families})
 if(TILEMUL_SANITIZE STREQUAL "thread")
-  set(only_singles_sanitized ON)
-  set_property(SOURCE microkernels/families/singles.cpp PROPERTY COMPILE_OPTIONS ${sanitizer_flags} -O1)
-endif()
-if(NOT TILEMUL_SANITIZE OR only_singles_sanitized)
-  set(kernel_flags -O2)  # they are unrolled by hand; -O3 would only make them larger
+  list(FILTER sanitized INCLUDE REGEX "/singles\\.cpp$")
 else()
-  set(kernel_flags -O1)
+  list(FILTER sanitized EXCLUDE REGEX "/(doubles|complexes|integers)\\.cpp$")
+endif()
+if(TILEMUL_SANITIZE)
+  set_property(SOURCE ${sanitized} PROPERTY COMPILE_OPTIONS ${sanitizer_flags} -O1)
 endif()
 if(TILEMUL_SANITIZE MATCHES "address" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Checks of addresses only, and as calls: with all checks inline the kernels take ages to compile.
-  list(APPEND kernel_flags -fno-sanitize=undefined -fno-sanitize-address-use-after-scope
-       --param=asan-instrumentation-with-call-threshold=0)
+  set_property(SOURCE ${sanitized} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined
+               -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0)
+endif()
+set(kernel_flags -O2)  # they are unrolled by hand; -O3 would only make them larger
+if(CMAKE_CROSSCOMPILING_EMULATOR AND TILEMUL_TESTS)
+  set(kernel_flags -O1)  # nothing is timed there
 endif()
 set(avx2_flags -mavx2 -mfma -mf16c)
 # GCC 12 warns of the undefined halves that its own AVX-512 intrinsics start from.
@@ -58,13 +65,12 @@ endif()
 # No fused multiply-add but those written: an edge tile must round as a full one does.
 set(flags ${TILEMUL_WARNINGS} -ffp-contract=off
     $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
-file(GLOB families CONFIGURE_DEPENDS microkernels/families/*.cpp)
 foreach(isa IN LISTS TILEMUL_ISAS)
   string(TOUPPER ${isa} name)
   list(APPEND definitions TILEMUL_HAS_${name})
   add_library(${isa} OBJECT ${families} microkernels/isa/${isa}_k_packs.cpp)
   set_target_properties(${isa} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  if(only_singles_sanitized)
+  if(TILEMUL_SANITIZE)
     set_property(TARGET ${isa} PROPERTY COMPILE_OPTIONS)
   endif()
   target_include_directories(${isa} PRIVATE .)

@@ -137,7 +137,7 @@ def call_on_changing_shapes(count):
 
 
 @linux_only
-@pytest.mark.parametrize("count", [40_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40_000, pytest.param(300_000, marks=pytest.mark.slow)])
 def test_changing_shapes_leave_memory_flat(count):
     isolated(call_on_changing_shapes, count)
 

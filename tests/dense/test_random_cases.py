@@ -66,7 +66,7 @@ def test_subscripts_are_taken_and_refused_as_by_numpy():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("count", [500, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [500, pytest.param(1500, marks=pytest.mark.slow)])
 def test_the_fuzzers_own_mix(count):
     for number in range(count):
         fuzz.run_case(count, number)

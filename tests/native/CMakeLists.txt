@@ -17,6 +17,8 @@ if(TILEMUL_SANITIZE)
 endif()
 if(TILEMUL_SIMDE OR CMAKE_CROSSCOMPILING_EMULATOR)
   target_compile_definitions(tilemul_tests PRIVATE TILEMUL_IS_EMULATED)
+elseif(TILEMUL_SANITIZE STREQUAL "thread")  # which is as slow
+  set_property(SOURCE test_attention.cpp PROPERTY COMPILE_DEFINITIONS TILEMUL_IS_EMULATED)
 endif()
 
 # Each test_NAME.cpp runs once for each instruction set, as the test ISA.NAME.

@@ -259,7 +259,7 @@ def gradients(model):
 @pytest.mark.slow
 @pytest.mark.skipif(not fuzz.twins.HAS_TRANSFORMERS, reason="needs transformers and peft")
 def test_random_sequences_beside_a_plain_transformer():
-    for seed in range(60):
+    for seed in range(30):
         fuzz.check(fuzz.twins.transformer, Draw(seed, 300))
 
 

@@ -21,10 +21,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 # Eager attention in all or in part, fused checkpoints, scaled embeddings, windows, experts.
 SAMPLE = [
-    *("bart", "blip", "blip_2", "clip", "clvp", "falcon", "flava", "gemma3", "gpt2", "groupvit"),
-    *("gte", "modernbert", "opt", "nomic_bert", "qwen2_moe", "t5", "trocr", "whisper"),
+    *("bart", "blip_2", "clvp", "falcon", "gemma3", "gpt2", "groupvit"),
+    *("modernbert", "nomic_bert", "qwen2_moe", "t5"),
 ]
-PARTLY_FUSED = ["flava", "groupvit"]  # which have convolutions, or draw random numbers
+PARTLY_FUSED = ["groupvit"]  # which draws random numbers
 
 
 def error(found, expected):

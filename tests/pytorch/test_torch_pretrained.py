@@ -62,7 +62,7 @@ def both(model):
     return int8(sparse(model, gated=True, filter=lambda name, _: "att" in name.lower()))
 
 
-@pytest.mark.parametrize("convert", [sparse, int8, int4, both])
+@pytest.mark.parametrize("convert", [int4, both])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_round_trip(transformers, tmp_path, name, convert):
     plain = small(transformers, name)

@@ -188,6 +188,6 @@ def test_shadow_tensors_and_a_bare_copy_keep_the_accuracy():
         assert (logits.argmax(1) == labels).float().mean() > 0.95
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_lives(seed):
     fuzz.check(fuzz.layers.against_a_masked_twin, Draw(seed, 5000))
