@@ -252,6 +252,9 @@ def test_transforms_tracers_and_autocast():
     assert_close(torch.vmap(layer, 1)(x.T), layer(x))
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS), expected)
     assert_close(torch.export.export(model, (TOKENS,)).module()(TOKENS), expected)
+    for convert in torch.jit.script, lambda module: torch.jit.trace(module, x):
+        with pytest.raises(RuntimeError, match="TorchScript cannot hold"):
+            convert(layer)
     values, scales, _ = (layer.state_dict()[f"int8_{x}"] for x in ("values", "scales", "format"))
     arguments = x.requires_grad_(), values, scales, layer.bias, False
     assert torch.equal(torch.ops.tilemul.int8_linear(*arguments), layer(x))

@@ -130,3 +130,21 @@ def test_functional_call(layer):
     assert torch.equal(found, other(x))
     with pytest.raises(AttributeError, match="named_parameters"):
         torch.func.functional_call(layer, other.state_dict(), x)
+
+
+def test_a_copy_from_inference_mode_can_be_written_and_trained_over(layer):
+    with torch.inference_mode():
+        other, x = copy.deepcopy(layer), torch.ones(70)
+        other.weight[0] = 0
+    x = x.clone().requires_grad_()
+    (found,) = torch.autograd.grad(other(x).sum(), x)
+    assert_close(found, layer.weight[1:].sum(0))
+
+
+@pytest.mark.parametrize("outputs", [1, 8, 16])
+def test_its_state_has_memory_of_its_own(outputs):
+    layer = tt.accelerate(nn.Linear(32, outputs, bias=False), weights="int8")
+    before = layer.weight.clone()
+    for tensor in layer.state_dict().values():
+        assert tensor.zero_().untyped_storage().nbytes() == tensor.nbytes
+    assert torch.equal(layer.weight, before)

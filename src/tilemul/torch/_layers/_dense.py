@@ -18,7 +18,7 @@ from tilemul.torch._ops._quantized import TYPES
 from tilemul.torch._transformers import _callers, _experts
 from tilemul.torch._weights import _amx, _convolving, _state
 from tilemul.torch._weights._float import are_plain_cpu_floats, float_linear
-from tilemul.torch._weights._quantized import QuantizedWeight
+from tilemul.torch._weights._quantized import NOT_FOR_TORCHSCRIPT, QuantizedWeight
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
@@ -44,6 +44,11 @@ class Accelerated(nn.Module):
         weight = quantized_weight(self)
         ours = "on tilemul" if weight is None else f"on tilemul in {weight.format}"
         return ", ".join(filter(None, [super().extra_repr(), ours]))
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        if quantized_weights(self):
+            raise RuntimeError(NOT_FOR_TORCHSCRIPT)
+        return self
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Its class is made as the program runs, so a pickle names the plain one."""

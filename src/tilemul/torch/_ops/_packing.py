@@ -69,7 +69,9 @@ def unpack(
     outputs, inputs = shape[-2:]
     words = _words(values).flatten(-4, -3)[..., :outputs, :, :]
     scales = scales.transpose(-2, -1).flatten(-3, -2)[..., :outputs, :]
-    return _signed(format, words, inputs).contiguous(), scales.contiguous()
+    # A copy, since safetensors refuses a tensor that is only a part of its memory.
+    scales = scales.clone(memory_format=torch.contiguous_format)
+    return _signed(format, words, inputs).contiguous(), scales
 
 
 def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._dense import linear
-from tilemul.torch._dispatch import compute
+from tilemul.torch._dispatch import compute, is_compiling
 from tilemul.torch._library import is_exporting_to_onnx, swap_contents
 from tilemul.torch._ops import _packing
 from tilemul.torch._ops._activations import ACTIVATIONS
@@ -22,6 +22,10 @@ from tilemul.torch._weights._stand_ins import StandIn, by_name
 
 FORMATS: dict[str, type[QuantizedWeight]] = {}
 STATE_FORMAT = 1
+# Saving such a module would read the weight's own memory, of which there is none.
+NOT_FOR_TORCHSCRIPT = (
+    "TorchScript cannot hold a quantized weight: use torch.export, or tilemul.torch.densify(model)"
+)
 
 _aten = torch.ops.aten
 _FLOAT64 = torch.float64
@@ -83,6 +87,7 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
                 values, scales = _packing.unpack(cls.format, values, scales, role.shape)
             elif not _packing.is_packed(values):
                 values, scales = _packing.pack(cls.format, values, scales)
+            values, scales = (x.clone() if x.is_inference() else x for x in (values, scales))
         weight = cls._wrap(values, scales, role, dtype)
         weight._is_param = True
         return weight
@@ -122,6 +127,7 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
             if result is not None:
                 return result
 
+        _refuse_jit_trace()
         if _has_kernel(x) and x.dtype is not _FLOAT64:
             return compute(operator, tensors)
         matrix = _packing.dequantize(
@@ -133,6 +139,7 @@ class QuantizedWeight(StandIn, ReadsAsFloats):
 
     def grouped(self, x: Tensor, offsets: Tensor) -> Tensor:
         """Of a stack: each weight's linear product with the rows up to its offset."""
+        _refuse_jit_trace()
         x = autocast(x) if is_autocasting() else x
         tensors = x, self.stored_values, self.stored_scales, offsets
         return compute(QuantizedGrouped(self.product), tensors)
@@ -271,6 +278,11 @@ def _written(old: QuantizedWeight, new: Tensor) -> QuantizedWeight:
     if isinstance(new, QuantizedWeight) and new.role.is_transposed == old.role.is_transposed:
         return new
     return FORMATS["int8"].rewritten(old, new)
+
+
+def _refuse_jit_trace() -> None:
+    if not is_compiling() and torch._C._is_tracing() and not is_exporting_to_onnx():
+        raise RuntimeError(NOT_FOR_TORCHSCRIPT)
 
 
 def _has_kernel(x: Tensor) -> bool:
