@@ -101,16 +101,18 @@ def _calling(model: Any, x: Tensor) -> Call:
 
 @torch.no_grad()
 def quantized_layers(side: int = 4096, count: int = 12) -> Rows:
-    """Twelve layers of 4096x4096, which no cache holds, in each format by turns. The best turn
-    counts. Speed-ups are over tilemul's own float32."""
+    """Twelve layers of 4096x4096, which no cache holds. All formats and rows take turns, and the
+    best turn counts. Speed-ups are over tilemul's own float32."""
     stacks = []
     for weights in None, "int8", "int4":
         batch = torch.randn(64, side) if weights == "int4" else None
         layer = tt.accelerate(nn.Linear(side, side, bias=False), weights=weights, calibration=batch)
-        stacks.append([copy.deepcopy(layer) for _ in range(count)])
-    for rows in 1, 2, 3, 4, 5, 6, 8, 12, 64:
-        x = torch.randn(rows, side)
-        calls = [lambda x=x, layers=layers: [each(x) for each in layers] for layers in stacks]
-        floats, int8, int4 = (1e3 * t / count for t in best_times(*calls, seconds=5, batch=0))
+        layers = [copy.deepcopy(layer) for _ in range(count)]
+        stacks.append(lambda x, layers=layers: [each(x) for each in layers])
+    counts = 1, 2, 3, 4, 5, 6, 8, 12, 64
+    calls = [_calling(each, torch.randn(rows, side)) for rows in counts for each in stacks]
+    times = [1e3 * t / count for t in best_times(*calls, seconds=40, batch=0)]
+    for i, rows in enumerate(counts):
+        floats, int8, int4 = times[3 * i : 3 * i + 3]
         row = {"Rows": rows, "float32, ms": floats, "int8, ms": int8, "int4, ms": int4}
         yield row | {"Speed-up of int8": floats / int8, "Speed-up of int4": floats / int4}

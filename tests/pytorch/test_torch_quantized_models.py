@@ -18,6 +18,7 @@ TOKENS = torch.arange(60).view(4, 15) * 7 % 47 + 3
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
 SIZES |= {"intermediate_size": 40, "tie_word_embeddings": True, "pad_token_id": 1}
 EXPERTS = {"num_key_value_heads": 1, "num_experts_per_tok": 2}
+HUNYUAN = {"num_experts": 4, "moe_topk": 2, "head_dim": 16}  # whose router is an nn.Linear
 CLOSE = {"rtol": 0, "atol": 2e-4}
 every_format = pytest.mark.parametrize("weights", ["int8", "int4"])
 
@@ -116,7 +117,7 @@ def test_sentence_transformers(tmp_path):
     [
         ("MixtralForCausalLM", {}),
         ("GptOssForCausalLM", {"num_local_experts": 30, "head_dim": 16}),  # transposed, with biases
-        ("JambaForCausalLM", {"attn_layer_period": 1, "attn_layer_offset": 0}),  # a dense router
+        ("HunYuanMoEV1ForCausalLM", HUNYUAN),
     ],
 )
 def test_experts(name, more, weights, tmp_path):
@@ -126,7 +127,7 @@ def test_experts(name, more, weights, tmp_path):
         if key.endswith(("experts.down_proj", "experts.gate_up_proj")):
             assert weight.format == weights
             assert (weight - plain.get_parameter(key)).norm() < 0.2 * weight.norm()
-        if key.endswith(("router.weight", "gate.weight")):
+        if key.endswith(("router.weight", "gate.weight", "wg.weight")):
             assert type(weight) is nn.Parameter
     gradients = []
     for each in model, tt.densify(copy.deepcopy(model)):
@@ -139,12 +140,12 @@ def test_experts(name, more, weights, tmp_path):
 
 
 def test_a_state_with_int8_routers_and_plain_experts_as_of_release_0_2_0():
-    plain = small("JambaForCausalLM", **EXPERTS, attn_layer_period=1, attn_layer_offset=0)
+    plain = small("HunYuanMoEV1ForCausalLM", **EXPERTS, **HUNYUAN)
     old = tt.accelerate(
         copy.deepcopy(plain), weights="int8", filter=lambda x, _: "experts" not in x
     )
-    tt.accelerate(old.model.layers[1].feed_forward.router, weights="int8")
-    assert any(key.endswith("router.int8_values") for key in old.state_dict())
+    tt.accelerate(old.model.layers[1].mlp.gate, weights="int8")
+    assert any(key.endswith("gate.wg.int8_values") for key in old.state_dict())
     new = quantized(plain, "int8")
     new.load_state_dict(old.state_dict())
     assert_close(

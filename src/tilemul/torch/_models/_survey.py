@@ -87,6 +87,11 @@ class Survey:
                     continue
                 beside = set(parent.modules()) - set(experts.modules())
                 routers |= {x for x in beside if getattr(x, "out_features", None) == count}
+                for (
+                    key,
+                    child,
+                ) in parent.named_children():  # it may also score experts that are idle
+                    routers.update(child.modules() if key == "router" else ())
         return routers
 
     @functools.cached_property
