@@ -209,6 +209,8 @@ TEST(joint_layers_have_even_shares_and_quantize_once) {
     for (int threads : {2, 3}) {
       const Input x{rows, 576, DType::float32, threads};
       const std::vector<Layer> layers{int8_layer(x, 576), int8_layer(x, 192), int8_layer(x, 192)};
+      // Without integer instructions, many rows are read in place, and the weights dequantized.
+      if (!gemms_of(layers)[0]->plan().quantizes_a()) continue;
       const JointShares shares(gemms_of(layers), threads);
       for (const JointShares::Member& member : shares.members()) CHECK(member.packing == 0);
       const Int tasks = shares.work().items;
