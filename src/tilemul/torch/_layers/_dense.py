@@ -210,7 +210,7 @@ def weight_names(layer: nn.Module) -> tuple[str, ...]:
 
 def weight_of(layer: Any) -> Any:
     """The first, if it has two."""
-    return getattr(layer, _experts.weight_names(layer)[0] if are_experts(layer) else "weight")
+    return getattr(layer, weight_names(layer)[0])
 
 
 def matrix_of(layer: Any, name: str = "weight") -> Tensor:

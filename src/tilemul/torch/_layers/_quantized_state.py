@@ -17,7 +17,8 @@ def save(weight: QuantizedWeight, state: dict[str, Any], prefix: str, name: str)
     if _callers.is_accelerate_offloading():  # it looks each parameter up by its name
         return
     del state[prefix + name]
-    if _callers.saver_without_our_layers() == "sentence_transformers":  # as for its `Dense`
+    # That library loads its own modules, such as `Dense`, only from floating-point weights.
+    if _callers.saver_without_our_layers() == "sentence_transformers":
         state[prefix + name] = weight.floats()
     elif _state.save(weight, state, prefix + _stubs.infix_of(name)):
         _stubs.save(
@@ -54,7 +55,7 @@ def load(
         device = None if assigns else weight.device
         weight.become(_state.restored(saved, weight.role, weight.dtype, device))
         weight.loaded_with = errors
-    elif weight.loaded_with is not errors:  # or a tied module has had it, in the same call
+    elif weight.loaded_with is not errors:  # else this call has loaded it through a tied module
         missing += [inner + each for each in _state.KEYS[weight.format]]
 
 

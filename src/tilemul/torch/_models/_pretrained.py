@@ -15,10 +15,9 @@ from tilemul.torch._layers._dense import watch_for_quantized_weights
 from tilemul.torch._models import _quantizing
 from tilemul.torch._models._accelerate import accelerate
 from tilemul.torch._models._restoring import Restoration
-from tilemul.torch._models._sparsify import mark_configs
 from tilemul.torch._models._survey import Survey
 from tilemul.torch._transformers._callers import METHOD
-from tilemul.torch._weights._int8 import Int8Weight, problem_with_range
+from tilemul.torch._weights._int8 import Int8Weight, as_matrix, problem_with_range
 from tilemul.torch._weights._quantized import Role
 
 _DOWNLOAD_OPTIONS = (
@@ -95,7 +94,6 @@ def _quantizer_classes() -> tuple[Any, Any]:
             has_quantized = self._restoration.after_loading(model)
             if has_quantized or self._converts:
                 accelerate(model, weights="int8" if self._converts and not self._roles else None)
-            mark_configs(model)
             del self._restoration
             _native.trim_heap()
 
@@ -119,7 +117,7 @@ class _Conversion:
         floats: Tensor = given[0] if isinstance(given, list) else given
         if (role := self._roles.get(key)) is None:
             return given
-        shape = tuple((floats.mT if role.is_transposed else floats).shape)
+        shape = tuple(as_matrix(floats, role).shape)
         if shape != role.shape:
             raise _Refusal(f"{key} has shape {shape} in the checkpoint, but needs {role.shape}")
         if problem := problem_with_range(floats):

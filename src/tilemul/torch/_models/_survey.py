@@ -87,10 +87,8 @@ class Survey:
                     continue
                 beside = set(parent.modules()) - set(experts.modules())
                 routers |= {x for x in beside if getattr(x, "out_features", None) == count}
-                for (
-                    key,
-                    child,
-                ) in parent.named_children():  # it may also score experts that are idle
+                # A router may have more outputs than the stack has experts, so its name counts too.
+                for key, child in parent.named_children():
                     routers.update(child.modules() if key == "router" else ())
         return routers
 
