@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -26,17 +28,23 @@ def work(is_sparse):
 
 
 @pytest.fixture
-def run(tmp_path):
+def temporary():
+    """Not under `tmp_path`: a fork server binds a socket here, whose path has at most 107 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def run(tmp_path, temporary):
     def run(main, *options, **variables):
-        (tmp_path / "tmp").mkdir(exist_ok=True)
         (tmp_path / "main.py").write_text(f"{WORK}\nif __name__ == '__main__':\n    {main}")
         command = [sys.executable, "-m", "tilemul", "run", *options, tmp_path / "main.py"]
-        variables["TMPDIR"] = str(tmp_path / "tmp")
+        variables["TMPDIR"] = str(temporary)
         done = subprocess.run(
             command, env=os.environ | variables, capture_output=True, text=True, timeout=300
         )
         assert done.returncode == 0, done.stderr
-        assert not list((tmp_path / "tmp").glob("tilemul*"))
+        assert not list(temporary.glob("tilemul*"))
         return done.stdout, done.stderr
 
     return run
