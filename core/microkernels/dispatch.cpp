@@ -1,5 +1,8 @@
 // Chooses the instruction set and the family of kernels, by what the processor can do.
+#include <algorithm>
 #include <cstdlib>
+#include <map>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 
@@ -38,8 +41,12 @@ Features detect_features() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     found |= kAvx512;
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && c >> 11 & 1) found |= kAvx512Vnni;
-    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 5 & 1) found |= kAvx512Bf16;
+  }
+  // The extensions are only used within their instruction sets, whose registers the system saves.
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
+    if (c >> 11 & 1) found |= kAvx512Vnni;
+    if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
+      found |= (a >> 4 & 1 ? kAvxVnni : 0) | (a >> 5 & 1 ? kAvx512Bf16 : 0);
   }
 #elif defined(__aarch64__)
   if (has_arm_dot_product()) found |= kNeonDot;
@@ -51,8 +58,29 @@ Features detect_features() {
   return found;
 }
 
+Features disabled_features() {
+  // As Linux names them.
+  const std::map<std::string, Features> known = {{"avx_vnni", kAvxVnni},
+                                                 {"avx512_vnni", kAvx512Vnni},
+                                                 {"avx512_bf16", kAvx512Bf16},
+                                                 {"asimddp", kNeonDot},
+                                                 {"bf16", kNeonBf16}};
+  const char* variable = std::getenv("TILEMUL_DISABLE_CPU_FEATURES");
+  std::string list = variable ? variable : "", name;
+  std::replace(list.begin(), list.end(), ',', ' ');
+  Features disabled = 0;
+  for (std::istringstream names(list); names >> name; disabled |= known.at(name)) {
+    if (known.count(name)) continue;
+    std::string all;
+    for (const auto& feature : known) all += (all.empty() ? "" : ", ") + feature.first;
+    throw std::invalid_argument("TILEMUL_DISABLE_CPU_FEATURES has '" + name +
+                                "', which is none of: " + all);
+  }
+  return disabled;
+}
+
 bool runs(Features needs) {
-  static const Features features = detect_features();
+  static const Features features = detect_features() & ~disabled_features();
   return (needs & ~features) == 0;
 }
 

@@ -181,7 +181,7 @@ struct SoftmaxKernels;
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
-                   kNeonBf16 = 32;
+                   kNeonBf16 = 32, kAvxVnni = 64;
 
 // The micro-kernels that share one multiply-add, and so one packed form of their operands.
 struct Family {

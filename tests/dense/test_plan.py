@@ -87,3 +87,12 @@ def test_the_instruction_set_can_be_named():
     assert python("import tilemul; print(tilemul.config()['isa'])", TILEMUL_ISA=isa) == isa
     with pytest.raises(AssertionError, match=f"TILEMUL_ISA is 'mmx', but this CPU runs.*{isa}"):
         python("import tilemul", TILEMUL_ISA="mmx")
+
+
+def test_dot_product_instructions_can_be_disabled():
+    program = "import tilemul; print(*tilemul.config()['dot_products'])"
+    features = "avx_vnni,avx512_vnni, avx512_bf16 asimddp,bf16,"
+    left = python(program, TILEMUL_DISABLE_CPU_FEATURES=features).split()
+    assert set(left) <= {"vpmaddubsw", "vpmaddwd"}
+    with pytest.raises(AssertionError, match="has 'vnni', which is none of: .*avx_vnni"):
+        python(program, TILEMUL_DISABLE_CPU_FEATURES="bf16,vnni")

@@ -21,13 +21,22 @@ elseif(TILEMUL_SANITIZE STREQUAL "thread")  # which is as slow
   set_property(SOURCE test_attention.cpp PROPERTY COMPILE_DEFINITIONS TILEMUL_IS_EMULATED)
 endif()
 
-# Each test_NAME.cpp runs once for each instruction set, as the test ISA.NAME.
+function(add_test_file label name)  # and then its environment
+  add_test(NAME ${label}.${name} COMMAND tilemul_tests --source-file=*/test_${name}.cpp)
+  set_tests_properties(${label}.${name} PROPERTIES ENVIRONMENT "${ARGN}"
+                       SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endfunction()
+
+# Each test_NAME.cpp runs once for each instruction set, as the test ISA.NAME. Where VNNI would hide
+# the kernels of older processors, ISA-plain.NAME runs without it.
 list(TRANSFORM tests REPLACE ".*/test_(.*)\\.cpp" "\\1" OUTPUT_VARIABLE names)
 foreach(isa IN LISTS TILEMUL_ISAS)
   foreach(name IN LISTS names)
-    add_test(NAME ${isa}.${name} COMMAND tilemul_tests --source-file=*/test_${name}.cpp)
-    set_tests_properties(${isa}.${name} PROPERTIES ENVIRONMENT TILEMUL_ISA=${isa}
-                         SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+    add_test_file(${isa} ${name} TILEMUL_ISA=${isa})
+    if(isa MATCHES "^avx" AND name MATCHES "^(k_packs|quantized)$" AND NOT TILEMUL_SIMDE)
+      add_test_file(${isa}-plain ${name} TILEMUL_ISA=${isa}
+                    TILEMUL_DISABLE_CPU_FEATURES=avx_vnni,avx512_vnni,avx512_bf16)
+    endif()
   endforeach()
 endforeach()
 add_test(NAME example COMMAND c_interface)

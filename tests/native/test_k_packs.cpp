@@ -69,9 +69,13 @@ TEST(every_tile_of_every_instruction) {
   }
   for (Range both : {kInt8, kUint8, kInt16, kUint16})
     tried.merge(expect_tiles(both, both, both.dtype));
-  for (const DotProductFamily& kernels : dot_product_families(isa())) {
-    INFO(std::string(kernels.family->instruction));
-    CHECK(tried.count(kernels.family));
+  // Of two families for the same types, the slower is tried in a run that disables the faster.
+  std::set<std::pair<DType, DType>> served;
+  for (const auto& [set, family] : dot_product_families(isa())) {
+    const std::string instruction = family->instruction;
+    INFO(instruction);
+    const bool is_fastest = served.emplace(family->packed[A], family->packed[B]).second;
+    CHECK(tried.count(family) == is_fastest);
   }
   // An emulator has every instruction, and must not let one pass untried.
 #ifdef TILEMUL_IS_EMULATED

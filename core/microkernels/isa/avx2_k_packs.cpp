@@ -1,8 +1,25 @@
-// Sums of int16 pairs and of byte quads, from the multiplications that plain AVX2 has.
+// Sums of int16 pairs and of byte quads, by AVX-VNNI or from the multiplications of plain AVX2.
 #include "microkernels/k_packs.h"
 
 namespace tilemul {
 namespace {
+
+// Without the prefix they would be AVX-512's, which Intel's laptop processors lack.
+struct VnniQuads : OneInstruction<DType::uint8, kAvxVnni> {
+  static constexpr const char* kName = "vpdpbusd";
+  static TILEMUL_INLINE U32 step(U32 is_unsigned, U32 is_signed, U32 sum) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(is_unsigned), "x"(is_signed));
+    return sum;
+  }
+};
+
+struct VnniPairs : OneInstruction<DType::int16, kAvxVnni> {
+  static constexpr const char* kName = "vpdpwssd";
+  static TILEMUL_INLINE U32 step(U32 a, U32 b, U32 sum) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+  }
+};
 
 // Its one overflow, of two products of -32768, wraps as the sum does.
 struct Pairs : OneInstruction<DType::int16, 0> {
@@ -71,6 +88,11 @@ struct Quads : OneInstruction<DType::uint8, 0> {
 };
 
 constexpr Family kFamilies[] = {
+    with_quantized<Int8Inputs<OneByOne<VnniQuads>>>(
+        dot_product_family<VnniQuads>(DType::uint8, DType::int8)),
+    dot_product_family<Exchanged<VnniQuads>>(DType::int8, DType::uint8),
+    with_quantized<Int16Inputs<OneByOne<VnniPairs>>>(
+        dot_product_family<VnniPairs>(DType::int16, DType::int16)),
     with_quantized<Int8Inputs<Quads>>(dot_product_family<Quads>(DType::uint8, DType::int8)),
     dot_product_family<Exchanged<Quads>>(DType::int8, DType::uint8),
     with_quantized<Int16Inputs<Pairs>>(dot_product_family<Pairs>(DType::int16, DType::int16))};
