@@ -94,5 +94,5 @@ def test_dot_product_instructions_can_be_disabled():
     features = "avx_vnni,avx512_vnni, avx512_bf16 asimddp,bf16,"
     left = python(program, TILEMUL_DISABLE_CPU_FEATURES=features).split()
     assert set(left) <= {"vpmaddubsw", "vpmaddwd"}
-    with pytest.raises(AssertionError, match="has 'vnni', which is none of: .*avx_vnni"):
+    with pytest.raises(AssertionError, match=r"has 'vnni', which is none of: .*avx_vnni"):
         python(program, TILEMUL_DISABLE_CPU_FEATURES="bf16,vnni")
