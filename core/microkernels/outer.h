@@ -194,9 +194,10 @@ struct OuterTile {
         if (terms == 4) return OneRow::template shallow_rows<4>(s, rows);
       }
     }
-    // Only tiles that can keep the multipliers busy repay the code.
+    // Only tiles that can keep the multipliers busy repay the code. The tallest can with one
+    // vector: it serves a layer of 16 rows, whose weights need the prefetches.
     if constexpr (!kIsPortable && !Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
-                  2 * Rows * kVectors * kParts >= kRegisters) {
+                  (2 * Rows * kVectors * kParts >= kRegisters || Rows == kMaxMr)) {
       const bool fixed_a = s.a_step == Math::kBytes,
                  fixed_b = s.b_step == kPanelStep && s.b_is_whole;
       if (s.depth >= 4 && fixed_b) return fixed_a ? tiles<true, true>(s) : tiles<false, true>(s);

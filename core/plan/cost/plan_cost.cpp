@@ -57,9 +57,10 @@ double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
     return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && block.rows >= 4 &&
            plan.target->vector_bytes < kLine;
   }
+  const bool is_unrolled = rows * plan.nr * parts >= plan.target->vector_bytes / 4 ||
+                           (rows == kMaxMr && block.lanes >= plan.vector_lanes());
   if (plan.kernel != Kernel::outer || plan.tiny_kernel(block.lanes, plan.nr) ||
-      inner_steps(plan) < kStepsPerFetch ||
-      rows * plan.nr * parts < plan.target->vector_bytes / 4) {
+      inner_steps(plan) < kStepsPerFetch || !is_unrolled) {
     return 0;
   }
   const Int steps = block.batch * ceil_div(block.rows, rows) * block.columns *
