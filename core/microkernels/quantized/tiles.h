@@ -13,9 +13,9 @@ constexpr int kQuantizedMr = Inputs::kKr == 1  ? 4
                              : kRegisters > 16 ? kMaxQuantizedMr
                                                : 5;
 
-// One or two rows wait for memory, which serves several streams a quarter faster than one. Tiles
-// are never so low in a product of more rows.
-constexpr int kMostTileVectors = 2 * kQuantizedNr;
+// One or two rows wait for memory, which serves two panels at once a quarter faster than one, and
+// four no faster. Tiles are never so low in a product of more rows.
+constexpr int kMostTileVectors = kWords == kPanelRows ? kQuantizedNr : 2 * kQuantizedNr;
 constexpr int vectors_of_tile(Int rows) { return rows <= 2 ? kMostTileVectors : kQuantizedNr; }
 
 using TileTotals = F32[kMaxQuantizedMr][kMostTileVectors];
@@ -149,8 +149,9 @@ inline void run_quantized_tiles(const TileArgs& s, const QuantizedTile* tiles, i
   const int least_height = int(s.row_tiles / count);
   const Int width = vectors_of_tile(s.row_tiles) * kWords;
   const Int panels = (width + kPanelRows - 1) / kPanelRows, next = panels * weights.panel_blocks;
-  // A single row of tiles needs no whole column ahead.
-  const Int near = (panels > 1 ? 1024 : 2048) / block_bytes;
+  // A single row of tiles needs no whole column ahead. With half of this distance, Zen 5 takes
+  // longer for five rows than for eight.
+  const Int near = 4096 / block_bytes;
   const bool stays_near = count == 1 && near < s.depth;
   TileColumn column;
   column.blocks = s.depth, column.line_step = (kPanelLineBytes + count - 1) / count;
