@@ -87,6 +87,17 @@ Sizes random_strides(const Sizes& extents) {
   return strides;
 }
 
+GuardedPages::GuardedPages(Int least_bytes) {
+  const Int page = sysconf(_SC_PAGESIZE);
+  bytes = (least_bytes + page - 1) / page * page;
+  const Int mapped = bytes + 2 * page;
+  void* const start = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  CHECK(start != MAP_FAILED);
+  mapping.reset(static_cast<char*>(start), [=](char* all) { munmap(all, mapped); });
+  first = mapping.get() + page;
+  CHECK(mprotect(first, bytes, PROT_READ | PROT_WRITE) == 0);
+}
+
 Array::Array(tilemul_dtype type, Sizes shape, Sizes spacing)
     : dtype(type), extents(std::move(shape)), strides(std::move(spacing)) {
   std::vector<Sizes> tables;
@@ -100,7 +111,7 @@ Array::Array(tilemul_dtype type, const std::vector<Sizes>& tables) : dtype(type)
 }
 
 void Array::allocate(const std::vector<Sizes>& tables) {
-  const Int element = bytes_of(dtype), page = sysconf(_SC_PAGESIZE);
+  const Int element = bytes_of(dtype);
   offsets_ = {0};
   for (const Sizes& table : tables) {
     for (Int outer : std::exchange(offsets_, {})) {
@@ -110,15 +121,9 @@ void Array::allocate(const std::vector<Sizes>& tables) {
   if (offsets_.empty()) return;
   const auto [least, most] = std::minmax_element(offsets_.begin(), offsets_.end());
   const Int span = *most - *least + element;
-  page_bytes_ = (span + page) / page * page;
-  const Int mapped = page_bytes_ + 2 * page;
-  void* const mapping = mmap(nullptr, mapped, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  CHECK(mapping != MAP_FAILED);
-  mapping_.reset(static_cast<char*>(mapping), [=](char* start) { munmap(start, mapped); });
-  pages_ = mapping_.get() + page;
-  CHECK(mprotect(pages_, page_bytes_, PROT_READ | PROT_WRITE) == 0);
+  pages_ = GuardedPages(span + 1);
   // Against either guard page, or unaligned.
-  data_ = pages_ - *least + one_of<Int>({0, page_bytes_ - span, page_bytes_ - span, 1});
+  data_ = pages_.first - *least + one_of<Int>({0, pages_.bytes - span, pages_.bytes - span, 1});
 
   // Elements that share an address share a value.
   Numbers by_address(span / element);
@@ -138,7 +143,7 @@ Numbers Array::as_read() const {
   return numbers;
 }
 
-void Array::poison() const { std::fill_n(pages_, page_bytes_, kPoison); }
+void Array::poison() const { std::fill_n(pages_.first, pages_.bytes, kPoison); }
 
 void Array::write_values() const {
   poison();
@@ -155,7 +160,7 @@ void Array::expect(const Numbers& numbers) const {
     if (std::memcmp(found, expected, element) != 0) FAIL("element ", i, " is wrong");
     std::fill_n(found, element, kPoison);
   }
-  if (!pages_) return;
-  CHECK(pages_[0] == kPoison);
-  CHECK(std::memcmp(pages_, pages_ + 1, page_bytes_ - 1) == 0);
+  if (!pages_.first) return;
+  CHECK(pages_.first[0] == kPoison);
+  CHECK(std::memcmp(pages_.first, pages_.first + 1, pages_.bytes - 1) == 0);
 }

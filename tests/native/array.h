@@ -32,6 +32,16 @@ Sizes row_major(const Sizes& extents);
 // With the axes in any order, and sometimes padded, stepped or reversed.
 Sizes random_strides(const Sizes& extents);
 
+// Whole pages that hold at least so many bytes, between two that no access survives.
+struct GuardedPages {
+  GuardedPages() = default;
+  explicit GuardedPages(Int least_bytes);
+
+  std::shared_ptr<char> mapping;
+  char* first = nullptr;
+  Int bytes = 0;
+};
+
 class Array {
  public:
   Array(tilemul_dtype dtype, Sizes extents, Sizes strides);
@@ -58,8 +68,7 @@ class Array {
   void allocate(const std::vector<Sizes>& tables);
 
   Sizes offsets_;  // in bytes, of each value
-  std::shared_ptr<char> mapping_;
-  char *data_ = nullptr, *pages_ = nullptr;
-  Int page_bytes_ = 0;
+  GuardedPages pages_;
+  char* data_ = nullptr;
   mutable tilemul_tensor tensor_;
 };
