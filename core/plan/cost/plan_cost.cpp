@@ -57,6 +57,7 @@ double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
     return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && block.rows >= 4 &&
            plan.target->vector_bytes < kLine;
   }
+  // Only the tiles that `OuterTile::run` unrolls have prefetches in their loop.
   const bool is_unrolled = rows * plan.nr * parts >= plan.target->vector_bytes / 4 ||
                            (rows == kMaxMr && block.lanes >= plan.vector_lanes());
   if (plan.kernel != Kernel::outer || plan.tiny_kernel(block.lanes, plan.nr) ||
