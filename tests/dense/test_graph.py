@@ -1,6 +1,5 @@
 """Recorded graphs. Random ones are compared with eager calls in test_random_cases.py."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -165,21 +164,18 @@ def test_many_independent_steps_on_one_array_still_share_waves():
     assert len(program(graph).waves()) < 40
 
 
+@pytest.mark.usefixtures("without_collector")
 def test_graphs_plans_and_matrices_are_freed_without_the_collector():
-    gc.disable()
-    try:
-        x, graph = np.ones((8, 8)), tm.Graph()
-        w = tm.BlockSparse(tm.Layout([[1]], 8), x[None])
-        graph.matmul(graph.matmul(w.T, x), x, out=x)
-        graph.einsum("ij,jk,kl", x, x[:, :4], x[:4], out=x, memory_limit=4)
-        graph.run()
-        planned = tm.plan("ij,jk,kl", x, x, x, memory_limit=4)
-        planned(x, x, x), tm.einsum("ij,jk,kl", x, x, x, memory_limit=4), w @ x, repr(graph)
-        references = list(map(weakref.ref, (x, w, w.layout, graph, planned)))
-        del x, w, graph, planned
-        assert [reference() for reference in references] == [None] * 5
-    finally:
-        gc.enable()
+    x, graph = np.ones((8, 8)), tm.Graph()
+    w = tm.BlockSparse(tm.Layout([[1]], 8), x[None])
+    graph.matmul(graph.matmul(w.T, x), x, out=x)
+    graph.einsum("ij,jk,kl", x, x[:, :4], x[:4], out=x, memory_limit=4)
+    graph.run()
+    planned = tm.plan("ij,jk,kl", x, x, x, memory_limit=4)
+    planned(x, x, x), tm.einsum("ij,jk,kl", x, x, x, memory_limit=4), w @ x, repr(graph)
+    references = list(map(weakref.ref, (x, w, w.layout, graph, planned)))
+    del x, w, graph, planned
+    assert [reference() for reference in references] == [None] * 5
 
 
 def test_assigned_values_are_seen_or_refused():

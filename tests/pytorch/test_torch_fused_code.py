@@ -367,6 +367,8 @@ def test_an_index_out_of_range_raises_as_in_pytorch():
         fused(torch.tensor([9]))
 
 
+# Python discards an exception that is raised while the collector runs a weak reference's callback.
+@pytest.mark.usefixtures("without_collector")
 @torch.no_grad()
 def test_a_signal_handlers_exception_is_not_taken_for_a_failed_guard(x):
     def handler(*_):

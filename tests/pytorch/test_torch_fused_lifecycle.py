@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import gc
 import io
 import textwrap
 import weakref
@@ -119,16 +118,13 @@ def test_a_pickle_of_format_1_opens_fused():
 
 
 @torch.no_grad()
+@pytest.mark.usefixtures("without_collector")
 def test_nothing_keeps_a_model_or_its_input_alive():
-    gc.disable()
-    try:
-        fused, x = twins(Block(lambda _, y: y.cumsum(1) + 1))[1], torch.randn(2, 5, WIDTH)
-        fused(x)
-        held = [weakref.ref(each) for each in (x, fused, fused.up.weight)]
-        del fused, x
-        assert [each() for each in held] == [None] * 3
-    finally:
-        gc.enable()
+    fused, x = twins(Block(lambda _, y: y.cumsum(1) + 1))[1], torch.randn(2, 5, WIDTH)
+    fused(x)
+    held = [weakref.ref(each) for each in (x, fused, fused.up.weight)]
+    del fused, x
+    assert [each() for each in held] == [None] * 3
 
 
 def test_threads_share_a_model():
