@@ -29,6 +29,12 @@ struct Segment {
   Int a, b;
 };
 
+// Segments that a float32 tile sums apart from the others, so that rounding errors grow more
+// slowly. A list of these ends with no segments.
+struct Subtotal {
+  Int segment_count, depth;
+};
+
 // A tile's worth of vectors; for the dot kernel, one column. The last vector may step back over
 // its neighbour, so that ragged lanes need no mask.
 struct Column {
@@ -52,8 +58,10 @@ struct PrefetchRange {
 };
 constexpr int kStepsPerFetch = 4;
 // The most cache lines that a tile prefetches at once. With vectors as wide as a line, it reads B
-// in place so fast that it needs more.
-constexpr int kLinesPerFetch = 2, kLinesPerLongFetch = 8;
+// so fast that it needs more, and most where it reads B in place.
+constexpr int most_lines_per_fetch(int vector_bytes, bool b_is_packed) {
+  return vector_bytes < 64 ? 2 : b_is_packed ? 4 : 8;
+}
 
 // One call of a micro-kernel: tiles of one shape, for every matrix, row of tiles and column of
 // tiles. Each tile stays in registers over all segments, of `depth` steps each.
@@ -72,6 +80,10 @@ struct TileArgs {
   Int lines_per_fetch;
   PrefetchRange** prefetcher;  // the kernel moves it on
   Epilogue epilogue;
+  const Subtotal* later_subtotals = nullptr;  // whose segments follow the first `segment_count`
+  // Where a packing kernel finds B, with its lanes as far apart as C's. It writes `b`.
+  const char* unpacked_b;
+  Int unpacked_b_step;
 };
 using MicroKernel = void (*)(const TileArgs&);
 
@@ -85,6 +97,10 @@ constexpr int kMaxShallowRows = 2, kMaxShallowTerms = 4;
 // a narrow tile: less than one vector.
 struct TileTable {
   MicroKernel by_shape[kMaxMr][kMaxNr + 1];
+  bool prefetches[kMaxMr][kMaxNr + 1];  // whether the tile's loop is unrolled, and has prefetches
+  // Tiles that read B in place, and pack it as they go. They take one matrix, one axis of K, and an
+  // A whose steps are adjacent.
+  MicroKernel packing[kMaxMr][kMaxNr + 1];
   // Of one row, by columns, with each sum split over several accumulators to hide their latency.
   // That changes the order of the sum, so a plan takes these for all its tiles or for none.
   MicroKernel chained[3];

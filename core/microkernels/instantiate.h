@@ -17,34 +17,19 @@ namespace tilemul {
 namespace {
 
 template <class Math, class Stored, Kernel Kind, int Rows, int Width>
-constexpr MicroKernel micro_kernel() {
+constexpr bool has_tile() {
   constexpr int vectors = Width ? Width : 1;
   constexpr bool is_half = Stored::kBytes != Math::kBytes;
   constexpr bool is_small = Rows <= 4 && Rows * vectors <= 8;
   // Registers hold the accumulators, a row of B, and one value of A.
   constexpr int registers = Math::kParts * Rows * vectors + vectors + 1 + Math::kSpareRegisters;
-  if constexpr (registers > kRegisters || (kIsPortable && !is_small)) {
-    return nullptr;
-  } else if constexpr (Kind == Kernel::outer) {
-    // Widening 16-bit floats in the tile pays only while few rows reuse B; for more, it is packed.
-    if constexpr (is_half && Rows > 4) {
-      return nullptr;
-    } else {
-      return OuterTile<Math, Stored, false, Rows, Width>::run;
-    }
-  } else if constexpr (Kind == Kernel::lanewise) {
-    // A load per multiply-add is the limit, so a larger tile gains nothing.
-    if constexpr (is_half || !is_small) {
-      return nullptr;
-    } else {
-      return OuterTile<Math, Stored, true, Rows, Width>::run;
-    }
-  } else if constexpr (Width == 0 || (Rows > 4 && Width > 1)) {
-    // A dot tile keeps a pointer for each row and column, and would run out of integer registers.
-    return nullptr;
-  } else {
-    return DotTile<Math, Stored, Rows, Width>::run;
-  }
+  if (registers > kRegisters || (kIsPortable && !is_small)) return false;
+  // Widening 16-bit floats in the tile pays only while few rows reuse B; for more, it is packed.
+  if (Kind == Kernel::outer) return !is_half || Rows <= 4;
+  // A load per multiply-add is the limit, so a larger tile gains nothing.
+  if (Kind == Kernel::lanewise) return !is_half && is_small;
+  // A dot tile keeps a pointer for each row and column, and would run out of integer registers.
+  return Width > 0 && (Rows <= 4 || Width == 1);
 }
 
 template <class Math, class Stored, int Width>
@@ -54,13 +39,30 @@ constexpr MicroKernel stationary_kernel() {
   return nullptr;
 }
 
+template <class Math, class Stored, Kernel Kind, int Rows, int Width>
+constexpr void add_tile(TileTable& table) {
+  MicroKernel& kernel = table.by_shape[Rows - 1][Width];
+  if constexpr (!has_tile<Math, Stored, Kind, Rows, Width>()) {
+    kernel = nullptr;
+  } else if constexpr (Kind == Kernel::dot) {
+    kernel = DotTile<Math, Stored, Rows, Width>::run;
+  } else {
+    using Outer = OuterTile<Math, Stored, Kind == Kernel::lanewise, Rows, Width>;
+    kernel = Outer::run;
+    table.prefetches[Rows - 1][Width] = Outer::kIsUnrolled;
+    // The other types have more arithmetic for each byte, beside which packing is cheap.
+    if constexpr (Outer::kIsUnrolled && Math::kParts == 1 && !Math::kHasKPacks &&
+                  std::is_floating_point_v<typename Math::Real>) {
+      table.packing[Rows - 1][Width] = Outer::template tiles<true, false, true>;
+    }
+  }
+}
+
 template <class Math, class Stored, Kernel Kind, int... Shape>
 constexpr TileTable tile_table(std::integer_sequence<int, Shape...>) {
   constexpr int kWidths = kMaxNr + 1;
   TileTable table{};
-  ((table.by_shape[Shape / kWidths][Shape % kWidths] =
-        micro_kernel<Math, Stored, Kind, Shape / kWidths + 1, Shape % kWidths>()),
-   ...);
+  (add_tile<Math, Stored, Kind, Shape / kWidths + 1, Shape % kWidths>(table), ...);
   if constexpr (Kind == Kernel::dot) table.chained[1] = DotTile<Math, Stored, 1, 1, 4>::run;
   if constexpr (Kind == Kernel::outer && Math::kParts == 1) {
     table.chained[0] = OuterTile<Math, Stored, false, 1, 0, 4>::run;

@@ -17,6 +17,14 @@ struct OuterTile {
   static constexpr int kVectors = Width ? Width : 1;
   static constexpr int kParts = Math::kParts;
   static constexpr Int kPanelStep = kVectors * kVectorBytes;
+  // Only tiles that can keep the multipliers busy repay the code. The tallest can with one vector:
+  // it serves a layer of 16 rows, whose weights need the prefetches.
+  static constexpr bool kIsUnrolled =
+      !kIsPortable && !Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
+      (2 * Rows * kVectors * kParts >= kRegisters || Rows == kMaxMr);
+  static constexpr bool kHasSubtotals = std::is_same_v<typename Math::Real, float> && !Lanewise &&
+                                        !Math::kHasKPacks && StoredB::kBytes == Math::kBytes &&
+                                        Chains == 1;
 
   template <class Stored>
   static TILEMUL_INLINE V read(const char* from, int vector, Int last, Int lanes) {
@@ -52,11 +60,14 @@ struct OuterTile {
     });
   }
 
+  template <bool Packs = false>
   static TILEMUL_INLINE void step(const char* const (&a)[Rows], Int in_a, const char* b, Int last,
-                                  Int last_in_b, Int lanes, V (&sums)[Rows][kVectors][kParts]) {
+                                  Int last_in_b, Int lanes, V (&sums)[Rows][kVectors][kParts],
+                                  char* copy = nullptr) {
     V b_vectors[kVectors];
     TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
       b_vectors[j] = read<StoredB>(b, j, last_in_b, lanes);
+      if (Packs) store(copy + j * kVectorBytes, b_vectors[j]);
     }
     TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
       TILEMUL_UNROLL for (int p = 0; p < kParts; ++p) {
@@ -80,7 +91,7 @@ struct OuterTile {
 
   // Steps that are constants cost no instructions, which counts when a core's other hardware thread
   // is busy too: a tenth of the time of a large product.
-  template <bool FixedA, bool FixedB, class Prefetch>
+  template <bool FixedA, bool FixedB, bool Packs, class Prefetch>
   static TILEMUL_INLINE void tile(const TileArgs& s, const char* const (&a)[Rows], const char* b,
                                   char* c, const Row* rows, const Column& column,
                                   Prefetch& prefetcher) {
@@ -93,35 +104,55 @@ struct OuterTile {
     TILEMUL_UNROLL for (int chain = 0; chain < Chains; ++chain) {
       each_sum([&](int i, int j, int p) { sums[chain][i][j][p] = V{}; });
     }
-    const Int a_step = FixedA ? Math::kBytes : s.a_step, b_step = FixedB ? kPanelStep : s.b_step;
+    const Int a_step = FixedA ? Math::kBytes : s.a_step;
+    const Int b_step = FixedB ? kPanelStep : Packs ? s.unpacked_b_step : s.b_step;
     const Int lanes = s.partial_lanes, last = column.last;
-    const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : column.last_in_b;
+    const Int last_in_b = FixedB ? kPanelStep - kVectorBytes : Packs ? last : column.last_in_b;
     constexpr int kUnroll = FixedA || FixedB || Chains > 1 ? kStepsPerFetch : 1;
-    const Segment* const end = s.segments + s.segment_count;
-    for (const Segment* segment = s.segments; segment != end; ++segment) {
-      Int in_a = segment->a + (Lanewise ? column.a : 0);
-      const char* in_b = b + segment->b;
-      const auto steps = [&](auto constant) __attribute__((always_inline)) {
-        constexpr int count = decltype(constant)::value;
-        TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
-          if (FixedB && kFetchesPanel) fetch_panel(in_b + u * b_step);
-          step(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
-               last_in_b, lanes, sums[u % Chains]);
-          // One index for all rows, not a pointer each; and no loads hoisted into spills.
-          if (!FixedA || u + 1 == count) in_a += FixedA ? count * a_step : a_step;
-          if (!FixedB || u + 1 == count) in_b += FixedB ? count * b_step : b_step;
-          asm volatile("" : "+r"(in_a), "+r"(in_b));
-        }
-      };
-      Int rounds = s.depth >> (kUnroll / 2);
-      if (Chains == 1 || rounds > 0) {
-        do {
-          if (FixedA || FixedB) prefetcher.fetch();
-          steps(std::integral_constant<int, kUnroll>());
-        } while (--rounds);
+    char* copy = const_cast<char*>(b);
+    const Int copy_step = s.b_step;
+    Int in_a = 0;
+    const char* in_b = Packs ? s.unpacked_b + column.a : b;
+    const auto steps = [&](auto constant) __attribute__((always_inline)) {
+      constexpr int count = decltype(constant)::value;
+      TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
+        if (FixedB && kFetchesPanel) fetch_panel(in_b + u * b_step);
+        step<Packs>(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
+                    last_in_b, lanes, sums[u % Chains], copy);
+        // One index for all rows, not a pointer each; and no loads hoisted into spills.
+        if (!FixedA || u + 1 == count) in_a += FixedA ? count * a_step : a_step;
+        if (!FixedB || u + 1 == count) in_b += FixedB ? count * b_step : b_step;
+        asm volatile("" : "+r"(in_a), "+r"(in_b));
+        if (Packs) copy += copy_step;
+        if (Packs) asm volatile("" : "+r"(copy));
       }
-      for (Int left = s.depth & (kUnroll - 1); left; --left)
-        steps(std::integral_constant<int, 1>());
+    };
+
+    V totals[Rows][kVectors][kParts];
+    const Segment *segment = s.segments, *end = segment + s.segment_count;
+    Int depth = s.depth;
+    for (const Subtotal* next = s.later_subtotals;; ++next) {
+      for (; segment != end; ++segment) {
+        in_a = segment->a + (Lanewise ? column.a : 0);
+        if (!Packs) in_b = b + segment->b;
+        Int rounds = depth >> (kUnroll / 2);
+        if (kUnroll == 1 || rounds > 0) {
+          do {
+            if (FixedA || FixedB) prefetcher.fetch();
+            steps(std::integral_constant<int, kUnroll>());
+          } while (--rounds);
+        }
+        for (Int left = depth & (kUnroll - 1); left; --left)
+          steps(std::integral_constant<int, 1>());
+      }
+      if (!kHasSubtotals || __builtin_expect(!next, 1)) break;
+      if (next != s.later_subtotals)
+        each_sum([&](int i, int j, int p) { sums[0][i][j][p] += totals[i][j][p]; });
+      if (next->segment_count == 0) break;
+      each_sum(
+          [&](int i, int j, int p) { totals[i][j][p] = sums[0][i][j][p], sums[0][i][j][p] = V{}; });
+      asm volatile("" : "+m"(totals));  // they are to stay in memory
+      end += next->segment_count, depth = next->depth;
     }
     TILEMUL_UNROLL for (int chain = 1; chain < Chains; ++chain) {
       each_sum([&](int i, int j, int p) { sums[0][i][j][p] += sums[chain][i][j][p]; });
@@ -129,10 +160,9 @@ struct OuterTile {
     write(s, rows, c, last, sums[0]);
   }
 
-  template <bool FixedA, bool FixedB>
+  template <bool FixedA, bool FixedB, bool Packs = false>
   static __attribute__((noinline)) void tiles(const TileArgs& s) {
-    KernelPrefetch<kVectorBytes == 64 && !FixedB ? kLinesPerLongFetch : kLinesPerFetch> prefetcher(
-        s);
+    KernelPrefetch<most_lines_per_fetch(kVectorBytes, FixedB)> prefetcher(s);
     for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
       const char* const b = s.b + matrix->b;
       char* const c = s.c + matrix->c;
@@ -140,7 +170,8 @@ struct OuterTile {
         const char* a[Rows];
         TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) a[i] = s.a + matrix->a + rows[i].a;
         for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
-          tile<FixedA, FixedB>(s, a, b + column->b, c + column->c, rows, *column, prefetcher);
+          tile<FixedA, FixedB, Packs>(s, a, b + column->b, c + column->c, rows, *column,
+                                      prefetcher);
         }
       }
     }
@@ -194,10 +225,7 @@ struct OuterTile {
         if (terms == 4) return OneRow::template shallow_rows<4>(s, rows);
       }
     }
-    // Only tiles that can keep the multipliers busy repay the code. The tallest can with one
-    // vector: it serves a layer of 16 rows, whose weights need the prefetches.
-    if constexpr (!kIsPortable && !Lanewise && Width > 0 && StoredB::kBytes == Math::kBytes &&
-                  (2 * Rows * kVectors * kParts >= kRegisters || Rows == kMaxMr)) {
+    if constexpr (kIsUnrolled) {
       const bool fixed_a = s.a_step == Math::kBytes,
                  fixed_b = s.b_step == kPanelStep && s.b_is_whole;
       if (s.depth >= 4 && fixed_b) return fixed_a ? tiles<true, true>(s) : tiles<false, true>(s);

@@ -33,12 +33,17 @@ class PackCache {
     return scratch + first_slot_ + slot_of(id) * slot_bytes_;
   }
 
+  // The slot, for a caller that packs the cache block itself.
+  char* claim(char* scratch, Int id) const {
+    reinterpret_cast<Int*>(scratch + tags_)[slot_of(id)] = id;
+    return slot(scratch, id);
+  }
+
   // The cache block as the micro-kernel reads it: in place, if the operand is not packed.
   char* get(char* scratch, Int id, const Source* source, const Origin& origin) const {
     if (!slots_) return origin.data;
     char* const packed = slot(scratch, id);
-    Int& tag = reinterpret_cast<Int*>(scratch + tags_)[slot_of(id)];
-    if (tag != id) source->pack(origin, packed), tag = id;
+    if (!holds(scratch, id)) source->pack(origin, packed), claim(scratch, id);
     return packed;
   }
 

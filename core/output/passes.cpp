@@ -48,11 +48,46 @@ void mirror_block(const Block block, const char* from, char* to) {
   }
 }
 
+// A whole block of 4- or 8-byte reals with adjacent elements along its lines, by squares of one
+// 128-bit vector a side.
+template <class Word>
+void mirror_by_vectors(const Block block, const char* from, char* to) {
+  typedef Word Vector __attribute__((vector_size(16)));
+  constexpr Int kSide = 16 / sizeof(Word), kBytes = sizeof(Word);
+  const bool by_rows = block.column_stride == kBytes;
+  if (block.is_diagonal || block.conjugates || std::min(block.rows, block.columns) < kBlockSide ||
+      !(by_rows || block.row_stride == kBytes)) {
+    return mirror_block<kBytes>(block, from, to);
+  }
+  const Int apart = by_rows ? block.row_stride : block.column_stride;
+  Word buffer[kBlockSide][kBlockSide];
+  for (Int i = 0; i < kBlockSide; i += kSide) {
+    for (Int j = 0; j < kBlockSide; j += kSide) {
+      Vector lines[kSide];
+      for (Int k = 0; k < kSide; ++k)
+        std::memcpy(&lines[k], from + (i + k) * apart + j * kBytes, 16);
+      for (Int k = 0; k < kSide; ++k) {
+        Vector across;
+        for (Int l = 0; l < kSide; ++l) across[l] = lines[l][k];
+        std::memcpy(&buffer[j + k][i], &across, 16);
+      }
+    }
+    // What the next block reads and writes.
+    for (Int k = 0; k < kSide; ++k) {
+      for (Int line = 0; line < kBlockSide * kBytes; line += 64) {
+        __builtin_prefetch(from + kBlockSide * block.column_stride + (i + k) * apart + line);
+        __builtin_prefetch(to + kBlockSide * block.row_stride + (i + k) * apart + line, 1);
+      }
+    }
+  }
+  for (Int j = 0; j < kBlockSide; ++j) std::memcpy(to + j * apart, buffer[j], sizeof buffer[j]);
+}
+
 auto mirror_for(int bytes) {
   return bytes == 1   ? mirror_block<1>
          : bytes == 2 ? mirror_block<2>
-         : bytes == 4 ? mirror_block<4>
-         : bytes == 8 ? mirror_block<8>
+         : bytes == 4 ? mirror_by_vectors<float>
+         : bytes == 8 ? mirror_by_vectors<std::uint64_t>
                       : mirror_block<16>;
 }
 

@@ -21,6 +21,34 @@ const TileTable& Plan::tiles() const {
   return (widens ? stored[streamed()] : family->stored)->tiles[static_cast<int>(kernel)];
 }
 
+bool Plan::sums_by_subtotals() const {
+  const auto has_tag = [](const Axis& axis) { return axis.tag != 0; };
+  return (types.result == DType::float32 || types.result == DType::complex64) &&
+         kernel == Kernel::outer && !window && !quantizes_a() && !is_chained() &&
+         (packed[B] || is_plain(B)) && std::none_of(axes.begin(), axes.end(), has_tag);
+}
+
+bool Plan::packs_b_in_tiles() const {
+  if (!packed[B] || kernel != Kernel::outer || lane_axes != 1 || !is_plain(B) || window || tables ||
+      weights.format || is_triangle || axes[0].stride[B] != element_bytes() ||
+      !tiles().packing[mr - 1][nr]) {
+    return false;
+  }
+  const int step = step_axis();
+  for (int i = 0; i < axes.size(); ++i) {
+    const Axis& axis = axes[i];
+    if (axis.tag || (i > 0 && i != step && axis.role != Role::m && axis.cache_block > 1))
+      return false;
+  }
+  // A tile goes down B's columns, which is slow unless L2 holds it beside its copy and the next
+  // one.
+  if (step < 0 || axes[step].cache_block <= kMaxTinySide ||
+      elements_per_block(B) * element_bytes() > target->l2_bytes / 4) {
+    return false;
+  }
+  return packed[A] ? packed_lanes(A).contains(step) : axes[step].stride[A] == element_bytes();
+}
+
 int Plan::stationary_depth() const {
   return kernel == Kernel::outer && stored[B] ? stored[B]->tiles[int(kernel)].stationary_depth : 0;
 }

@@ -23,6 +23,9 @@ constexpr Int kPartialBytes = 4 << 20;
 constexpr Int pack_cache_slots(Int bytes) { return kPackCacheBytes / (bytes + 8); }
 
 constexpr Int kMostStationaryRows = 96;  // for the B-stationary kernels: more repay packing B
+// A tile adds at most so many float32 terms in a row, and then sets that subtotal aside. The error
+// of a sum grows with the root of this number, and OpenBLAS's is about as large.
+constexpr Int kMostTermsInARow = 384;
 constexpr Int kMostListedTaps = 64, kLeastLoopedTaps = 8;
 
 using AxisList = ShortList<std::uint8_t>;
@@ -156,6 +159,11 @@ struct Plan : Problem {
            (step_axis() < 0 || axes[step_axis()].cache_block < kLeastLoopedTaps);
   }
   int first_row_axis() const;  // the first M axis that is no lane, or -1
+
+  bool sums_by_subtotals() const;  // of at most kMostTermsInARow terms
+  // Whether the first tile that reads a panel of B packs it, so that the copy costs no time of its
+  // own. Cache blocks with a tile that cannot do so leave it to the packer.
+  bool packs_b_in_tiles() const;
 
   int stationary_depth() const;  // of the B-stationary kernels, or 0 if there are none
   bool is_b_stationary() const;

@@ -132,3 +132,47 @@ TEST(every_stationary_tile) {
     CHECK(tried >= 20);
   }
 }
+
+TEST(every_tile_that_packs) {
+  if (std::string(isa().name) == "generic") return;  // it has none
+  for (tilemul_dtype dtype : {TILEMUL_FLOAT32, TILEMUL_FLOAT64}) {
+    int tried = 0;
+    for (int shape = 0; shape < 3 * kMaxMr * kMaxNr; ++shape) {
+      const int rows = shape % kMaxMr + 1, width = shape / kMaxMr % kMaxNr + 1;
+      const Int lanes = isa().vector_bytes / (dtype == TILEMUL_FLOAT32 ? 4 : 8);
+      const Int m = rows * random_in(1, 3), k = one_in(4) ? random_in(385, 450) : random_in(9, 40);
+      const Int n = width * lanes * random_in(1, 2) - (width > 1) * random_in(0, lanes - 1);
+      const Array a(dtype, {m, k}, {k, 1}), b(dtype, {k, n}, {n + random_in(0, 3), 1}),
+          c(dtype, {m, n});
+      const Problem problem = problem_of("ik,kj,ij", a, b, c);
+      const Sizes blocks{n, one_of<Int>({m, rows}), one_of({k, k - 1, k / 2})};
+      const auto plan =
+          scheduled_plan(problem, isa(), {0, blocks, {one_in(2), true}, {rows, width}, 1});
+      if (!plan || !plan->packs_b_in_tiles()) continue;
+      INFO(plan->name(), "\n", plan->key());
+      ++tried;
+      expect_operation(Gemm(*plan, 1), a, b, c, contract("ik,kj,ij", a, b, c));
+    }
+    CHECK(tried >= 10);
+  }
+}
+
+// The axis that the subtotals cut may be the loop's, or any of the segments'.
+TEST(subtotals_of_several_axes) {
+  for (int round = 0; round < 24; ++round) {
+    const tilemul_dtype dtype = one_of({TILEMUL_FLOAT32, TILEMUL_COMPLEX64});
+    const Sizes depth = shuffled(one_of({Sizes{2, 1, 401}, Sizes{3, 7, 50}, Sizes{5, 2, 193}}));
+    const Int m = random_in(2, 9), n = random_in(2, 20);
+    const Array a(dtype, {m, depth[0], depth[1], depth[2]}),
+        b(dtype, {depth[0], depth[1], depth[2], n}), c(dtype, {m, n});
+    const Problem problem = problem_of("ipqr,pqrj,ij", a, b, c);
+    const Numbers product = contract("ipqr,pqrj,ij", a, b, c);
+    Schedule schedule{0, {}, {one_in(2), one_in(2)}, {0, 0}, 1};
+    const std::vector<Plan> choices = lane_choices(problem, isa());
+    for (const Axis& axis : choices[0].axes) schedule.cache_blocks.push_back(axis.extent);
+    const Plan plan = scheduled_plan(problem, isa(), schedule).value();
+    INFO(plan.name(), "\n", plan.key());
+    REQUIRE(plan.sums_by_subtotals());
+    expect_operation(Gemm(plan, 1), a, b, c, product);
+  }
+}

@@ -140,8 +140,10 @@ Int Gemm::least_task_items() const {
   if (!nest_.has_strips() || plan_.quantizes_a()) return 1;
   const bool finds_b_packed = nest_.grid().sum.count() == 1 || caches_[B].slots() > 1;
   if (plan_.window && finds_b_packed) return 1;
-  Int cache_blocks =
-      ceil_div(shared_[B] ? kRowsToRepayFetching : kRowsToRepayPacking, plan_.cache_block().rows);
+  const Int rows = plan_.cache_block().rows;
+  const Int spared = nest_.grid().result.count() * rows / (threads_ * kTasksOfLongStrips);
+  const Int to_repay = std::clamp(spared, kRowsToRepayPacking, kRowsToHidePacking);
+  Int cache_blocks = ceil_div(shared_[B] ? kRowsToRepayFetching : to_repay, rows);
   if (!shared_[B] && threads_ >= kLeastSharers)
     cache_blocks = std::max(cache_blocks, nest_.strip_cache_blocks() / 2);
   const Int per_item =
@@ -248,13 +250,19 @@ void Gemm::run_cache_blocks(const Running& run, LoopNest::Iterator next, Worker&
         next.opens() ? run.output.open(target, next.split == 0) : run.output.resume();
     if (is_last) run.output.fuse_bias(target, epilogue);
     char* const a = fetch(run, A, next, worker.scratch);
-    const char* const b = fetch(run, B, next, worker.scratch);
+    const bool packs_b = macro_kernel.packs_b() && !(run.shared && shared_[B]) &&
+                         !caches_[B].holds(worker.scratch, here.id[B]);
+    char* const b = packs_b ? caches_[B].claim(worker.scratch, here.id[B])
+                            : fetch(run, B, next, worker.scratch);
 
     next.advance();
     if (prefetches_ && next.has_position() && !nest_.omits(next.position))
       list_prefetches(run, here, next.position, is_last, worker.scratch, prefetcher);
     char* const sums = run.output.sums(target);
-    if (meets_diagonal) {
+    if (packs_b) {
+      macro_kernel.multiply_and_pack(a, run.factors[B] + here.offset[B], b, sums, epilogue,
+                                     prefetcher);
+    } else if (meets_diagonal) {
       macro_kernel.multiply_triangle(here.below_diagonal, a, b, sums, epilogue, prefetcher);
     } else if (plan_.tables) {
       macro_kernel.multiply(plan_, here.corner, a, b, sums, epilogue, prefetcher);

@@ -51,12 +51,14 @@ TILEMUL_COST(packed_from_crowded_sets)
 TILEMUL_COST(unpacked_to_crowded_sets)
 TILEMUL_COST(packed_across)  // a byte from beyond L2 that is transposed
 TILEMUL_COST(unpacked_across)
+TILEMUL_COST(packed_in_tiles)  // the share of packing B that is left where tiles do it
 TILEMUL_COST(packed_again)  // the share of what threads have in common that each packs for itself
 TILEMUL_COST(kept_past_l2)  // a byte of a packed cache block that is used again
 
 // What a kernel waits for the caches: for each byte, or for each step.
 TILEMUL_COST(b_reread_past_l1)
 TILEMUL_COST(b_reread_past_l2)
+TILEMUL_COST(b_reread_beside_memory)  // where A and C stream from memory, and push B out of L2
 TILEMUL_COST(rivals_of_b)  // the share of A and C that competes with B for L2
 TILEMUL_COST(c_past_l1)
 TILEMUL_COST(c_past_l2)
@@ -109,6 +111,7 @@ TILEMUL_COST(hidden_in_stationary)
 
 // Cache blocks.
 TILEMUL_COST(cache_block)
+TILEMUL_COST(cache_block_from_memory)  // more, where A and C stream from there
 TILEMUL_COST(edge_tiles)  // how much slower the smaller tiles of edge cache blocks are
 TILEMUL_COST(c_again)  // a byte of C, for each further cache block of K
 TILEMUL_COST(c_again_past_l2)

@@ -7,9 +7,7 @@
 namespace tilemul {
 namespace {
 
-// The working sets at which half of a product's accesses miss: in a typical L3, and as shares of
-// L2.
-constexpr double kUsableL3Bytes = 0.91 * (32 << 20);
+// The working sets at which half of a product's accesses miss, as shares of L2.
 constexpr double kUsableL2 = 0.92, kL2ForPrefetches = 0.22;
 constexpr double kStreams = 21, kPackerStreams = 1024;  // that the hardware follows
 constexpr Int kStreamsToFillMemory = 8;
@@ -48,8 +46,7 @@ double fetch_cycles(const Plan& plan, double bytes, double run, double scatter) 
 // The share of the next cache block that the kernel prefetches while it works on this one.
 double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
                          const Footprint (&footprints)[3]) {
-  const Int rows = std::min<Int>(block.rows, plan.mr),
-            parts = is_complex(plan.types.result) ? 2 : 1;
+  const Int rows = std::min<Int>(block.rows, plan.mr);
   const Int vectors = plan.vectors_for(block.lanes);
   // Only a B that will not stay in the caches, with rows enough to hide each tile's burst of
   // fetches.
@@ -57,11 +54,9 @@ double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
     return footprints[B].bytes > 8 * real(plan.target->l2_bytes) && block.rows >= 4 &&
            plan.target->vector_bytes < kLine;
   }
-  // Only the tiles that `OuterTile::run` unrolls have prefetches in their loop.
-  const bool is_unrolled = rows * plan.nr * parts >= plan.target->vector_bytes / 4 ||
-                           (rows == kMaxMr && block.lanes >= plan.vector_lanes());
   if (plan.kernel != Kernel::outer || plan.tiny_kernel(block.lanes, plan.nr) ||
-      inner_steps(plan) < kStepsPerFetch || !is_unrolled) {
+      inner_steps(plan) < kStepsPerFetch || block.lanes < plan.vector_lanes() ||
+      !plan.tiles().prefetches[rows - 1][plan.nr]) {
     return 0;
   }
   const Int steps = block.batch * ceil_div(block.rows, rows) * block.columns *
@@ -74,10 +69,10 @@ double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
       lines += real(footprint.runs * (footprint.run_bytes / 64 + 1));
   }
   // Long bursts of prefetches only slow a kernel down, unless B outgrows the threads' caches.
-  const bool fetches_long = plan.target->vector_bytes == kLine && !plan.packed[B] &&
-                            footprints[B].bytes > 1.5 * real(plan.target->l2_bytes);
-  const double share =
-      (fetches_long ? kLinesPerLongFetch : kLinesPerFetch) * real(steps) / kStepsPerFetch / lines;
+  const bool fetches_long = footprints[B].bytes > 1.5 * real(plan.target->l2_bytes);
+  const int each =
+      most_lines_per_fetch(fetches_long ? plan.target->vector_bytes : 0, plan.packed[B]);
+  const double share = each * real(steps) / kStepsPerFetch / lines;
   return share < 0.4 ? 0 : std::min(share, 1.0);
 }
 
@@ -139,6 +134,10 @@ double total_cycles(const Plan& plan) {
   const bool is_b_stationary = plan.is_b_stationary();
 
   double other = blocks * cost.cache_block, memory = 0, hidden = 0;
+  if (has_strips) {
+    other += blocks * cost.cache_block_from_memory *
+             misses(footprints[A].bytes + footprints[C].bytes, kUsableL3Bytes);
+  }
   for (int operand : {A, B, C}) {
     const Footprint& footprint = footprints[operand];
     const double distinct = real(footprint.cache_blocks),
@@ -153,10 +152,12 @@ double total_cycles(const Plan& plan) {
     const double revisited = distinct / batch_blocks * packed_bytes;
     const bool cached = operand != C && plan.packed[operand] && revisited <= kPackCacheBytes;
     const double reads = cached ? std::min(visits, distinct * (1 + cost.packed_again)) : visits;
-    other += reads * fill * move_cycles(plan, operand);
+    const double packs =
+        reads * fill * (operand == B && plan.packs_b_in_tiles() ? cost.packed_in_tiles : 1);
+    other += packs * move_cycles(plan, operand);
     if (all_bytes <= kL1Bytes / 2) continue;
     if (plan.packed[operand])
-      other += reads * fill * packed_bytes * packing_stalls(plan, operand, footprint);
+      other += packs * packed_bytes * packing_stalls(plan, operand, footprint);
 
     // A few runs that the next cache block continues are as good as long ones.
     const bool continues = footprint.runs <= 16 &&

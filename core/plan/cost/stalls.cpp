@@ -104,6 +104,11 @@ double stall_cycles(const Plan& plan, const CacheBlockShape& block,
   double cycles =
       b_reads * (cost.b_reread_past_l1 * misses(bytes[B] * in_l1[B] + a_panel, kL1Bytes) +
                  cost.b_reread_past_l2 * misses(resident, 3 * l2));
+  if (bytes[B] > l2 / 2 && plan.cache_blocks_of(Role::m) > 1) {
+    const double streamed = footprints[A].bytes + footprints[C].bytes;
+    cycles += bytes[B] * row_tiles * cost.b_reread_beside_memory *
+              misses(streamed, kUsableL3Bytes) * misses(bytes[B] - l2 / 2, l2 / 2);
+  }
   cycles += bytes[C] * (cost.c_past_l1 * misses(bytes[C] * in_l1[C], kL1Bytes) +
                         cost.c_past_l2 * misses(bytes[C] * in_l2[C], l2));
   cycles += bytes[A] * (spread - 1) *

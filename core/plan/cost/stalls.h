@@ -7,6 +7,8 @@ namespace tilemul {
 
 constexpr double kL1Bytes = 32 << 10, kPage = 4096;
 constexpr Int kLine = 64;
+// The working set at which half of a product's accesses miss in a typical L3.
+constexpr double kUsableL3Bytes = 0.91 * (32 << 20);
 
 // The share of accesses that miss. There is no cliff, as other data and threads share the cache.
 inline double misses(double bytes, double cache_bytes) {

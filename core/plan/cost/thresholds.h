@@ -12,6 +12,8 @@ constexpr Int kLeastSharers = 3;
 // A task within a strip fetches B anew, and unless B is shared packs it anew. So many rows repay
 // that.
 constexpr Int kRowsToRepayFetching = 48, kRowsToRepayPacking = 512;
+// Packing then still takes 6% of the time, so tasks grow as long as each thread has so many.
+constexpr Int kRowsToHidePacking = 4096, kTasksOfLongStrips = 8;
 // For each thread, in a convolution whose strips cross several cache blocks of K.
 constexpr Int kTasksOfStrips = 4;
 // Of adding up split-K's partial sums.
