@@ -7,6 +7,7 @@ option(TILEMUL_UNITY "Compile each folder as one file: a faster build, but slowe
 option(TILEMUL_WERROR "Treat warnings as errors" OFF)
 set(TILEMUL_ISAS "" CACHE STRING "Instruction sets to build, or `host` (default: all that apply)")
 set(TILEMUL_TEST_FILES "[^/]*" CACHE STRING "A pattern for the NAME of each test_NAME.cpp to build")
+option(TILEMUL_AMX_MODEL "Run the AMX kernels on the tests' scalar model of the instructions" OFF)
 set(TILEMUL_SIMDE "" CACHE PATH "Emulate AVX-512 with the SIMDe headers in this folder")
 set(TILEMUL_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 

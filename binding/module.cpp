@@ -5,6 +5,7 @@
 #include "engine/numpy_api.h"
 #include "engine/overlap.h"
 #include "microkernels/family.h"
+#include "ops/gemm/special_cases.h"
 #include "platform/cpus.h"
 #include "platform/memory.h"
 #include "threads/pool.h"
@@ -47,6 +48,8 @@ NB_MODULE(_native, module) {
 
   module.def("set_num_threads", set_num_threads, "threads"_a);
   module.def("get_num_threads", num_threads);
+  module.def("set_fast_complex", set_fast_complex, "is_enabled"_a);
+  module.def("fast_complex", fast_complex);
   module.def("threads_in_variable", threads_in_variable, "name"_a);
   module.def("trim_heap", trim_heap);
   module.def(

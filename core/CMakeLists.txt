@@ -80,6 +80,10 @@ foreach(isa IN LISTS TILEMUL_ISAS)
   list(APPEND kernels $<TARGET_OBJECTS:${isa}>)
 endforeach()
 set_property(SOURCE microkernels/dispatch.cpp operand/scans.cpp PROPERTY COMPILE_DEFINITIONS ${definitions})
+if(TILEMUL_AMX_MODEL)
+  set_property(SOURCE microkernels/dispatch.cpp microkernels/isa/avx512_k_packs.cpp APPEND
+               PROPERTY COMPILE_DEFINITIONS TILEMUL_AMX_MODEL="../../../tests/native/amx_model.h")
+endif()
 set_property(SOURCE capi/library.cpp PROPERTY COMPILE_DEFINITIONS
              TILEMUL_VERSION="${PROJECT_VERSION}")
 

@@ -6,7 +6,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/float_mode.h"
 #include "microkernels/family.h"
+#include "microkernels/self_test.h"
 #include "platform/cpus.h"
 
 #if defined(__x86_64__)
@@ -30,6 +32,12 @@ extern const Isa set;
 
 namespace {
 
+#ifdef TILEMUL_AMX_MODEL
+constexpr bool kModelsAmx = true;
+#else
+constexpr bool kModelsAmx = false;
+#endif
+
 Features detect_features() {
   Features found = 0;
 #if defined(__x86_64__)
@@ -45,25 +53,29 @@ Features detect_features() {
   // The extensions are only used within their instruction sets, whose registers the system saves.
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
     if (c >> 11 & 1) found |= kAvx512Vnni;
+    if (d >> 24 & 1) found |= (d >> 25 & 1 ? kAmxInt8 : 0) | (d >> 22 & 1 ? kAmxBf16 : 0);
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
       found |= (a >> 4 & 1 ? kAvxVnni : 0) | (a >> 5 & 1 ? kAvx512Bf16 : 0);
   }
 #elif defined(__aarch64__)
   if (has_arm_dot_product()) found |= kNeonDot;
   if (has_arm_bfloat16()) found |= kNeonBf16;
+  if (gains_by_arm_matrices())
+    found |= (has_arm_int8_matrices() ? kNeonI8mm : 0) | (has_arm_bfloat16() ? kNeonBf16Matrices : 0);
 #endif
 #ifdef TILEMUL_EMULATE_AVX512
   found |= kAvx512 | kAvx512Vnni | kAvx512Bf16;
 #endif
+  if (kModelsAmx) found |= kAmxInt8 | kAmxBf16;
   return found;
 }
 
 Features disabled_features() {
-  // As Linux names them.
+  // As Linux names them, but for bfmmla, which is a part of its bf16.
   const std::map<std::string, Features> known = {{"avx_vnni", kAvxVnni},
                                                  {"avx512_vnni", kAvx512Vnni},
                                                  {"avx512_bf16", kAvx512Bf16},
-                                                 {"asimddp", kNeonDot},
+                                                 {"amx_int8", kAmxInt8}, {"amx_bf16", kAmxBf16}, {"asimddp", kNeonDot}, {"i8mm", kNeonI8mm}, {"bfmmla", kNeonBf16Matrices},
                                                  {"bf16", kNeonBf16}};
   const char* variable = std::getenv("TILEMUL_DISABLE_CPU_FEATURES");
   std::string list = variable ? variable : "", name;
@@ -82,6 +94,18 @@ Features disabled_features() {
 bool runs(Features needs) {
   static const Features features = detect_features() & ~disabled_features();
   return (needs & ~features) == 0;
+}
+
+bool tile_registers_work(const Families& families) {
+  static const bool work = [&] {
+    const InFloatMode standard;
+    const auto passes = [](const Family& family) {
+      return !has_tile_registers(family) || !runs(family.needs) || passes_self_test(family);
+    };
+    return (kModelsAmx || may_use_tile_registers()) &&
+           std::all_of(families.first, families.first + families.count, passes);
+  }();
+  return work;
 }
 
 const Isa& choose() {
@@ -129,7 +153,9 @@ const Family& family_for(const Isa& target, DType accumulator) {
 std::vector<DotProductFamily> dot_product_families(const Isa& target) {
   std::vector<DotProductFamily> found;
   for (int i = 0; i < target.k_packs->count; ++i) {
-    if (runs(target.k_packs->first[i].needs)) found.push_back({&target, &target.k_packs->first[i]});
+    const Family& family = target.k_packs->first[i];
+    if (runs(family.needs) && (!has_tile_registers(family) || tile_registers_work(*target.k_packs)))
+      found.push_back({&target, &family});
   }
 #ifdef TILEMUL_HAS_AVX2
   // Without VNNI, half as wide a vector of pairs still beats a whole one of int32.
@@ -137,6 +163,8 @@ std::vector<DotProductFamily> dot_product_families(const Isa& target) {
 #endif
   return found;
 }
+
+bool has_tile_registers(const Family& family) { return family.needs & (kAmxInt8 | kAmxBf16); }
 
 double slots_of(const Family& family) {
 #if defined(__x86_64__)

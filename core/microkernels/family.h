@@ -75,6 +75,7 @@ struct TileArgs {
   const Segment* segments;
   Int batch_count, row_tiles, column_tiles, segment_count;
   Int depth, a_step, b_step;
+  Int mr;             // only for kernels that take any height
   Int partial_lanes;  // of a narrow tile's only vector, or of the dot kernel's last
   bool b_is_whole;    // no vector of B steps back
   Int lines_per_fetch;
@@ -87,7 +88,7 @@ struct TileArgs {
 };
 using MicroKernel = void (*)(const TileArgs&);
 
-constexpr int kMaxMr = 8;
+constexpr int kMaxMr = 8;  // of tiles whose height is a constant
 constexpr int kMaxNr = 4;
 // A floating-point tile of at most so many rows takes a sum of at most so many terms one row at a
 // time, since starting the whole tile would take longer than the sum.
@@ -108,6 +109,10 @@ struct TileTable {
   // They take each row as a tile.
   MicroKernel stationary[kMaxNr + 1];
   int stationary_depth;
+  // In place of `by_shape`, where the height is a setting of the processor. Such a kernel makes
+  // that setting in each call and then clears it, since other libraries have settings of their own.
+  MicroKernel of_any_height[kMaxNr + 1];
+  int most_rows;
 };
 
 // Outer kernels that hold all of B in registers, by [depth - 1][lanes - 1], where it fits. They
@@ -147,6 +152,9 @@ struct Move {
   // Vectors that take every second element. Only float32 has them, and only to pack.
   const Place* alternate = nullptr;
   Int alternate_count = 0;
+  // For the 3M method: the bytes from one packed plane to the next, and the sign of the imaginary one.
+  Int plane = 0;
+  bool conjugates = false;
 };
 using MoveKernel = void (*)(const Move&, char* operand, char* packed);
 
@@ -197,7 +205,7 @@ struct SoftmaxKernels;
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
-                   kNeonBf16 = 32, kAvxVnni = 64;
+                   kNeonBf16 = 32, kAvxVnni = 64, kNeonI8mm = 128, kNeonBf16Matrices = 256, kAmxInt8 = 512, kAmxBf16 = 1024;
 
 // The micro-kernels that share one multiply-add, and so one packed form of their operands.
 struct Family {
@@ -205,12 +213,15 @@ struct Family {
   Features needs;                // beyond those of its instruction set
   DType accumulator, packed[2];  // of A and B
   int kr = 1;             // a packed element holds this many steps of K, and is as wide as a sum
+  int steps = 1;          // the packed elements of K that one instruction takes
   bool needs_seven_bits;  // in its unsigned operand, or else it would saturate
   int parts;              // registers for each sum
   double slots;           // the issue slots of a multiply-add, relative to a floating-point one
   // Its own packed type comes first. Types that it does not list are converted as they are packed.
   const StoredKernels* stored;
   int stored_count;
+  // For the 3M method, by operand: complex numbers of this real type, as three planes. Or null.
+  const StoredKernels* planes;
   const TinyTable* tiny;              // or null
   const SoftmaxKernels* softmax;      // of a real floating-point type's plain family
   const QuantizedKernels* quantized;  // or null
@@ -254,6 +265,9 @@ struct DotProductFamily {
 };
 // Those that this CPU runs, the fastest first: the target's own, and then a narrower set's.
 std::vector<DotProductFamily> dot_product_families(const Isa& target);
+
+// Whether its tiles are AMX's, in registers of their own. It then has only the outer kernel.
+bool has_tile_registers(const Family& family);
 
 // The family's `slots` on this processor, whose maker may matter.
 double slots_of(const Family& family);

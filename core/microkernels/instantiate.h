@@ -3,9 +3,11 @@
 #pragma once
 
 #include "microkernels/dot.h"
+#include "microkernels/matrix_tile.h"
 #include "microkernels/move.h"
 #include "microkernels/norms.h"
 #include "microkernels/outer.h"
+#include "microkernels/planes.h"
 #include "microkernels/post_ops.h"
 #include "microkernels/sliding.h"
 #include "microkernels/softmax.h"
@@ -24,6 +26,9 @@ constexpr bool has_tile() {
   // Registers hold the accumulators, a row of B, and one value of A.
   constexpr int registers = Math::kParts * Rows * vectors + vectors + 1 + Math::kSpareRegisters;
   if (registers > kRegisters || (kIsPortable && !is_small)) return false;
+  // Instructions that multiply matrices take rows in pairs, and two steps of B.
+  if (Kind == Kernel::outer && Math::kSteps == 2)
+    return (Rows + Rows % 2 + 2) * vectors + 2 <= kRegisters;
   // Widening 16-bit floats in the tile pays only while few rows reuse B; for more, it is packed.
   if (Kind == Kernel::outer) return !is_half || Rows <= 4;
   // A load per multiply-add is the limit, so a larger tile gains nothing.
@@ -46,6 +51,9 @@ constexpr void add_tile(TileTable& table) {
     kernel = nullptr;
   } else if constexpr (Kind == Kernel::dot) {
     kernel = DotTile<Math, Stored, Rows, Width>::run;
+  } else if constexpr (Kind == Kernel::outer && Math::kSteps == 2 && Rows > 1) {
+    kernel = MatrixTile<Math, Rows, Width>::run;
+    table.prefetches[Rows - 1][Width] = true;
   } else {
     using Outer = OuterTile<Math, Stored, Kind == Kernel::lanewise, Rows, Width>;
     kernel = Outer::run;
@@ -134,6 +142,7 @@ constexpr Family family_of(const StoredKernels (&stored)[Count], const TinyTable
   family.add = add<typename Math::V>;
   if constexpr (is_float) family.scale = scale<Math>;
   if constexpr (is_float && Math::kParts == 1 && !Math::kHasKPacks) {
+    family.planes = kPlanes<Math>;
     family.softmax = &Softmax<Math>::kKernels;
     family.sliding = &kSlidingTable<Math, false>;
   }

@@ -11,14 +11,17 @@ namespace {
 // `Instruction::step` adds the products of each word's K-pack to that word's sum.
 template <class T, class Vector, class Instruction>
 struct KPackMath : RealMath<T, Vector> {
-  static constexpr bool kHasKPacks = true;
-  static constexpr int kSpareRegisters = Instruction::kSpareRegisters;
+  static constexpr bool kHasKPacks = true, kTransposes = Instruction::kTransposes;
+  static constexpr int kSpareRegisters = Instruction::kSpareRegisters, kSteps = Instruction::kSteps;
 
   static TILEMUL_INLINE Vector broadcast(const char* a, int) {
     return (Vector)splat<U32>(load<std::uint32_t>(a));
   }
   static TILEMUL_INLINE Vector step(Vector a, Vector b, Vector sum, int) {
     return Instruction::step((U32)a, (U32)b, sum);
+  }
+  static TILEMUL_INLINE Vector step_matrices(Vector rows, Vector columns, Vector sums) {
+    return Instruction::step_matrices((U32)rows, (U32)columns, sums);
   }
 };
 
@@ -130,7 +133,7 @@ constexpr Family dot_product_family(DType a, DType b) {
   family.instruction = Instruction::kName, family.needs = Instruction::kNeeds;
   family.packed[0] = a, family.packed[1] = b;
   family.kr = 4 / size_of(a);
-  family.slots = Instruction::kSlots;
+  family.slots = Instruction::kSlots, family.steps = Instruction::kSteps;
   family.needs_seven_bits = Instruction::kSaturates;
   return family;
 }
@@ -140,9 +143,10 @@ template <DType Packed, Features Needs>
 struct OneInstruction {
   static constexpr DType kPacked = Packed;
   static constexpr Features kNeeds = Needs;
-  static constexpr int kSpareRegisters = 0;
+  static constexpr int kSpareRegisters = 0, kSteps = 1;
   static constexpr double kSlots = 1;
   static constexpr bool kSaturates = false;
+  static constexpr bool kTransposes = false;  // the sums of a matrix instruction
 };
 
 // An instruction whose operands differ in sign, with A and B exchanged.

@@ -9,6 +9,21 @@
 namespace tilemul {
 namespace {
 
+// Calls visit(a, b, c, rows, column), where `a` has the start of each row.
+template <int Rows, class Visit>
+TILEMUL_INLINE void for_each_tile(const TileArgs& s, Visit visit) {
+  for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
+    const char* const b = s.b + matrix->b;
+    char* const c = s.c + matrix->c;
+    for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
+      const char* a[Rows];
+      TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) a[i] = s.a + matrix->a + rows[i].a;
+      for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column)
+        visit(a, b + column->b, c + column->c, rows, *column);
+    }
+  }
+}
+
 // Width 0 is the narrow tile: one vector, of which `partial_lanes` exist.
 template <class Math, class StoredB, bool Lanewise, int Rows, int Width, int Chains = 1>
 struct OuterTile {
@@ -163,18 +178,9 @@ struct OuterTile {
   template <bool FixedA, bool FixedB, bool Packs = false>
   static __attribute__((noinline)) void tiles(const TileArgs& s) {
     KernelPrefetch<most_lines_per_fetch(kVectorBytes, FixedB)> prefetcher(s);
-    for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
-      const char* const b = s.b + matrix->b;
-      char* const c = s.c + matrix->c;
-      for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
-        const char* a[Rows];
-        TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) a[i] = s.a + matrix->a + rows[i].a;
-        for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
-          tile<FixedA, FixedB, Packs>(s, a, b + column->b, c + column->c, rows, *column,
-                                      prefetcher);
-        }
-      }
-    }
+    for_each_tile<Rows>(s, [&](auto&&... place) __attribute__((always_inline)) {
+      tile<FixedA, FixedB, Packs>(s, place..., prefetcher);
+    });
   }
 
   // For a sum so short that a tile would take longer to start than to run. One row at a time, which

@@ -13,7 +13,7 @@ constexpr int kQuantBlock = 32, kScaleBytes = 2;
 constexpr int kPanelRows = 16, kPanelLineBytes = 4 * kPanelRows;
 constexpr int kPanelScaleBytes = kPanelRows * kScaleBytes;  // for each quantization block
 // Tiles are two vectors wide, but for the lowest.
-constexpr int kQuantizedNr = 2, kMaxQuantizedMr = 6;
+constexpr int kQuantizedNr = 2, kMaxQuantizedMr = 16;
 
 // Packed weights, or a part of them that starts with a panel and a quantization block. They are
 // padded with zeros to whole panels and blocks.
@@ -68,6 +68,7 @@ struct QuantizedKernels {
   void (*quantize_bfloat16)(const QuantizeArgs&);
   const WeightFormat* formats;  // int8 comes first
   int format_count;
+  Int least_rows = 1;  // of a product that gains by them
 };
 
 }  // namespace tilemul

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/convert.h"
+#include "plan/recast.h"
 
 namespace tilemul {
 namespace {
@@ -56,7 +57,8 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
       step_stride_(plan.is_interleaved(operand) ? std::optional(plan.k_pack.stride[operand])
                                                 : std::nullopt),
       width_(plan.vector_lanes()),
-      is_dense_(view.panel_bytes == 0) {
+      is_dense_(view.panel_bytes == 0),
+      conjugates_(plan.has_planes && operand != C && plan.types.conj[operand]) {
   // Calls visit with the function from an index along an axis to its offset in the operand.
   const auto along = [&](int i, auto visit) {
     if (const Int* table = plan.table_of(plan.axes[i], operand)) {
@@ -89,7 +91,9 @@ Packer::Packer(const Plan& plan, int operand, const View& view, const Extents& e
   AxisList others;
   Int place_count = 1;
   for (int i = 0; i < plan.axes.size(); ++i) {
-    if (has(operand, plan.axes[i].role) && !view.lanes.contains(i) && extents[i] > 1) {
+    if (plan.axes[i].tag == kPlanesTag) {
+      plane_ = view.stride[i];
+    } else if (has(operand, plan.axes[i].role) && !view.lanes.contains(i) && extents[i] > 1) {
       others.push_back(i), place_count *= extents[i];
     }
   }
@@ -151,7 +155,7 @@ Move Packer::move() const {
           run_,
           step_stride_.value_or(0),
           alternate_.begin(),
-          alternate_.size()};
+          alternate_.size(), plane_, conjugates_};
 }
 
 inline void Packer::pack_places(const char* operand, char* packed, Int first, Int end) const {

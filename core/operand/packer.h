@@ -45,6 +45,8 @@ class Packer {
   std::optional<Int> step_stride_;  // if the steps of a k-pack lie apart
   Int lane_count_ = 1, width_, run_ = 1;
   bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed
+  bool conjugates_;
+  Int plane_ = 0;
   Ints lanes_;                         // this and the lists below are those of a `Move`
   Vectors whole_, alternate_, scattered_;
   Vectors in_panels_;  // as they were given, if `pack_converting` may need them

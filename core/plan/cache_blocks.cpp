@@ -4,6 +4,7 @@
 
 #include "plan/cost/kernel_cost.h"
 #include "plan/packed_layout.h"
+#include "plan/recast.h"
 
 namespace tilemul {
 namespace {
@@ -17,6 +18,8 @@ Int block_multiple(const Plan& plan, int index) {
   if (index == 0 && plan.lane_axes > 0) {
     return plan.vector_lanes() * (plan.kernel == Kernel::dot ? 1 : plan.nr);
   }
+  if (has_tile_registers(*plan.family) && axis.role != Role::n && axis.role != Role::batch)
+    return axis.role == Role::m ? plan.mr : plan.family->steps;
   for (int operand : {A, B, C}) {
     const Int element = plan.stored_bytes(operand);
     if (axis.stride[operand] == element && axis.cache_block >= 24) {
@@ -228,6 +231,7 @@ bool size_for_stationary_b(Plan& plan) {
 
 bool resize_axis(Plan& plan, int index, Int block) {
   Axis& axis = plan.axes[index];
+  if (axis.tag == kPlanesTag) return false;
   const Int before = axis.cache_block;
   axis.cache_block = std::clamp<Int>(block, 1, axis.extent);
   if (axis.cache_block > 1)

@@ -119,6 +119,7 @@ void add_choices(const Plan& given, const Plan& swapped, std::vector<Plan>& plan
                        given.extent_of(Role::k) > 1 && (is_stack ? m <= kMaxTinySide : m > 1);
   if (n > 1 || is_tiny) add(given, false, Kernel::outer, Role::n);
   if (m > 1) add(swapped, true, Kernel::outer, Role::n);
+  if (given.has_planes || has_tile_registers(*given.family)) return;
   if (is_stack && given.k_pack.size == 1) add(tall, n > m, Kernel::lanewise, Role::batch);
   if (given.extent_of(Role::k) > 1 || plans.size() == before)
     add(tall, n > m, Kernel::dot, Role::k);
@@ -133,14 +134,14 @@ std::vector<Plan> lane_choices(const Problem& problem, const Isa& target) {
   plans.reserve(16);
   add_choices({given, target}, {given.swapped(), target}, plans);
 
-  const std::optional<KPacked> k_packed = as_k_packs(given, target);
-  if (!k_packed) return plans;
-  // An instruction that takes operands of two signs has a family for either order.
-  const KPacked swapped = as_k_packs(given.swapped(), target).value();
   const auto plan_of = [](const KPacked& x) {
     return Plan(x.problem, *x.kernels.target, *x.kernels.family);
   };
-  add_choices(plan_of(*k_packed), plan_of(swapped), plans);
+  for (bool on_tiles : {false, true}) {
+    // An instruction that takes operands of two signs has a family for either order.
+    if (const std::optional<KPacked> k_packed = as_k_packs(given, target, on_tiles))
+      add_choices(plan_of(*k_packed), plan_of(as_k_packs(given.swapped(), target, on_tiles).value()), plans);
+  }
   return plans;
 }
 

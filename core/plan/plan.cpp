@@ -10,6 +10,10 @@ namespace tilemul {
 Plan::Plan(const Problem& problem, const Isa& isa, const Family& kernels)
     : Problem(problem), target(&isa), costs(&costs_of(isa)), family(&kernels) {
   const DType sum = types.accumulator();
+  if (has_planes) {
+    for (int operand : {A, B, C}) stored[operand] = &kernels.planes[operand];
+    return;
+  }
   for (int operand : {A, B}) stored[operand] = kernels_for(*family, types.format[operand]);
   // A narrow result wraps before it reaches a wide C.
   if (is_integer(sum) && size_of(types.result) != size_of(sum)) return;
@@ -22,16 +26,16 @@ const TileTable& Plan::tiles() const {
 }
 
 bool Plan::sums_by_subtotals() const {
-  const auto has_tag = [](const Axis& axis) { return axis.tag != 0; };
+  const auto is_sparse = [](const Axis& axis) { return axis.tag && axis.role != Role::batch; };
   return (types.result == DType::float32 || types.result == DType::complex64) &&
          kernel == Kernel::outer && !window && !quantizes_a() && !is_chained() &&
-         (packed[B] || is_plain(B)) && std::none_of(axes.begin(), axes.end(), has_tag);
+         (packed[B] || is_plain(B)) && std::none_of(axes.begin(), axes.end(), is_sparse);
 }
 
 bool Plan::packs_b_in_tiles() const {
   if (!packed[B] || kernel != Kernel::outer || lane_axes != 1 || !is_plain(B) || window || tables ||
       weights.format || is_triangle || axes[0].stride[B] != element_bytes() ||
-      !tiles().packing[mr - 1][nr]) {
+      k_pack.size > 1 || !tiles().packing[mr - 1][nr]) {
     return false;
   }
   const int step = step_axis();
@@ -200,6 +204,14 @@ bool Plan::must_pack(int operand) const {
     const bool suits = cache_block().rows <= 4 && axes[step_axis()].stride[A] == element_bytes();
     if (operand == C || !suits) return true;
   }
+  // A tile register is loaded from evenly spaced rows, whose steps are adjacent.
+  if (operand != C && has_tile_registers(*family)) {
+    const int step = step_axis(), row = first_row_axis();
+    if (operand == B || step < 0 || axes[step].stride[A] != element_bytes() ||
+        (row >= 0 && axes[row].cache_block < cache_block().rows)) {
+      return true;
+    }
+  }
   // Less than a vector of halves is slow to read.
   const auto widens = [&] {
     return kernel == Kernel::dot ||
@@ -225,9 +237,9 @@ AxisList Plan::packed_lanes(int operand) const {
   if (other < vector_lanes() && other < shape.rows) role = Role::m;
   if (operand == A && is_interleaved(A) && shape.rows >= vector_lanes()) role = Role::m;
   if (std::max(other, shape.rows) < std::min(vector_lanes(), shape.batch)) role = Role::batch;
-  if (window && operand != C) role = Role::k;
+  if ((window || has_tile_registers(*family)) && operand != C) role = Role::k;
   for (int i = 0; i < axes.size(); ++i) {
-    if (axes[i].role != role) continue;
+    if (axes[i].role != role || (has_planes && axes[i].tag)) continue;
     list.push_back(i);
     if (axes[i].extent % axes[i].cache_block != 0) break;  // an edge cache block has a gap here
   }
@@ -247,7 +259,7 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
 }
 
 bool Plan::is_chained() const {
-  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise || kernel == Kernel::sliding)
+  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise || kernel == Kernel::sliding || has_tile_registers(*family))
     return false;
   if (kernel == Kernel::dot) return extent_of(Role::n) == 1;
   return family->parts == 1 && extent_of(Role::n) <= 2 * vector_lanes() && !has_tiny_sums();
@@ -323,6 +335,7 @@ std::string Plan::describe_kernel() const {
   }
   if (window && packed[window_operand()])
     text += packs_patch ? "\nwindow: a patch" : "\nwindow: panels";
+  if (has_planes) text += "\ncomplex numbers: three real products";
   if (weights.format) text += std::string("\nweights: ") + weights.format->name;
   return text + (axes.empty() ? " one element" : "") + "\npacking: " + packed_operands(*this);
 }

@@ -30,10 +30,16 @@ constexpr Int kMostListedTaps = 64, kLeastLoopedTaps = 8;
 
 using AxisList = ShortList<std::uint8_t>;
 
+// Null if there is no tile of this shape.
+inline MicroKernel tile_of(const TileTable& table, Int rows, int width) {
+  if (rows <= table.most_rows) return table.of_any_height[width];
+  return rows <= kMaxMr ? table.by_shape[rows - 1][width] : nullptr;
+}
+
 // The most rows, up to `rows`, that a tile of this width can have; 0 if none fits the registers.
 inline int tallest_tile(const TileTable& table, Int rows, int width) {
-  int height = static_cast<int>(std::min<Int>(kMaxMr, rows));
-  while (height > 0 && !table.by_shape[height - 1][width]) --height;
+  int height = static_cast<int>(std::min<Int>(std::max(kMaxMr, table.most_rows), rows));
+  while (height > 0 && !tile_of(table, height, width)) --height;
   return height;
 }
 
@@ -108,7 +114,7 @@ struct Plan : Problem {
     return stored[operand] && stored_bytes(operand) == element_bytes();
   }
   bool is_widened(int operand) const {
-    return stored[operand] && !is_plain(operand) && !is_interleaved(operand);
+    return stored[operand] && stored_bytes(operand) < element_bytes() && !is_interleaved(operand);
   }
   Int element_bytes() const { return size_of(types.accumulator()); }
   // By shifts: divisions would be a tenth of the time of planning a small product.

@@ -85,13 +85,6 @@ void explore(const Ranking& ranking, bool is_thorough, bool tries_depths, Keep k
   }
 }
 
-// Cache blocks that shrink may come to fit a special kernel, on a problem that it does not suit.
-bool is_misfit(const Plan& plan) {
-  if (plan.is_b_stationary()) return !b_outgrows_l2(plan);
-  const bool cuts_lanes = plan.lane_axes > 0 && plan.axes[0].is_cut();
-  return cuts_lanes && plan.tiny_kernel(plan.cache_block().lanes, plan.nr);
-}
-
 // Doubles or halves the cache block along one axis at a time, for as long as that pays and the
 // budget of trials lasts.
 Plan refined(Plan best, Int trials) {
@@ -99,7 +92,7 @@ Plan refined(Plan best, Int trials) {
   const auto attempt = [&](int axis, Int cache_block, int other_axis = -1, Int other_extent = 0) {
     Plan trial = best;
     if (other_axis >= 0 && !resize_axis(trial, other_axis, other_extent)) return false;
-    if (!resize_axis(trial, axis, cache_block) || is_misfit(trial)) return false;
+    if (!resize_axis(trial, axis, cache_block)) return false;
     const double bar = best.cycles * kLeastGain;
     bool is_better = false;
     score_packings(trial, [&](const Plan& plan) {
@@ -204,8 +197,7 @@ std::optional<Plan> scheduled_plan(const Problem& problem, const Isa& target,
   choose_tile(plan, plan.cache_block(), inner_steps(plan));
   const auto [rows, columns] = schedule.tile;
   if (rows > 0) {
-    if (rows > kMaxMr || columns < 1 || columns > kMaxNr ||
-        !plan.tiles().by_shape[rows - 1][columns]) {
+    if (columns < 1 || columns > kMaxNr || !tile_of(plan.tiles(), rows, columns)) {
       return std::nullopt;
     }
     plan.mr = rows, plan.nr = columns;

@@ -71,6 +71,7 @@ struct Problem {
   Types types;
   std::shared_ptr<const OffsetTables> tables;
   std::shared_ptr<const Window> window;  // of the caller's first operand, in a convolution
+  bool has_planes = false;               // see `as_three_products`
   bool no_output = false;                // C is empty
   bool no_terms = false;                 // the sum is empty: A and B are not read
 

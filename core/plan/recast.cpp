@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "plan/cost/thresholds.h"
+
 namespace tilemul {
 namespace {
 
@@ -71,7 +73,24 @@ std::optional<Problem> as_real(const Problem& problem) {
   return recast;
 }
 
-std::optional<KPacked> as_k_packs(const Problem& problem, const Isa& target) {
+std::optional<Problem> as_three_products(const Problem& problem) {
+  const Types& types = problem.types;
+  const auto is_plain = [&](const Format& x) { return x.type == types.result && !x.byte_swapped; };
+  if (!is_complex(types.result) || !std::all_of(types.format, types.format + 3, is_plain) ||
+      problem.tables || problem.window || problem.no_terms || problem.no_output ||
+      problem.terms() >= 0x1p60) {
+    return std::nullopt;
+  }
+  for (Role role : {Role::m, Role::n, Role::k}) {
+    if (problem.extent_of(role) < kLeastSideOfThreeProducts) return std::nullopt;
+  }
+  Problem recast = problem;
+  recast.types.result = part_of(types.result), recast.has_planes = true;
+  recast.axes.push_back({3, {0, 0, 0, 0}, 3, Role::batch, kPlanesTag});
+  return recast;
+}
+
+std::optional<KPacked> as_k_packs(const Problem& problem, const Isa& target, bool on_tiles) {
   const Types& types = problem.types;
   const auto has_tag = [](const Axis& axis) { return axis.tag != 0; };
   if (std::any_of(problem.axes.begin(), problem.axes.end(), has_tag)) return std::nullopt;
@@ -87,7 +106,7 @@ std::optional<KPacked> as_k_packs(const Problem& problem, const Isa& target) {
   }
   for (const DotProductFamily& kernels : dot_product_families(target)) {
     const Family& family = *kernels.family;
-    if (family.accumulator != types.accumulator()) continue;
+    if (family.accumulator != types.accumulator() || has_tile_registers(family) != on_tiles) continue;
     const int index = axis_to_pack(problem, family.kr);
     if (index < 0 || !holds(family, A, types) || !holds(family, B, types)) continue;
     KPacked k_packed{problem, kernels};

@@ -27,6 +27,13 @@ int default_threads();
 #ifdef __aarch64__
 bool has_arm_dot_product();
 bool has_arm_bfloat16();
+bool has_arm_int8_matrices();
+// Apple's cores issue matrix instructions at half the rate of dot products, and so gain nothing.
+bool gains_by_arm_matrices();
 #endif
+
+// Asks the system to save AMX's tile registers for this process, which may refuse. Signal stacks
+// have to be larger from then on, so only a product that could use them asks.
+bool may_use_tile_registers();
 
 }  // namespace tilemul

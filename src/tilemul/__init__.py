@@ -37,6 +37,7 @@ from tilemul._sparse._layout import Layout
 from tilemul._sparse._matrix import BlockSparse
 from tilemul._sparse._norms import block_norms
 from tilemul._sparse._sddmm import sampled_matmul
+from tilemul._system._fast_complex import fast_complex
 from tilemul._system._threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "dot",
     "einsum",
     "einsum_path",
+    "fast_complex",
     "get_include",
     "get_library_dir",
     "get_num_threads",

@@ -22,6 +22,7 @@ def config() -> dict[str, Any]:
         "dot_products": _native.dot_products(),
         "vector_bytes": _native.vector_bytes,
         "threads": _native.get_num_threads(),
+        "fast_complex": _native.fast_complex(),
         "max_scratch_bytes_per_thread": _SCRATCH_BYTES,
         "tuning_file": _store.path() if _store.enabled() else None,
     }

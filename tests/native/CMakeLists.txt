@@ -21,21 +21,25 @@ elseif(TILEMUL_SANITIZE STREQUAL "thread")  # which is as slow
   set_property(SOURCE test_attention.cpp PROPERTY COMPILE_DEFINITIONS TILEMUL_IS_EMULATED)
 endif()
 
+if(TILEMUL_AMX_MODEL)
+  set_property(SOURCE test_k_packs.cpp PROPERTY COMPILE_DEFINITIONS TILEMUL_MODELS_AMX)
+endif()
+
 function(add_test_file label name)  # and then its environment
   add_test(NAME ${label}.${name} COMMAND tilemul_tests --source-file=*/test_${name}.cpp)
   set_tests_properties(${label}.${name} PROPERTIES ENVIRONMENT "${ARGN}"
                        SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "test cases: +0 ")
 endfunction()
 
-# Each test_NAME.cpp runs once for each instruction set, as the test ISA.NAME. Where VNNI would hide
-# the kernels of older processors, ISA-plain.NAME runs without it.
+# Each test_NAME.cpp runs once for each instruction set, as the test ISA.NAME. Where an extension
+# would hide the kernels of older processors, ISA-plain.NAME runs without it.
 list(TRANSFORM tests REPLACE ".*/test_(.*)\\.cpp" "\\1" OUTPUT_VARIABLE names)
 foreach(isa IN LISTS TILEMUL_ISAS)
   foreach(name IN LISTS names)
     add_test_file(${isa} ${name} TILEMUL_ISA=${isa})
-    if(isa MATCHES "^avx" AND name MATCHES "^(k_packs|quantized)$" AND NOT TILEMUL_SIMDE)
+    if(NOT isa STREQUAL "generic" AND name MATCHES "^(k_packs|quantized)$" AND NOT TILEMUL_SIMDE)
       add_test_file(${isa}-plain ${name} TILEMUL_ISA=${isa}
-                    TILEMUL_DISABLE_CPU_FEATURES=avx_vnni,avx512_vnni,avx512_bf16)
+                    TILEMUL_DISABLE_CPU_FEATURES=avx_vnni,avx512_vnni,avx512_bf16,i8mm,bfmmla)
     endif()
   endforeach()
 endforeach()

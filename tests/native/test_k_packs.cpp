@@ -1,7 +1,9 @@
 // The families of dot-product instructions: every tile, on values that would show a saturation.
-#include <cstdio>
+#include <cstdlib>
 #include <set>
+#include <tuple>
 
+#include "microkernels/self_test.h"
 #include "ops/gemm/gemm.h"
 #include "plan/choices.h"
 #include "schedules.h"
@@ -36,7 +38,8 @@ std::set<const Family*> expect_tiles(Range of_a, Range of_b, tilemul_dtype resul
   for (int shape = 0; shape < 2 * kMaxMr * kMaxNr; ++shape) {
     const int rows = shape % kMaxMr + 1, width = shape / kMaxMr % kMaxNr + 1;
     const Int lanes = isa().vector_bytes / 4;
-    const Int m = rows * random_in(1, 2),
+    const int tall = 4 * rows - int(random_in(0, 3));  // for tile registers
+    const Int m = (one_in(3) ? tall : rows) * random_in(1, 2),
               n = width * lanes - one_of<Int>({0, random_in(0, lanes - 1)});
     const Int k = 4 * one_of({random_in(1, 6), random_in(1, 3 * lanes)});
     const Array a = matrix(of_a, m, k), b = matrix(of_b, k, n), c(result, {m, n});
@@ -47,6 +50,7 @@ std::set<const Family*> expect_tiles(Range of_a, Range of_b, tilemul_dtype resul
     for (const Plan& choice : lane_choices(problem, isa())) {
       if (choice.k_pack.size == 1) continue;
       Schedule schedule{choice.choice, {}, {one_in(3), one_in(3)}, {rows, width}, 1};
+      if (has_tile_registers(*choice.family)) schedule.tile = {tall, (width + 1) / 2};
       for (const Axis& axis : choice.axes)
         schedule.cache_blocks.push_back(one_in(5) ? random_in(1, axis.extent) : axis.extent);
       const std::optional<Plan> plan = scheduled_plan(problem, isa(), schedule);
@@ -70,16 +74,36 @@ TEST(every_tile_of_every_instruction) {
   for (Range both : {kInt8, kUint8, kInt16, kUint16})
     tried.merge(expect_tiles(both, both, both.dtype));
   // Of two families for the same types, the slower is tried in a run that disables the faster.
-  std::set<std::pair<DType, DType>> served;
+  std::set<std::tuple<DType, DType, bool>> served;
   for (const auto& [set, family] : dot_product_families(isa())) {
     const std::string instruction = family->instruction;
     INFO(instruction);
-    const bool is_fastest = served.emplace(family->packed[A], family->packed[B]).second;
+    const bool is_fastest = served.emplace(family->packed[A], family->packed[B], has_tile_registers(*family)).second;
     CHECK(tried.count(family) == is_fastest);
   }
   // An emulator has every instruction, and must not let one pass untried.
 #ifdef TILEMUL_IS_EMULATED
-  CHECK(Int(tried.size()) == isa().k_packs->count);
+  if (!std::getenv("TILEMUL_DISABLE_CPU_FEATURES"))
+    CHECK(Int(dot_product_families(isa()).size()) == isa().k_packs->count);
+#endif
+}
+
+TEST(the_self_test_finds_a_wrong_kernel) {
+  int tried = 0;
+  for (const auto& [set, family] : dot_product_families(isa())) {
+    if (!has_tile_registers(*family)) continue;
+    ++tried;
+    Family wrong = *family;
+    CHECK(passes_self_test(wrong));
+    wrong.packed[one_of({A, B})] = DType::float16;
+    if (is_integer(family->accumulator)) {
+      wrong = *family;
+      wrong.packed[B] = is_signed(wrong.packed[B]) ? DType::uint8 : DType::int8;
+    }
+    CHECK(!passes_self_test(wrong));
+  }
+#ifdef TILEMUL_MODELS_AMX
+  if (!std::getenv("TILEMUL_DISABLE_CPU_FEATURES") && isa().vector_bytes == 64) CHECK(tried == 5);
 #endif
 }
 

@@ -149,6 +149,7 @@ TEST(every_tile_of_quantized_weights) {
       for (DType type : {DType::float32, any_float()})
         expect_right(rows, random_in(1, 100), random_in(1, 140), type, false, bits);
     }
+    expect_right(11 + 2 * rows, random_in(1, 100), random_in(1, 200), any_float(), false, 8);
     expect_right(rows, random_in(1, 40), random_in(1, 300), any_float(), true);
     expect_right(15 + rows, random_in(1, 140), random_in(30, 300), any_float(), true);
   }

@@ -10,7 +10,7 @@ namespace {
 // Float32 tiles serve only few rows. With 16 registers, integer sums take some spare ones.
 template <class Inputs>
 constexpr int kQuantizedMr = Inputs::kKr == 1  ? 4
-                             : kRegisters > 16 ? kMaxQuantizedMr
+                             : kRegisters > 16 ? 6
                                                : 5;
 
 // One or two rows wait for memory, which serves two panels at once a quarter faster than one, and
@@ -59,8 +59,8 @@ void quantized_tile(TileColumn& column, const char* x, TileTotals& in_memory) {
   auto* x_scales = reinterpret_cast<const InputScale*>(x + column.blocks * Rows * kInputBytes);
 
   constexpr bool kTotalsFit = 2 * Rows * kVectors + 6 <= kRegisters;
-  TileTotals in_registers;
-  TileTotals& totals = kTotalsFit ? in_registers : in_memory;
+  F32 in_registers[Rows][kMostTileVectors];
+  auto* const totals = kTotalsFit ? in_registers : in_memory;
   TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors; ++i) totals[i / kVectors][i % kVectors] =
       F32{};
   for (Int left = column.blocks; left > 0; --left) {
@@ -139,11 +139,17 @@ inline void write_quantized_tile(const TileArgs& s, const Row* rows, int height,
 }
 
 using QuantizedTile = void (*)(TileColumn&, const char*, TileTotals&);
+struct ByHeight {
+  const QuantizedTile* tiles;
+  void operator()(TileColumn& column, const char* x, TileTotals& totals, int height) const {
+    tiles[height - 1](column, x, totals);
+  }
+};
 
 // The rows are dealt as by `even_tiles`. All their tiles pass one column of weights before the
 // next, so that memory is read once, and at an even pace.
-inline void run_quantized_tiles(const TileArgs& s, const QuantizedTile* tiles, int mr,
-                                Int block_bytes) {
+template <class RunTile>
+void run_quantized_tiles(const TileArgs& s, RunTile run_tile, int mr, Int block_bytes) {
   const auto weights = load<QuantizedMatrix>(s.b);
   const Int count = (s.row_tiles + mr - 1) / mr, shorter = count - s.row_tiles % count;
   const int least_height = int(s.row_tiles / count);
@@ -169,7 +175,7 @@ inline void run_quantized_tiles(const TileArgs& s, const QuantizedTile* tiles, i
       const int height = least_height + (tile >= shorter);
       for (int i = 0; i < height; ++i) __builtin_prefetch(s.c + rows[i].c + 4 * first, 1);
       TileTotals totals;
-      tiles[height - 1](column, s.a + rows->a, totals);
+      run_tile(column, s.a + rows->a, totals, height);
       write_quantized_tile(s, rows, height, first, left < width ? left : width, totals);
       rows += height;
     }
@@ -179,7 +185,7 @@ inline void run_quantized_tiles(const TileArgs& s, const QuantizedTile* tiles, i
 template <class Format, class Inputs, int... Less>
 TILEMUL_INLINE void run_quantized_tiles(const TileArgs& s, std::integer_sequence<int, Less...>) {
   static constexpr QuantizedTile kTiles[] = {quantized_tile<Format, Inputs, Less + 1>...};
-  run_quantized_tiles(s, kTiles, sizeof...(Less), kBlockBytes<Format>);
+  run_quantized_tiles(s, ByHeight{kTiles}, sizeof...(Less), kBlockBytes<Format>);
 }
 
 template <class Format, class Inputs>

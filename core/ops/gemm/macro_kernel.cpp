@@ -47,7 +47,7 @@ void MacroKernel::run_passes(const char* a, const char* b, char* c, const BatchO
   for (const Pass& pass : passes_) {
     args.rows = &rows_[pass.first_row], args.row_tiles = pass.row_tiles;
     args.columns = &columns_[pass.first_column], args.column_tiles = pass.column_tiles;
-    args.partial_lanes = pass.partial_lanes;
+    args.partial_lanes = pass.partial_lanes, args.mr = pass.mr;
     if (unpacked_b && pass.packing) {
       args.row_tiles = 1;
       pass.packing(args);
@@ -65,7 +65,7 @@ void MacroKernel::multiply_triangle(Int below_diagonal, const char* a, const cha
   args.row_tiles = 1, args.lines_per_fetch = std::max<Int>(args.lines_per_fetch, 2);
   for (const Pass& pass : passes_) {
     args.columns = &columns_[pass.first_column], args.column_tiles = 0;
-    args.partial_lanes = pass.partial_lanes;
+    args.partial_lanes = pass.partial_lanes, args.mr = pass.mr;
     for (Int tile = 0; tile < pass.row_tiles; ++tile) {
       const Int first_row = pass.first_row + tile * pass.mr;
       const Int end_column = below_diagonal + first_row + pass.mr;

@@ -116,6 +116,23 @@ struct MaybeSubnormal : SpecialCase {
   }
 };
 
+std::atomic<bool> takes_three_products{false};
+
+// The switch is read in each run, so plans and graphs that exist already follow it too.
+struct MaybeThreeProducts : SpecialCase {
+  using SpecialCase::SpecialCase;
+
+  SharedOperation make_other() const override {
+    const Plan plan = plan_as_it_is(problem_, isa());
+    if (plan.cycles > kMostTimeOfThreeProducts * cycles) return usual_;
+    return std::make_shared<Gemm>(plan, threads_);
+  }
+  void run_with(Runner& runner, const Gemm& gemm, const Arguments& arguments) const override {
+    const bool applies = fast_complex() && arguments.alpha.imag == 0 && arguments.beta.imag == 0;
+    applies ? other().run(arguments) : usual_->run_with(runner, gemm, arguments);
+  }
+};
+
 // The usual plan is of a real problem, which has the two parts of a complex number as one more
 // axis.
 struct RealTimesComplex : SpecialCase {
@@ -137,6 +154,9 @@ struct RealTimesComplex : SpecialCase {
 };
 
 }  // namespace
+
+void set_fast_complex(bool is_enabled) { takes_three_products = is_enabled; }
+bool fast_complex() { return takes_three_products; }
 
 bool may_be_symmetric(const Plan& plan) {
   const Format &a = plan.types.format[A], &b = plan.types.format[B];
@@ -164,12 +184,15 @@ SharedOperation make_gemm(const Problem& problem, const Plan& plan, int threads,
   if (plan.types.result != problem.types.result)
     return std::make_shared<RealTimesComplex>(product, problem, threads);
   if (factors == 1) return product;
+  if (const std::optional<Problem> three = as_three_products(problem))
+    product = std::make_shared<MaybeThreeProducts>(product, *three, threads);
   if (may_be_symmetric(plan)) product = std::make_shared<MaybeSymmetric>(product, plan, threads);
   if (plan.k_pack.size > 1 && !is_integer(plan.types.result)) {
     Problem widened = problem;
     widened.types.keeps_subnormals = true;
     product = std::make_shared<MaybeSubnormal>(product, widened, threads);
   }
+  if (plan.k_pack.size == 4) return product;  // no k-packs are larger
   if (const std::optional<Problem> scanned = with_seven_bits(problem))
     product = std::make_shared<MaybeSevenBits>(product, *scanned, threads);
   return product;

@@ -13,4 +13,8 @@ SharedOperation make_gemm(const Problem& problem, const Plan& plan, int threads,
 // Whether that operation would mirror one triangle, if both operands were the same memory.
 bool may_be_symmetric(const Plan& plan);
 
+// Whether large complex products take the 3M method, in all threads. It is off at first.
+void set_fast_complex(bool is_enabled);
+bool fast_complex();
+
 }  // namespace tilemul

@@ -22,6 +22,7 @@ TILEMUL_COST(narrow_row)  // storing less than a vector
 TILEMUL_COST(narrow_step)  // loading less than a vector
 TILEMUL_COST(tiny_matrix)
 TILEMUL_COST(tiny_row)
+TILEMUL_COST(tiny_cut_row)  // more, where cache blocks each write a part of the row
 TILEMUL_COST(tiny_load)
 TILEMUL_COST(shallow_row)
 TILEMUL_COST(shallow_tile)  // of one row
@@ -37,6 +38,7 @@ TILEMUL_COST(stationary_sums_past_l2)
 TILEMUL_COST(move)
 TILEMUL_COST(whole_place)
 TILEMUL_COST(whole_vector)
+TILEMUL_COST(plane_vector)  // more, for a plane of the 3M method
 TILEMUL_COST(gathered_lane)  // for each transposition
 TILEMUL_COST(scattered_lane)
 TILEMUL_COST(transposition)

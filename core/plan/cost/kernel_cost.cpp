@@ -1,5 +1,6 @@
 #include "plan/cost/kernel_cost.h"
 
+#include <cmath>
 #include <cstdlib>
 
 #include "plan/patch.h"
@@ -10,16 +11,20 @@ namespace {
 // B streams from L2, so a taller tile wins a near tie.
 // In a network, the next layer's weights stream through L2 at the same time.
 constexpr double kShortTilePenalty = 0.5, kShortTilePenaltyOfWindows = 1.5;
-constexpr double kIssuedPerCycle = 2;  // multiply-adds, and loads
-constexpr double kLongFilter = 24;     // whose taps share their loads
+constexpr double kIssuedPerCycle = 2;            // multiply-adds, and loads
+constexpr double kSettingUpTileRegisters = 400;  // a guess, as no AMX has been timed
+constexpr double kLongFilter = 24;               // whose taps share their loads
 
 double tile_cycles(const Plan& plan, double rows, double width, double steps, double segments) {
   const Costs& cost = *plan.costs;
   const double parts = plan.family->parts, products = parts * rows * width;
   double loads = width, finish = 0, loop = 0;
+  // An instruction that multiplies matrices takes several steps, and a load of A serves them all.
+  const double at_once = plan.kernel == Kernel::outer ? plan.family->steps : 1;
+  if (at_once > 1) steps = std::ceil(steps / at_once) * at_once;
   switch (plan.kernel) {
     case Kernel::outer:
-      loads += parts * rows, finish = cost.outer_tile + cost.outer_sum * products;
+      loads += parts * rows / at_once, finish = cost.outer_tile + cost.outer_sum * products;
       loop = products >= 8 && steps >= kStepsPerFetch ? cost.unrolled_step : cost.outer_step;
       break;
     case Kernel::lanewise:
@@ -41,7 +46,7 @@ double tile_cycles(const Plan& plan, double rows, double width, double steps, do
   // Short sums of neighbouring tiles overlap, which hides the latency of a multiply-add.
   const bool overlaps = steps * segments <= 8 || (rows == 1 && width <= 2 && plan.is_chained());
   const double latency = overlaps ? cost.hidden_latency : cost.chain_latency;
-  return segments * (steps * std::max(throughput, latency) + cost.segment) + finish;
+  return segments * (steps * std::max(throughput, latency / at_once) + cost.segment) + finish;
 }
 
 double shallow_cycles(const Plan& plan, const CacheBlockShape& block, Int vectors, int nr) {
@@ -61,8 +66,9 @@ double tiny_cycles(const Plan& plan, const CacheBlockShape& block, Int vectors) 
   const double row = std::max(of_a * cost.tiny_load, of_a * real(vectors) / kIssuedPerCycle);
   const double loop =
       block.rows == block.depth && unrolls_square(block.depth, block.lanes) ? 0 : cost.tiny_row;
+  const double cut = plan.lane_axes > 0 && plan.axes[0].is_cut() ? cost.tiny_cut_row : 0;
   return real(block.batch) *
-         (cost.tiny_matrix + b * cost.tiny_load + real(block.rows) * (loop + row));
+         (cost.tiny_matrix + b * cost.tiny_load + real(block.rows) * (loop + row + cut));
 }
 
 double stationary_cycles(const Plan& plan, const CacheBlockShape& block, Int vectors, int nr) {
@@ -111,8 +117,9 @@ double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, 
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
   if (!is_dot && ragged && width == 1 && !wider)
     cycles += cost.narrow_row * rows + cost.narrow_step * real(block.depth);
-  return real(block.batch) * row_tiles *
-         (real(is_dot ? 1 : block.columns) * cycles + cost.row_of_tiles * rows);
+  const double setting_up = has_tile_registers(*plan.family) ? kSettingUpTileRegisters : 0;
+  return setting_up + real(block.batch) * row_tiles *
+                          (real(is_dot ? 1 : block.columns) * cycles + cost.row_of_tiles * rows);
 }
 
 double choose_tile(Plan& plan, const CacheBlockShape& block, Int steps) {
@@ -177,6 +184,7 @@ double move_cycles(const Plan& plan, int operand) {
   }
   const double vectors = real(plan.vectors_for(count));
   double vector = whole * cost.whole_vector * steps + (1 - whole) * scattered;
+  if (plan.has_planes) vector += cost.plane_vector;
   if (plan.is_window(operand) && element == 4 && plan.element_bytes() == 4 && !lanes.empty() &&
       plan.axes[lanes[0]].stride[operand] == 2 * element) {  // see Move::alternate
     const Int row = plan.axes[lanes[0]].cache_block;

@@ -56,7 +56,7 @@ double prefetch_coverage(const Plan& plan, const CacheBlockShape& block,
   }
   if (plan.kernel != Kernel::outer || plan.tiny_kernel(block.lanes, plan.nr) ||
       inner_steps(plan) < kStepsPerFetch || block.lanes < plan.vector_lanes() ||
-      !plan.tiles().prefetches[rows - 1][plan.nr]) {
+      !(has_tile_registers(*plan.family) || plan.tiles().prefetches[rows - 1][plan.nr])) {
     return 0;
   }
   const Int steps = block.batch * ceil_div(block.rows, rows) * block.columns *

@@ -23,6 +23,11 @@ constexpr double kPartialBytesPerCycle = 8;
 constexpr Int kLeastMirroredSide = 24, kLeastMirroredVectorsOfDepth = 6;
 constexpr double kLeastMirroredCycles = 10000;
 
+// With a shorter side, the 3M method's packing costs what its three products save. It also has to
+// be estimated at less than this share of the ordinary product's time, so that it never loses.
+constexpr Int kLeastSideOfThreeProducts = 64;
+constexpr double kMostTimeOfThreeProducts = 0.95;
+
 // Scanning an operand for bytes above 127 pays if each byte is used so often, in so many terms.
 constexpr Int kLeastUsesOfScannedByte = 16;
 constexpr double kLeastTermsToScan = 1 << 16;

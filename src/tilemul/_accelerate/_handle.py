@@ -91,11 +91,12 @@ def accelerate() -> Handle:
     return Handle()
 
 
-def for_run(reports: str, is_worker: bool, started: float) -> Handle:
+def for_run(is_worker: bool, started: float, reports: str, fast_complex: bool) -> Handle:
     """For a process of `tilemul run`. `reports` is the workers' folder, or empty for no report."""
     handle = Handle()
     handle._profile.count_from(started)
     _native.set_is_worker(is_worker)
+    _native.set_fast_complex(fast_complex)
     if reports:
         handle._workers = Workers(reports, is_worker)
         _listeners.append(handle._workers)

@@ -43,10 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser(
         "run",
         help="run a NumPy program with its products on tilemul",
-        usage="tilemul run [--report] (script.py | -m module) [ARGS ...]",
+        usage="tilemul run [--report] [--fast-complex] (script.py | -m module) [ARGS ...]",
         description="Runs a program as python does, under tilemul.accelerate().",
     ).add_argument
     add("--report", action="store_true", help="at the end, show where the time in products went")
+    add("--fast-complex", action="store_true", help="three real products for a complex one")
 
     add = commands.add_parser("info", help="show versions, kernels and threads").add_argument
     add("--json", action="store_true", help="print JSON")

@@ -25,9 +25,10 @@ def run(options: argparse.Namespace) -> int:
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("Python's flags -E, -I and -S shut it out; call tilemul.accelerate()")
     environment = os.environ.copy()
-    # Python finds sitecustomize.py there, which puts both variables back.
+    # Python finds sitecustomize.py there, which puts these variables back.
     folders = [*_patches.__path__, *filter(None, [environment.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(folders)
     environment["_TILEMUL_REPORT"] = tempfile.mkdtemp(prefix="tilemul-") if options.report else ""
+    environment["_TILEMUL_FAST_COMPLEX"] = "1" if options.fast_complex else ""
     environment.setdefault(_openblas.VARIABLE, _openblas.SHORT_TIMEOUT)
     os.execve(sys.executable, [sys.executable, *_python_flags(), *options.program], environment)

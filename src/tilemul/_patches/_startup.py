@@ -68,7 +68,7 @@ def _import_tilemul(our_path: list[str]) -> None:
 
 
 def _accelerate_with_numpy(
-    hooks: Any, our_path: list[str], reports: str, is_worker: bool
+    hooks: Any, our_path: list[str], options: dict[str, Any], is_worker: bool
 ) -> list[Any]:
     """The list gets the handle, once there is one."""
     handles: list[Any] = []
@@ -80,7 +80,7 @@ def _accelerate_with_numpy(
         hooks.remove()
         is_forked = os.getpid() != process
         handles.append(
-            tilemul._accelerate._handle.for_run(reports, is_worker or is_forked, started)
+            tilemul._accelerate._handle.for_run(is_worker or is_forked, started, **options)
         )
 
     hooks.on_import("tilemul", accelerate)
@@ -100,7 +100,7 @@ class _WorkerStart:
         return exec, (code, {})
 
 
-def _follow_into_workers(spawn: Any, our_path: list[str], reports: str) -> None:
+def _follow_into_workers(spawn: Any, our_path: list[str], options: dict[str, Any]) -> None:
     """A new worker first unpickles its preparation data, and ignores the keys that it lacks."""
     prepare = getattr(spawn, "get_preparation_data", None)
     if not prepare or not hasattr(spawn, "get_executable"):
@@ -111,13 +111,13 @@ def _follow_into_workers(spawn: Any, our_path: list[str], reports: str) -> None:
         data = prepare(*arguments, **named)
         runs_this_python = os.fsdecode(spawn.get_executable() or "") == python
         programs_path = [x for x in data.get("sys_path", sys.path) if type(x) is str]
-        start = _WorkerStart(our_path, reports, programs_path)
+        start = _WorkerStart(our_path, options, programs_path)
         return data | {"tilemul": start} if runs_this_python else data
 
     spawn.get_preparation_data = get_preparation_data
 
 
-def _start(our_path: list[str] | None, reports: str) -> tuple[list[str], list[Any]]:
+def _start(our_path: list[str] | None, options: dict[str, Any]) -> tuple[list[str], list[Any]]:
     """A worker gets the path from which the program's own process has imported tilemul."""
     import_hooks = __import__("_imports").ImportHooks
     del sys.modules["_imports"], sys.modules[__name__]
@@ -127,23 +127,23 @@ def _start(our_path: list[str] | None, reports: str) -> tuple[list[str], list[An
     path = our_path or [_STANDARD, os.path.join(_STANDARD, "lib-dynload"), *sys.path]
     hooks = import_hooks()
     for name in _SPAWNERS:
-        hooks.on_import(name, lambda spawn: _follow_into_workers(spawn, path, reports))
-    return path, _accelerate_with_numpy(import_hooks(), path, reports, is_worker)
+        hooks.on_import(name, lambda spawn: _follow_into_workers(spawn, path, options))
+    return path, _accelerate_with_numpy(import_hooks(), path, options, is_worker)
 
 
-def start_worker(our_path: list[str], reports: str, programs_path: list[str]) -> None:
+def start_worker(our_path: list[str], options: dict[str, Any], programs_path: list[str]) -> None:
     """If NumPy is loaded, this imports tilemul, before the worker has got the program's path."""
     own_path, sys.path = sys.path, [_FOLDER, *programs_path]
     own_path.remove(_FOLDER)
     try:
-        _start(our_path, reports)
+        _start(our_path, options)
     finally:
         sys.path = own_path
 
 
-def start_program(reports: str) -> None:
+def start_program(reports: str, fast_complex: bool) -> None:
     """`reports` is a folder for the workers' profiles, or empty if there is to be no report."""
-    our_path, handles = _start(None, reports)
+    our_path, handles = _start(None, {"reports": reports, "fast_complex": fast_complex})
     process = os.getpid()
 
     def report() -> None:
