@@ -117,12 +117,18 @@ def alternating() -> Rows:
         }
 
 
-def accuracy(terms: int = 10**8) -> Rows:
-    """A float32 dot product of 10<sup>8</sup> positive terms, beside the same in float64."""
-    a, b = operand(terms), operand(terms)
-    exact = float(np.einsum("i,i", a, b, dtype=np.float64))
-    for name, dot in ("`tm.dot`", tm.dot), ("`np.dot`", np.dot):
-        yield {"Function": name, "Relative error": abs(float(dot(a, b)) / exact - 1)}
+def accuracy() -> Rows:
+    """The norm of the error in float32, over that of the same product in float64."""
+    cases = {"A dot product of 10<sup>8</sup> positive terms": (operand(10**8), operand(10**8))}
+    for side in 1024, 2048:
+        a, b = rng.standard_normal((2, side, side), np.float32)
+        cases[f"Normal random matrices of side {side}"] = a, b
+    for name, (a, b) in cases.items():
+        exact = a.astype(np.float64) @ b.astype(np.float64)
+        errors = [
+            np.linalg.norm(dot(a, b) - exact) / np.linalg.norm(exact) for dot in (tm.dot, np.dot)
+        ]
+        yield {"Product": name, "tilemul": float(errors[0]), "NumPy": float(errors[1])}
 
 
 def planner(count: int = 300) -> Rows:

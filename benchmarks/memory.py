@@ -87,9 +87,16 @@ def _int8_layer(side: int) -> tuple[Call, float]:
     return partial(layer, torch.randn(64, side)), 2 * 64 * side**2
 
 
+def _fast_complex(side: int) -> tuple[Call, float]:
+    a, b = operand(2, side, 2 * side).view(np.complex64)
+    tm.fast_complex()
+    return partial(tm.matmul, a, b), 8 * side**3
+
+
 # A usual size, the power of it with which the work grows, and its case or its call and flops.
 PRODUCTS: dict[str, tuple[int, int, Callable[[int], Any]]] = {
     "Square": (2048, 3, lambda n: Matmul((n, n), (n, n))),
+    "Complex square, `fast_complex`": (1024, 3, _fast_complex),
     "16 rows": (2048, 2, lambda n: Matmul((16, n), (n, n))),
     "Long sum": (500_000, 1, lambda n: Matmul((16, n), (n, 16))),
     "Stack": (5000, 1, lambda n: Matmul((n, 32, 32), (n, 32, 32))),

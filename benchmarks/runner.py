@@ -22,6 +22,7 @@ MODULES = {
     "quantization": "quantized_models quantized_layers",
     "scipy_matrices": "in_place scipy spgemm",
     "filters": "filters",
+    "large": "yardstick fast_complex",
     "calls": "first_calls tensors threads alternating accuracy planner",
     "memory": "memory growth",
     "dask_contractions": "dask",

@@ -97,11 +97,9 @@ struct OuterTile {
 
   // Vectors as wide as a line take B from L2 faster than the hardware fetches it ahead.
   static constexpr bool kFetchesPanel = kVectorBytes == 64 && Rows * kParts >= 6;
+  static constexpr Int kStepsAhead = 6, kFarStepsAhead = 4;
   static TILEMUL_INLINE void fetch_panel(const char* b) {
-    constexpr Int kStepsAhead = 6;
-    TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
-      __builtin_prefetch(b + kStepsAhead * kPanelStep + j * kVectorBytes);
-    }
+    TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) { __builtin_prefetch(b + j * kVectorBytes); }
   }
 
   // Steps that are constants cost no instructions, which counts when a core's other hardware thread
@@ -131,7 +129,9 @@ struct OuterTile {
     const auto steps = [&](auto constant) __attribute__((always_inline)) {
       constexpr int count = decltype(constant)::value;
       TILEMUL_UNROLL for (int u = 0; u < count; ++u) {
-        if (FixedB && kFetchesPanel) fetch_panel(in_b + u * b_step);
+        if (FixedB && kFetchesPanel) fetch_panel(in_b + u * b_step + kStepsAhead * kPanelStep);
+        // In place, a vector mostly straddles two lines, of which its neighbour has had the first.
+        if (FixedA && !FixedB && kFetchesPanel) fetch_panel(in_b + kFarStepsAhead * b_step + 63);
         step<Packs>(a, in_a + (FixedA ? u * a_step : 0), in_b + (FixedB ? u * b_step : 0), last,
                     last_in_b, lanes, sums[u % Chains], copy);
         // One index for all rows, not a pointer each; and no loads hoisted into spills.

@@ -29,9 +29,13 @@ struct Plain {
 };
 
 TILEMUL_INLINE Halves load_some_halves(const char* from, Int count) {
+#if TILEMUL_VECTOR_BYTES == 64 && !defined(TILEMUL_EMULATE_AVX512)
+  return (Halves)_mm256_maskz_loadu_epi16(first_words(4 * count), from);
+#else
   Halves h{};
   std::memcpy(&h, from, count * 2);
   return h;
+#endif
 }
 
 typedef std::uint16_t FourHalves __attribute__((vector_size(8)));

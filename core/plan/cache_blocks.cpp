@@ -170,7 +170,8 @@ void cut_axis(Plan& plan, int index, Int count) {
   const Int even = ceil_div(axis.extent, count);
   Int multiple = block_multiple(plan, index);
   // Among many tiles, a narrower one costs less than uneven shares for the threads.
-  if (index == 0 && plan.lane_axes > 0 && count <= 8 && even >= 6 * multiple)
+  const bool is_uneven = 16 * (round_up(even, multiple) - even) > even;
+  if (index == 0 && plan.lane_axes > 0 && count <= 8 && even >= (is_uneven ? 3 : 6) * multiple)
     multiple = plan.vector_lanes();
   axis.cache_block = std::min(axis.extent, even > multiple / 2 ? round_up(even, multiple) : even);
   // Kernels come in every height, so rows need not leave a sliver.

@@ -69,6 +69,15 @@ def test_a_pools_workers_are_accelerated_and_reported(run, method):
     assert_reports_three_products(report)
 
 
+@pytest.mark.parametrize("options", [[], ["--fast-complex"]])
+def test_fast_complex_reaches_the_program_and_its_workers(run, options):
+    main = """import multiprocessing
+    square = "(lambda z: bool((z @ z.copy()).imag.all()))(__import__('numpy').ones((512, 512)) + 1e-20j)"
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(eval(square), pool.apply(eval, [square]), "_TILEMUL_FAST_COMPLEX" in os.environ)"""
+    assert run(main, *options)[0] == f"{not options} {not options} False\n"
+
+
 def test_a_forked_worker_reports_only_its_own_products(run):
     main = """import multiprocessing
     work(0)

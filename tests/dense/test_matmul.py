@@ -114,6 +114,18 @@ def test_rounding_error_is_within_the_usual_bound(rng, shapes, dtype):
     assert (error <= (a.shape[-1] + 2) * np.finfo(dtype).eps * (abs(a) @ abs(b))).all()
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_float32_sum_errs_no_more_than_one_of_384_terms(rng, order):
+    def error(terms):
+        a, b = rng.standard_normal((96, terms), "f"), rng.standard_normal((terms, 96), "f")
+        exact, b = wide(a) @ wide(b), np.asarray(b, order=order)
+        plans = [tm.plan("ik,kj->ij", a, b, candidate=i) for i in range(4)]
+        return max(np.linalg.norm(plan(a, b) - exact) for plan in plans) / np.linalg.norm(exact)
+
+    one_chain = 0.15 * np.finfo("f").eps * 384**0.5  # the expected error, added term by term
+    assert max(map(error, [1024, 2000])) < 1.15 * one_chain
+
+
 def test_integers_are_exact_and_wrap():
     big = np.full((1, 3), 2**30 + 1, np.int64)
     assert tm.matmul(big, big.T).item() == 3 * (2**30 + 1) ** 2

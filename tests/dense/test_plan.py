@@ -91,7 +91,7 @@ def test_the_instruction_set_can_be_named():
 
 def test_dot_product_instructions_can_be_disabled():
     program = "import tilemul; print(*tilemul.config()['dot_products'])"
-    features = "avx_vnni,avx512_vnni, avx512_bf16 asimddp,bf16,"
+    features = "avx_vnni,avx512_vnni, avx512_bf16 asimddp,bf16,i8mm,"
     left = python(program, TILEMUL_DISABLE_CPU_FEATURES=features).split()
     assert set(left) <= {"vpmaddubsw", "vpmaddwd"}
     with pytest.raises(AssertionError, match=r"has 'vnni', which is none of: .*avx_vnni"):

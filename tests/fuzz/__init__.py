@@ -35,6 +35,7 @@ KINDS = {
     dense.matmul: 15,
     dense.functions: 10,
     dense.gram: 2,
+    dense.three_products: 0.5,
     dense.narrow_types: 3,
     accelerated.against_numpy: 10,
     programs.against_plain_numpy: 4,

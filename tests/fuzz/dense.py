@@ -200,6 +200,22 @@ def gram(draw):
         )
 
 
+def three_products(draw):
+    """Complex operands of the sizes that `fast_complex` takes. On small integers it is exact."""
+    terms, output, sizes = [[], []], [], []
+    owners = [terms[0], output], [terms[1], output], terms, [*terms, output]
+    for arrays, total in zip(owners, [*(draw.randint(64, 180) for _ in range(3)), 1], strict=True):
+        first = draw.choice([1, 1, 1, 2, 3, 8]) if total > 1 else draw.choice([1, 1, 2])
+        for size in {first, -(-total // first)} - {1}:
+            for labels in arrays:
+                labels.append(len(sizes))
+            sizes.append(size)
+    terms, output = [draw.shuffled(term) for term in terms], draw.shuffled(output)
+    shapes = [[sizes[label] for label in term] for term in terms]
+    with tm.fast_complex():
+        check_einsum(draw, terms, output, shapes, [np.dtype(draw.choice("FD"))] * 2)
+
+
 def narrow_types(draw):
     """Integers of any value, or of seven bits, with a sum that dot-product instructions take."""
     draw.budget = min(max(draw.budget, 100_000), 4 * _MAX_ELEMENTS)

@@ -20,6 +20,7 @@ TILEMUL_COST(single_dot_tile)
 TILEMUL_COST(row_of_tiles)  // for each of its rows
 TILEMUL_COST(narrow_row)  // storing less than a vector
 TILEMUL_COST(narrow_step)  // loading less than a vector
+TILEMUL_COST(narrow_halves)  // more, for a row of a dot tile that ends in less than a vector of them
 TILEMUL_COST(tiny_matrix)
 TILEMUL_COST(tiny_row)
 TILEMUL_COST(tiny_cut_row)  // more, where cache blocks each write a part of the row
@@ -67,6 +68,7 @@ TILEMUL_COST(c_past_l2)
 TILEMUL_COST(unused_a)  // a byte that only shares a line with A's rows
 TILEMUL_COST(unused_a_past_l1)
 TILEMUL_COST(dot_stalls)  // the share of these that dot products feel
+TILEMUL_COST(dot_b_past_l2)  // a byte of B that a dot tile reads again
 TILEMUL_COST(b_step_in_place)
 TILEMUL_COST(b_near_step_miss)  // a step to a line that nothing has fetched
 TILEMUL_COST(b_far_step_miss)

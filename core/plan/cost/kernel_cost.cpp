@@ -117,6 +117,8 @@ double kernel_cycles(const Plan& plan, const CacheBlockShape& block, Int steps, 
   if (wider) cycles += real(wider) * tile_cycles(plan, rows, real(width + 1), length, segments);
   if (!is_dot && ragged && width == 1 && !wider)
     cycles += cost.narrow_row * rows + cost.narrow_step * real(block.depth);
+  if (is_dot && ragged && !plan.packed[A] && plan.is_widened(A))
+    cycles += cost.narrow_halves * rows * real(tiles) * segments;
   const double setting_up = has_tile_registers(*plan.family) ? kSettingUpTileRegisters : 0;
   return setting_up + real(block.batch) * row_tiles *
                           (real(is_dot ? 1 : block.columns) * cycles + cost.row_of_tiles * rows);

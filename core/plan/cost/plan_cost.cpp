@@ -85,6 +85,17 @@ double hidden_unless_prefetched(const Plan& plan, int operand, const CacheBlockS
   return plan.tiny_kernel(block.lanes, plan.nr) ? cost.hidden_in_tiny : cost.hidden_in_place;
 }
 
+// Lanes that are cut may end in less than a vector, which is packed lane by lane. This is its share
+// of each cache block's packing.
+double sliver_cycles(const Plan& plan, int operand) {
+  if (plan.lane_axes != 1 || !plan.axes[0].is_cut()) return 0;
+  const Int rest = plan.axes[0].extent % plan.axes[0].cache_block;
+  if (rest == 0 || rest >= plan.vector_lanes()) return 0;
+  Plan edge = plan;
+  edge.axes[0].cache_block = rest;
+  return move_cycles(edge, operand) / real(plan.axes[0].cache_blocks());
+}
+
 bool needs_strips(const Plan& plan, double b_bytes, double c_bytes) {
   b_bytes /= real(plan.cache_blocks_of(Role::batch));
   const bool is_shallow = plan.cache_blocks_of(Role::k) == 1 && c_bytes > 8 * b_bytes;
@@ -155,6 +166,8 @@ double total_cycles(const Plan& plan) {
     const double packs =
         reads * fill * (operand == B && plan.packs_b_in_tiles() ? cost.packed_in_tiles : 1);
     other += packs * move_cycles(plan, operand);
+    if (plan.packed[operand] && has(operand, plan.lane_role()))
+      other += reads * sliver_cycles(plan, operand);
     if (all_bytes <= kL1Bytes / 2) continue;
     if (plan.packed[operand])
       other += packs * packed_bytes * packing_stalls(plan, operand, footprint);

@@ -114,7 +114,11 @@ double stall_cycles(const Plan& plan, const CacheBlockShape& block,
   cycles += bytes[A] * (spread - 1) *
             (cost.unused_a + cost.unused_a_past_l1 * misses(a_panel + b_panel, kL1Bytes) *
                                  (across / tile_width - 1));
-  if (is_dot) return batch * cycles * cost.dot_stalls;
+  if (is_dot) {
+    const double again = plan.cache_blocks_of(Role::m) > 1 ? b_reads + bytes[B] : b_reads;
+    const double missing = misses(std::max(bytes[B] - l2 / 2, 0.0), l2 / 2);
+    return batch * (cycles * cost.dot_stalls + again * missing * cost.dot_b_past_l2);
+  }
 
   // A step that lands on a new line, with nothing to have fetched it.
   const double steps = real(block.depth) * row_tiles * across / tile_width;

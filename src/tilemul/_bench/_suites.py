@@ -86,6 +86,8 @@ def joined(suites: dict[str, Suite], *names: str) -> Suite:
     return {case: kind for name in names for case, kind in suites[name].items()}
 
 
+_FEW_ROWS = [(1, 1536, 1536), (4, 1024, 4096), (12, 768, 2304), (24, 2048, 1024), (48, 512, 2048)]
+_FEW_ROWS += [(96, 1024, 1024)]
 _KINDS: dict[str, list[Case]] = {
     "large": _squares([512, 1024, 2048], *_REALS),
     "small": _squares([4, 16, 23, 64, 128], *_REALS),
@@ -110,11 +112,8 @@ _KINDS: dict[str, list[Case]] = {
     ],
     "integer": _squares([384], "int8", "int32", "int64"),
     "complex": _squares([96, 768], "complex64", "complex128"),
-    "rows": [
-        Matmul((m, k), (k, n))
-        for m, k, n in [(1, 1536, 1536), (4, 1024, 4096), (12, 768, 2304), (24, 2048, 1024),
-                        (48, 512, 2048), (96, 1024, 1024)]
-    ],
+    "rows": [Matmul((m, k), (k, n)) for m, k, n in _FEW_ROWS],
+    "linear": [Matmul((m, k), (k, n), transposed="b") for m, k, n in _FEW_ROWS],
     "stacks": _stacks(
         [(1_500_000 // k**2, k, n) for k, n in [(2, 2), (3, 1), (3, 3), (4, 4), (5, 5), (6, 6)]]
     ),
@@ -191,7 +190,7 @@ _DENSE = "large", "small", "deepbench", "thin", "batched", "half", "integer", "c
 SUITES = {kind: dict.fromkeys(cases, kind) for kind, cases in _KINDS.items()}
 SUITES |= {
     "dense": joined(SUITES, *_DENSE),
-    "specialists": joined(SUITES, "rows", "stacks", "gram", "int8", "huge"),
+    "specialists": joined(SUITES, "rows", "linear", "stacks", "gram", "int8", "huge"),
     "einsum": joined(SUITES, "tccg", "everyday"),
     "sparse": joined(SUITES, "training", "barabasi-albert", "density"),
     "attention": joined(SUITES, "window", "causal", "tokens"),
