@@ -32,7 +32,7 @@ struct DotTile {
     V b_vectors[Columns];
     TILEMUL_UNROLL for (int j = 0; j < Columns; ++j) {
       b_vectors[j] = (V)(Partial ? Full::read_some(b[j] + in_b, lanes) : Full::read(b[j] + in_b));
-      if (kVectorBytes == 64 && Rows > 1) b_vectors[j] = pinned(b_vectors[j]);
+      if (kVectorBytes == 64 && Rows * kParts > 1) b_vectors[j] = pinned(b_vectors[j]);
     }
     TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {
       V a_vector =

@@ -82,6 +82,9 @@ struct OuterTile {
     V b_vectors[kVectors];
     TILEMUL_UNROLL for (int j = 0; j < kVectors; ++j) {
       b_vectors[j] = read<StoredB>(b, j, last_in_b, lanes);
+      // For so few rows, GCC would load it again for each.
+      if (kVectorBytes == 64 && Rows * kParts > 1 && Rows * kParts <= 3)
+        b_vectors[j] = pinned(b_vectors[j]);
       if (Packs) store(copy + j * kVectorBytes, b_vectors[j]);
     }
     TILEMUL_UNROLL for (int i = 0; i < Rows; ++i) {

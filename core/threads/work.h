@@ -13,6 +13,8 @@ struct Work {
   // Several tasks for each thread make up for a thread that is slow to start, or shares its core. A
   // product whose tasks each pack or fetch something anew asks for fewer, or longer ones.
   Int most_tasks_per_thread = 32, least_items_per_task = 1;
+  // Each thread's last task is cut into so many, so that after long tasks all finish together.
+  Int parts_of_last_task = 1;
 
   Int task_count(int threads) const {
     if (threads == 1) return std::min<Int>(items, 1);
@@ -34,8 +36,18 @@ struct Work {
     const int threads = threads_to_use(most_threads);
     const Int tasks = task_count(threads);
     if (tasks == 0) return;
-    parallel_for(tasks, threads, scratch_bytes, [&](Int task, Worker& worker) {
-      body(part_start(items, tasks, task), part_start(items, tasks, task + 1), worker);
+    const bool tapers = parts_of_last_task > 1 && threads > 1 && tasks % threads == 0;
+    const Int more = tapers ? parts_of_last_task - 1 : 0, each = tapers ? tasks / threads : 0;
+    parallel_for(tasks + more * threads, threads, scratch_bytes, [&](Int task, Worker& worker) {
+      Int part = -1;
+      if (tapers) {
+        const Int place = task % (each + more);
+        part = place - (each - 1), task = task / (each + more) * each + std::min(place, each - 1);
+      }
+      const Int first = part_start(items, tasks, task), end = part_start(items, tasks, task + 1);
+      if (part < 0) return body(first, end, worker);
+      body(first + part_start(end - first, more + 1, part),
+           first + part_start(end - first, more + 1, part + 1), worker);
     });
   }
 };

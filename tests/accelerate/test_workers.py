@@ -72,7 +72,8 @@ def test_a_pools_workers_are_accelerated_and_reported(run, method):
 @pytest.mark.parametrize("options", [[], ["--fast-complex"]])
 def test_fast_complex_reaches_the_program_and_its_workers(run, options):
     main = """import multiprocessing
-    square = "(lambda z: bool((z @ z.copy()).imag.all()))(__import__('numpy').ones((512, 512)) + 1e-20j)"
+    faint = "(__import__('numpy').ones((512, 512)) + 1e-20j)"
+    square = f"bool(({faint} @ {faint}).imag.all())"
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(eval(square), pool.apply(eval, [square]), "_TILEMUL_FAST_COMPLEX" in os.environ)"""
     assert run(main, *options)[0] == f"{not options} {not options} False\n"

@@ -82,7 +82,11 @@ Gemm::Gemm(const Plan& plan, int threads, int factors, bool keeps_cache_blocks)
   }
   lay_out_scratch();
   const bool has_long_tasks = plan_.window && nest_.has_strips() && grid.sum.count() > 1;
-  work_ = {nest_.items(), cycles, has_long_tasks ? kTasksOfStrips : 32, least_task_items()};
+  const Int least = least_task_items(kRowsToRepayPacking);
+  // Long tasks pack B less often, as far as each thread still has several.
+  const Int longer = std::clamp(nest_.items() / (threads_ * kTasksOfLongStrips), least,
+                                least_task_items(kRowsToHidePacking));
+  work_ = {nest_.items(), cycles, has_long_tasks ? kTasksOfStrips : 32, longer, longer / least};
 }
 
 std::unique_ptr<const Gemm> Gemm::with_cache_blocks_of(const Plan& plan) const {
@@ -136,14 +140,12 @@ bool Gemm::packs_first_input_as(const Gemm& other) const {
          !shared_[operand] && !other.shared_[operand] && packs_alike(plan_, other.plan_, operand);
 }
 
-Int Gemm::least_task_items() const {
+Int Gemm::least_task_items(Int rows_to_repay_packing) const {
   if (!nest_.has_strips() || plan_.quantizes_a()) return 1;
   const bool finds_b_packed = nest_.grid().sum.count() == 1 || caches_[B].slots() > 1;
   if (plan_.window && finds_b_packed) return 1;
-  const Int rows = plan_.cache_block().rows;
-  const Int spared = nest_.grid().result.count() * rows / (threads_ * kTasksOfLongStrips);
-  const Int to_repay = std::clamp(spared, kRowsToRepayPacking, kRowsToHidePacking);
-  Int cache_blocks = ceil_div(shared_[B] ? kRowsToRepayFetching : to_repay, rows);
+  Int cache_blocks =
+      ceil_div(shared_[B] ? kRowsToRepayFetching : rows_to_repay_packing, plan_.cache_block().rows);
   if (!shared_[B] && threads_ >= kLeastSharers)
     cache_blocks = std::max(cache_blocks, nest_.strip_cache_blocks() / 2);
   const Int per_item =

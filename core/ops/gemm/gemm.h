@@ -81,7 +81,7 @@ class Gemm final : public Product {
     return position.shape ? edge_kernels_[position.shape - 1] : full_kernel_;
   }
   void lay_out_scratch();
-  Int least_task_items() const;
+  Int least_task_items(Int rows_to_repay_packing) const;
   bool runs_as_one_cache_block(const Running& run, Prefetcher& prefetcher) const;
   void run_cache_blocks(const Running& run, LoopNest::Iterator next, Worker& worker,
                         Prefetcher& prefetcher) const;

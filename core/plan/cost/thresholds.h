@@ -13,7 +13,7 @@ constexpr Int kLeastSharers = 3;
 // that.
 constexpr Int kRowsToRepayFetching = 48, kRowsToRepayPacking = 512;
 // Packing then still takes 6% of the time, so tasks grow as long as each thread has so many.
-constexpr Int kRowsToHidePacking = 4096, kTasksOfLongStrips = 8;
+constexpr Int kRowsToHidePacking = 4096, kTasksOfLongStrips = 6;
 // For each thread, in a convolution whose strips cross several cache blocks of K.
 constexpr Int kTasksOfStrips = 4;
 // Of adding up split-K's partial sums.
