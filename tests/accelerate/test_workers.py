@@ -73,7 +73,7 @@ def test_a_pools_workers_are_accelerated_and_reported(run, method):
 def test_fast_complex_reaches_the_program_and_its_workers(run, options):
     main = """import multiprocessing
     faint = "(__import__('numpy').ones((512, 512)) + 1e-20j)"
-    square = f"bool(({faint} @ {faint}).imag.all())"
+    square = f"bool(({faint} @ {faint}).imag.min() > 0)"
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(eval(square), pool.apply(eval, [square]), "_TILEMUL_FAST_COMPLEX" in os.environ)"""
     assert run(main, *options)[0] == f"{not options} {not options} False\n"
