@@ -28,7 +28,10 @@ class AmxTile {
   static constexpr int kUpperA = 4, kLowerA = 5, kLeftB = 6, kRightB = 7;
 
   explicit AmxTile(const TileArgs& s)
-      : s_(s), upper_(s.mr > kTileRows ? (s.mr + 1) / 2 : s.mr), lower_(s.mr - upper_), prefetcher_(s) {
+      : s_(s),
+        upper_(s.mr > kTileRows ? (s.mr + 1) / 2 : s.mr),
+        lower_(s.mr - upper_),
+        prefetcher_(s) {
     const Int bytes = Width ? kVectorBytes : 4 * s.partial_lanes;
     TileShapes shapes;
     shapes.set(kUpperA, upper_, 4 * kSteps), shapes.set(kLowerA, lower_, 4 * kSteps);
@@ -43,7 +46,8 @@ class AmxTile {
   TILEMUL_INLINE void multiply(const char* a, Int a_row, const char* b, Int b_step, Int right) {
     load_tile<kUpperA>(a, a_row), load_tile<kLeftB>(b, b_step);
     multiply_tiles<OfA, OfB, 0, kUpperA, kLeftB>();
-    if (Width == 2) load_tile<kRightB>(b + right, b_step), multiply_tiles<OfA, OfB, 1, kUpperA, kRightB>();
+    if (Width == 2)
+      load_tile<kRightB>(b + right, b_step), multiply_tiles<OfA, OfB, 1, kUpperA, kRightB>();
     if (lower_ == 0) return;
     load_tile<kLowerA>(a + upper_ * a_row, a_row), multiply_tiles<OfA, OfB, 2, kLowerA, kLeftB>();
     if (Width == 2) multiply_tiles<OfA, OfB, 3, kLowerA, kRightB>();
@@ -61,17 +65,21 @@ class AmxTile {
     }
     for (int k = 0; k < kSteps; ++k) {
       for (int j = 0; j < kVectors; ++j) {
-        of_b[k][j] = k < steps ? (F32)OneRow::template read<Plain<4>>(b + k * s_.b_step, j, right, s_.partial_lanes) : F32{};
+        of_b[k][j] = k < steps ? (F32)OneRow::template read<Plain<4>>(b + k * s_.b_step, j, right,
+                                                                      s_.partial_lanes)
+                               : F32{};
       }
     }
-    multiply(reinterpret_cast<char*>(of_a), kVectorBytes, reinterpret_cast<char*>(of_b), sizeof of_b[0], kVectorBytes);
+    multiply(reinterpret_cast<char*>(of_a), kVectorBytes, reinterpret_cast<char*>(of_b),
+             sizeof of_b[0], kVectorBytes);
   }
 
   void write(const Row* rows, char* c, Int last) {
     V sums[2 * kTileRows][1][kVectors][1];
     // A narrow register leaves lanes unwritten, whose garbage would raise floating-point flags.
     if (Width == 0) std::memset(sums, 0, sizeof sums);
-    char *const upper = reinterpret_cast<char*>(sums), *const lower = upper + upper_ * sizeof sums[0];
+    char *const upper = reinterpret_cast<char*>(sums), *const lower =
+                                                           upper + upper_ * sizeof sums[0];
     store_tile<0>(upper, sizeof sums[0]);
     if (Width == 2) store_tile<1>(upper + kVectorBytes, sizeof sums[0]);
     if (lower_) store_tile<2>(lower, sizeof sums[0]);
@@ -89,9 +97,11 @@ class AmxTile {
       if (lower_) zero_tile<2>();
       if (lower_ && Width == 2) zero_tile<3>();
       const Int right = column->last_in_b;
-      for (const Segment* segment = s_.segments; segment != s_.segments + s_.segment_count; ++segment) {
+      for (const Segment* segment = s_.segments; segment != s_.segments + s_.segment_count;
+           ++segment) {
         const char *in_a = a + segment->a, *in_b = b + column->b + segment->b;
-        for (Int left = depth; left > 0; left -= kSteps, in_a += kSteps * s_.a_step, in_b += kSteps * b_step) {
+        for (Int left = depth; left > 0;
+             left -= kSteps, in_a += kSteps * s_.a_step, in_b += kSteps * b_step) {
           if (is_even && left >= kSteps) {
             multiply(in_a + rows[0].a, a_row, in_b, b_step, right);
           } else {

@@ -19,7 +19,7 @@ TILEMUL_INLINE U32 multiply_add(U32 a, U32 b, U32 c) { return pinned(a * b + c);
 struct BasicMath {
   static constexpr bool kHasKPacks = false;  // whether an element holds several steps of K
   static constexpr int kSpareRegisters = 0;  // that a step needs for itself
-  static constexpr int kSteps = 1;  // see Family::steps
+  static constexpr int kSteps = 1;           // see Family::steps
 };
 
 template <class T, class Vector>

@@ -61,7 +61,8 @@ Features detect_features() {
   if (has_arm_dot_product()) found |= kNeonDot;
   if (has_arm_bfloat16()) found |= kNeonBf16;
   if (gains_by_arm_matrices())
-    found |= (has_arm_int8_matrices() ? kNeonI8mm : 0) | (has_arm_bfloat16() ? kNeonBf16Matrices : 0);
+    found |=
+        (has_arm_int8_matrices() ? kNeonI8mm : 0) | (has_arm_bfloat16() ? kNeonBf16Matrices : 0);
 #endif
 #ifdef TILEMUL_EMULATE_AVX512
   found |= kAvx512 | kAvx512Vnni | kAvx512Bf16;
@@ -72,11 +73,10 @@ Features detect_features() {
 
 Features disabled_features() {
   // As Linux names them, but for bfmmla, which is a part of its bf16.
-  const std::map<std::string, Features> known = {{"avx_vnni", kAvxVnni},
-                                                 {"avx512_vnni", kAvx512Vnni},
-                                                 {"avx512_bf16", kAvx512Bf16},
-                                                 {"amx_int8", kAmxInt8}, {"amx_bf16", kAmxBf16}, {"asimddp", kNeonDot}, {"i8mm", kNeonI8mm}, {"bfmmla", kNeonBf16Matrices},
-                                                 {"bf16", kNeonBf16}};
+  const std::map<std::string, Features> known = {
+      {"avx_vnni", kAvxVnni}, {"avx512_vnni", kAvx512Vnni},  {"avx512_bf16", kAvx512Bf16},
+      {"amx_int8", kAmxInt8}, {"amx_bf16", kAmxBf16},        {"asimddp", kNeonDot},
+      {"i8mm", kNeonI8mm},    {"bfmmla", kNeonBf16Matrices}, {"bf16", kNeonBf16}};
   const char* variable = std::getenv("TILEMUL_DISABLE_CPU_FEATURES");
   std::string list = variable ? variable : "", name;
   std::replace(list.begin(), list.end(), ',', ' ');

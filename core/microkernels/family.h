@@ -152,7 +152,8 @@ struct Move {
   // Vectors that take every second element. Only float32 has them, and only to pack.
   const Place* alternate = nullptr;
   Int alternate_count = 0;
-  // For the 3M method: the bytes from one packed plane to the next, and the sign of the imaginary one.
+  // For the 3M method: the bytes from one packed plane to the next, and the sign of the imaginary
+  // one.
   Int plane = 0;
   bool conjugates = false;
 };
@@ -205,7 +206,8 @@ struct SoftmaxKernels;
 // What a processor can do, as bits.
 using Features = unsigned;
 constexpr Features kAvx2 = 1, kAvx512 = 2, kAvx512Vnni = 4, kAvx512Bf16 = 8, kNeonDot = 16,
-                   kNeonBf16 = 32, kAvxVnni = 64, kNeonI8mm = 128, kNeonBf16Matrices = 256, kAmxInt8 = 512, kAmxBf16 = 1024;
+                   kNeonBf16 = 32, kAvxVnni = 64, kNeonI8mm = 128, kNeonBf16Matrices = 256,
+                   kAmxInt8 = 512, kAmxBf16 = 1024;
 
 // The micro-kernels that share one multiply-add, and so one packed form of their operands.
 struct Family {

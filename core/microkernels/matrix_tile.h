@@ -71,7 +71,8 @@ struct MatrixTile {
     V by_rows[Rows][kVectors][1];
     TILEMUL_UNROLL for (int i = 0; i < Rows * kVectors; ++i) {
       const V(&halves)[2] = sums[i / kVectors / 2][i % kVectors];
-      by_rows[i / kVectors][i % kVectors][0] = i / kVectors % 2 ? row_of<1>(halves) : row_of<0>(halves);
+      by_rows[i / kVectors][i % kVectors][0] =
+          i / kVectors % 2 ? row_of<1>(halves) : row_of<0>(halves);
     }
     Outer::write(s, rows, c, column.last, by_rows);
   }
@@ -79,9 +80,8 @@ struct MatrixTile {
   static void run(const TileArgs& s) {
     static_assert(sizeof(V) == 16);
     KernelPrefetch<most_lines_per_fetch(kVectorBytes, true)> prefetcher(s);
-    for_each_tile<Rows>(s, [&](auto&&... place) __attribute__((always_inline)) {
-      tile(s, place..., prefetcher);
-    });
+    for_each_tile<Rows>(
+        s, [&](auto&&... place) __attribute__((always_inline)) { tile(s, place..., prefetcher); });
   }
 };
 

@@ -25,13 +25,15 @@ std::vector<std::int32_t> numbers(DType type, Int count, std::uint32_t seed) {
 
 std::vector<char> stored_as(DType type, const std::vector<std::int32_t>& values) {
   std::vector<char> bytes(values.size() * size_of(type));
-  convert(DType::int32, reinterpret_cast<const char*>(values.data()), type, bytes.data(), values.size());
+  convert(DType::int32, reinterpret_cast<const char*>(values.data()), type, bytes.data(),
+          values.size());
   return bytes;
 }
 
 // B's k-packs are laid out by steps, and then by columns.
 std::vector<std::int32_t> product_of(const std::vector<std::int32_t>& a,
-                                     const std::vector<std::int32_t>& b, Int rows, Int columns, Int kr) {
+                                     const std::vector<std::int32_t>& b, Int rows, Int columns,
+                                     Int kr) {
   const Int terms = Int(a.size()) / rows;
   std::vector<std::int32_t> c(rows * columns);
   for (Int i = 0; i < rows * columns; ++i) {
@@ -54,7 +56,8 @@ bool is_exact(const Family& family, Int height, int width) {
   PrefetchRange nothing{}, *cursor = &nothing;
   TileArgs args{};
   args.a = packed_a.data(), args.b = packed_b.data(), args.c = c.data();
-  args.batch = &kOneMatrix, args.rows = rows.data(), args.columns = &column, args.segments = &kOneSegment;
+  args.batch = &kOneMatrix, args.rows = rows.data(), args.columns = &column,
+  args.segments = &kOneSegment;
   args.batch_count = args.row_tiles = args.column_tiles = args.segment_count = 1;
   args.depth = kDepth, args.a_step = 4, args.b_step = 4 * columns, args.mr = height;
   args.partial_lanes = width ? 0 : columns, args.prefetcher = &cursor;
@@ -65,18 +68,21 @@ bool is_exact(const Family& family, Int height, int width) {
 // One tile of int8 weights, with scales of 1 and no zero point.
 bool is_exact(const QuantizedKernels& kernels, Int height) {
   constexpr Int kBlocks = 3, kTerms = kBlocks * kQuantBlock, kColumns = kQuantizedNr * kPanelRows;
-  const auto x = numbers(DType::int8, height * kTerms, 3), weights = numbers(DType::uint8, kColumns * kTerms, 4);
+  const auto x = numbers(DType::int8, height * kTerms, 3),
+             weights = numbers(DType::uint8, kColumns * kTerms, 4);
   const Int row_bytes = kBlocks * (kQuantBlock + sizeof(InputScale));
   std::vector<char> inputs(height * row_bytes), values(weights.size()), c(4 * height * kColumns);
   for (Int i = 0; i < height * kTerms; ++i)
-    inputs[(i % kTerms / kQuantBlock * height + i / kTerms) * kQuantBlock + i % kQuantBlock] = char(x[i]);
+    inputs[(i % kTerms / kQuantBlock * height + i / kTerms) * kQuantBlock + i % kQuantBlock] =
+        char(x[i]);
   for (Int i = 0; i < height * kBlocks; ++i) {
     constexpr InputScale kUnscaled{1, 0};
     std::memcpy(&inputs[height * kTerms + i * sizeof kUnscaled], &kUnscaled, sizeof kUnscaled);
   }
   for (Int i = 0; i < kColumns * kTerms; ++i) {
     const Int step = i / (4 * kColumns), column = i / 4 % kColumns;
-    values[column / kPanelRows * kPanelRows * kTerms + step * kPanelLineBytes + column % kPanelRows * 4 + i % 4] = char(weights[i]);
+    values[column / kPanelRows * kPanelRows * kTerms + step * kPanelLineBytes +
+           column % kPanelRows * 4 + i % 4] = char(weights[i]);
   }
   const auto scales = stored_as(DType::bfloat16, std::vector<std::int32_t>(kBlocks * kColumns, 1));
   const QuantizedMatrix matrix{values.data(), scales.data(), kColumns, kTerms, kBlocks};

@@ -155,7 +155,9 @@ Move Packer::move() const {
           run_,
           step_stride_.value_or(0),
           alternate_.begin(),
-          alternate_.size(), plane_, conjugates_};
+          alternate_.size(),
+          plane_,
+          conjugates_};
 }
 
 inline void Packer::pack_places(const char* operand, char* packed, Int first, Int end) const {

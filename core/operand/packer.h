@@ -47,7 +47,7 @@ class Packer {
   bool contiguous_ = true, is_dense_;  // all the lanes: in the operand, and once packed
   bool conjugates_;
   Int plane_ = 0;
-  Ints lanes_;                         // this and the lists below are those of a `Move`
+  Ints lanes_;  // this and the lists below are those of a `Move`
   Vectors whole_, alternate_, scattered_;
   Vectors in_panels_;  // as they were given, if `pack_converting` may need them
   ShortList<Place, 4> places_;

@@ -140,7 +140,8 @@ std::vector<Plan> lane_choices(const Problem& problem, const Isa& target) {
   for (bool on_tiles : {false, true}) {
     // An instruction that takes operands of two signs has a family for either order.
     if (const std::optional<KPacked> k_packed = as_k_packs(given, target, on_tiles))
-      add_choices(plan_of(*k_packed), plan_of(as_k_packs(given.swapped(), target, on_tiles).value()), plans);
+      add_choices(plan_of(*k_packed),
+                  plan_of(as_k_packs(given.swapped(), target, on_tiles).value()), plans);
   }
   return plans;
 }

@@ -34,8 +34,8 @@ bool Plan::sums_by_subtotals() const {
 
 bool Plan::packs_b_in_tiles() const {
   if (!packed[B] || kernel != Kernel::outer || lane_axes != 1 || !is_plain(B) || window || tables ||
-      weights.format || is_triangle || axes[0].stride[B] != element_bytes() ||
-      k_pack.size > 1 || !tiles().packing[mr - 1][nr]) {
+      weights.format || is_triangle || axes[0].stride[B] != element_bytes() || k_pack.size > 1 ||
+      !tiles().packing[mr - 1][nr]) {
     return false;
   }
   const int step = step_axis();
@@ -259,7 +259,8 @@ AxisList Plan::run_beside(int operand, const AxisList& lanes) const {
 }
 
 bool Plan::is_chained() const {
-  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise || kernel == Kernel::sliding || has_tile_registers(*family))
+  if (extent_of(Role::m) > 1 || kernel == Kernel::lanewise || kernel == Kernel::sliding ||
+      has_tile_registers(*family))
     return false;
   if (kernel == Kernel::dot) return extent_of(Role::n) == 1;
   return family->parts == 1 && extent_of(Role::n) <= 2 * vector_lanes() && !has_tiny_sums();

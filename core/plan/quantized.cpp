@@ -41,7 +41,8 @@ const WeightFormat& format_named(const std::string& name, const Family& family) 
 // The fastest that keeps enough of the inputs' bits. Only the families of bytes transpose weights.
 const Family& family_of(const QuantizedProblem& problem, const Isa& target) {
   for (const auto& [set, family] : dot_product_families(target)) {
-    if (set != &target || !family->quantized || problem.rows < family->quantized->least_rows) continue;
+    if (set != &target || !family->quantized || problem.rows < family->quantized->least_rows)
+      continue;
     const WeightFormat& format = format_named(problem.format, *family);
     const int bits = family->quantized->input_bits;
     const bool gains = problem.is_gradient

@@ -106,7 +106,8 @@ std::optional<KPacked> as_k_packs(const Problem& problem, const Isa& target, boo
   }
   for (const DotProductFamily& kernels : dot_product_families(target)) {
     const Family& family = *kernels.family;
-    if (family.accumulator != types.accumulator() || has_tile_registers(family) != on_tiles) continue;
+    if (family.accumulator != types.accumulator() || has_tile_registers(family) != on_tiles)
+      continue;
     const int index = axis_to_pack(problem, family.kr);
     if (index < 0 || !holds(family, A, types) || !holds(family, B, types)) continue;
     KPacked k_packed{problem, kernels};

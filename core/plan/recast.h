@@ -10,10 +10,10 @@ namespace tilemul {
 // any conjugation, and takes only a real alpha and beta.
 std::optional<Problem> as_real(const Problem& problem);
 
-// The 3M method: a complex product as a batch of three real ones, whose operands are packed from the
-// complex numbers as three planes, and whose results are merged as they are unpacked. The batch is
-// the axis with this tag. It takes only a real alpha and beta. Nothing if the product is too small
-// to gain.
+// The 3M method: a complex product as a batch of three real ones, whose operands are packed from
+// the complex numbers as three planes, and whose results are merged as they are unpacked. The batch
+// is the axis with this tag. It takes only a real alpha and beta. Nothing if the product is too
+// small to gain.
 constexpr std::uint8_t kPlanesTag = 0xff;
 std::optional<Problem> as_three_products(const Problem& problem);
 

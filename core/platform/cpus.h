@@ -33,7 +33,7 @@ bool gains_by_arm_matrices();
 #endif
 
 // Asks the system to save AMX's tile registers for this process, which may refuse. Signal stacks
-// have to be larger from then on, so only a product that could use them asks.
+// have to be larger from then on, so importing the library does not ask.
 bool may_use_tile_registers();
 
 }  // namespace tilemul

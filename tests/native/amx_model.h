@@ -65,21 +65,26 @@ float bfloat16_at(const char* at) {
   return flushed(load<float>(reinterpret_cast<const char*>(&bits)));
 }
 
-__attribute__((noinline)) void multiply_tiles(DType of_left, DType of_right, int sums, int left, int right) {
+__attribute__((noinline)) void multiply_tiles(DType of_left, DType of_right, int sums, int left,
+                                              int right) {
   auto &c = registers.rows_of(sums), &a = registers.rows_of(left), &b = registers.rows_of(right);
   const TileShapes& shapes = registers.shapes;
   const int steps = shapes.rows[right];
   registers.require(sums != left && sums != right && left != right, "a tile is used twice");
   registers.require(shapes.rows[sums] == shapes.rows[left] && shapes.row_bytes[left] == 4 * steps &&
-                        shapes.row_bytes[sums] == shapes.row_bytes[right], "the shapes do not match");
-  const auto byte_of = [](DType type, char x) { return is_signed(type) ? std::int8_t(x) : int{std::uint8_t(x)}; };
+                        shapes.row_bytes[sums] == shapes.row_bytes[right],
+                    "the shapes do not match");
+  const auto byte_of = [](DType type, char x) {
+    return is_signed(type) ? std::int8_t(x) : int{std::uint8_t(x)};
+  };
   for (int i = 0; i < shapes.rows[sums]; ++i) {
     for (int j = 0; j < shapes.row_bytes[sums]; j += 4) {
       if (of_left == DType::bfloat16) {
         float halves[2] = {};  // the even and the odd terms are summed apart
         for (int k = 0; k < 2 * steps; ++k) {
           float& sum = halves[k % 2];
-          sum = flushed(std::fma(bfloat16_at(&a[i][2 * k]), bfloat16_at(&b[k / 2][j + k % 2 * 2]), sum));
+          sum = flushed(
+              std::fma(bfloat16_at(&a[i][2 * k]), bfloat16_at(&b[k / 2][j + k % 2 * 2]), sum));
         }
         store(&c[i][j], flushed(flushed(load<float>(&c[i][j])) + flushed(halves[0] + halves[1])));
       } else {

@@ -78,7 +78,8 @@ TEST(every_tile_of_every_instruction) {
   for (const auto& [set, family] : dot_product_families(isa())) {
     const std::string instruction = family->instruction;
     INFO(instruction);
-    const bool is_fastest = served.emplace(family->packed[A], family->packed[B], has_tile_registers(*family)).second;
+    const bool is_fastest =
+        served.emplace(family->packed[A], family->packed[B], has_tile_registers(*family)).second;
     CHECK(tried.count(family) == is_fastest);
   }
   // An emulator has every instruction, and must not let one pass untried.

@@ -4,7 +4,6 @@
 #include "plan/recast.h"
 #include "schedules.h"
 
-
 using namespace tilemul;
 
 namespace {
@@ -63,25 +62,31 @@ TEST(real_times_complex) {
 TEST(three_real_products_for_a_complex_one) {
   for (int round = 0; round < 4; ++round) {
     const tilemul_dtype dtype = round % 2 ? TILEMUL_COMPLEX64 : TILEMUL_COMPLEX128;
-    const Int count = round < 2 ? 1 : 2, m = random_in(22, 25), k = random_in(64, 70), n = random_in(64, 70);
+    const Int count = round < 2 ? 1 : 2, m = random_in(22, 25), k = random_in(64, 70),
+              n = random_in(64, 70);
     Array a(dtype, {count, m, 3, k}), b(dtype, {count, k, n});
     a.conjugate = one_in(2), b.conjugate = one_in(2);
     const Array c(dtype, {count, m, 3, n});
     const Numbers product = contract("piqk,pkj,piqj", a, b, c);
-    const Problem three = as_three_products(problem_of("piqk,pkj,piqj", a, b, c)).value();
+    const Problem problem = problem_of("piqk,pkj,piqj", a, b, c),
+                  three = as_three_products(problem).value();
+    const SharedOperation usual =
+        make_gemm(problem, best_plan(problem, isa()), 2);  // for complex factors
     for (Plan plan : candidate_plans(three, isa())) {
       Schedule schedule = schedule_of(plan);
       for (int i = 0; i < plan.axes.size(); ++i) {
-        if (!plan.axes[i].tag && one_in(2)) schedule.cache_blocks[i] = random_in(1, plan.axes[i].extent);
+        if (!plan.axes[i].tag && one_in(2))
+          schedule.cache_blocks[i] = random_in(1, plan.axes[i].extent);
       }
       schedule.split_k = random_in(1, 2);
       plan = scheduled_plan(three, isa(), schedule).value_or(plan);
       INFO(plan.name(), "\n", plan.key());
       const Gemm gemm(plan, one_of({1, 2}));
-      const SharedOperation usual = make_gemm(problem_of("piqk,pkj,piqj", a, b, c), best_plan(problem_of("piqk,pkj,piqj", a, b, c), isa()), 2);
       expect_scaled(c, product, [&](Number alpha, Number beta) {
         char* const inputs[] = {a.data(), b.data()};
-        const auto scalar = [](Number x) { return Scalar{double(Int(x.real)), double(Int(x.imag))}; };
+        const auto scalar = [](Number x) {
+          return Scalar{double(Int(x.real)), double(Int(x.imag))};
+        };
         const Operation& operation = alpha.imag == 0 && beta.imag == 0 ? gemm : *usual;
         operation.run({inputs, c.data(), scalar(alpha), scalar(beta), nullptr, 2});
       });

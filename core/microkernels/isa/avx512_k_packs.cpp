@@ -1,5 +1,5 @@
-// The dot-product instructions of AVX-512: VNNI, BF16 and AMX. In assembly, so that the compiler itself
-// uses no extension, and each family needs only its own.
+// The dot-product instructions of AVX-512: VNNI, BF16 and AMX. In assembly, so that the compiler
+// itself uses no extension, and each family needs only its own.
 #include "microkernels/amx_tile.h"
 #include "microkernels/k_packs.h"
 #include "microkernels/quantized/amx_tile.h"
@@ -39,7 +39,8 @@ struct Bfloat16Pairs : OneInstruction<DType::bfloat16, kAvx512Bf16> {
 // AMX's families take their packers from those above.
 template <class Instruction, DType OfA, DType OfB>
 constexpr StoredKernels kAmxKernels = [] {
-  using Math = std::conditional_t<is_integer(OfA), IntegerKPacks<Instruction>, FloatKPacks<Instruction>>;
+  using Math =
+      std::conditional_t<is_integer(OfA), IntegerKPacks<Instruction>, FloatKPacks<Instruction>>;
   const StoredKernels& on_vectors = dot_product_family<Instruction>(OfA, OfB).stored[0];
   StoredKernels kernels{};
   kernels.type = on_vectors.type, kernels.pack = on_vectors.pack;
@@ -87,8 +88,7 @@ constexpr Family kFamilies[] = {
     amx_family<DType::int8, DType::int8>("tdpbssd"),
     amx_family<DType::uint8, DType::uint8>("tdpbuud"),
     amx_family<DType::bfloat16, DType::bfloat16>("tdpbf16ps"),
-    with_quantized<Bytes>(
-        dot_product_family<Quads>(DType::uint8, DType::int8)),
+    with_quantized<Bytes>(dot_product_family<Quads>(DType::uint8, DType::int8)),
     dot_product_family<Exchanged<Quads>>(DType::int8, DType::uint8),
     with_quantized<Int16Inputs<OneByOne<Pairs>>>(
         dot_product_family<Pairs>(DType::int16, DType::int16)),

@@ -48,13 +48,15 @@ struct Matrices : Dot {
   static constexpr double kSlots = 0.7;
 };
 
-#define TILEMUL_MATRICES(Name, Dot, Needs, Sum, instruction, lanes)                      \
-  struct Name : Matrices<Dot, Needs> {                                                   \
-    static constexpr const char* kName = #instruction;                                   \
-    static TILEMUL_INLINE Sum step_matrices(U32 a, U32 b, Sum sum) {                     \
-      asm(TILEMUL_EXTENSIONS #instruction " %0.4s, %1." lanes ", %2." lanes : "+w"(sum) : "w"(a), "w"(b)); \
-      return sum;                                                                        \
-    }                                                                                    \
+#define TILEMUL_MATRICES(Name, Dot, Needs, Sum, instruction, lanes)         \
+  struct Name : Matrices<Dot, Needs> {                                      \
+    static constexpr const char* kName = #instruction;                      \
+    static TILEMUL_INLINE Sum step_matrices(U32 a, U32 b, Sum sum) {        \
+      asm(TILEMUL_EXTENSIONS #instruction " %0.4s, %1." lanes ", %2." lanes \
+          : "+w"(sum)                                                       \
+          : "w"(a), "w"(b));                                                \
+      return sum;                                                           \
+    }                                                                       \
   }
 TILEMUL_MATRICES(SignedMatrices, SignedQuads, kNeonI8mm, U32, smmla, "16b");
 TILEMUL_MATRICES(UnsignedMatrices, UnsignedQuads, kNeonI8mm, U32, ummla, "16b");

@@ -55,7 +55,8 @@ class AmxQuantizedTile {
       multiply<pair, 0>(values), multiply<pair, 1>(values + second * kBlockBytes<Format>);
       for (Int panel : {Int{0}, second}) {
         TILEMUL_UNROLL for (int line = 0; line < kSteps / kStepsPerLine; ++line) {
-          __builtin_prefetch(column.values_ahead + panel * kBlockBytes<Format> + line * column.line_step);
+          __builtin_prefetch(column.values_ahead + panel * kBlockBytes<Format> +
+                             line * column.line_step);
         }
         __builtin_prefetch(column.scales_ahead + panel * kPanelScaleBytes);
       }
@@ -71,7 +72,8 @@ class AmxQuantizedTile {
       for (int i = 0; i < rows; ++i) {
         const InputScale of_x = x_scales[block * rows + i];
         TILEMUL_UNROLL for (int j = 0; j < 2; ++j) {
-          totals[i][j] = add_block<Inputs>(sums[i][j] + of_x.offset, of_x.scale, scales[j], totals[i][j]);
+          totals[i][j] =
+              add_block<Inputs>(sums[i][j] + of_x.offset, of_x.scale, scales[j], totals[i][j]);
         }
       }
     };

@@ -250,9 +250,10 @@ void MacroKernel::list_passes(const Plan& plan, const TileRanges& column_ranges,
   }
   const auto add = [&](const TileRange& rows, const TileRange& columns) {
     if (is_b_stationary && table.stationary[columns.size]) return;
-    passes_.push_back({is_chained ? table.chained[columns.size] : tile_of(table, rows.size, columns.size),
-                       rows.first, rows.tiles, columns.first, columns.tiles, columns.partial_lanes,
-                       rows.size, is_dot ? columns.size : 1});
+    passes_.push_back(
+        {is_chained ? table.chained[columns.size] : tile_of(table, rows.size, columns.size),
+         rows.first, rows.tiles, columns.first, columns.tiles, columns.partial_lanes, rows.size,
+         is_dot ? columns.size : 1});
     fetches_ += rows.tiles * columns.tiles;
   };
   for (const TileRange& rows : row_ranges) {

@@ -94,6 +94,7 @@ TILEMUL_COST(memory_run_start)
 TILEMUL_COST(memory_short_run)  // for runs shorter than a page
 TILEMUL_COST(memory_scatter)
 TILEMUL_COST(idle_streams)  // a byte from memory, for the streams that a B-stationary tile lacks
+TILEMUL_COST(busy_streams)  // and for each of its rows past four, which keep it from loading ahead
 TILEMUL_COST(written_extra)  // for C
 TILEMUL_COST(refetched)  // a cache block that comes again, beside its first time
 TILEMUL_COST(b_for_each_thread)  // with few cache blocks of rows, each thread reads all of B

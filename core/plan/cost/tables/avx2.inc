@@ -85,6 +85,7 @@ costs.memory_run_start = 70.5;
 costs.memory_short_run = 1.64;
 costs.memory_scatter = 1.31;
 costs.idle_streams = 0.1;
+costs.busy_streams = 0.015;
 costs.written_extra = 0.088;
 costs.refetched = 0.481;
 costs.b_for_each_thread = 0.662;

@@ -86,6 +86,7 @@ costs.memory_run_start = 26.3;
 costs.memory_short_run = 0.358;
 costs.memory_scatter = 0.187;
 costs.idle_streams = 0.1;
+costs.busy_streams = 0.015;
 costs.written_extra = 0.326;
 costs.refetched = 0.415;
 costs.b_for_each_thread = 1.14;
