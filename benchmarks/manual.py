@@ -44,8 +44,7 @@ HEADLINES = [
     ("Stacks of matrices", "The fastest of NumPy, PyTorch and a numba loop", "products", "stacks"),
     ("Large dense products", "The fastest of NumPy, PyTorch and ONNX Runtime", "products",
      "`large|`huge"),
-    ("Layers of few rows", "ONNX Runtime, which packs its weights ahead", "products",
-     "`rows|`linear"),
+    ("Layers of few rows", "ONNX Runtime, which packs its weights ahead", "products", "`rows"),
 ]  # fmt: skip
 
 

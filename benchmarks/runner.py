@@ -15,7 +15,7 @@ from tilemul._bench._worker import Worker
 from tilemul._cli._info import installed_versions
 
 MODULES = {
-    "suites": "products attention convolutions density tokens",
+    "suites": "products orders attention convolutions density tokens",
     "applications": "programs examples elasticity",
     "models": "models smaller_models training_step rewiring",
     "inference": "onnx_runtime resnet generation",

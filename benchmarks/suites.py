@@ -16,8 +16,7 @@ TITLES = {
     "complex": "complex numbers",
     "small": "squares of 4 to 128",
     "deepbench": "DeepBench's layers",
-    "rows": "1 to 96 rows, `x @ W`",
-    "linear": "the same in the order of `nn.Linear`, `x @ W.T`",
+    "rows": "layers of 1 to 96 rows",
     "thin": "thin matrices",
     "batched": "stacks of 3x3 to 64x64",
     "stacks": "stacks of 2x2 to 6x6",
@@ -58,6 +57,17 @@ def products() -> Rows:
     shares = _mean_and_worst(kinds["training"], "share_of_dense_rate")
     yield {"Suite": "`training`, for each stored block, beside tilemul's dense product"} | shares
     yield {"Suite": "An outer product", "Worst speed-up": kinds["outer"][0]["speedup"]}
+
+
+def orders() -> Rows:
+    """The suites `rows` and `linear`, in the best of five turns."""
+    plain, transposed = (_race(SUITES[name], 5) for name in ("rows", "linear"))
+    for x, y in zip(plain, transposed, strict=True):
+        yield {
+            "Case": x["name"],
+            "Speed-up of `x @ W`": x["speedup"],
+            "Speed-up of `x @ W.T`": y["speedup"],
+        }
 
 
 def _rates(cases: Suite) -> Rows:
