@@ -20,7 +20,7 @@ TILEMUL_COST(single_dot_tile)
 TILEMUL_COST(row_of_tiles)  // for each of its rows
 TILEMUL_COST(narrow_row)  // storing less than a vector
 TILEMUL_COST(narrow_step)  // loading less than a vector
-TILEMUL_COST(narrow_halves)  // more, for a row of a dot tile that ends in less than a vector of them
+TILEMUL_COST(narrow_halves)  // more, for a row of a dot tile that ends in part of a vector of 16-bit numbers
 TILEMUL_COST(tiny_matrix)
 TILEMUL_COST(tiny_row)
 TILEMUL_COST(tiny_cut_row)  // more, where cache blocks each write a part of the row
@@ -94,7 +94,7 @@ TILEMUL_COST(memory_run_start)
 TILEMUL_COST(memory_short_run)  // for runs shorter than a page
 TILEMUL_COST(memory_scatter)
 TILEMUL_COST(idle_streams)  // a byte from memory, for the streams that a B-stationary tile lacks
-TILEMUL_COST(busy_streams)  // and for each of its rows past four, which keep it from loading ahead
+TILEMUL_COST(busy_streams)  // a byte from memory, for each row past four that delays a B-stationary tile's loads
 TILEMUL_COST(written_extra)  // for C
 TILEMUL_COST(refetched)  // a cache block that comes again, beside its first time
 TILEMUL_COST(b_for_each_thread)  // with few cache blocks of rows, each thread reads all of B
@@ -116,7 +116,7 @@ TILEMUL_COST(hidden_in_stationary)
 
 // Cache blocks.
 TILEMUL_COST(cache_block)
-TILEMUL_COST(cache_block_from_memory)  // more, where A and C stream from there
+TILEMUL_COST(cache_block_from_memory)  // more, where A and C stream from memory
 TILEMUL_COST(edge_tiles)  // how much slower the smaller tiles of edge cache blocks are
 TILEMUL_COST(c_again)  // a byte of C, for each further cache block of K
 TILEMUL_COST(c_again_past_l2)

@@ -193,9 +193,8 @@ double total_cycles(const Plan& plan) {
     if (operand == B && is_b_stationary && covered == 0) {
       const double idle = std::max(1 - real(block.depth) / kStreamsToFillMemory, 0.0);
       memory += std::max(footprint.bytes - kUsableL3Bytes, 0.0) * cost.idle_streams * idle;
-      const double beyond = std::max(footprint.bytes - kUsableL3Bytes / 2, 0.0);
-      memory += footprint.bytes * misses(beyond, kUsableL3Bytes / 2) * cost.busy_streams *
-                real(std::max<Int>(block.rows - 4, 0));
+      memory += footprint.bytes * misses_past_half(footprint.bytes, kUsableL3Bytes) *
+                cost.busy_streams * real(std::max<Int>(block.rows - 4, 0));
     }
     memory += fetch;
     if (operand == C && !plan.packed[C]) {

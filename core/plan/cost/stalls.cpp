@@ -107,7 +107,7 @@ double stall_cycles(const Plan& plan, const CacheBlockShape& block,
   if (bytes[B] > l2 / 2 && plan.cache_blocks_of(Role::m) > 1) {
     const double streamed = footprints[A].bytes + footprints[C].bytes;
     cycles += bytes[B] * row_tiles * cost.b_reread_beside_memory *
-              misses(streamed, kUsableL3Bytes) * misses(bytes[B] - l2 / 2, l2 / 2);
+              misses(streamed, kUsableL3Bytes) * misses_past_half(bytes[B], l2);
   }
   cycles += bytes[C] * (cost.c_past_l1 * misses(bytes[C] * in_l1[C], kL1Bytes) +
                         cost.c_past_l2 * misses(bytes[C] * in_l2[C], l2));
@@ -116,7 +116,7 @@ double stall_cycles(const Plan& plan, const CacheBlockShape& block,
                                  (across / tile_width - 1));
   if (is_dot) {
     const double again = plan.cache_blocks_of(Role::m) > 1 ? b_reads + bytes[B] : b_reads;
-    const double missing = misses(std::max(bytes[B] - l2 / 2, 0.0), l2 / 2);
+    const double missing = misses_past_half(bytes[B], l2);
     return batch * (cycles * cost.dot_stalls + again * missing * cost.dot_b_past_l2);
   }
 

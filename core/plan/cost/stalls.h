@@ -16,6 +16,11 @@ inline double misses(double bytes, double cache_bytes) {
   return squared / (1 + squared);
 }
 
+// The same for data that is sure to stay as long as it fits half of the cache.
+inline double misses_past_half(double bytes, double cache_bytes) {
+  return misses(std::max(bytes - cache_bytes / 2, 0.0), cache_bytes / 2);
+}
+
 // The room that a cache block takes in a cache: runs a power of two apart crowd into a few sets.
 double crowded_bytes(const Plan& plan, int operand, const Footprint& footprint, double cache_bytes);
 
