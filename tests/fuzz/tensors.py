@@ -47,10 +47,12 @@ def linear(draw):
     if result.requires_grad and dtype.itemsize > 2:
         upstream = operand(result.shape)
         result.backward(upstream), expected.backward(upstream.double())
-        error *= 4 * max(math.prod(samples), 1) * max(outputs, 1)
+        terms = max(math.prod(samples), 1) * max(outputs, 1)
+        # Each term has its own error, and each addition rounds the sum so far.
+        allowed = {"atol": 4 * terms * error, "rtol": terms * error / 8}
         for x, reference in zip(ours, wide, strict=True):
             if x.requires_grad:
-                torch.testing.assert_close(x.grad, reference.grad.to(dtype), rtol=0, atol=error)
+                torch.testing.assert_close(x.grad, reference.grad.to(dtype), **allowed)
 
 
 def quantized_layer(draw):

@@ -136,6 +136,18 @@ def test_autocast():
         assert runs_on_tilemul(ours)
 
 
+def test_a_transposed_layer_is_cast_once_under_autocast_as_in_pytorch():
+    def results(layer):
+        with torch.autocast("cpu"):
+            first = layer(torch.ones(3, 8))
+            layer.weight.data.neg_()
+            return first, layer(torch.ones(3, 8))
+
+    plain = pytest.importorskip("transformers.pytorch_utils").Conv1D(4, 8)
+    nn.init.ones_(plain.weight)
+    assert_close(results(tt.accelerate(copy.deepcopy(plain))), results(plain))
+
+
 def test_random_sequences_beside_a_plain_twin():
     for seed in range(60):
         fuzz.check(fuzz.twins.layers, Draw(seed, 300))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tilemul.torch._autocast import is_autocasting
+from tilemul.torch._autocast import autocast, is_autocasting
 from tilemul.torch._dense import linear
 from tilemul.torch._dispatch import compute
 from tilemul.torch._library import is_exporting_to_onnx
@@ -40,7 +40,8 @@ def float_linear(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
             if result is not None:
                 return result
         if are_plain_cpu_floats(x, weight):
-            return linear(x, weight.T if is_transposed else weight, bias)
+            # Autocast keeps the cast of a weight, but not that of a view of it.
+            return linear(x, autocast(weight).T if is_transposed else weight, bias)
     except (ValueError, TypeError):
         pass
     return None
