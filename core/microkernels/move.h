@@ -11,6 +11,10 @@ template <class Stored, bool Packs>
 struct Mover {
   static constexpr int kLanes = Stored::kLanes;
   static constexpr int kSide = kLanes / kVec128s;
+  static constexpr bool kWidensVectors = Stored::kBytes == 2 && kVec128s > 1;
+  // Lines that are a multiple of kWayBytes apart share a set of L1, which has 8 to 12 ways.
+  static constexpr bool kOverfillsSets = kLanes > 12;
+  static constexpr Int kWayBytes = 4096;
 
   static TILEMUL_INLINE void move_vector(char* operand, char* packed) {
     if constexpr (Packs) {
@@ -51,6 +55,49 @@ struct Mover {
     }
   }
 
+  // For runs of a vector or more. Widening whole vectors is twice as fast as widening 128-bit
+  // parts.
+  static TILEMUL_INLINE void pack_long_run(const Int (&lanes)[kLanes], const char* operand,
+                                           char* packed, const Place* places, Int run) {
+    for_each_vector(places, run, [&](const Place* at) __attribute__((always_inline)) {
+      F32 vectors[kLanes];
+      TILEMUL_UNROLL for (int i = 0; i < kLanes; ++i) {
+        vectors[i] = Stored::read(operand + at->operand + lanes[i]);
+      }
+      transpose_vectors(vectors);
+      TILEMUL_UNROLL for (int i = 0; i < kLanes; ++i) store(packed + at[i].packed, vectors[i]);
+    });
+  }
+
+  // Whole vectors, to a few lanes at a time. Where the lanes share a set of L1, all of them
+  // at once would evict each other's lines from L1 before those are full.
+  static TILEMUL_INLINE void unpack_long_run(const Int (&lanes)[kLanes], char* operand,
+                                             const char* packed, const Place* places, Int run) {
+    for (int part = kVec128s - 1; part >= 0; --part) {  // backwards, as in `transpose`
+      for_each_vector(places, run, [&](const Place* at) __attribute__((always_inline)) {
+        F32 vectors[kSide];
+        TILEMUL_UNROLL for (int i = 0; i < kSide; ++i) {
+          Vec128 parts[kVec128s];
+          TILEMUL_UNROLL for (int g = 0; g < kVec128s; ++g) {
+            parts[g] = load<Vec128>(packed + at[g * kSide + i].packed + part * 16);
+          }
+          vectors[i] = join(parts);
+        }
+        transpose_vec128s(vectors);
+        char* const to = operand + at->operand;
+        TILEMUL_UNROLL for (int i = kSide - 1; i >= 0; --i) {
+          Stored::write(to + lanes[part * kSide + i], vectors[i]);
+        }
+      });
+    }
+  }
+
+  // The last steps back over the one before.
+  template <class Visit>
+  static TILEMUL_INLINE void for_each_vector(const Place* places, Int run, Visit visit) {
+    for (Int i = 0; i < run; i += kLanes) visit(places + (i + kLanes < run ? i : run - kLanes));
+  }
+
   template <int Count>
   static void move_scattered(const Move& move, char* operand, char* packed) {
     const Int run = move.run;
@@ -66,6 +113,17 @@ struct Mover {
         }
         char* const vector = packed + move.scattered[v].packed;
         for (const Place* places = move.places + first; places != end; places += run) {
+          if constexpr (Count == kSide && Packs && kWidensVectors) {
+            if (run >= kLanes) {
+              pack_long_run(lanes, operand, vector, places, run);
+              continue;
+            }
+          } else if constexpr (Count == kSide && !Packs && kOverfillsSets) {
+            if (run >= kLanes && (lanes[1] - lanes[0]) % kWayBytes == 0) {
+              unpack_long_run(lanes, operand, vector, places, run);
+              continue;
+            }
+          }
           // The last elements of a run step back over those before.
           const Place* const last = places + run - Count;
           if constexpr (Count == kSide) {

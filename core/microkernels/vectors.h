@@ -109,6 +109,31 @@ TILEMUL_INLINE void transpose_vec128s(V (&v)[Side]) {
   }
 }
 
+// The even or the odd 128-bit parts of a, and then those of b.
+template <int First>
+struct EveryOtherVec128 {
+  static constexpr int source(int word) { return (word / 4 * 2 + First) * 4 + word % 4; }
+};
+
+// Transposes the square that as many vectors make as each has lanes.
+template <int Lanes>
+TILEMUL_INLINE void transpose_vectors(F32 (&v)[Lanes]) {
+  constexpr int kSide = Lanes / kVec128s;
+  constexpr auto kEachWord = std::make_integer_sequence<int, kWords>();
+  F32 groups[kVec128s][kSide];
+  TILEMUL_UNROLL for (int i = 0; i < Lanes; ++i) groups[i / kSide][i % kSide] = v[i];
+  TILEMUL_UNROLL for (auto& group : groups) transpose_vec128s(group);
+  TILEMUL_UNROLL for (int i = 0; i < Lanes; ++i) v[i] = groups[i / kSide][i % kSide];
+  TILEMUL_UNROLL for (int parts = 1; parts < kVec128s; parts *= 2) {
+    TILEMUL_UNROLL for (int i = 0; i < Lanes; ++i) groups[i / kSide][i % kSide] = v[i];
+    TILEMUL_UNROLL for (int i = 0; i < Lanes / 2; ++i) {
+      const F32 a = groups[i / kSide * 2][i % kSide], b = groups[i / kSide * 2 + 1][i % kSide];
+      v[i] = shuffle_words<EveryOtherVec128<0>>(a, b, kEachWord);
+      v[Lanes / 2 + i] = shuffle_words<EveryOtherVec128<1>>(a, b, kEachWord);
+    }
+  }
+}
+
 // The first `bytes` of a 128-bit part (a multiple of 4), then zeros.
 TILEMUL_INLINE Vec128 load_vec128(const char* from, Int bytes) {
   typedef double Pairs __attribute__((vector_size(16)));
