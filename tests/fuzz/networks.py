@@ -142,6 +142,10 @@ def against_a_plain_twin(draw):
                 assert result is expected, (result, expected)
                 continue
             assert (result.dtype, _layout(result)) == (expected.dtype, _layout(expected))
+            if dtype is torch.bfloat16 and expected.isnan().any():
+                # oneDNN multiplies pairs of bfloat16, and so can spread a NaN beyond its windows.
+                wide = copy.deepcopy(plain).float()(x.float()).to(dtype)
+                expected = torch.where(expected.isnan() & ~result.isnan(), wide, expected)
             error = (
                 60 * torch.finfo(dtype).eps * (1 + expected.nan_to_num(0, 0, 0).abs().max().item())
             )
