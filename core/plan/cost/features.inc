@@ -84,6 +84,7 @@ TILEMUL_COST(b_step_conflict)  // a step of B in place
 TILEMUL_COST(a_step_conflict)  // a step of A in place
 TILEMUL_COST(a_rows_conflict)  // a step, if the rows of a tile share a set
 TILEMUL_COST(c_rows_conflict)  // a byte of C, likewise
+TILEMUL_COST(c_streams_conflict)  // a byte of C, written in many streams that share sets of L2 too
 
 // Bringing a byte to the core. The extras are shares of that.
 TILEMUL_COST(from_l3)

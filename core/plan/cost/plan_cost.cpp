@@ -19,7 +19,9 @@ Int streams(const Plan& plan, int operand, const CacheBlockShape& block,
             const Footprint& footprint) {
   const int step = plan.step_axis();
   const Int pages = footprint.runs * ceil_div(footprint.run_bytes, 1024);
-  if (footprint.run_role == Role::batch && plan.kernel != Kernel::lanewise) return footprint.runs;
+  // The batch is the outermost loop, so all runs that it continues are under way at once.
+  const Int lane_bytes = plan.kernel == Kernel::lanewise ? block.lanes * plan.element_bytes() : 0;
+  if (footprint.run_role == Role::batch && footprint.run_bytes > lane_bytes) return footprint.runs;
   const bool reads_long_runs =
       plan.kernel == Kernel::dot && block.lanes * plan.element_bytes() >= 512;
   if (operand != C && step >= 0 && !reads_long_runs &&
@@ -195,6 +197,10 @@ double total_cycles(const Plan& plan) {
       memory += std::max(footprint.bytes - kUsableL3Bytes, 0.0) * cost.idle_streams * idle;
       memory += footprint.bytes * misses_past_half(footprint.bytes, kUsableL3Bytes) *
                 cost.busy_streams * real(std::max<Int>(block.rows - 4, 0));
+    }
+    if (operand == C && !plan.packed[C]) {
+      other += cost.c_streams_conflict * footprint.bytes * misses(all_bytes, l2) * at_once *
+               misses(crowded - stored_bytes, 2 * l2);
     }
     memory += fetch;
     if (operand == C && !plan.packed[C]) {

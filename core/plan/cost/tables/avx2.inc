@@ -77,6 +77,7 @@ costs.b_step_conflict = 1.93;
 costs.a_step_conflict = 1.59;
 costs.a_rows_conflict = 0.197;
 costs.c_rows_conflict = 0.01;
+costs.c_streams_conflict = 0.15;
 costs.from_l3 = 0.0174;
 costs.l3_run_start = 133;
 costs.l3_scatter = 1.16;

@@ -78,6 +78,7 @@ costs.b_step_conflict = 3.13;
 costs.a_step_conflict = 1.96;
 costs.a_rows_conflict = 0.139;
 costs.c_rows_conflict = 0.0113;
+costs.c_streams_conflict = 0.15;
 costs.from_l3 = 0.0113;
 costs.l3_run_start = 98.7;
 costs.l3_scatter = 0.467;
