@@ -80,6 +80,7 @@ struct SlidingTile {
     const Int depth = HasSteps ? s.depth : 1, a_step = s.a_step, b_step = s.b_step;
     const Int groups =
         !kIsPortable && Rows == 1 && !Maximum && a_step == Math::kBytes ? depth / kStepsAtOnce : 0;
+    KernelPrefetch<kVectorBytes / 8> prefetcher(s);
     for (const BatchOffset* matrix = s.batch; matrix != s.batch + s.batch_count; ++matrix) {
       for (const Row* rows = s.rows; rows != s.rows + s.row_tiles * Rows; rows += Rows) {
         for (const Column* column = s.columns; column != s.columns + s.column_tiles; ++column) {
@@ -91,6 +92,7 @@ struct SlidingTile {
               sums[i / kVectors][i % kVectors][0] = Maximum ? V{} - __builtin_inff() : V{};
           const Segment* segment = first;
           do {
+            if (HasSteps) prefetcher.fetch();
             const char *in_a = a + segment->a, *in_b = b + segment->b;
             for (Int left = groups; left > 0; --left) {
               steps_along_lanes(in_a, in_b, b_step, ragged, sums);

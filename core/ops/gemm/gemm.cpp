@@ -7,6 +7,7 @@
 #include "base/convert.h"
 #include "ops/gemm/input_error.h"
 #include "plan/cost/plan_cost.h"
+#include "plan/cost/stalls.h"
 #include "plan/cost/thresholds.h"
 #include "threads/scratch.h"
 
@@ -20,18 +21,29 @@ const Plan& share_among(Plan& plan, int threads) {
   return plan;
 }
 
-bool prefetches(const Plan& plan, const Grid& grid) {
-  // A convolution reads long rows, for which the processor's own prefetcher does as well.
-  // Whatever reads quantized weights prefetches them itself.
-  if (plan.window || plan.weights.format) return false;
-  return grid.result.count() * grid.sum.count() > 1 && prefetching_pays(plan);
+// A convolution's images have long rows, which the processor's own prefetcher follows unless they
+// come from afar. Its weights have mostly left the caches since the network's last call.
+bool prefetches_in_convolution(const Plan& plan, int operand) {
+  if (plan.kernel != Kernel::outer && plan.kernel != Kernel::sliding) return false;
+  if (operand != C && !plan.is_window(operand)) return plan.kernel == Kernel::outer;
+  const double bytes =
+      operand == C ? plan.footprint(C).bytes : real(plan.window->highest - plan.window->lowest);
+  const bool is_one_image = plan.kernel == Kernel::sliding && plan.extent_of(Role::batch) == 1;
+  return bytes > (is_one_image ? kUsableL3Bytes : kL2sOfImages * real(plan.target->l2_bytes));
 }
 
-Views views_of(const Plan& plan, bool prefetches) {
+Views views_of(const Plan& plan, const Grid& grid) {
   Views views(plan);
+  // Whatever reads quantized weights prefetches them itself.
+  if (plan.weights.format || grid.result.count() * grid.sum.count() == 1) return views;
+  if (!plan.window && !prefetching_pays(plan)) return views;
+  views.prefetches = !plan.window;
   for (int operand : {A, B, C}) {
-    views.prefetch[operand] = prefetches && !plan.follows_tables(operand) &&
-                              plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
+    views.prefetch[operand] =
+        plan.window ? prefetches_in_convolution(plan, operand)
+                    : !plan.follows_tables(operand) &&
+                          plan.footprint(operand).bytes > real(plan.target->l2_bytes) / 2;
+    views.prefetches |= views.prefetch[operand];
   }
   return views;
 }
@@ -67,8 +79,7 @@ Gemm::Gemm(const Plan& plan, int threads, int factors, bool keeps_cache_blocks)
       threads_(threads_worth(plan.cycles, threads)),
       plan_(plan),
       nest_(share_among(plan_, keeps_cache_blocks ? 1 : threads_)),
-      prefetches_(prefetches(plan_, nest_.grid())),
-      views_(views_of(plan_, prefetches_)),
+      views_(views_of(plan_, nest_.grid())),
       full_kernel_(plan_, views_, nest_.grid().extents(plan_, 0)) {
   input_count = factors + (plan_.weights.format != nullptr) + plan_.types.post_ops.operand_count();
   cycles = plan_.cycles;
@@ -258,7 +269,7 @@ void Gemm::run_cache_blocks(const Running& run, LoopNest::Iterator next, Worker&
                             : fetch(run, B, next, worker.scratch);
 
     next.advance();
-    if (prefetches_ && next.has_position() && !nest_.omits(next.position))
+    if (views_.prefetches && next.has_position() && !nest_.omits(next.position))
       list_prefetches(run, here, next.position, is_last, worker.scratch, prefetcher);
     char* const sums = run.output.sums(target);
     if (packs_b) {

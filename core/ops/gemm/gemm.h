@@ -93,7 +93,6 @@ class Gemm final : public Product {
   int factors_, threads_;
   Plan plan_;
   LoopNest nest_;
-  bool prefetches_;
   Views views_;
   MacroKernel full_kernel_;
   std::vector<MacroKernel> edge_kernels_;  // by shape, from 1

@@ -224,6 +224,7 @@ void MacroKernel::list_sliding_passes(const Plan& plan, const Extents& extents,
       passes_.push_back({plan.sliding_tiles()->by_shape[rows.size - 1][columns.size], rows.first,
                          rows.tiles, columns.first, columns.tiles, columns.partial_lanes, rows.size,
                          1});
+      fetches_ += batch_.size() * rows.tiles * columns.tiles;
     }
   }
 }

@@ -16,6 +16,8 @@ constexpr Int kRowsToRepayFetching = 48, kRowsToRepayPacking = 512;
 constexpr Int kRowsToHidePacking = 4096, kTasksOfLongStrips = 6;
 // For each thread, in a convolution whose strips cross several cache blocks of K.
 constexpr Int kTasksOfStrips = 4;
+// A convolution prefetches a stack of images that is so many times as large as L2.
+constexpr double kL2sOfImages = 4;
 // Of adding up split-K's partial sums.
 constexpr double kPartialBytesPerCycle = 8;
 
