@@ -81,9 +81,12 @@ void pack_what_pays(Plan& plan) {
     return k.extent * std::max(bytes_per_step, crowds ? kCrowdingStride : 0) >= kKeptBytes;
   };
   const Int element = plan.element_bytes();
+  const bool must_pack_b = plan.packed[B];
   plan.packed[B] |= block.rows >= kManyRows && outgrows_l1(B, block.lanes * element);
   plan.packed[A] |= block.lanes >= kManyPanels * plan.nr * plan.vector_lanes() &&
                     std::abs(k.stride[A]) > 64 && outgrows_l1(A, 64);
+  // With vectors as wide as a cache line, B's copy is not worth a pass of its own.
+  if (plan.target->vector_bytes >= 64 && !plan.packs_b_in_tiles()) plan.packed[B] = must_pack_b;
 }
 
 }  // namespace

@@ -303,8 +303,9 @@ char* Gemm::fetch(const Running& run, int operand, const LoopNest::Iterator& cur
   // While another thread packs this cache block, this one packs those that both will need next.
   for (Int later = 1; !try_pack(here); ++later) {
     if (later <= cursor.sums_left()) {
-      try_pack(nest_.grid().result.at(cursor.cache_block) +
-               nest_.grid().sum.at(cursor.sum + later));
+      Position next = nest_.grid().result.at(cursor.cache_block);
+      nest_.grid().sum.move(next, cursor.sum + later);
+      try_pack(next);
     } else {
       std::this_thread::yield();
     }

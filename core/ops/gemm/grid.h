@@ -16,14 +16,6 @@ struct Position {
   Int below_diagonal = 0;        // its first row less its first column
   Int corner[kCornerAxes] = {};  // see Origin::corner
 
-  Position operator+(const Position& other) const {
-    Position sum = *this;
-    for (int operand : {A, B, C, kBias}) sum.offset[operand] += other.offset[operand];
-    for (int operand : {A, B}) sum.id[operand] += other.id[operand];
-    for (int i = 0; i < kCornerAxes; ++i) sum.corner[i] += other.corner[i];
-    sum.shape += other.shape, sum.below_diagonal += other.below_diagonal;
-    return sum;
-  }
   void advance(const Axis& axis, Int index) {
     for (int operand : {A, B, C, kBias}) offset[operand] += index * axis.stride[operand];
   }
@@ -45,6 +37,10 @@ class Loops {
 
   Position at(Int index) const {
     Position position;
+    return move(position, index), position;
+  }
+  // Adds the position of that cache block.
+  void move(Position& position, Int index) const {
     for (const Loop& loop : loops_) {
       const Int i = index < loop.count ? index : index % loop.count;
       index = index < loop.count ? 0 : index / loop.count;
@@ -59,7 +55,6 @@ class Loops {
           position.offset[operand] += loop.table[operand][i * loop.cache_block];
       }
     }
-    return position;
   }
 
  private:

@@ -102,8 +102,8 @@ void LoopNest::Iterator::step() {
 void LoopNest::Iterator::settle() {
   for (; has_position(); step()) {
     const Grid& grid = nest_->grid_;
-    position = grid.result.at(cache_block);
-    if (grid.sum.count() > 1) position = position + grid.sum.at(sum);
+    position = {};
+    grid.result.move(position, cache_block), grid.sum.move(position, sum);
     if (is_past_end() || !nest_->omits(position)) return;
   }
 }
