@@ -52,6 +52,7 @@ NB_MODULE(_native, module) {
   module.def("fast_complex", fast_complex);
   module.def("threads_in_variable", threads_in_variable, "name"_a);
   module.def("trim_heap", trim_heap);
+  module.def("physical_memory_bytes", physical_memory_bytes);
   module.def(
       "evict_pages",
       [](std::uintptr_t address, std::size_t bytes) {

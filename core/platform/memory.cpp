@@ -63,6 +63,10 @@ bool ends_in_resident_page(void* data, std::size_t bytes) {
   return mincore(reinterpret_cast<char*>(last), page, &state) != 0 || state & 1;
 }
 
+std::size_t physical_memory_bytes() {
+  return std::size_t(sysconf(_SC_PHYS_PAGES)) * std::size_t(sysconf(_SC_PAGESIZE));
+}
+
 bool has_memory_limit() {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
     if (rlimit limit; getrlimit(resource, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY)

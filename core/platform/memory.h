@@ -31,6 +31,8 @@ void prefer_huge_pages(void* data, std::size_t bytes);
 // Whether the last whole page of a block is in physical memory; true if the system does not say.
 bool ends_in_resident_page(void* data, std::size_t bytes);
 
+std::size_t physical_memory_bytes();
+
 // Whether the process's address space or data segment is limited, as by `ulimit -v`.
 bool has_memory_limit();
 

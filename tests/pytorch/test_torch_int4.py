@@ -141,6 +141,13 @@ def test_bad_calibration_leaves_the_model_as_it_was():
         assert model.training
 
 
+@pytest.mark.parametrize("convert", [int4, lambda model, x: tt.sparsify(model, 0.5, calibration=x)])
+def test_a_layer_too_wide_for_the_memory_is_refused(convert):
+    model = nn.Sequential(nn.Linear(1 << 20, 1))
+    with pytest.raises(MemoryError, match="1,048,576 inputs of 0 takes at least 17,592 GB"):
+        convert(model, torch.ones(1, 1 << 20))
+
+
 class Block(nn.Module):
     calls = 0
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from tilemul import _patches
+from tilemul import _native, _patches
 from tilemul.torch._fusion import _blocks
 from tilemul.torch._layers._dense import (
     are_experts,
@@ -29,6 +29,8 @@ from tilemul.torch._weights._float import float_linear
 # A stage is the layers whose statistics are gathered in one pass over the batches. Stages are
 # enlarged until there are this few, or until their statistics have this many elements.
 _MOST_STAGES, _MOST_ELEMENTS = 16, 1 << 25
+# A fit holds at least so many squares of a layer's inputs: sums, covariance, and two factors.
+_SQUARES_OF_A_FIT = 4
 
 
 def as_batches(calibration: Any) -> list[Arguments]:
@@ -43,6 +45,19 @@ def as_batches(calibration: Any) -> list[Arguments]:
         ((), dict(x)) if isinstance(x, Mapping) else ((x,) if isinstance(x, Tensor) else (*x,), {})
         for x in batches
     ]
+
+
+def _check_memory(layer: nn.Module, name: str) -> None:
+    """The system would grant each square, and kill the process once they are written."""
+    weights = [matrix_of(layer, weight) for weight in weight_names(layer)]
+    inputs, itemsize = max(x.shape[-1] for x in weights), max(weights[0].itemsize, 4)
+    needed, there = _SQUARES_OF_A_FIT * itemsize * inputs**2, _native.physical_memory_bytes()
+    if needed > there:
+        raise MemoryError(
+            f"calibrating the {inputs:,} inputs of {name or 'the layer'} takes at least "
+            f"{needed / 1e9:,.0f} GB, and this machine has {there / 1e9:,.0f}: "
+            "leave it out by `filter`"
+        )
 
 
 def _stages_of(layers: Sequence[nn.Module]) -> Iterator[list[nn.Module]]:
@@ -104,6 +119,8 @@ class Calibration(contextlib.ExitStack):
         self._twins: dict[nn.Module, nn.Module | None] = {}
         self._latest: Any = None, None  # the latest layer's input, and its version then
         self._names = {module: name for name, module in model.named_modules()}
+        for layer in layers:
+            _check_memory(layer, self._names[layer])
         for module in model.modules():
             self.callback(setattr, module, "training", module.training)
         model.eval()
