@@ -38,18 +38,20 @@ class _Noise(_Mode):
         return result
 
 
-class _FiniteAttention(TorchFunctionMode):
+class _Attention(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.nn.functional.scaled_dot_product_attention:
             masks = [x.clamp(min=0) for x in args[3:] if torch.is_tensor(x)]
             if not all(x.isfinite().all() for x in (*args[:3], *masks)):
                 raise UnspecifiedError
+            # The scores are rounded too, and a softmax magnifies that where they are large.
+            args = args[0] * 1, *args[1:]
         return function(*args, **(kwargs or {}))
 
 
 def with_other_rounding(function, *inputs):
     """Each operator gets random errors of a few units in the last place."""
-    with _Noise(), _FiniteAttention():
+    with _Noise(), _Attention():
         return function(*inputs)
 
 

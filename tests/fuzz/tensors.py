@@ -68,7 +68,8 @@ def quantized_layer(draw):
     least = draw.choice([1, 1, 128])  # from which many rows are rounded to bytes
     inputs, outputs = inputs + least, outputs + least
     layer = torch.nn.Linear(inputs, outputs, draw.chance(0.7), dtype=dtype)
-    options = {"weights": draw.choice(["int8", "int4"])}
+    # Calibration takes the square of the inputs in memory, and their cube in time.
+    options = {"weights": draw.choice(["int8", "int4" if inputs < 3000 else "int8"])}
     if options["weights"] == "int4":
         options["calibration"] = torch.randn(draw.choice([1, 50]), inputs, dtype=dtype)
     column = draw.choice(range(inputs))

@@ -87,7 +87,7 @@ class Twins:
         name = self.draw.choice(names)
         return [model.get_submodule(name) for model in self.models]
 
-    def _assert_close(self, expected, found, slack=1):
+    def _assert_close(self, expected, found, slack=1, least=0):
         import torch
 
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
@@ -95,7 +95,9 @@ class Twins:
         dtype = torch.bfloat16 if self.autocasts else next(self.models[0].parameters()).dtype
         allowed = max(12 * torch.finfo(dtype).eps, 2e-5) + 0.04 * self.is_int8
         error = (found.double() - expected.double()).norm()
-        assert error <= slack * allowed * expected.double().norm(), error / expected.norm()
+        # A hidden layer of one unit can cancel, which leaves all outputs tiny beside their terms.
+        size = max(expected.double().norm(), least * expected.numel() ** 0.5)
+        assert error <= slack * allowed * size, error / size
 
     def _outputs(self):
         import torch
@@ -115,7 +117,7 @@ class Twins:
         import torch
 
         with self.draw.choice([torch.no_grad, torch.inference_mode, torch.enable_grad])():
-            self._assert_close(*self._outputs())
+            self._assert_close(*self._outputs(), least=0.05)
 
     def differentiate(self):
         import torch
