@@ -96,3 +96,18 @@ def test_dot_product_instructions_can_be_disabled():
     assert set(left) <= {"vpmaddubsw", "vpmaddwd"}
     with pytest.raises(AssertionError, match=r"has 'vnni', which is none of: .*avx_vnni"):
         python(program, TILEMUL_DISABLE_CPU_FEATURES="bf16,vnni")
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(("rows", "columns"), [(16, 16), (21, 37), (48, 70)])
+def test_every_candidate_transposes_rows_that_are_pages_apart(dtype, rows, columns):
+    a, b = small_integers((rows, 38), (columns, 38), dtype=dtype)
+    expected = np.zeros((rows, 4096), dtype)
+    expected[:, 1 : 1 + columns] = a @ b.T
+    whole = np.zeros_like(expected)
+    out = whole[:, 1 : 1 + columns]
+    for candidate in range(len(tm.plan("ik,jk->ij", a, b, out=out).candidates)):
+        whole[...] = 0
+        tm.plan("ik,jk->ij", a, b, out=out, candidate=candidate)(a, b, out=out)
+        assert_same(whole, expected)
