@@ -55,8 +55,7 @@ struct Mover {
     }
   }
 
-  // For runs of a vector or more. Widening whole vectors is twice as fast as widening 128-bit
-  // parts.
+  // For runs of a vector or more. Widening whole vectors is twice as fast as by 128-bit parts.
   static TILEMUL_INLINE void pack_long_run(const Int (&lanes)[kLanes], const char* operand,
                                            char* packed, const Place* places, Int run) {
     for_each_vector(places, run, [&](const Place* at) __attribute__((always_inline)) {
@@ -69,8 +68,8 @@ struct Mover {
     });
   }
 
-  // Whole vectors, to a few lanes at a time. Where the lanes share a set of L1, all of them
-  // at once would evict each other's lines from L1 before those are full.
+  // Whole vectors, to a few lanes at a time. Where the lanes share a set of L1, all of them at once
+  // would evict each other's lines before those are full.
   static TILEMUL_INLINE void unpack_long_run(const Int (&lanes)[kLanes], char* operand,
                                              const char* packed, const Place* places, Int run) {
     for (int part = kVec128s - 1; part >= 0; --part) {  // backwards, as in `transpose`

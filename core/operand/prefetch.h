@@ -33,6 +33,8 @@ struct Runs {
 
 class Prefetcher {
  public:
+  static constexpr Int kMaxRuns = 1023;
+
   Prefetcher() { clear(); }
 
   void clear() { count_ = lines_ = 0, runs_[0] = {}, cursor_ = runs_; }
@@ -57,7 +59,6 @@ class Prefetcher {
   PrefetchRange** cursor() { return &cursor_; }
 
  private:
-  static constexpr Int kMaxRuns = 1023;
   PrefetchRange* cursor_;
   Int count_, lines_;
   PrefetchRange runs_[kMaxRuns + 1];

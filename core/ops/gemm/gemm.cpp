@@ -25,9 +25,12 @@ const Plan& share_among(Plan& plan, int threads) {
 // come from afar. Its weights have mostly left the caches since the network's last call.
 bool prefetches_in_convolution(const Plan& plan, int operand) {
   if (plan.kernel != Kernel::outer && plan.kernel != Kernel::sliding) return false;
+  // Strided windows list each element once for each tap, which would take longer than the sums.
+  const Footprint footprint = plan.footprint(operand);
+  if (footprint.run_bytes < kLine || footprint.runs > Prefetcher::kMaxRuns) return false;
   if (operand != C && !plan.is_window(operand)) return plan.kernel == Kernel::outer;
   const double bytes =
-      operand == C ? plan.footprint(C).bytes : real(plan.window->highest - plan.window->lowest);
+      operand == C ? footprint.bytes : real(plan.window->highest - plan.window->lowest);
   const bool is_one_image = plan.kernel == Kernel::sliding && plan.extent_of(Role::batch) == 1;
   return bytes > (is_one_image ? kUsableL3Bytes : kL2sOfImages * real(plan.target->l2_bytes));
 }
