@@ -46,6 +46,14 @@ def test_a_result_has_numpys_layout(call):
 
 
 @pytest.mark.parametrize("optimize", [False, True])
+def test_order_a_of_a_diagonal_is_numpys(optimize):
+    x = np.ones((3, 3, 4, 5), order="F")
+    expected = np.einsum("iijk->jk", x, order="A", optimize=optimize)
+    with at_any_size():
+        assert np.einsum("iijk->jk", x, order="A", optimize=optimize).strides == expected.strides
+
+
+@pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("dtype", "fdF")
 @pytest.mark.parametrize(
     "shares", [(-0.8, 0.65, 0.65), (0.8, -0.65, -0.65), (0.65, 0.65, -0.8), (-0.65, -0.65, 0.8)]

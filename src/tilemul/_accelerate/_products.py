@@ -128,6 +128,9 @@ def _einsum(call: NumpyCall, out: Array | None, operands: tuple[Array, ...], sam
         return _declining(Decision.view)
     if out is not None and out.shape != tuple(einsum.sizes[label] for label in output):
         return _declining(Decision.arguments)
+    has_diagonal = any(len(set(labels)) < len(labels) for labels in inputs)
+    if has_diagonal and checked_order(call.order) == "A":
+        return _declining(Decision.arguments)  # NumPy may go by the order of the diagonal
     if out is None and checked_order(call.order) == "K" and len(output) > 1:
         einsum.axes = _axes_of(_corner(call, operands))
     elif out is None and not output and call.optimize is not False:
