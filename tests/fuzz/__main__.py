@@ -21,6 +21,8 @@ def report(options, number, what):
 
 def work(options, end, current, failures):
     faulthandler.enable()
+    # With more threads than cores, PyTorch's idle ones would spin through half of the time.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if options.gpu:
         os.environ["TILEMUL_TORCH_BACKEND"] = "triton"
         gpu.device()

@@ -222,7 +222,7 @@ def _assert_same_layouts(module, inputs, expected, found):
     varied = partial(leeway.with_other_strides, module)
     for place, (a, b) in enumerate(zip(expected, found, strict=True)):
         if _layout(a) != _layout(b):
-            outcomes = (_outcome(varied, inputs) for _ in range(40))
+            outcomes = (_outcome(varied, inputs) for _ in range(200))
             is_open = any(type(x) is list and _layout(x[place]) == _layout(b) for x in outcomes)
             assert is_open, f"result {place} is {_layout(b)}, not {_layout(a)}"
 

@@ -32,6 +32,8 @@ class _Noise(_Mode):
         # The error of a sum goes with its terms, which may have cancelled. That of erf is absolute.
         if re.search("mm|sum|mean|norm|softmax|attention|gelu|erf|var|std", name):
             size = size + size.mean() + 0.1
+        if re.match(r"aten\.(add|badd)?b?mm\.default", name):  # a lone result hides its terms
+            size = size + function(*(each.abs() for each in args)).double().nan_to_num(0, 0) / 4
         if "native_layer_norm" in name:  # and that of the mean is divided by the deviation
             size = size + (result[1] * result[2]).abs().nan_to_num(0, 0)
         x.add_(size * torch.randn(x.shape) * 2 * torch.finfo(x.dtype).eps)
@@ -55,10 +57,14 @@ def with_other_rounding(function, *inputs):
         return function(*inputs)
 
 
-def _restrided(x):
+def _restrided(x, picks=None):
+    picks = torch.randint(4, (16,)).tolist() if picks is None else picks
+    if isinstance(x, list | tuple):  # the parts of a `cat` decide its layout only if they agree
+        return type(x)(_restrided(each, picks) for each in x)
     if not torch.is_tensor(x):
         return x
-    others = torch.tensor([0, 1, x.numel()])[torch.randint(3, (x.ndim,))].tolist()
+    widest = max((s for n, s in zip(x.shape, x.stride(), strict=True) if n > 1), default=1)
+    others = [(0, 1, widest, x.numel())[pick] for pick in picks[: x.ndim]]
     axes = zip(x.shape, x.stride(), others, strict=True)
     return x.as_strided(x.shape, [other if size == 1 else own for size, own, other in axes])
 
@@ -71,6 +77,6 @@ class _OtherStrides(_Mode):
 
 
 def with_other_strides(function, *inputs):
-    """Axes of size 1 get random strides, which can decide the order of a broadcast result."""
+    """Axes of size 1 get random strides, which can decide the order of a result."""
     with _OtherStrides():
         return function(*inputs)
