@@ -261,7 +261,10 @@ def assert_alike(plain, fused, inputs):
     # In inference mode, the modes of `leeway` would not see the parts of composite operators.
     with torch.inference_mode(False), torch.no_grad():
         _assert_same_layouts(plain, inputs, expected, found)
-        assert _aliasing(found) == _aliasing(expected), (_aliasing(found), _aliasing(expected))
+        # A view's offset follows from the layout, so it is open where that is.
+        compared = 3 if [*map(_layout, found)] == [*map(_layout, expected)] else 2
+        ours, theirs = ([each[:compared] for each in _aliasing(x)] for x in (found, expected))
+        assert ours == theirs, (ours, theirs)
         _assert_same_values(plain, inputs, expected, found)
     return True
 

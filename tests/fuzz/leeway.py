@@ -24,6 +24,10 @@ class _Noise(_Mode):
         result, name = function(*args, **(kwargs or {})), str(function)
         x = result[0] if isinstance(result, tuple) else result
         is_new = not function.is_view and torch.is_tensor(x) and 0 not in x.stride()
+        if re.match(r"aten\.(eq|ne)\.", name) and args[0].is_floating_point():
+            # Noise parts equal numbers, but hardly ever joins two neighbours.
+            gap, unit = (args[0].double() - args[1]).abs(), torch.finfo(args[0].dtype).eps
+            x ^= (gap > 0) & (gap < 8 * unit * args[0].abs())
         if not (is_new and x.is_floating_point()):
             return result
         if "gelu" in name:  # of infinity, PyTorch's is NaN for only some strides
@@ -58,13 +62,14 @@ def with_other_rounding(function, *inputs):
 
 
 def _restrided(x, picks=None):
-    picks = torch.randint(4, (16,)).tolist() if picks is None else picks
+    picks = torch.randint(6, (16,)).tolist() if picks is None else picks
     if isinstance(x, list | tuple):  # the parts of a `cat` decide its layout only if they agree
         return type(x)(_restrided(each, picks) for each in x)
     if not torch.is_tensor(x):
         return x
     widest = max((s for n, s in zip(x.shape, x.stride(), strict=True) if n > 1), default=1)
-    others = [(0, 1, widest, x.numel())[pick] for pick in picks[: x.ndim]]
+    choices = [(0, 1, widest, x.numel(), own, own) for own in x.stride()]
+    others = [each[pick] for each, pick in zip(choices, picks, strict=False)]
     axes = zip(x.shape, x.stride(), others, strict=True)
     return x.as_strided(x.shape, [other if size == 1 else own for size, own, other in axes])
 
