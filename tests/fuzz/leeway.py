@@ -67,8 +67,7 @@ def _restrided(x, picks=None):
         return type(x)(_restrided(each, picks) for each in x)
     if not torch.is_tensor(x):
         return x
-    widest = max((s for n, s in zip(x.shape, x.stride(), strict=True) if n > 1), default=1)
-    choices = [(0, 1, widest, x.numel(), own, own) for own in x.stride()]
+    choices = [(0, 1, x.stride(i - 1), x.numel(), own, own) for i, own in enumerate(x.stride())]
     others = [each[pick] for each, pick in zip(choices, picks, strict=False)]
     axes = zip(x.shape, x.stride(), others, strict=True)
     return x.as_strided(x.shape, [other if size == 1 else own for size, own, other in axes])
