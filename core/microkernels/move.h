@@ -91,7 +91,7 @@ struct Mover {
     }
   }
 
-  // The last steps back over the one before.
+  // Visits a run's places, a vector's worth at a time. The last visit may overlap the one before.
   template <class Visit>
   static TILEMUL_INLINE void for_each_vector(const Place* places, Int run, Visit visit) {
     for (Int i = 0; i < run; i += kLanes) visit(places + (i + kLanes < run ? i : run - kLanes));

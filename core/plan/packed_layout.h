@@ -24,7 +24,7 @@ bool packs_alike(const Plan& plan, const Plan& other, int operand);
 // How a plan's cache blocks are seen and fetched, whatever their shape.
 struct Views {
   View of[3];
-  // Whether the tiles prefetch the next cache block, and which operands in their own arrays.
+  // Whether tiles prefetch the next cache block at all, and whether from each operand's own array.
   bool prefetches = false, prefetch[3] = {false, false, false};
   explicit Views(const Plan& plan) : of{view_of(plan, A), view_of(plan, B), view_of(plan, C)} {}
 };

@@ -51,6 +51,7 @@ class _Attention(TorchFunctionMode):
             if not all(x.isfinite().all() for x in (*args[:3], *masks)):
                 raise UnspecifiedError
             # The scores are rounded too, and a softmax magnifies that where they are large.
+            # Multiplying by one lets `_Noise` perturb the queries, and so the scores.
             args = args[0] * 1, *args[1:]
         return function(*args, **(kwargs or {}))
 

@@ -22,10 +22,10 @@ const Plan& share_among(Plan& plan, int threads) {
 }
 
 // A convolution's images have long rows, which the processor's own prefetcher follows unless they
-// come from afar. Its weights have mostly left the caches since the network's last call.
+// are not cached. Its weights have mostly left the caches since the network's last call.
 bool prefetches_in_convolution(const Plan& plan, int operand) {
   if (plan.kernel != Kernel::outer && plan.kernel != Kernel::sliding) return false;
-  // Strided windows list each element once for each tap, which would take longer than the sums.
+  // Listing many short runs, as strided windows have, would take longer than multiplying them.
   const Footprint footprint = plan.footprint(operand);
   if (footprint.run_bytes < kLine || footprint.runs > Prefetcher::kMaxRuns) return false;
   if (operand != C && !plan.is_window(operand)) return plan.kernel == Kernel::outer;

@@ -39,7 +39,7 @@ class Loops {
     Position position;
     return move(position, index), position;
   }
-  // Adds the position of that cache block.
+  // Adds the position of the cache block with this index.
   void move(Position& position, Int index) const {
     for (const Loop& loop : loops_) {
       const Int i = index < loop.count ? index : index % loop.count;

@@ -198,12 +198,10 @@ double total_cycles(const Plan& plan) {
       memory += footprint.bytes * misses_past_half(footprint.bytes, kUsableL3Bytes) *
                 cost.busy_streams * real(std::max<Int>(block.rows - 4, 0));
     }
+    memory += fetch;
     if (operand == C && !plan.packed[C]) {
       other += cost.c_streams_conflict * footprint.bytes * misses(all_bytes, l2) * at_once *
                misses(crowded - stored_bytes, 2 * l2);
-    }
-    memory += fetch;
-    if (operand == C && !plan.packed[C]) {
       other += cost.c_run_revisited * real(footprint.runs) * (blocks - distinct) *
                misses(strip * c_block, l2);
     } else if (operand != C && !cached) {
