@@ -1,5 +1,5 @@
-cmake_minimum_required(VERSION 3.18)
-project(tilemul VERSION 0.2.0 LANGUAGES C CXX)
+cmake_minimum_required(VERSION 3.19)
+project(tilemul VERSION 0.3.0 LANGUAGES C CXX)
 
 option(TILEMUL_TESTS "Build the tests of the core and the C example" OFF)
 option(TILEMUL_CUDA "Build libtilemul_cuda, with a Python that has Triton" OFF)
@@ -15,6 +15,10 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+if(WIN32)  # where a program finds only the DLLs beside it
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endif()
 set(TILEMUL_WARNINGS -Wall -Wextra $<$<BOOL:${TILEMUL_WERROR}>:-Werror>)
 if(TILEMUL_SANITIZE)

@@ -6,6 +6,7 @@
 #include "engine/overlap.h"
 #include "microkernels/family.h"
 #include "ops/gemm/special_cases.h"
+#include "platform/cgroups.h"
 #include "platform/cpus.h"
 #include "platform/memory.h"
 #include "threads/pool.h"
@@ -60,6 +61,7 @@ NB_MODULE(_native, module) {
       },
       "address"_a, "nbytes"_a);
   module.def("cgroup_cpus", cgroup_cpus, "root"_a);
+  module.def("cgroup_memory_bytes", cgroup_memory_bytes, "root"_a);
   module.def(
       "limit_this_thread", [](int threads) { return borrow_openmp(nullptr, threads); },
       "threads"_a);

@@ -1,11 +1,20 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/microkernels/.*/[^/]*$")  # compiled once for each instruction set
+if(WIN32)
+  list(FILTER sources EXCLUDE REGEX "/platform/posix/[^/]*$")
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT MINGW)
+    # MSVC lacks GCC's extensions, and MinGW's GCC misaligns the vectors that it spills.
+    message(FATAL_ERROR "On Windows, build with --toolchain cmake/windows.cmake (docs/building.md)")
+  endif()
+else()
+  list(FILTER sources EXCLUDE REGEX "/platform/windows/[^/]*$")
+endif()
 
 set(processor ${CMAKE_SYSTEM_PROCESSOR})
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)
   set(processor ${CMAKE_OSX_ARCHITECTURES})
 endif()
-if(processor MATCHES "^(x86_64|amd64)$")
+if(processor MATCHES "^(x86_64|amd64|AMD64)$")
   set(all_isas avx512 avx2 generic)
 elseif(processor MATCHES "^(aarch64|arm64)$")
   set(all_isas neon generic)
@@ -47,7 +56,7 @@ if(TILEMUL_SANITIZE MATCHES "address" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
                -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0)
 endif()
 set(kernel_flags -O2)  # they are unrolled by hand; -O3 would only make them larger
-if(CMAKE_CROSSCOMPILING_EMULATOR AND TILEMUL_TESTS)
+if(TILEMUL_IS_EMULATED AND TILEMUL_TESTS)
   set(kernel_flags -O1)  # nothing is timed there
 endif()
 set(avx2_flags -mavx2 -mfma -mf16c)
@@ -99,9 +108,22 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Workers outlive a dlclose.
   target_link_options(tilemul PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 endif()
+# The C interface is all that users may call. The binding, the tests and libtilemul_cuda also call
+# the core's C++ functions.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT (SKBUILD OR TILEMUL_TESTS OR TILEMUL_CUDA))
+  target_link_options(tilemul PRIVATE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/capi/exports.map)
+elseif(WIN32)
+  target_compile_definitions(tilemul PRIVATE NOMINMAX WIN32_LEAN_AND_MEAN)
+  target_compile_options(tilemul PRIVATE -fvisibility-inlines-hidden)
+  target_link_options(tilemul PRIVATE LINKER:--export-all-symbols)
+  set_target_properties(tilemul PROPERTIES IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+endif()
 
 if(SKBUILD)
-  install(TARGETS tilemul LIBRARY DESTINATION tilemul/lib)
+  # Windows finds a DLL only beside the module that needs it.
+  install(TARGETS tilemul LIBRARY DESTINATION tilemul/lib RUNTIME DESTINATION tilemul
+          ARCHIVE DESTINATION tilemul)
   install(FILES capi/include/tilemul.h DESTINATION tilemul/include)
 else()
   include(CMakePackageConfigHelpers)

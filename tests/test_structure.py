@@ -82,7 +82,9 @@ def test_includes_run_down():
 
 
 def test_only_platform_includes_an_operating_systems_headers():
-    portable = r"nanobind/.*|numpy/.*|std\w+\.h|immintrin\.h|cpuid\.h|arm_neon\.h|simde/.*"
+    portable = (
+        r"nanobind/.*|structmember\.h|numpy/.*|std\w+\.h|immintrin\.h|cpuid\.h|arm_neon\.h|simde/.*"
+    )
     includes = [
         (path, header)
         for path in [*CORE.rglob("*"), *(CORE.parent / "binding").rglob("*")]
@@ -90,4 +92,4 @@ def test_only_platform_includes_an_operating_systems_headers():
         for header in re.findall(r"^ *# *include <(.+\.h)>", path.read_text(), re.MULTILINE)
     ]
     users = {path.parent for path, header in includes if not re.fullmatch(portable, header)}
-    assert users == {CORE / "platform"}
+    assert users == {CORE / "platform/posix", CORE / "platform/windows"}

@@ -38,7 +38,7 @@ class ArrayFrontEnd final : public FrontEnd {
   void read_out(PyObject* object, Operand& operand) const override {
     if (!PyArray_Check(object)) {
       throw nb::type_error(
-          (std::string("out must be a NumPy array, not ") + Py_TYPE(object)->tp_name).c_str());
+          nb::str("out must be a NumPy array, not {}").format(nb::inst_name(object)).c_str());
     }
     if (!PyArray_ISWRITEABLE(as_array(object))) throw nb::value_error("out is read-only");
     if (!PyArray_CheckExact(object)) plain_array(object);  // which refuses units and masks

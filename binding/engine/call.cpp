@@ -29,12 +29,10 @@ std::optional<Scalar> plain_scalar(PyObject* value, nb::handle dtype) {
         (number >= 0 || is_signed(type)) && (number < 0 ? ~number : number) >> bits == 0;
     if (!overflow && (fits || !is_integer(type))) return scalar;
   } else if (PyFloat_Check(value) || PyComplex_Check(value)) {
-    const Py_complex number = PyComplex_AsCComplex(value);
+    const Scalar number{PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value), 0};
     const DType type = format_of(dtype).type;
     const bool fits = std::abs(number.real) + std::abs(number.imag) < 1e38;
-    if (fits && !is_integer(type) && (number.imag == 0 || is_complex(type))) {
-      return Scalar{number.real, number.imag, 0};
-    }
+    if (fits && !is_integer(type) && (number.imag == 0 || is_complex(type))) return number;
   } else if (PyArray_IsScalar(value, Number)) {
     const nb::object item = nb::handle(value).attr("item")();
     if (!PyArray_IsScalar(item.ptr(), Generic)) return plain_scalar(item.ptr(), dtype);
@@ -207,7 +205,7 @@ nb::object run_with_extra_results(const Call& call, const Passed& passed) {
   nb::object results = checked(PyTuple_New(count));
   for (std::size_t i = 0; i < count; ++i) {
     nb::object delivered = passed.front_end.deliver(std::move(fresh[i]), result(i));
-    PyTuple_SET_ITEM(results.ptr(), i, delivered.release().ptr());
+    NB_TUPLE_SET_ITEM(results.ptr(), i, delivered.release().ptr());
   }
   return results;
 }

@@ -192,7 +192,7 @@ bool GemmReplanner::make_problem(const Passed& passed, Problem& problem, Result&
   }
   result.dtype = like_.dtype, result.type = like_.type;
   result.scalar_dtype = like_.scalar_dtype, result.unwraps_scalar = like_.unwraps_scalar;
-  return !PySet_GET_SIZE(tuned_.ptr()) ||
+  return !NB_SET_GET_SIZE(tuned_.ptr()) ||
          !PySet_Contains(tuned_.ptr(), nb::float_(problem.terms()).ptr());
 }
 

@@ -29,6 +29,17 @@ PyObject* item_of(PyObject* container, PyObject* key) {
   return Py_XNewRef(PyDict_GetItemWithError(container, key));
 }
 
+// Python gives a class another version whenever it is changed. It is 0 if unknown, as it always is
+// under the stable ABI.
+const unsigned& version_of([[maybe_unused]] PyObject* type) {
+#ifdef Py_LIMITED_API
+  static const unsigned unknown = 0;
+  return unknown;
+#else
+  return as_type(type)->tp_version_tag;
+#endif
+}
+
 // Addresses that are only prefetched, and so may have been freed.
 using Footprint = std::vector<const char*>;
 
@@ -41,11 +52,14 @@ void add_lines(PyObject* object, Footprint& lines) {
   constexpr Py_ssize_t kHeaderBytes = 96, kEntryBytes = 24, kMostEntries = 32, kBodyBytes = 256;
   add(reinterpret_cast<const char*>(object) - 32, kHeaderBytes);  // its dictionary lies before it
   if (PyDict_Check(object)) {
-    const auto* dictionary = reinterpret_cast<PyDictObject*>(object);
-    const Py_ssize_t entries = dictionary->ma_used;
+    const Py_ssize_t entries = PyDict_Size(object);
     if (entries == 0 || entries > kMostEntries) return;
-    add(dictionary->ma_keys, kHeaderBytes + kEntryBytes * entries);
-    add(dictionary->ma_values, entries * sizeof(PyObject*));
+    // Its last two words point to its keys and values. If a later Python moves them, only the
+    // prefetching is lost.
+    static const auto words = nb::cast<std::size_t>(nb::dict().type().attr("__basicsize__")) / 8;
+    const auto* const end = reinterpret_cast<const char* const*>(object) + words;
+    add(end[-2], kHeaderBytes + kEntryBytes * entries);
+    add(end[-1], entries * sizeof(PyObject*));
   } else if (has_plain_type(object)) {
     add(*reinterpret_cast<char* const*>(object + 1), kBodyBytes);  // what its first word points to
   }
@@ -74,8 +88,12 @@ class Guards {
     for (const PyGuardStep& given : class_entries) {
       const GuardStep step = checked_step(given, int(constants_.size()));
       if (!PyType_Check(constants_[step.a])) throw nb::type_error("expected a class");
-      auto* const type = reinterpret_cast<PyTypeObject*>(constants_[step.a]);
-      if (classes_.empty() || classes_.back().type != type) classes_.push_back({type, 0, {}});
+      PyObject* const type = constants_[step.a];
+      if (PyType_HasFeature(as_type(type), Py_TPFLAGS_IMMUTABLETYPE)) continue;
+      if (classes_.empty() || classes_.back().type != type) {
+        // Borrowed: a class keeps its dictionary for life.
+        classes_.push_back({type, checked(PyObject_GenericGetDict(type, nullptr)).ptr(), 0, {}});
+      }
       classes_.back().entries.push_back(step);
     }
     for (const PyGuardStep& given : steps) {
@@ -100,7 +118,7 @@ class Guards {
     note_footprint(module.ptr(), registers);
     nb::object values = checked(PyTuple_New(results_.size()));
     for (std::size_t i = 0; i < results_.size(); ++i)
-      PyTuple_SET_ITEM(values.ptr(), i, Py_NewRef(registers[results_[i]]));
+      NB_TUPLE_SET_ITEM(values.ptr(), i, Py_NewRef(registers[results_[i]]));
     return values;
   }
 
@@ -129,7 +147,7 @@ class Guards {
   };
 
   struct Class {
-    PyTypeObject* type;
+    PyObject *type, *dictionary;
     unsigned version;  // at which its entries held, or 0
     std::vector<GuardStep> entries;
   };
@@ -158,7 +176,7 @@ class Guards {
       case Check::entry:
         return PyDict_Check(a) && PyDict_GetItem(a, b) == registers[step.c];
       case Check::empty:
-        return PyDict_Check(a) && PyDict_GET_SIZE(a) == 0;
+        return PyDict_Check(a) && NB_DICT_GET_SIZE(a) == 0;
     }
     return false;
   }
@@ -169,15 +187,14 @@ class Guards {
     return nb::none();
   }
 
-  // Python gives a class another version whenever it is changed.
   bool are_classes_unchanged() {
     for (Class& each : classes_) {
-      if (each.version && each.version == each.type->tp_version_tag) continue;
+      if (each.version && each.version == version_of(each.type)) continue;
       for (const GuardStep& entry : each.entries) {
-        if (PyDict_GetItem(each.type->tp_dict, constants_[entry.b]) != constants_[entry.c])
+        if (PyDict_GetItem(each.dictionary, constants_[entry.b]) != constants_[entry.c])
           return false;
       }
-      each.version = each.type->tp_version_tag;
+      each.version = version_of(each.type);
     }
     return true;
   }
@@ -189,8 +206,10 @@ class Guards {
     auto& [lines, calls] = footprints_[module];
     if (calls++ % kCallsBetween != 1) return;
     lines.clear();
-    for (const Class& each : classes_)
-      lines.push_back(reinterpret_cast<const char*>(&each.type->tp_version_tag));
+    for (const Class& each : classes_) {
+      lines.push_back(reinterpret_cast<const char*>(&version_of(each.type)));
+      if (!each.version) add_lines(each.dictionary, lines);
+    }
     for (const GuardStep& step : steps_) {
       if (step.check == Check::type || step.check == Check::is) continue;
       add_lines(registers[step.a], lines);

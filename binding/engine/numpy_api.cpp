@@ -1,16 +1,23 @@
 #include "engine/numpy_api.h"
 
-#include <cstring>
-
 namespace tilemul {
+
+static nb::handle scalar_type_of(PyArray_Descr* dtype) {
+  return reinterpret_cast<PyObject*>(dtype->typeobj);
+}
+
+static bool is_bfloat16(PyArray_Descr* dtype) {
+  if (dtype->type_num < NPY_USERDEF || PyDataType_ELSIZE(dtype) != 2) return false;
+  static int known_number = 0;  // NumPy never unregisters a type
+  if (dtype->type_num != known_number &&
+      scalar_type_of(dtype).attr("__name__").equal(nb::str("bfloat16")))
+    known_number = dtype->type_num;
+  return dtype->type_num == known_number;
+}
 
 Format format_of(PyArray_Descr* dtype) {
   const bool swapped = !PyArray_ISNBO(dtype->byteorder);
-  const char* const dot = std::strrchr(dtype->typeobj->tp_name, '.');  // older ml_dtypes has none
-  if (dtype->type_num >= NPY_USERDEF && PyDataType_ELSIZE(dtype) == 2 &&
-      std::strcmp(dot ? dot + 1 : dtype->typeobj->tp_name, "bfloat16") == 0) {
-    return {DType::bfloat16, swapped};
-  }
+  if (is_bfloat16(dtype)) return {DType::bfloat16, swapped};
   for (int i = 0; i < kDTypes && dtype->type_num < NPY_USERDEF; ++i) {
     const DType type = static_cast<DType>(i);
     if (name_of(type)[0] == dtype->kind && size_of(type) == PyDataType_ELSIZE(dtype) &&
@@ -18,7 +25,8 @@ Format format_of(PyArray_Descr* dtype) {
       return {type, swapped};
     }
   }
-  throw nb::type_error((std::string("there is no kernel for ") + dtype->typeobj->tp_name).c_str());
+  throw nb::type_error(
+      (nb::str("there is no kernel for {}").format(nb::type_name(scalar_type_of(dtype)))).c_str());
 }
 
 Format format_of(nb::handle dtype) {
@@ -38,7 +46,7 @@ Ints ints_of(nb::handle sequence) {
 PyShape tuple_of(const Ints& values) {
   nb::object tuple = checked(PyTuple_New(values.size()));
   for (int i = 0; i < values.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), i, checked(PyLong_FromLongLong(values[i])).release().ptr());
+    NB_TUPLE_SET_ITEM(tuple.ptr(), i, checked(PyLong_FromLongLong(values[i])).release().ptr());
   }
   return nb::borrow<PyShape>(tuple);
 }

@@ -23,10 +23,18 @@ inline PyArrayObject* as_array(nb::handle object) {
   return reinterpret_cast<PyArrayObject*>(object.ptr());
 }
 
+inline PyTypeObject* as_type(PyObject* type) { return reinterpret_cast<PyTypeObject*>(type); }
+
 // Takes a new reference, or the error that a null one stands for.
 inline nb::object checked(PyObject* result) {
   if (!result) throw nb::python_error();
   return nb::steal(result);
+}
+
+// Of a tuple or a list; borrowed.
+inline PyObject* item_in(PyObject* sequence, Py_ssize_t index) {
+  return PyList_Check(sequence) ? NB_LIST_GET_ITEM(sequence, index)
+                                : NB_TUPLE_GET_ITEM(sequence, index);
 }
 
 // For whatever may give up the GIL. Before 3.14, Python unwinds a daemon thread that asks for it

@@ -2,13 +2,21 @@
 // calls to the cache without it. Written on CPython's own interface, as only a vector call builds
 // no tuple and no dict.
 #include <cstddef>
+#include <vector>
 
 #include "engine/spec.h"
+#include "engine/vectorcall.h"
 
 namespace tilemul {
 namespace {
 
 constexpr Py_ssize_t kMostFields = 8, kMostOperands = 12;
+
+std::vector<PyObject*> items_of(const nb::tuple& tuple) {
+  std::vector<PyObject*> items;
+  for (nb::handle item : tuple) items.push_back(item.ptr());
+  return items;
+}
 
 // Turns the function's arguments into those of the cache.
 struct Forwarder {
@@ -18,6 +26,7 @@ struct Forwarder {
   bool takes_subscripts;   // the spec's first field, before any number of arrays; else two arrays
   nb::object latest = {};  // the spec of the latest call
   nb::int_ one{1}, zero{0};
+  std::vector<PyObject*> default_fields = items_of(defaults), keyword_names = items_of(keywords);
 
   // Returns false if the call is not a usual one.
   bool run(PyObject* const* args, Py_ssize_t count, PyObject* names, PyObject*& result) {
@@ -34,7 +43,7 @@ struct Forwarder {
     nb::object spec = defaults;
     if (takes_subscripts || names) {
       PyObject* items[kMostFields];
-      std::copy_n(&PyTuple_GET_ITEM(defaults.ptr(), 0), size(), items);
+      std::copy(default_fields.begin(), default_fields.end(), items);
       if (takes_subscripts) items[0] = *args;
       if (names && !read_keywords(args + count, names, items, passed[0])) return false;
       spec = spec_with(items);
@@ -44,14 +53,14 @@ struct Forwarder {
     return true;
   }
 
-  Py_ssize_t size() const { return PyTuple_GET_SIZE(defaults.ptr()); }
+  Py_ssize_t size() const { return default_fields.size(); }
 
   // Names in source code are interned. Any other spelling goes to the function.
   bool read_keywords(PyObject* const* values, PyObject* names, PyObject** items,
                      PyObject*& out) const {
-    PyObject* const* const known = &PyTuple_GET_ITEM(keywords.ptr(), 0);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); ++i) {
-      PyObject* const name = PyTuple_GET_ITEM(names, i);
+    PyObject* const* const known = keyword_names.data();
+    for (Py_ssize_t i = 0; i < NB_TUPLE_GET_SIZE(names); ++i) {
+      PyObject* const name = NB_TUPLE_GET_ITEM(names, i);
       if (const auto place = std::find(known, known + size(), name) - known; place < size()) {
         items[place] = values[i];
       } else if (name == known[size()] && PyArray_CheckExact(values[i])) {
@@ -65,8 +74,7 @@ struct Forwarder {
 
   // A loop repeats its spec, and the cache recognises the same object sooner than an equal one.
   nb::object spec_with(PyObject* const* items) {
-    if (latest.is_valid() && std::equal(items, items + size(), &PyTuple_GET_ITEM(latest.ptr(), 0)))
-      return latest;
+    if (latest.is_valid() && has_fields(latest.ptr(), items)) return latest;
     const nb::object fresh = make_spec(Py_TYPE(defaults.ptr()), items, size());
     latest = fresh;
     return fresh;
@@ -93,36 +101,47 @@ PyObject* call(PyObject* self, PyObject* const* args, std::size_t count, PyObjec
   return PyObject_Vectorcall(forwarder_of(self).function.ptr(), args, count, names);
 }
 
+PyObject* method_type;
+
 // As a function does, it becomes a method when it is read from an instance.
 PyObject* bind(PyObject* self, PyObject* instance, PyObject*) {
-  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+  if (!instance || instance == Py_None) return Py_NewRef(self);
+  return PyObject_CallFunctionObjArgs(method_type, self, instance, nullptr);
 }
 
 PyObject* pickled_name(PyObject* self, PyObject*) {
   return PyObject_GetAttrString(forwarder_of(self).function.ptr(), "__qualname__");
 }
 
+PyObject* describe(PyObject* self) { return PyObject_Repr(forwarder_of(self).function.ptr()); }
+
 PyTypeObject* shortcut_type() {
   static PyMethodDef methods[] = {{"__reduce__", pickled_name, METH_NOARGS, nullptr}, {}};
-  static PyGetSetDef members[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
-                                  {}};
-  static PyTypeObject type{};
-  Py_SET_REFCNT(reinterpret_cast<PyObject*>(&type), 1);
-  type.tp_name = "tilemul._native.Shortcut";
-  type.tp_basicsize = sizeof(Shortcut);
-  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL;
-  type.tp_vectorcall_offset = offsetof(Shortcut, call), type.tp_call = PyVectorcall_Call;
-  type.tp_dictoffset = offsetof(Shortcut, attributes);
-  type.tp_weaklistoffset = offsetof(Shortcut, weak_references);
-  type.tp_descr_get = bind, type.tp_methods = methods, type.tp_getset = members;
-  type.tp_repr = [](PyObject* self) { return PyObject_Repr(forwarder_of(self).function.ptr()); };
-  if (PyType_Ready(&type) < 0) throw nb::python_error();
-  return &type;
+  static PyGetSetDef properties[] = {
+      {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+  static PyMemberDef offsets[] = {
+      offset_member("__vectorcalloffset__", offsetof(Shortcut, call)),
+      offset_member("__dictoffset__", offsetof(Shortcut, attributes)),
+      offset_member("__weaklistoffset__", offsetof(Shortcut, weak_references)),
+      {}};
+  PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind)},
+                         {Py_tp_repr, reinterpret_cast<void*>(describe)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {Py_tp_members, offsets},
+                         {}};
+  PyType_Spec spec{"tilemul._native.Shortcut", sizeof(Shortcut), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE |
+                       Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots};
+  return as_type(checked(PyType_FromSpec(&spec)).release().ptr());
 }
 
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
+  method_type = nb::getattr(nb::module_::import_("types"), "MethodType").release().ptr();
   module.def(
       "shortcut",
       [type = shortcut_type()](nb::object function, nb::object enter, nb::tuple defaults,
@@ -132,7 +151,7 @@ void bind_shortcut(nb::module_& module) {
           throw nb::value_error(
               "expected 1 to 8 fields, and a keyword or None for each and for out");
 
-        const nb::object self = checked(type->tp_alloc(type, 0));
+        const nb::object self = checked(PyType_GenericAlloc(type, 0));
         Shortcut& shortcut = *reinterpret_cast<Shortcut*>(self.inc_ref().ptr());
         shortcut.call = call;
         shortcut.forwarder = new Forwarder{function, enter, defaults, keywords, takes_subscripts};

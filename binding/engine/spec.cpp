@@ -1,27 +1,22 @@
 #include "engine/spec.h"
 
-#include "engine/front_end.h"
+#include <cstring>
 
 namespace tilemul {
 namespace {
 
-// Replaces the call of a NamedTuple class. Defaults and keywords are left to its `__new__`.
-PyObject* construct(PyObject* type, PyObject* const* args, std::size_t flagged_count,
-                    PyObject* keywords) {
-  static PyObject* const fields_name = PyUnicode_InternFromString("_fields");
-  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+constexpr Py_ssize_t kMostComparedFields = 32;
+
+// Stands in for the `__new__` of a NamedTuple class, and leaves defaults and keywords to it. `self`
+// holds that function and the number of fields.
+PyObject* construct(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
+  if (keywords || count != 1 + PyLong_AsLong(NB_TUPLE_GET_ITEM(self, 1)) || !PyType_Check(*args) ||
+      !PyType_FastSubclass(as_type(*args), Py_TPFLAGS_TUPLE_SUBCLASS))
+    return PyObject_Vectorcall(NB_TUPLE_GET_ITEM(self, 0), args, count, keywords);
   try {
-    if (!keywords && PyObject_Length(checked(PyObject_GetAttr(type, fields_name)).ptr()) == count)
-      return make_spec(reinterpret_cast<PyTypeObject*>(type), args, count).release().ptr();
-    const Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
-    Buffer<PyObject*, 16> with_type(1 + total);
-    with_type[0] = type;
-    std::copy_n(args, total, &with_type[1]);
-    return PyObject_Vectorcall(nb::getattr(type, "__new__").ptr(), with_type.data(), 1 + count,
-                               keywords);
+    return make_spec(as_type(*args), args + 1, count - 1).release().ptr();
   } catch (nb::python_error& error) {
-    error.restore();
-    return nullptr;
+    return error.restore(), nullptr;
   }
 }
 
@@ -34,40 +29,50 @@ HashedSpec hashed(PyObject* spec) {
 }  // namespace
 
 HashedSpec RecentSpecs::find(PyObject* spec) {
-  if (Py_TYPE(spec)->tp_hash != PyTuple_Type.tp_hash) return hashed(spec);
-  PyObject* const* const fields = &PyTuple_GET_ITEM(spec, 0);
-  const Py_ssize_t count = PyTuple_GET_SIZE(spec);
+  static const void* const tuples_hash = PyType_GetSlot(&PyTuple_Type, Py_tp_hash);
+  if (PyType_GetSlot(Py_TYPE(spec), Py_tp_hash) != tuples_hash) return hashed(spec);
+  const Py_ssize_t count = NB_TUPLE_GET_SIZE(spec);
+  if (count > kMostComparedFields) return hashed(spec);
+  PyObject* fields[kMostComparedFields];
   std::uint64_t mixed = reinterpret_cast<std::uintptr_t>(Py_TYPE(spec));
   for (Py_ssize_t i = 0; i < count; ++i)
-    mixed = mixed * 31 + reinterpret_cast<std::uintptr_t>(fields[i]);
+    mixed = mixed * 31 + reinterpret_cast<std::uintptr_t>(fields[i] = NB_TUPLE_GET_ITEM(spec, i));
   HashedSpec& slot = slots_[mixed * 0x9e3779b97f4a7c15u >> (64 - kSlotBits)];
   PyObject* const recent = slot.spec.ptr();
-  if (recent == spec ||
-      (recent && Py_TYPE(recent) == Py_TYPE(spec) && PyTuple_GET_SIZE(recent) == count &&
-       std::equal(fields, fields + count, &PyTuple_GET_ITEM(recent, 0))))
+  if (recent == spec || (recent && Py_TYPE(recent) == Py_TYPE(spec) &&
+                         NB_TUPLE_GET_SIZE(recent) == count && has_fields(recent, fields)))
     return slot;
   HashedSpec fresh = hashed(spec), replaced = fresh;
   if (fresh.hash != -1) std::swap(slot, replaced);  // freed only now, as that may run Python
   return fresh;
 }
 
+bool has_fields(PyObject* spec, PyObject* const* fields) {
+  for (Py_ssize_t i = 0; i < NB_TUPLE_GET_SIZE(spec); ++i) {
+    if (NB_TUPLE_GET_ITEM(spec, i) != fields[i]) return false;
+  }
+  return true;
+}
+
 nb::object make_spec(PyTypeObject* type, PyObject* const* fields, Py_ssize_t count) {
-  nb::object spec = checked(type->tp_alloc(type, count));
-#if PY_VERSION_HEX >= 0x030E0000
-  reinterpret_cast<PyTupleObject*>(spec.ptr())->ob_hash = -1;  // not computed yet
-#endif
-  for (Py_ssize_t i = 0; i < count; ++i) PyTuple_SET_ITEM(spec.ptr(), i, Py_NewRef(fields[i]));
-  return spec;
+  // From Python 3.14 on a tuple keeps its hash, which only tuple's own `__new__` marks as unknown.
+  static const bool can_allocate = std::strncmp(Py_GetVersion(), "3.14", 4) < 0;
+  nb::object spec = checked(can_allocate ? PyType_GenericAlloc(type, count) : PyTuple_New(count));
+  for (Py_ssize_t i = 0; i < count; ++i) NB_TUPLE_SET_ITEM(spec.ptr(), i, Py_NewRef(fields[i]));
+  if (can_allocate) return spec;
+  static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
+  return checked(new_tuple(type, nb::make_tuple(spec).ptr(), nullptr));
 }
 
 void bind_specs(nb::module_& module) {
   module.def(
       "fast_constructor",
       [](nb::type_object named_tuple) {
-        auto* const type = reinterpret_cast<PyTypeObject*>(named_tuple.ptr());
-        if (!PyType_IsSubtype(type, &PyTuple_Type) || !nb::hasattr(named_tuple, "_fields"))
-          throw nb::type_error("expected a NamedTuple class");
-        type->tp_vectorcall = construct;
+        static PyMethodDef definition{"__new__", as_function<PyCFunction>(construct),
+                                      METH_FASTCALL | METH_KEYWORDS, nullptr};
+        const nb::tuple self = nb::make_tuple(named_tuple.attr("__new__"),
+                                              nb::len(nb::getattr(named_tuple, "_fields")));
+        named_tuple.attr("__new__") = checked(PyCFunction_New(&definition, self.ptr()));
         return named_tuple;
       },
       nb::sig("def fast_constructor(named_tuple: type[T], /) -> type[T]"));

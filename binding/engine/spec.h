@@ -9,6 +9,9 @@ namespace tilemul {
 // Python code and takes about as long as a tiny product.
 nb::object make_spec(PyTypeObject* type, PyObject* const* fields, Py_ssize_t count);
 
+// Whether its fields are these very objects.
+bool has_fields(PyObject* spec, PyObject* const* fields);
+
 struct HashedSpec {
   nb::object spec;
   Py_hash_t hash = -1;  // -1 if it has none

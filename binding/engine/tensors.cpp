@@ -32,7 +32,7 @@ constexpr Int kTensorTypes = Int{1} << 48;  // beyond the numbers of NumPy's typ
 nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
 nb::object call_method(PyObject* object, const nb::object& name) {
-  return checked(PyObject_CallMethodNoArgs(object, name.ptr()));
+  return checked(PyObject_VectorcallMethod(name.ptr(), &object, 1, nullptr));
 }
 
 bool is_true(const nb::object& function) {

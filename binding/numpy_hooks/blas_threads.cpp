@@ -38,8 +38,9 @@ bool restart_openblas(const std::string& path) {
   const auto stop = find_loaded_function<int()>(path, "blas_thread_shutdown_");
   const auto start = find_loaded_function<int()>(path, "blas_thread_init");
   // Stopping its threads would hang a call that is under way, and any other thread may be in one.
+  // Unlike their frames, their exceptions also list the threads that run no Python code.
   const bool has_other_threads =
-      PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+      nb::len(nb::module_::import_("sys").attr("_current_exceptions")()) > 1;
   if (!read || !stop || !start || has_other_threads) return false;
   read(), stop(), start();  // start them now, or several callers might race to
   return true;

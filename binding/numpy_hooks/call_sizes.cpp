@@ -46,8 +46,8 @@ AxisNumbers axes_in(PyObject* given, PyArrayObject* array) {
   if (!value.is_valid()) return axes;
   const int rank = PyArray_NDIM(array);
   const bool has_items = is_sequence(value.ptr());
-  for (Py_ssize_t i = 0; i < (has_items ? PySequence_Fast_GET_SIZE(value.ptr()) : 1); ++i) {
-    PyObject* const item = has_items ? PySequence_Fast_GET_ITEM(value.ptr(), i) : value.ptr();
+  for (Py_ssize_t i = 0; i < (has_items ? Py_SIZE(value.ptr()) : 1); ++i) {
+    PyObject* const item = has_items ? item_in(value.ptr(), i) : value.ptr();
     if (!PyLong_CheckExact(item) && !PyArray_IsScalar(item, Integer)) continue;
     const Py_ssize_t axis = PyNumber_AsSsize_t(item, nullptr);
     if (axis >= -rank && axis < rank) axes.push_back(int(axis + rank) % rank);
@@ -75,9 +75,9 @@ std::optional<ProductSizes> tensordot_sizes(PyArrayObject* a, PyArrayObject* b, 
   if (!axes.is_valid()) return {};
   AxisNumbers left, right;
   if (is_sequence(axes.ptr())) {
-    if (PySequence_Fast_GET_SIZE(axes.ptr()) != 2) return {};
-    left = axes_in(PySequence_Fast_GET_ITEM(axes.ptr(), 0), a);
-    right = axes_in(PySequence_Fast_GET_ITEM(axes.ptr(), 1), b);
+    if (Py_SIZE(axes.ptr()) != 2) return {};
+    left = axes_in(item_in(axes.ptr(), 0), a);
+    right = axes_in(item_in(axes.ptr(), 1), b);
   } else {
     const Py_ssize_t count = axes.is_none() ? 2 : PyNumber_AsSsize_t(axes.ptr(), nullptr);
     if (count < 0 || count > PyArray_NDIM(a)) return PyErr_Clear(), std::nullopt;
@@ -124,7 +124,7 @@ std::optional<ProductSizes> product_sizes(const NumpyCall& call) {
 }
 
 std::optional<EinsumSizes> einsum_sizes(const NumpyCall& call) {
-  const char* next = reinterpret_cast<const char*>(PyUnicode_1BYTE_DATA(call.argument));
+  const char* next = PyUnicode_AsUTF8AndSize(call.argument, nullptr);
   ShortList<Label> labels;
   ShortList<int> places[2];  // in `labels`, of the first two operands' axes
   for (int i = 0; i < call.operands.size(); ++i, next += *next == ',') {

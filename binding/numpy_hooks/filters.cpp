@@ -50,7 +50,7 @@ Decision decide_filter(FilterLibrary library, PyObject* const* args, Py_ssize_t 
 }
 
 PyObject* run_filter(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* names) {
-  const auto part = [&](FilterPart which) { return PyTuple_GET_ITEM(self, which); };
+  const auto part = [&](FilterPart which) { return NB_TUPLE_GET_ITEM(self, which); };
   const auto original = [&] { return PyObject_Vectorcall(part(kTheirs), args, count, names); };
   if (count < 2 || is_inside_tilemul()) return original();
   const Decision decision =

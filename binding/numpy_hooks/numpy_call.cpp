@@ -9,11 +9,17 @@ bool is_named(PyObject* name, const char* text) {
   return PyUnicode_CompareWithASCIIString(name, text) == 0;
 }
 
+bool is_ascii(PyObject* text) {
+  Py_ssize_t bytes;
+  if (PyUnicode_AsUTF8AndSize(text, &bytes)) return bytes == PyUnicode_GetLength(text);
+  return PyErr_Clear(), false;  // it has a lone surrogate
+}
+
 // Appends the letters that einsum's integer labels stand for.
 bool spell(PyObject* labels, std::string& text) {
   if (!is_sequence(labels)) return false;
-  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(labels); ++i) {
-    PyObject* const item = PySequence_Fast_GET_ITEM(labels, i);
+  for (Py_ssize_t i = 0; i < Py_SIZE(labels); ++i) {
+    PyObject* const item = item_in(labels, i);
     if (item == Py_Ellipsis) {
       text += "...";
       continue;
@@ -48,7 +54,7 @@ bool read_positional(const Vectorcall& given, NumpyCall& call) {
     if (!PyUnicode_CheckExact(given.values[0])) return read_interleaved(given, call);
     call.argument = given.values[0];
     for (Py_ssize_t i = 1; i < given.positional; ++i) call.operands.push_back(given.values[i]);
-    return PyUnicode_IS_ASCII(call.argument);
+    return is_ascii(call.argument);
   }
   call.operands.push_back(given.values[0]), call.operands.push_back(given.values[1]);
   if (given.positional != 3) return given.positional == 2;
@@ -62,8 +68,8 @@ bool read_keyword(PyObject* name, PyObject* value, NumpyCall& call) {
   const NumpyFunction function = call.function;
   const bool is_ufunc = function <= NumpyFunction::vecdot;
   if (is_named(name, "out") && !call.out) {
-    const bool is_wrapped = is_ufunc && PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) == 1;
-    call.out = is_wrapped ? PyTuple_GET_ITEM(value, 0) : value;
+    const bool is_wrapped = is_ufunc && PyTuple_CheckExact(value) && NB_TUPLE_GET_SIZE(value) == 1;
+    call.out = is_wrapped ? NB_TUPLE_GET_ITEM(value, 0) : value;
     return true;
   }
   PyObject** place = nullptr;
@@ -102,11 +108,11 @@ nb::object frozen_to_depth(PyObject* value, int depth) {
   const bool is_vector = PyArray_CheckExact(value) && PyArray_NDIM(as_array(value)) == 1;
   if (depth == 0 || !(is_sequence(value) || PyRange_Check(value) || is_vector)) return {};
   const nb::object items = checked(PySequence_Tuple(value));
-  nb::object copy = checked(PyTuple_New(PyTuple_GET_SIZE(items.ptr())));
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(items.ptr()); ++i) {
-    nb::object item = frozen_to_depth(PyTuple_GET_ITEM(items.ptr(), i), depth - 1);
+  nb::object copy = checked(PyTuple_New(NB_TUPLE_GET_SIZE(items.ptr())));
+  for (Py_ssize_t i = 0; i < NB_TUPLE_GET_SIZE(items.ptr()); ++i) {
+    nb::object item = frozen_to_depth(NB_TUPLE_GET_ITEM(items.ptr(), i), depth - 1);
     if (!item.is_valid()) return {};
-    PyTuple_SET_ITEM(copy.ptr(), i, item.release().ptr());
+    NB_TUPLE_SET_ITEM(copy.ptr(), i, item.release().ptr());
   }
   return copy;
 }
@@ -115,9 +121,9 @@ nb::object frozen_to_depth(PyObject* value, int depth) {
 
 Decision read_call(const Vectorcall& given, NumpyCall& call) {
   bool is_usual = read_positional(given, call);
-  for (Py_ssize_t i = 0; is_usual && given.names && i < PyTuple_GET_SIZE(given.names); ++i) {
+  for (Py_ssize_t i = 0; is_usual && given.names && i < NB_TUPLE_GET_SIZE(given.names); ++i) {
     is_usual =
-        read_keyword(PyTuple_GET_ITEM(given.names, i), given.values[given.positional + i], call);
+        read_keyword(NB_TUPLE_GET_ITEM(given.names, i), given.values[given.positional + i], call);
   }
   const bool takes_out =
       call.function <= NumpyFunction::dot || call.function == NumpyFunction::einsum;

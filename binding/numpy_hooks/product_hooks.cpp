@@ -1,16 +1,18 @@
 // Intercepts calls of NumPy's products, and runs on tilemul those that it would win.
 //
-// Each of NumPy's functions is an object that holds the address at which Python calls it, at its
-// type's tp_vectorcall_offset. Replacing that address leaves the object what it was: every name for
+// Each of NumPy's functions is an object that holds the address at which Python calls it, its
+// vectorcall slot. Replacing that address leaves the object what it was: every name for
 // it is reached, `@` too, and it pickles and dispatches as before.
 #include <array>
 #include <cfenv>
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 #include "engine/call.h"
 #include "engine/overlap.h"
 #include "engine/spec.h"
+#include "engine/vectorcall.h"
 #include "magnitudes.h"
 #include "numpy_call.h"
 #include "timed_call.h"
@@ -34,8 +36,8 @@ struct Hook {
   vectorcallfunc original;
 } hooks[kNumpyFunctions];
 
-PyMethodDescrObject* dot_descriptor;
-PyMethodDef *original_dot_definition, hooked_dot_definition;
+PyMethodDef* dot_method;  // while it is hooked
+PyCFunction original_dot;
 
 bool is_on = false;
 
@@ -178,9 +180,9 @@ using Method = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t, PyObject*)
 PyObject* hooked_dot_method(PyObject* self, PyObject* const* values, Py_ssize_t count,
                             PyObject* names) {
   const auto original = [&] {
-    return as_function<Method>(original_dot_definition->ml_meth)(self, values, count, names);
+    return as_function<Method>(original_dot)(self, values, count, names);
   };
-  const Py_ssize_t all = count + (names ? PyTuple_GET_SIZE(names) : 0);
+  const Py_ssize_t all = count + (names ? NB_TUPLE_GET_SIZE(names) : 0);
   if (all > 2) return original();
   PyObject* with_self[3] = {self};
   std::copy(values, values + all, with_self + 1);
@@ -190,34 +192,31 @@ PyObject* hooked_dot_method(PyObject* self, PyObject* const* values, Py_ssize_t 
 bool hook_product(int function, nb::handle object) {
   static constexpr auto kHookedCalls =
       hooked_calls(std::make_integer_sequence<int, kNumpyFunctions>());
-  PyTypeObject* const type = Py_TYPE(object.ptr());
-  if (!PyType_HasFeature(type, Py_TPFLAGS_HAVE_VECTORCALL)) return false;
-  auto* const slot = reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(object.ptr()) +
-                                                       type->tp_vectorcall_offset);
+  vectorcallfunc* const slot = vectorcall_slot(object);
   const vectorcallfunc ours = kHookedCalls.at(function);
-  if (!*slot || hooks[function].slot) return false;
+  if (!slot || !*slot || hooks[function].slot) return false;
   object.inc_ref();
   hooks[function] = {slot, std::exchange(*slot, ours)};
   return true;
 }
 
-bool hook_dot_method(nb::handle object) {
-  if (!Py_IS_TYPE(object.ptr(), &PyMethodDescr_Type) || dot_descriptor) return false;
-  auto* const descriptor = reinterpret_cast<PyMethodDescrObject*>(object.ptr());
-  if (descriptor->d_method->ml_flags != (METH_FASTCALL | METH_KEYWORDS)) return false;
-  dot_descriptor = descriptor, original_dot_definition = descriptor->d_method;
-  hooked_dot_definition = *original_dot_definition;
-  hooked_dot_definition.ml_meth = as_function<PyCFunction>(hooked_dot_method);
-  descriptor->d_method = &hooked_dot_definition;
-  return true;
+// A method has no such address. Python calls it through the type's table of methods.
+void hook_dot_method() {
+  auto* method = static_cast<PyMethodDef*>(PyType_GetSlot(&PyArray_Type, Py_tp_methods));
+  for (; method->ml_name && !dot_method; ++method) {
+    if (std::strcmp(method->ml_name, "dot") || method->ml_flags != (METH_FASTCALL | METH_KEYWORDS))
+      continue;
+    dot_method = method;
+    original_dot = std::exchange(method->ml_meth, as_function<PyCFunction>(hooked_dot_method));
+  }
 }
 
 void unhook_products() {
-  is_on = false;  // a bound `dot` method may keep our hook alive
+  is_on = false;  // something else may have kept the address of a hook
   for (Hook& function : hooks) {
     if (function.slot) *std::exchange(function.slot, nullptr) = function.original;
   }
-  if (dot_descriptor) std::exchange(dot_descriptor, nullptr)->d_method = original_dot_definition;
+  if (dot_method) std::exchange(dot_method, nullptr)->ml_meth = original_dot;
 }
 
 }  // namespace
@@ -254,7 +253,7 @@ void bind_product_hooks(nb::module_& module) {
       },
       "array"_a);
   module.def("hook_product", hook_product, "function"_a, "original"_a);
-  module.def("hook_dot_method", hook_dot_method, "original"_a);
+  module.def("hook_dot_method", hook_dot_method);
   module.def("unhook_products", unhook_products);
 }
 

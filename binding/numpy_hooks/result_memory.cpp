@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "engine/aligned_arrays.h"
+#include "engine/vectorcall.h"
 #include "platform/memory.h"
 #include "platform/threads.h"
 
@@ -151,7 +152,7 @@ void* reallocate(void* context, void* data, size_t bytes) {
 
 // The address at which Python calls every elementwise ufunc. See product_hooks.cpp for the method.
 vectorcallfunc call_numpys_ufunc;
-std::vector<PyUFuncObject*> ufuncs;
+std::vector<vectorcallfunc*> replaced_slots;
 
 // With `out` or `where`, part of a result may stay unwritten, as the padding of a long double does.
 // An operand that is neither a plain array nor a number could run any code, and allocate anything.
@@ -203,20 +204,18 @@ void reuse_array_memory(const nb::list& numpys_ufuncs) {
   }
   set_reuse(true);
   for (nb::handle object : numpys_ufuncs) {
-    auto* const ufunc = reinterpret_cast<PyUFuncObject*>(object.ptr());
-    if (!call_numpys_ufunc) call_numpys_ufunc = ufunc->vectorcall;
-    if (ufunc->core_enabled || ufunc->vectorcall != call_numpys_ufunc) continue;
-    ufuncs.push_back(ufunc), object.inc_ref();
-    ufunc->vectorcall = call_ufunc;
+    vectorcallfunc* const slot = vectorcall_slot(object);
+    if (!slot || reinterpret_cast<PyUFuncObject*>(object.ptr())->core_enabled) continue;
+    if (!call_numpys_ufunc) call_numpys_ufunc = *slot;
+    if (*slot != call_numpys_ufunc) continue;
+    replaced_slots.push_back(slot), object.inc_ref();
+    *slot = call_ufunc;
   }
 }
 
 void stop_reusing_array_memory() {
   set_reuse(false);
-  for (PyUFuncObject* ufunc : std::exchange(ufuncs, {})) {
-    ufunc->vectorcall = call_numpys_ufunc;
-    Py_DECREF(ufunc);
-  }
+  for (vectorcallfunc* slot : std::exchange(replaced_slots, {})) *slot = call_numpys_ufunc;
 }
 
 }  // namespace

@@ -83,16 +83,14 @@ struct Softmax {
     const V factors = splat<V>(Real(factor));
     const Int step = s.step;
     char *score = s.scores, *const end = score + s.keys * step;
-    const auto add = [&](V term) {
-      store(score, multiply_add(term, factors, load<V>(score))), score += kVectorBytes;
-    };
+    const auto add = [&](V term) { store(score, multiply_add(term, factors, load<V>(score))); };
     if (is_per_key) {
       for (; score != end; bias += sizeof(Real)) {
         const V term = splat<V>(load<Real>(bias));
-        for (Int v = 0; v < step; v += kVectorBytes) add(term);
+        for (Int v = 0; v < step; v += kVectorBytes, score += kVectorBytes) add(term);
       }
     } else {
-      for (; score != end; bias += kVectorBytes) add(load<V>(bias));
+      for (; score != end; bias += kVectorBytes, score += kVectorBytes) add(load<V>(bias));
     }
   }
 

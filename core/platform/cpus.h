@@ -1,16 +1,14 @@
 // The CPUs that this process may use, and so how many threads it should run.
 #pragma once
 
-#include <string>
 #include <vector>
 
 namespace tilemul {
 
 constexpr int kMaxThreads = 1024;
 
-// The CPUs that this process's cgroups allow, rounded up; 0 without a quota. `root` is prefixed to
-// /proc and /sys.
-int cgroup_cpus(const std::string& root = "");
+// How many CPUs' time the process's cgroups or job object allow it, rounded up; 0 without a quota.
+int cpu_quota();
 
 using CpuList = std::vector<int>;  // empty if the system does not say
 

@@ -31,9 +31,11 @@ void prefer_huge_pages(void* data, std::size_t bytes);
 // Whether the last whole page of a block is in physical memory; true if the system does not say.
 bool ends_in_resident_page(void* data, std::size_t bytes);
 
+// Of the machine, or what the process's cgroups or job object allow it, if that is less.
 std::size_t physical_memory_bytes();
 
-// Whether the process's address space or data segment is limited, as by `ulimit -v`.
+// Whether mapped pages count against a limit even if they are offered, as under `ulimit -v` or in a
+// job object.
 bool has_memory_limit();
 
 }  // namespace tilemul

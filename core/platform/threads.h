@@ -1,15 +1,19 @@
 // What std::thread does not offer.
 #pragma once
 
+#include <chrono>
 #include <functional>
 
 #include "platform/cpus.h"
 
 namespace tilemul {
 
-// Starts a detached thread that may run on `cpus`, and that gets none of the process's signals.
-// Throws std::system_error if the system has no thread to give.
-void start_background_thread(std::function<void()> body, const CpuList& cpus);
+// Starts a detached thread that gets none of the process's signals. It has this number in a team
+// that may run on `cpus`. Throws std::system_error if the system has no thread to give.
+void start_background_thread(std::function<void()> body, const CpuList& cpus, int number);
+
+// Leaves the core to other threads for about this long, and never for much longer.
+void sleep_briefly(std::chrono::microseconds time);
 
 // Whether this is the thread that the process started with; in a forked child, the one that forked.
 bool is_main_thread();

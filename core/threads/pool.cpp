@@ -51,7 +51,7 @@ void start_helpers(Team& team, int threads) noexcept {
   try {
     const CpuList cpus = process_cpus();  // a new thread would inherit the caller's affinity
     team.grow(threads, [&](int thread) {
-      start_background_thread([&team, thread] { team.serve(thread); }, cpus);
+      start_background_thread([&team, thread] { team.serve(thread); }, cpus, thread);
     });
   } catch (const std::exception&) {  // carry on with fewer
   }

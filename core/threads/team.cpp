@@ -49,7 +49,7 @@ void Team::run(Job& job, int threads, char* scratch) {
   const auto all_left = [&] { return (state_.load(std::memory_order_acquire) & kAtWorkBits) == 0; };
   for (int round = 0; !spin_until(all_left); ++round) {
     job.poll_interrupt();
-    round < 20 ? std::this_thread::yield() : std::this_thread::sleep_for(kSpinTime);
+    round < 20 ? std::this_thread::yield() : sleep_briefly(kSpinTime);
   }
   is_acquired_.store(false, std::memory_order_release);
 }

@@ -263,6 +263,14 @@ def test_the_pool_has_the_cpus_that_the_process_was_given(how):
 V1 = "5:memory:/job\n4:cpu,cpuacct:/job"
 
 
+def with_cgroups(root, groups, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return str(root)
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "expected"),
     [
@@ -276,11 +284,19 @@ V1 = "5:memory:/job\n4:cpu,cpuacct:/job"
     ],
 )
 def test_cgroup_quotas(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert _native.cgroup_cpus(str(tmp_path)) == expected
+    assert _native.cgroup_cpus(with_cgroups(tmp_path, groups, files)) == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "max"}, 0),
+        ("0::/a/b", {"a/memory.max": "4294967296", "a/b/memory.max": "max"}, 1 << 32),
+        (V1, {"memory/job/memory.limit_in_bytes": "1073741824"}, 1 << 30),
+    ],
+)
+def test_cgroup_memory_limits(tmp_path, groups, files, expected):
+    assert _native.cgroup_memory_bytes(with_cgroups(tmp_path, groups, files)) == expected
 
 
 @pytest.mark.slow

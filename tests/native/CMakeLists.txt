@@ -1,4 +1,6 @@
-find_package(doctest 2.4.9 REQUIRED)
+# A copy, as a compiler for another system must not search the folder of this one's headers.
+find_file(DOCTEST_HEADER doctest/doctest.h PATHS /usr/include REQUIRED)
+configure_file(${DOCTEST_HEADER} include/doctest/doctest.h COPYONLY)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -8,14 +10,15 @@ list(FILTER tests INCLUDE REGEX "/test_(${TILEMUL_TEST_FILES})\\.cpp$")
 add_executable(tilemul_tests ${sources} ${tests})
 target_compile_options(tilemul_tests PRIVATE ${TILEMUL_WARNINGS} -O1)
 target_compile_definitions(tilemul_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(tilemul_tests PRIVATE tilemul doctest::doctest Threads::Threads)
-set_property(SOURCE main.cpp PROPERTY COMPILE_OPTIONS -O0)  # doctest's own code
+target_include_directories(tilemul_tests SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+target_link_libraries(tilemul_tests PRIVATE tilemul Threads::Threads)
+set_property(SOURCE main.cpp PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=undefined)  # doctest's own code
 
 if(TILEMUL_SANITIZE)
   # UBSan is for the library: the tests' own arithmetic would only take longer to compile.
   target_compile_options(tilemul_tests PRIVATE -fno-sanitize=undefined)
 endif()
-if(TILEMUL_SIMDE OR CMAKE_CROSSCOMPILING_EMULATOR)
+if(TILEMUL_SIMDE OR TILEMUL_IS_EMULATED)
   target_compile_definitions(tilemul_tests PRIVATE TILEMUL_IS_EMULATED)
 elseif(TILEMUL_SANITIZE STREQUAL "thread")  # which is as slow
   set_property(SOURCE test_attention.cpp PROPERTY COMPILE_DEFINITIONS TILEMUL_IS_EMULATED)

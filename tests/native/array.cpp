@@ -1,7 +1,12 @@
 #include "array.h"
 
+#ifdef _WIN32
+#define NOMINMAX
+#include <windows.h>
+#else
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <cmath>
@@ -87,6 +92,17 @@ Sizes random_strides(const Sizes& extents) {
   return strides;
 }
 
+#ifdef _WIN32
+GuardedPages::GuardedPages(Int least_bytes) {
+  const Int page = 4096;
+  bytes = (least_bytes + page - 1) / page * page;
+  void* const start = VirtualAlloc(nullptr, bytes + 2 * page, MEM_RESERVE, PAGE_NOACCESS);
+  CHECK(start != nullptr);
+  mapping.reset(static_cast<char*>(start), [](char* all) { VirtualFree(all, 0, MEM_RELEASE); });
+  first = mapping.get() + page;
+  if (bytes) CHECK(VirtualAlloc(first, bytes, MEM_COMMIT, PAGE_READWRITE) != nullptr);
+}
+#else
 GuardedPages::GuardedPages(Int least_bytes) {
   const Int page = sysconf(_SC_PAGESIZE);
   bytes = (least_bytes + page - 1) / page * page;
@@ -97,6 +113,7 @@ GuardedPages::GuardedPages(Int least_bytes) {
   first = mapping.get() + page;
   CHECK(mprotect(first, bytes, PROT_READ | PROT_WRITE) == 0);
 }
+#endif
 
 Array::Array(tilemul_dtype type, Sizes shape, Sizes spacing)
     : dtype(type), extents(std::move(shape)), strides(std::move(spacing)) {

@@ -90,7 +90,7 @@ TEST(every_tile_of_every_instruction) {
 }
 
 TEST(the_self_test_finds_a_wrong_kernel) {
-  int tried = 0;
+  [[maybe_unused]] int tried = 0;
   for (const auto& [set, family] : dot_product_families(isa())) {
     if (!has_tile_registers(*family)) continue;
     ++tried;

@@ -7,6 +7,7 @@
 #include "base/float_mode.h"
 #include "fake_openmp.h"
 #include "ops/gemm/gemm.h"
+#include "platform/processor_groups.h"
 #include "schedules.h"
 #include "threads/pool.h"
 
@@ -205,4 +206,19 @@ TEST(callers_share_a_plan_while_the_thread_count_changes) {
   }
   for (std::thread& caller : callers) caller.join();
   tilemul_plan_destroy(plan);
+}
+
+TEST(a_team_fills_its_own_processor_group_and_then_the_others) {
+  const std::uint64_t whole = ~std::uint64_t{0};
+  const CpuList cpus = cpus_in_groups({whole, 0b1011, whole >> 24}, 1);
+  CHECK(cpus.size() == 64 + 3 + 40);
+  const auto is_in = [&](int thread, int group, std::uint64_t mask) {
+    const GroupAffinity affinity = group_of_thread(cpus, thread);
+    return affinity.group == group && affinity.mask == mask;
+  };
+  CHECK(is_in(2, 1, 0b1011));
+  CHECK(is_in(3, 0, whole));
+  CHECK(is_in(66, 0, whole));
+  CHECK(is_in(67, 2, whole >> 24));
+  CHECK(is_in(107, 1, 0b1011));  // more threads than CPUs go round again
 }

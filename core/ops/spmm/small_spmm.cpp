@@ -104,7 +104,7 @@ SmallSpmm::PanelShape SmallSpmm::shape_of_panel(Int vectors) {
 
 SpmmArgs SmallSpmm::arguments_for(const Panel& panel, const RowBlock& block, Int (&starts)[2],
                                   char* scratch) const {
-  const auto [first, end] = block.entries;
+  const Int first = block.entries.first, end = block.entries.end;
   starts[0] = first, starts[1] = end;
   SpmmArgs args{};
   args.starts =

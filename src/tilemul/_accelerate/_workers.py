@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -51,7 +52,8 @@ class Workers:
     def __init__(self, folder: str, is_worker: bool) -> None:
         self._folder = folder
         self._file = _WorkerFile(folder) if is_worker else None
-        os.register_at_fork(after_in_child=self._become_a_worker)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._become_a_worker)
 
     def _become_a_worker(self) -> None:
         self._file = _WorkerFile(self._folder)

@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -41,8 +42,9 @@ class Worker:
     def close(self) -> None:
         if self.alive:
             self.alive = False
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)  # it may be in the middle of a long call
+            # It may be in the middle of a long call, or have ended.
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, signal.SIGTERM if sys.platform == "win32" else signal.SIGKILL)
         self._executor.shutdown()
 
 

@@ -31,4 +31,9 @@ def run(options: argparse.Namespace) -> int:
     environment["_TILEMUL_REPORT"] = tempfile.mkdtemp(prefix="tilemul-") if options.report else ""
     environment["_TILEMUL_FAST_COMPLEX"] = "1" if options.fast_complex else ""
     environment.setdefault(_openblas.VARIABLE, _openblas.SHORT_TIMEOUT)
-    os.execve(sys.executable, [sys.executable, *_python_flags(), *options.program], environment)
+    command = [sys.executable, *_python_flags(), *options.program]
+    if sys.platform == "win32":
+        from tilemul._system._windows import run_in_place
+
+        return run_in_place(command, environment)
+    os.execve(sys.executable, command, environment)

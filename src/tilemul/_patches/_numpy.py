@@ -33,7 +33,7 @@ def replace_products(
             replaced[name] = function
         else:
             warn(f"tilemul leaves numpy.{name} alone: something else has replaced it")
-    _native.hook_dot_method(np.ndarray.dot)
+    _native.hook_dot_method()
     set_callbacks()
     _native.follow_blas_threads(sys.modules["numpy.linalg._umath_linalg"].__file__ or "")
 

@@ -38,7 +38,7 @@ def _restore() -> None:
 
 def shorten_timeout(undoing: ExitStack) -> str | None:
     """Returns a remark if a loaded copy keeps its long timeout."""
-    if os.environ.get(VARIABLE):
+    if os.environ.get(VARIABLE) or sys.platform == "win32":  # there its idle threads never spin
         return None
     undoing.callback(_restore)
     return None if _restart(SHORT_TIMEOUT) else _STILL_SPINNING

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,7 +20,8 @@ def _replace_lock() -> None:
     _lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_replace_lock)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_replace_lock)
 
 
 class Patch(Generic[Arguments]):

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(__file__)
 _STANDARD = os.path.dirname(os.__file__)
+_EXTENSIONS = (
+    os.path.join(sys.base_exec_prefix, "DLLs")
+    if sys.platform == "win32"
+    else os.path.join(_STANDARD, "lib-dynload")
+)
 # opt_einsum would otherwise be imported in the midst of some product.
 _NEEDED = "tilemul", "threadpoolctl", "opt_einsum"
 # The modules that prepare a new worker, for multiprocessing and for its two well-known forks.
@@ -124,7 +129,7 @@ def _start(our_path: list[str] | None, options: dict[str, Any]) -> tuple[list[st
     sys.path.remove(_FOLDER)
     sys.path_importer_cache.pop(_FOLDER, None)
     is_worker = our_path is not None
-    path = our_path or [_STANDARD, os.path.join(_STANDARD, "lib-dynload"), *sys.path]
+    path = our_path or [_STANDARD, _EXTENSIONS, *sys.path]
     hooks = import_hooks()
     for name in _SPAWNERS:
         hooks.on_import(name, lambda spawn: _follow_into_workers(spawn, path, options))
@@ -165,7 +170,10 @@ def start_program(reports: str, fast_complex: bool) -> None:
 
 def _remove_folder(folder: str) -> None:
     moved = f"{folder}-ended"  # so that workers which still run add no file to it
-    os.rename(folder, moved)
+    try:
+        os.rename(folder, moved)
+    except PermissionError:  # on Windows, while such a worker has its file open
+        return
     for name in os.listdir(moved):
         os.remove(os.path.join(moved, name))
     os.rmdir(moved)

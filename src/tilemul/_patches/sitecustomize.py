@@ -9,7 +9,9 @@ def _start() -> None:
     _, has_own, own_path = os.environ.pop("PYTHONPATH").partition(os.pathsep)
     if has_own:
         os.environ["PYTHONPATH"] = own_path
-    reports, fast_complex = map(os.environ.pop, ["_TILEMUL_REPORT", "_TILEMUL_FAST_COMPLEX"])
+    reports, fast_complex = [
+        os.environ.pop(name, "") for name in ("_TILEMUL_REPORT", "_TILEMUL_FAST_COMPLEX")
+    ]
     __import__("_startup").start_program(reports, bool(fast_complex))
     __import__(__name__)  # the user's own sitecustomize; Python ignores the ImportError if none
 

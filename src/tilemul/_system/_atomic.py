@@ -6,11 +6,27 @@ import contextlib
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import IO
 
 Path = str | os.PathLike[str]
+
+
+def _copy_permissions(source: str, old: os.stat_result, draft: str) -> None:
+    """A private file stays private."""
+    if sys.platform == "win32":
+        from tilemul._system._windows import copy_access_list
+
+        with contextlib.suppress(OSError):  # not every file system has them
+            copy_access_list(source, draft)
+        return
+    with contextlib.suppress(OSError):
+        os.chmod(draft, old.st_mode & 0o777)
+        os.chown(draft, -1, old.st_gid)
+    with contextlib.suppress(OSError):  # its access list and other attributes
+        shutil.copystat(source, draft)
 
 
 @contextlib.contextmanager
@@ -20,15 +36,15 @@ def _renaming(path: Path, old: os.stat_result | None) -> Iterator[IO[bytes]]:
     try:
         with open(draft, "xb") as file:
             if old is not None:
-                with contextlib.suppress(OSError):  # a private file stays private
-                    os.chmod(draft, old.st_mode & 0o777)
-                    os.chown(draft, -1, old.st_gid)
-                with contextlib.suppress(OSError):  # its access list and other attributes
-                    shutil.copystat(target, draft)
+                _copy_permissions(target, old, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        try:
+            os.replace(draft, target)
+        except PermissionError:  # Windows renames nothing over a file that someone has open
+            with open(draft, "rb") as file, _open_as_it_is(path) as opened:
+                _copy_over(file, opened)
     except OSError as error:
         if error.filename == draft:
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -39,24 +55,33 @@ def _renaming(path: Path, old: os.stat_result | None) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _copying(target: IO[bytes], old: os.stat_result) -> Iterator[IO[bytes]]:
+def _copying(target: IO[bytes]) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as draft:
         yield draft
-        size = draft.seek(0, os.SEEK_END)
-        is_regular = stat.S_ISREG(old.st_mode)
-        if is_regular and size > old.st_size:  # the new end first: the disk may be full
-            draft.seek(old.st_size)
-            target.seek(old.st_size)
-            try:
-                _copy(draft, target)
-            except OSError:
-                target.truncate(old.st_size)
-                raise
-            target.seek(0)
-        draft.seek(0)
-        _copy(draft, target)
-        if is_regular:
-            target.truncate(size)
+        _copy_over(draft, target)
+
+
+def _open_as_it_is(path: Path) -> IO[bytes]:
+    """This refuses whatever `open` would, but truncates nothing."""
+    return open(os.open(path, os.O_WRONLY), "wb", buffering=0)
+
+
+def _copy_over(draft: IO[bytes], target: IO[bytes]) -> None:
+    size, old = draft.seek(0, os.SEEK_END), os.fstat(target.fileno())
+    is_regular = stat.S_ISREG(old.st_mode)
+    if is_regular and size > old.st_size:  # the new end first: the disk may be full
+        draft.seek(old.st_size)
+        target.seek(old.st_size)
+        try:
+            _copy(draft, target)
+        except OSError:
+            target.truncate(old.st_size)
+            raise
+        target.seek(0)
+    draft.seek(0)
+    _copy(draft, target)
+    if is_regular:
+        target.truncate(size)
 
 
 def _copy(source: IO[bytes], target: IO[bytes]) -> None:
@@ -66,7 +91,11 @@ def _copy(source: IO[bytes], target: IO[bytes]) -> None:
 
 def _can_be_renamed_over(path: Path, old: os.stat_result) -> bool:
     """False for a pipe, a device or a mounted file, and one with hard links or another owner."""
-    if not stat.S_ISREG(old.st_mode) or old.st_nlink != 1 or old.st_uid != os.geteuid():
+    if not stat.S_ISREG(old.st_mode) or old.st_nlink != 1:
+        return False
+    if sys.platform == "win32":
+        return True
+    if old.st_uid != os.geteuid():
         return False
     folder = os.path.dirname(os.path.realpath(path))
     return os.access(folder, os.W_OK, effective_ids=True) and os.stat(folder).st_dev == old.st_dev
@@ -79,8 +108,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     Where a rename can do that, a reader sees the old contents or the new, never a part.
     """
     with contextlib.ExitStack() as stack:
-        try:  # this refuses whatever `open` would, but truncates nothing
-            target = stack.enter_context(open(os.open(path, os.O_WRONLY), "wb", buffering=0))
+        try:
+            target = stack.enter_context(_open_as_it_is(path))
         except FileNotFoundError:
             folder, name = os.path.split(path)
             if not name or not os.path.isdir(folder or "."):
@@ -88,5 +117,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             way = _renaming(path, None)
         else:
             old = os.fstat(target.fileno())
-            way = _renaming(path, old) if _can_be_renamed_over(path, old) else _copying(target, old)
+            if _can_be_renamed_over(path, old):
+                target.close()
+                way = _renaming(path, old)
+            else:
+                way = _copying(target)
         yield stack.enter_context(way)

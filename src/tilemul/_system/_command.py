@@ -13,10 +13,13 @@ def _put_the_standard_library_first() -> None:
     if name == "-m" and sys.orig_argv[-len(sys.argv)].rpartition("-m")[2] == "tilemul":
         if not getattr(sys.flags, "safe_path", sys.flags.isolated):
             sys.path.append(sys.path.pop(0))  # the working folder
-    elif os.path.basename(name) != "tilemul":
+    elif os.path.basename(name) not in ("tilemul", "tilemul.exe"):
         return
     standard = os.path.dirname(os.__file__)
-    sys.path[:0] = standard, os.path.join(standard, "lib-dynload")
+    if sys.platform == "win32":
+        sys.path[:0] = standard, os.path.join(sys.base_exec_prefix, "DLLs")
+    else:
+        sys.path[:0] = standard, os.path.join(standard, "lib-dynload")
 
 
 _put_the_standard_library_first()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import sys
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
@@ -12,6 +13,14 @@ from tilemul import _native
 
 @cache
 def cpu_model() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+            brand = winreg.QueryValueEx(key, "ProcessorNameString")[0].strip()
+            kind = winreg.QueryValueEx(key, "Identifier")[0].split()  # "AMD64 Family 25 Model 1"
+        return f"{brand} ({'/'.join(kind[2:5:2])})"
     fields: dict[str, str] = {}
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in takewhile(str.strip, lines):  # the first processor speaks for all

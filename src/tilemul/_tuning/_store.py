@@ -25,7 +25,10 @@ def path() -> str:
     """Where the verdicts lie. The version is in the name, so that releases can share a folder."""
     folder = os.environ.get("TILEMUL_CACHE_DIR")
     if not folder:
-        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+        usual = {
+            "darwin": "~/Library/Caches",
+            "win32": os.environ.get("LOCALAPPDATA") or r"~\AppData\Local",
+        }.get(sys.platform, "~/.cache")
         folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "tilemul")
     return os.path.join(os.path.expanduser(folder), f"tuning-v{FORMAT_VERSION}.json")
 
