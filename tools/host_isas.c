@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 int main(void) {
+  __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
     // Without VNNI, narrow integers are multiplied by the AVX2 kernels.

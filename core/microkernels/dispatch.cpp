@@ -38,20 +38,34 @@ constexpr bool kModelsAmx = true;
 constexpr bool kModelsAmx = false;
 #endif
 
+// The compilers' own __builtin_cpu_is and __builtin_cpu_supports rely on a constructor in their
+// runtime, which Zig's lacks.
+#if defined(__x86_64__)
+unsigned vendor() {
+  static const unsigned signature = [] {
+    unsigned name = 0;
+    __get_cpuid_max(0, &name);
+    return name;
+  }();
+  return signature;
+}
+#endif
+
 Features detect_features() {
   Features found = 0;
 #if defined(__x86_64__)
-  unsigned a = 0, b = 0, c = 0, d = 0;
+  unsigned a = 0, b = 0, c = 0, d = 0, saved_registers = 0;
   __get_cpuid(1, &a, &b, &c, &d);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C)) {
-    found |= kAvx2;
-  }
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
-    found |= kAvx512;
-  }
-  // The extensions are only used within their instruction sets, whose registers the system saves.
+  const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  const bool has_avx = has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C);
+  if (has_avx) asm volatile("xgetbv" : "=a"(saved_registers) : "c"(0) : "edx");
+  constexpr unsigned kYmm = 0x6, kZmm = 0xe6;  // the system must save them between time slices
+  // The extensions are only used within their instruction sets.
   if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
+    if (has_all(saved_registers, kYmm) && b & bit_AVX2) found |= kAvx2;
+    if (has_all(saved_registers, kZmm) &&
+        has_all(b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ))
+      found |= kAvx512;
     if (c >> 11 & 1) found |= kAvx512Vnni;
     if (d >> 24 & 1) found |= (d >> 25 & 1 ? kAmxInt8 : 0) | (d >> 22 & 1 ? kAmxBf16 : 0);
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d))
@@ -169,14 +183,14 @@ bool has_tile_registers(const Family& family) { return family.needs & (kAmxInt8 
 double slots_of(const Family& family) {
 #if defined(__x86_64__)
   // Intel's takes as long as four multiply-adds, which makes widening to float32 twice as fast.
-  if (family.needs == kAvx512Bf16 && __builtin_cpu_is("intel")) return 4;
+  if (family.needs == kAvx512Bf16 && vendor() == signature_INTEL_ebx) return 4;
 #endif
   return family.slots;
 }
 
 bool prefers_one_stream([[maybe_unused]] const Isa& target) {
 #if defined(__x86_64__)
-  return target.vector_bytes == 64 && __builtin_cpu_is("amd");
+  return target.vector_bytes == 64 && vendor() == signature_AMD_ebx;
 #else
   return false;
 #endif

@@ -137,6 +137,7 @@ void* operator new(std::size_t bytes) {
 __attribute__((noinline)) void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t) noexcept { operator delete(memory); }
 
+#ifndef _WIN32  // where a DLL keeps its own operator new
 TEST(any_allocation_may_fail) {
   fail_each_allocation<Gemm>();
   fail_each_allocation<Contraction>();
@@ -144,6 +145,7 @@ TEST(any_allocation_may_fail) {
   fail_each_allocation<Sparse>();
   fail_each_allocation<Sampled>();
 }
+#endif
 
 TEST(bad_gemm) {
   REFUSES(Gemm, x.dtype = 0, "no tilemul_dtype");

@@ -1,6 +1,10 @@
 // A program runs on one team of threads, on our pool and on OpenMP's threads alike.
 #include <ctime>
 #include <stdexcept>
+#ifdef _WIN32
+#define NOMINMAX
+#include <windows.h>
+#endif
 
 #include "base/float_mode.h"
 #include "fake_openmp.h"
@@ -103,15 +107,25 @@ TEST(helpers_come_back_after_a_long_serial_step) {
   }
 }
 
+static double processor_seconds() {
+#ifdef _WIN32  // where std::clock gives the time that has passed
+  FILETIME start, end, system, user;
+  GetProcessTimes(GetCurrentProcess(), &start, &end, &system, &user);
+  return (double(system.dwLowDateTime) + user.dwLowDateTime) * 1e-7;
+#else
+  return double(std::clock()) / CLOCKS_PER_SEC;
+#endif
+}
+
 TEST(idle_helpers_stop_using_the_processor) {
   for (OpenMpParallel openmp : {kPool, fake_openmp}) {
     const OnOpenMp borrowed(openmp, 3);
     run_chain(large_steps(2), 3, [](int step, int threads) {
       if (step == 0) return on_each_thread(threads, [](Worker&) {});
       std::this_thread::sleep_for(50ms);
-      const std::clock_t before = std::clock();
+      const double before = processor_seconds();
       std::this_thread::sleep_for(200ms);
-      CHECK(double(std::clock() - before) / CLOCKS_PER_SEC < 0.02);
+      CHECK(processor_seconds() - before < 0.02);
     });
   }
 }
