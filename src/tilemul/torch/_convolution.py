@@ -24,11 +24,36 @@ def conv(
     *,
     activation: str | None = None,
 ) -> Tensor:
-    """`activation(F.conv1d(...))`, or `conv2d` or `conv3d` by the weight's rank. Differentiable.
+    """Convolve as `F.conv1d`, `F.conv2d` or `F.conv3d` does, and then apply an activation.
 
-    The result is channels-last if x or the weight is. Only for tensors on the CPU.
+    The rank of the weight decides which. It is differentiable in `x`, `weight` and `bias`. The
+    tensors must be on the CPU, in float32, float64, float16 or bfloat16, and may have any strides.
 
-    activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+    Args:
+        x: The input, of shape `(batch, in_channels, ...)`. The batch axis may be left out.
+        weight: The filters, of shape `(out_channels, in_channels // groups, ...)`, with one to
+            three more axes.
+        bias: The bias, of shape `(out_channels,)`, or None.
+        stride: The step between windows: one number, or one for each spatial axis.
+        padding: The number of zeros to add on each side, likewise; or `"valid"` for none, or
+            `"same"` to keep the size, which needs a stride of 1.
+        dilation: The step between the elements of a window: one number, or one for each axis.
+        groups: The number of groups into which the input and output channels are divided.
+        activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
+
+    Returns:
+        A tensor of shape `(batch, out_channels, ...)`. It is channels-last if `x` or `weight` is.
+
+    Raises:
+        NotImplementedError: If the tensors are on a GPU.
+
+    Examples:
+        >>> x, weight = torch.tensor([[[1.0, 2.0, 4.0, 3.0]]]), torch.tensor([[[-1.0, 1.0]]])
+        >>> tt.conv(x, weight).tolist()
+        [[[1.0, 2.0, -1.0]]]
+        >>> images, filters = torch.ones(2, 3, 8, 8), torch.ones(16, 3, 3, 3)
+        >>> tuple(tt.conv(images, filters, stride=2, padding=1, activation="relu").shape)
+        (2, 16, 4, 4)
     """
     _checks.check_tensors({"x": x, "weight": weight, "bias": bias})
     if is_autocasting():

@@ -33,9 +33,33 @@ def matmul(
     casting: str = "same_kind",
     order: str | None = "K",
 ) -> Tensor:
-    """`alpha * (a @ b) + beta * out`, shaped as `torch.matmul`. Differentiable without `out`.
+    """Multiply tensors as `torch.matmul` does: `alpha * (a @ b) + beta * out`.
 
-    The options are those of `tilemul.matmul`, but operands have one type unless `dtype` is given.
+    It is differentiable in `a` and `b`, unless `out` is given. `torch.autocast` applies unless
+    `out` or `dtype` fixes the result's type.
+
+    Args:
+        a: A vector, a matrix or a stack of matrices, with any strides.
+        b: Likewise. The leading axes of stacks are broadcast.
+        out: A tensor to write the result to. No argument may then need a gradient.
+        alpha: A factor for the product.
+        beta: A factor for what `out` holds. With 0, `out` is never read.
+        dtype: The type of the product. Without it, `a` and `b` must have the same type.
+        casting: Which conversions to `dtype` and to `out` are allowed, as in NumPy: `"no"`,
+            `"equiv"`, `"safe"`, `"same_kind"` or `"unsafe"`.
+        order: The memory order of a new result, as in `tilemul.matmul`. By default it is
+            contiguous.
+
+    Returns:
+        The product, which is `out` if that is given.
+
+    Examples:
+        >>> a = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+        >>> tt.matmul(a, a).tolist()
+        [[7.0, 10.0], [15.0, 22.0]]
+        >>> total = torch.ones(2, 2)
+        >>> tt.matmul(a, a, out=total, alpha=2, beta=1).tolist()
+        [[15.0, 21.0], [31.0, 45.0]]
     """
     if is_autocasting() and out is None and dtype is None:
         a, b = autocast(a), autocast(b)
@@ -47,9 +71,27 @@ def matmul(
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> Tensor:
-    """`activation(x @ weight.T + bias)`, shaped as `torch.nn.functional.linear`. Differentiable.
+    """Compute `activation(x @ weight.T + bias)`, with the shapes of `F.linear`.
 
-    activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+    The bias and the activation are applied to each part of the result while it is still in the
+    cache. It is differentiable in `x`, `weight` and `bias`, which must have the same type.
+
+    Args:
+        x: The input, of shape `(..., in_features)`.
+        weight: The weight, of shape `(out_features, in_features)`.
+        bias: The bias, of shape `(out_features,)`, or None.
+        activation: None, `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`. An activation needs real
+            floating-point tensors.
+
+    Returns:
+        A tensor of shape `(..., out_features)`.
+
+    Examples:
+        >>> x, weight = torch.tensor([1.0, 2.0]), torch.tensor([[1.0, 1.0], [1.0, -3.0]])
+        >>> tt.linear(x, weight, torch.ones(2)).tolist()
+        [4.0, -4.0]
+        >>> tt.linear(x, weight, torch.ones(2), activation="relu").tolist()
+        [4.0, 0.0]
     """
     if is_autocasting():
         x, weight, bias = autocast(x), autocast(weight), autocast(bias)
@@ -69,7 +111,39 @@ def einsum(
     conj: Sequence[bool] | None = None,
     memory_limit: int | str | None = None,
 ) -> Tensor:
-    """`tilemul.einsum` on tensors. Differentiable without `out`."""
+    """Contract tensors by Einstein's summation, as `tilemul.einsum` does for arrays.
+
+    It is differentiable in every operand, unless `out` is given. `torch.autocast` applies unless
+    `out` or `dtype` fixes the result's type.
+
+    Args:
+        *operands: The subscripts, followed by the tensors or by one list of them; or each tensor
+            followed by a list of its integer labels.
+        out: A tensor that receives `alpha * result + beta * out`. No argument may then need a
+            gradient.
+        alpha: A factor for the contraction.
+        beta: A factor for what `out` holds. With 0, `out` is never read.
+        dtype: The type of the contraction. Without it, all operands must have the same type.
+        casting: Which conversions to `dtype` and to `out` are allowed, as in `matmul`.
+        order: The memory order of a new result, as in `tilemul.einsum`.
+        optimize: How to find the order in which operands are contracted: a bool, the name of one
+            of opt_einsum's strategies, an explicit path or an optimizer object.
+        conj: One bool for each operand, which says whether to conjugate it as it is read.
+        memory_limit: The most elements that an intermediate result may have, as in
+            `tilemul.einsum`.
+
+    Returns:
+        The result, which is `out` if that is given.
+
+    Examples:
+        >>> x, w = torch.ones(2, 3, 4), torch.ones(4, 5, requires_grad=True)
+        >>> y = tt.einsum("bij,jk->kib", x, w)
+        >>> tuple(y.shape)
+        (5, 3, 2)
+        >>> y.sum().backward()
+        >>> w.grad[0].tolist()
+        [6.0, 6.0, 6.0, 6.0, 6.0]
+    """
     is_usual = optimize is True and conj is None and memory_limit is None
     if is_usual and len(operands) > 2 and type(operands[0]) is str and not is_autocasting():
         operator = Einsum(Contraction(operands[0], None, dtype, casting, order, None, None))

@@ -16,7 +16,18 @@ from tilemul.torch._ops._einsum import Einsum, without_lazy_conjugates
 
 
 class Plan:
-    """A contraction for tensors of fixed shapes, types and device. Print it, or call it."""
+    """A contraction for tensors of fixed shapes, types and device, from `plan` or `tune`.
+
+    Print it to see how each step will run, or call it to compute the contraction.
+
+    Examples:
+        >>> a = torch.ones(4, 4)
+        >>> planned = tt.plan("ij,jk->ik", a, a)
+        >>> len(planned.candidates) >= 1
+        True
+        >>> torch.equal(planned(a, a), a @ a)
+        True
+    """
 
     def __init__(
         self,
@@ -44,10 +55,28 @@ class Plan:
 
     @property
     def candidates(self) -> Any:
-        """The planner's alternatives; `plan(..., candidate=i)` forces one."""
+        """The names of the alternatives to this plan. `plan(..., candidate=i)` forces one."""
         return self._report.candidates
 
     def __call__(self, *operands: Tensor, out: Tensor | None = None) -> Tensor:
+        """Compute the contraction, with the `alpha` and `beta` that it was planned with.
+
+        Args:
+            *operands: Tensors of the planned shapes, types and device.
+            out: A tensor to write the result to. Without it, the call is differentiable.
+
+        Returns:
+            The result, which is `out` if that is given.
+
+        Raises:
+            ValueError: If an operand has another shape or device.
+            TypeError: If an operand has another type.
+
+        Examples:
+            >>> planned = tt.plan("i,i->", torch.empty(3), torch.empty(3), alpha=2)
+            >>> float(planned(torch.ones(3), torch.ones(3)))
+            6.0
+        """
         if len(operands) != len(self._signature):
             raise ValueError(f"the plan takes {len(self._signature)} operands, not {len(operands)}")
         for i, (tensor, planned) in enumerate(zip(operands, self._signature, strict=True)):
@@ -66,14 +95,47 @@ def _signature(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def plan(*operands: Any, **options: Any) -> Plan:
-    """Plan an einsum, reading no values. Takes `einsum`'s options, and `candidate`."""
+    """Plan an einsum on tensors without running it, to see or to choose how it runs.
+
+    You need no plan for speed: `einsum` makes one in its first call and keeps it.
+
+    Args:
+        *operands: The subscripts and tensors, as for `einsum`. Their values are not read.
+        **options: The keywords of `einsum`, and `candidate`: an index into a plan's `candidates`,
+            which forces that one.
+
+    Returns:
+        The plan. Print it, or call it with tensors of the same shapes, types and device.
+
+    Examples:
+        >>> a, b = torch.ones(2, 3), torch.ones(3, 2)
+        >>> planned = tt.plan("ij,jk->ik", a, b)
+        >>> planned(a, b).tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+    """
     return Plan(operands, None, **options)
 
 
 def tune(*operands: Any, budget: float = 5.0, progress: bool = True, **options: Any) -> Plan:
-    """Time an einsum's candidates, store the fastest for later calls, and return the plan.
+    """Time the candidate plans of an einsum on tensors, and store the fastest.
 
-    `budget` and `progress` are as in `tilemul.tune`, and the options as in `plan`.
+    Later products with the same shapes, strides and types use it, in any process. It is stored
+    in the same file as the results of `tilemul.tune`.
+
+    Args:
+        *operands: The subscripts and tensors, as for `einsum`.
+        budget: Roughly the most seconds to spend.
+        progress: Whether to show a progress bar on a terminal or in a notebook.
+        **options: The keywords of `einsum`.
+
+    Returns:
+        The plan of the fastest candidate, as `plan` returns it.
+
+    Examples:
+        >>> a, b = torch.ones(24, 70), torch.ones(70, 30)
+        >>> tuned = tt.tune("ij,jk->ik", a, b, budget=0.05, progress=False)
+        >>> torch.equal(tuned(a, b), a @ b)
+        True
     """
     _contest.check_request(budget, options.get("candidate"))
     return Plan(operands, Tuning(budget, progress), **options)

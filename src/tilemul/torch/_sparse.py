@@ -33,10 +33,29 @@ def sparse_matmul(
     transpose: bool = False,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Multiply `axis` of x by a block-sparse (C, K) matrix: size C becomes size K.
+    """Multiply one axis of a tensor by a block-sparse matrix `w`. By default that is `x @ w`.
 
-    With `transpose`, size K becomes size C. `gate` scales each block, and a zero skips it.
-    Differentiable in `x`, `values` and `gate`.
+    It is differentiable in `x`, `values` and `gate`.
+
+    Args:
+        x: The dense operand. If `w` has shape `(C, K)`, the size of its `axis` is `C`.
+        values: The stored blocks of `w`, of shape `(nblocks, block rows, block columns)` and of
+            the type of `x`.
+        layout: The `tilemul.Layout` that gives the shape of `w` and the place of each block.
+        axis: The axis of `x` to multiply.
+        transpose: Whether to multiply by `w.T` instead, which takes size `K` to size `C`.
+        gate: One real factor for each stored block. A zero skips the block and its cost.
+
+    Returns:
+        A tensor shaped like `x`, except that `axis` has size `K`, or `C` with `transpose`.
+
+    Examples:
+        >>> layout = tm.Layout([[True, False], [False, True]], block=2)
+        >>> x, values = torch.tensor([1.0, 2.0, 3.0, 4.0]), torch.ones(2, 2, 2)
+        >>> tt.sparse_matmul(x, values, layout).tolist()
+        [3.0, 3.0, 7.0, 7.0]
+        >>> tt.sparse_matmul(x, values, layout, gate=torch.tensor([2.0, 0.0])).tolist()
+        [6.0, 6.0, 0.0, 0.0]
     """
     check_layout(layout)
     blocks = Blocks(layout, None, layout._shape, None)
@@ -83,10 +102,31 @@ def sampled_matmul(
     gate: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The blocks of `a @ b` that `layout` stores, as values of shape (nblocks, rows, columns).
+    """Compute only those blocks of `a @ b` that a layout stores (SDDMM).
 
-    `a` and `b` may be equally long lists, whose products are summed. Differentiable in `a`, `b`
-    and `gate`, unless `out` is given.
+    The gradient of a block-sparse weight is such a product. It is differentiable in `a`, `b` and
+    `gate`, unless `out` is given.
+
+    Args:
+        a: A matrix of shape `(M, K)`, or a list of matrices.
+        b: A matrix of shape `(K, N)`, or an equally long list. The products of lists are summed.
+        layout: A `tilemul.Layout` of shape `(M, N)`.
+        out: A tensor that receives `alpha * blocks + beta * out`. No argument may then need a
+            gradient.
+        alpha: A factor for the product.
+        beta: A factor for what `out` holds. With 0, `out` is never read.
+        gate: One real factor for each stored block of the product.
+        dtype: The type of the product. Without it, all matrices must have the same type.
+
+    Returns:
+        The blocks in the layout's order, as a tensor of shape `(nblocks, block rows, block
+        columns)`. `sparse_matmul` takes it as its `values`.
+
+    Examples:
+        >>> layout = tm.Layout([[True, False], [False, True]], block=2)
+        >>> column = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
+        >>> tt.sampled_matmul(column, column.T, layout).tolist()
+        [[[1.0, 2.0], [2.0, 4.0]], [[9.0, 12.0], [12.0, 16.0]]]
     """
     check_layout(layout)
     is_usual = out is None and gate is None and dtype is None and not is_autocasting()
@@ -128,7 +168,29 @@ def block_scores(
     alpha: float = 1,
     beta: float = 0,
 ) -> Tensor:
-    """A cheap score for every block of `a @ b`, as `tilemul.block_scores`. It has no gradient."""
+    """Bound the norm of every block of `a @ b`, at a small part of the product's cost.
+
+    The scores are those of `tilemul.block_scores`. `Rewiring` uses them to find where a weight's
+    gradient is largest. They have no gradient.
+
+    Args:
+        a: A matrix of shape `(M, K)`, or a list of matrices.
+        b: A matrix of shape `(K, N)`, or an equally long list. The scores of lists are summed.
+        block: The shape of a block. One number means a square.
+        norm: `"max"` for the largest magnitude, or `"l2"`.
+        out: A real floating-point tensor that receives `alpha * scores + beta * out`.
+        alpha: A factor for the scores.
+        beta: A factor for what `out` holds.
+
+    Returns:
+        A matrix with one score for each block: `out` if that is given, or else float32, or float64
+        for double-precision operands.
+
+    Examples:
+        >>> column = torch.tensor([[1.0], [2.0], [3.0], [4.0]])
+        >>> tt.block_scores(column, column.T, block=2).tolist()
+        [[4.0, 8.0], [8.0, 16.0]]
+    """
     named, shape = _matrices(a, b, out=out)
     check_norm(norm)
     block = _blocks.as_block(block)

@@ -43,10 +43,40 @@ class _Direct(NamedTuple):
 
 
 class BlockSparseLinear(StoredBlocks):
-    """`nn.Linear` with a block-sparse weight of shape (out_features, in_features).
+    """A replacement for `nn.Linear` that stores and multiplies only some blocks of its weight.
 
-    Give a `layout`, or a `density` for a random one that follows `torch.manual_seed`; with
-    neither, every block is stored. `gated` adds a learned factor per block.
+    The weight has shape `(out_features, in_features)`, and the block need not divide it. Training
+    allocates nothing of the dense weight's size. The `state_dict` includes the layout, so a
+    checkpoint loads into any layer with the same numbers of features, whatever its density.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        bias: Whether the layer has a bias.
+        density: The share of the blocks to store. They are drawn at random, following
+            `torch.manual_seed`. With neither `density` nor `layout`, every block is stored.
+        layout: In place of `density`, a `tilemul.Layout` of shape `(out_features, in_features)`.
+        block: The shape of a block, unless `layout` is given. One number means a square.
+        gated: Whether each block has a learned factor, which starts at 1.
+        device: The device of the parameters.
+        dtype: The type of the parameters.
+
+    Attributes:
+        values: The stored blocks, as a parameter of shape `(nblocks, block rows, block columns)`.
+        bias: A parameter of shape `(out_features,)`, or None.
+        gate: If `gated`, a parameter of shape `(nblocks,)`, or else None. A zero skips its block,
+            and still gets a gradient.
+        gain: After `weight_norm()`, a parameter of shape `(out_features,)`, or else None.
+
+    Examples:
+        >>> layer = tt.BlockSparseLinear(64, 32, density=0.25, block=16)
+        >>> tuple(layer(torch.ones(5, 64)).shape)
+        (5, 32)
+        >>> tuple(layer.weight.shape), tuple(layer.values.shape), layer.layout.density
+        ((32, 64), (2, 16, 16), 0.25)
+        >>> layer.layout = tm.layouts.block_diagonal((32, 64), 2, block=16)
+        >>> tuple(layer.values.shape)
+        (4, 16, 16)
     """
 
     __module__ = "tilemul.torch"  # what pickles name
@@ -102,7 +132,23 @@ class BlockSparseLinear(StoredBlocks):
     def from_linear(
         cls, linear: nn.Linear, density: float = 1.0, block: PairLike = 32, *, gated: bool = False
     ) -> BlockSparseLinear:
-        """A copy of `linear` that keeps its blocks of largest Frobenius norm."""
+        """Make a block-sparse copy of a dense layer, with its blocks of largest Frobenius norm.
+
+        Args:
+            linear: The dense layer, which is left unchanged. The copy has its bias, type and
+                device.
+            density: The share of the blocks to keep.
+            block: The shape of a block. One number means a square.
+            gated: Whether each block has a learned factor, which starts at 1.
+
+        Returns:
+            The new layer.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear.from_linear(torch.nn.Linear(64, 32), 0.5, block=16)
+            >>> layer.layout.nblocks
+            4
+        """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be an nn.Linear, not {type(linear).__name__}")
         return cls._in_place_of(linear, strongest_blocks(linear.weight, density, block), gated)
@@ -127,11 +173,27 @@ class BlockSparseLinear(StoredBlocks):
 
     @property
     def weight(self) -> SparseStandIn:
-        """A stand-in for parents that look at a child's weight. See `to_dense()`."""
+        """A stand-in for the weight, for parent modules that read their children's.
+
+        It has a `shape`, a `dtype` and a `device`, and `F.linear` accepts it. Other uses raise
+        an error: take `values` or `to_dense()` instead.
+        """
         return SparseStandIn(self)
 
     def forward(self, input: Tensor) -> Tensor:
-        """From (..., in_features) to (..., out_features)."""
+        """Multiply by the weight and add the bias. Calling the layer runs this.
+
+        Args:
+            input: A tensor of shape `(..., in_features)`.
+
+        Returns:
+            A tensor of shape `(..., out_features)`.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(64, 32, density=0.5, block=16)
+            >>> tuple(layer(torch.ones(2, 5, 64)).shape)
+            (2, 5, 32)
+        """
         # `self.bias` would take as long as a small product.
         named = self._parameters
         bias = named["bias"] if "bias" in named else self.bias  # noqa: SIM401
@@ -175,7 +237,17 @@ class BlockSparseLinear(StoredBlocks):
         return blocks
 
     def to_dense(self) -> Tensor:
-        """The effective weight, with gates and normalisation applied. Differentiable."""
+        """Build the dense weight, with gates and weight normalisation applied.
+
+        Returns:
+            A differentiable tensor of shape `(out_features, in_features)`, with zeros in place of
+            the absent blocks.
+
+        Examples:
+            >>> layer, x = tt.BlockSparseLinear(64, 32, density=0.5, block=16), torch.ones(64)
+            >>> torch.allclose(layer(x), layer.to_dense() @ x + layer.bias, atol=1e-5)
+            True
+        """
         weight = as_matrix(self._blocks(), self._index, self._shape)
         if self.gain is not None:
             weight = weight * (self.gain / self._output_norms()).to(weight.dtype)[:, None]
@@ -183,7 +255,21 @@ class BlockSparseLinear(StoredBlocks):
 
     @torch.no_grad()
     def reset_parameters(self, init: str = "uniform") -> None:
-        """Initialise anew, by each output's own fan-in: "uniform", "identity" or "orthogonal"."""
+        """Initialise the parameters again, and keep the layout. Gates become 1.
+
+        Args:
+            init: `"uniform"` draws weights and biases as `nn.Linear` does, but by the number of
+                inputs that each output really has. `"identity"` puts ones where stored blocks meet
+                the diagonal. `"orthogonal"` initialises the block rows that read the same inputs
+                as one orthogonal matrix, so a square layer that is dense or block-diagonal becomes
+                orthogonal. The last two set the bias to zero.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(4, 4, block=2)
+            >>> layer.reset_parameters("identity")
+            >>> layer(torch.tensor([1.0, 2.0, 3.0, 4.0])).tolist()
+            [1.0, 2.0, 3.0, 4.0]
+        """
         if init not in _initial.SCHEMES:
             raise ValueError(f"init must be one of {', '.join(_initial.SCHEMES)}, not {init!r}")
         if not has_data(self.values):
@@ -196,15 +282,30 @@ class BlockSparseLinear(StoredBlocks):
             self.gain.copy_(self._output_norms())
 
     def weight_norm(self) -> BlockSparseLinear:
-        """From now on, give each output's weights the L2 norm `gain`, a new parameter.
+        """Turn on weight normalisation: each output's weights get a learned L2 norm.
 
-        It starts at the present norms, so the layer's function is unchanged. Returns the layer.
+        The norms are a new parameter, `gain`, so call this before making the optimizer. They start
+        at their present values, so the layer computes the same as before.
+
+        Returns:
+            The layer itself.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(64, 32, block=16).weight_norm()
+            >>> torch.allclose(layer.to_dense().norm(dim=1), layer.gain)
+            True
         """
         if self.gain is None:
             self.gain = nn.Parameter(self._output_norms().detach().to(self.values.real.dtype))
         return self
 
     def extra_repr(self) -> str:
+        """Describe the layer's sizes, block and density, for PyTorch to print.
+
+        Examples:
+            >>> tt.BlockSparseLinear(64, 32, density=0.5, block=16).extra_repr()
+            'in_features=64, out_features=32, bias=True, block=(16, 16), density=0.5'
+        """
         layout = self.layout
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "

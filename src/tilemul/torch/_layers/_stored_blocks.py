@@ -47,9 +47,10 @@ class StoredBlocks(nn.Module):
 
     @property
     def layout(self) -> Layout:
-        """Which blocks are stored, in the order of `values`.
+        """The `tilemul.Layout` of the stored blocks, in the order of `values`.
 
-        If another is assigned, common blocks keep their values and their state in any optimizer.
+        Assign another to move the blocks. Those that both layouts have keep their values and their
+        state in any optimizer, and new ones start at zero. `values` takes the new layout's order.
         """
         # `_layout` may be stale: DistributedDataParallel, for one, overwrites the index buffer.
         if has_data(self._index):

@@ -37,22 +37,45 @@ def accelerate(
     calibration: Iterable[Any] | None = None,
     fuse: bool = True,
 ) -> Model:
-    """Run each `nn.Linear` and `nn.Conv1d`, `2d` and `3d` on tilemul; in a Hugging Face model also
-    `Conv1D`, stacked experts, and attention where that wins. In place; returns the model.
+    """Make a model run on tilemul, for inference and for training. It is changed in place.
 
-    The layers stay the same objects, with the same parameters and hooks. `filter(name, layer)`
-    chooses among them, and attention goes with the layers inside it. `report` tells the outcome,
-    and `densify` undoes it.
+    This takes each `nn.Linear`, `nn.Conv1d`, `nn.Conv2d` and `nn.Conv3d`. In a Hugging Face model
+    it also takes `Conv1D`, stacked experts, and attention where tilemul's is faster. The layers
+    stay the same objects, with the same hooks and, without `weights`, the same parameters.
+    `report` tells what was done, and `densify` undoes it.
 
-    weights: None reads them as they are. "int8" replaces them by frozen ones of about a quarter of
-    their float32 size, and so the embeddings that are tied to them. Adapters stay as they are.
-    "int4" makes them a seventh of that size, but leaves vocabularies in int8.
+    Args:
+        model: Any `nn.Module`. Calls that tilemul does not serve, such as those of ordinary layers
+            on a GPU, still run on PyTorch.
+        weights: None leaves the weights as they are. `"int8"` replaces those of dense layers, and
+            of embeddings tied to them, by frozen ones of about a quarter of their float32 size.
+            `"int4"` makes them about a seventh of that size, but leaves output heads in int8.
+            Convolutions, adapters and the routers of experts keep their weights.
+        filter: A function `filter(name, layer)` that returns whether to take a layer. An attention
+            module is taken if a layer inside it is. A convolution on which the function raises
+            is left out.
+        calibration: Batches of typical input, which `"int4"` needs and nothing else takes. Each is
+            a tensor, a tuple of the model's arguments or a dict of its keywords. The weights are
+            rounded so that the outputs for these batches change least.
+        fuse: Whether calls that need no gradient run each block of the model as native programs,
+            with its norms, activations and residuals. False leaves the layers as separate calls,
+            for debugging.
 
-    calibration: for int4, which needs it. Batches of the model's arguments, as `sparsify` takes
-    them. The weights are rounded such that the outputs for these move least.
+    Returns:
+        The same model.
 
-    fuse: when no gradient is needed, each block runs as a few native programs, with its norms,
-    activations and residuals. False leaves the layers as separate calls, for debugging.
+    Raises:
+        ValueError: If `"int4"` has no calibration, or a weight to be quantized has a NaN, an
+            infinity or a number beyond float32's range. No layer has then been changed.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 10))
+        >>> x = torch.ones(8, 64)
+        >>> expected = model(x)
+        >>> torch.allclose(tt.accelerate(model)(x), expected, atol=1e-5)
+        True
+        >>> torch.allclose(tt.accelerate(model, weights="int8")(x), expected, atol=0.05)
+        True
     """
     if weights not in (None, *KINDS):
         names = " or ".join(f'"{name}"' for name in KINDS)
@@ -100,9 +123,22 @@ def accelerate(
 
 
 def densify(model: nn.Module) -> nn.Module:
-    """Undo `accelerate` and `sparsify`: all layers become plain ones that compute the same.
+    """Undo `accelerate` and `sparsify` in place, so that all layers are plain ones again.
 
-    In place; returns the model. What rounding or pruning has lost stays lost.
+    What rounding or pruning has lost stays lost: quantized layers get their rounded weights in
+    floating point, and block-sparse ones get zeros for their absent blocks.
+
+    Args:
+        model: Any `nn.Module`. If it has block-sparse layers, it must not yet be wrapped in
+            `DistributedDataParallel`.
+
+    Returns:
+        The same model.
+
+    Examples:
+        >>> layer = tt.accelerate(torch.nn.Linear(64, 64), weights="int8")
+        >>> type(tt.densify(layer)) is torch.nn.Linear
+        True
     """
     survey = Survey(model)
     sparse = [layer for layer in model.modules() if isinstance(layer, BlockSparseLinear)]

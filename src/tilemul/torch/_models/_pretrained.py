@@ -134,11 +134,32 @@ _patches.register_quantizer(_quantizer_classes)
 def from_pretrained(
     model_class: Any, folder: str | os.PathLike[str], *, weights: str | None = None, **options: Any
 ) -> Any:
-    """`model_class.from_pretrained(folder, **options)`, for any folder that `save_pretrained` wrote
-    after `sparsify` or `accelerate`. The sparse and the quantized layers come back as they were.
+    """Load a Hugging Face model with its sparse and quantized layers, or quantize it as it loads.
 
-    weights: "int8" converts an ordinary checkpoint as `accelerate` does, but each weight as soon
-    as it is read, so the model is never whole in floating point.
+    Once `tilemul.torch` is imported, transformers' own `from_pretrained` restores most folders
+    that were saved after `sparsify` or `accelerate`. This function also restores those whose
+    config.json does not name the quantization method `"tilemul"`: folders of tilemul 0.2.0, and of
+    models in which only a part was converted or a layer was placed by hand.
+
+    Args:
+        model_class: A class of transformers, such as `AutoModelForCausalLM`.
+        folder: A folder that `save_pretrained` wrote, or a model's name on the Hugging Face Hub.
+        weights: `"int8"` quantizes an ordinary checkpoint as `accelerate` does, but each weight as
+            soon as it is read, so the whole model is never held in floating point. A head that the
+            checkpoint lacks is not quantized, so that it can be trained.
+        **options: Keywords for `model_class.from_pretrained`.
+
+    Returns:
+        The model. It is accelerated if it has quantized weights.
+
+    Examples:
+        >>> from transformers import AutoModel, BertConfig
+        >>> config = BertConfig(hidden_size=48, intermediate_size=64, num_hidden_layers=1)
+        >>> AutoModel.from_config(config).save_pretrained("tiny-bert")
+        >>> model = tt.from_pretrained(AutoModel, "tiny-bert", weights="int8")
+        >>> "7 of 7 dense layers have int8 weights." in tt.report(model)
+        True
+        >>> model = tt.densify(model)
     """
     if not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"model_class must be a class of transformers, not {model_class!r}")

@@ -136,6 +136,24 @@ def _lines(survey: Survey) -> Iterator[str]:
 
 
 def report(model: nn.Module) -> str:
-    """What is sparse, runs on tilemul, is quantized or is fused, and why the rest is not."""
+    """Describe which parts of a model run on tilemul, and why the others do not.
+
+    It counts the layers that are accelerated, quantized or block-sparse, and the blocks that are
+    fused. A block is fused in its first call without gradients, and the report tells of its
+    latest such call, so run the model first.
+
+    Args:
+        model: Any `nn.Module`.
+
+    Returns:
+        Some lines of text, to print.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 10))
+        >>> model = tt.accelerate(model, filter=lambda name, layer: name != "1")
+        >>> print(tt.report(model))
+        1 of 2 dense layers run on tilemul.
+        Not 1: it has not been accelerated.
+    """
     survey = Survey(model)
     return "\n".join([*_lines(survey), *_fusion_lines(model, survey)])

@@ -34,17 +34,32 @@ def sparsify(
     gated: bool = False,
     calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
-    """Make each `nn.Linear` and `Conv1D` a block-sparse layer, in place; return the model.
+    """Prune a model in place: each `nn.Linear` and `Conv1D` becomes a `BlockSparseLinear`.
 
-    The layers and their parameters stay the same objects, so an optimizer goes on training them.
-    `filter(name, layer)` chooses the layers. One that cannot be converted stays dense, and a
-    warning names it. `report` tells the outcome, and `densify` gives plain layers back.
+    The layers and their parameters stay the same objects, so an existing optimizer goes on
+    training the weights that remain. A layer that cannot be converted stays dense, and a warning
+    names it. `report` tells what was done, and `densify` gives plain layers back.
 
-    density: the share of its blocks, of shape `block`, that each layer keeps.
-    gated: adds a learned factor for each block.
-    calibration: batches of the model's arguments, each a tensor, a tuple or a dict. Each layer then
-    keeps the blocks that these need most, and is refitted to make up for the rest. Without, it
-    keeps those of largest norm, which ruins a trained model until it is trained again.
+    Args:
+        model: Any `nn.Module` that is not yet wrapped in `DistributedDataParallel`.
+        density: The share of its blocks that each layer keeps.
+        block: The shape of a block. One number means a square.
+        filter: A function `filter(name, layer)` that returns whether to prune a layer.
+        gated: Whether each block gets a learned factor, which starts at 1.
+        calibration: Batches of typical input, each a tensor, a tuple of the model's arguments or
+            a dict of its keywords. A layer then keeps the blocks that these need most, and is
+            refitted to make up for the rest. Without calibration it keeps the blocks of largest
+            norm, which ruins a trained model until it is trained again.
+
+    Returns:
+        The same model.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 32))
+        >>> batches = torch.randn(256, 64).split(64)
+        >>> model = tt.sparsify(model, 0.5, block=16, calibration=batches)
+        >>> tt.report(model).splitlines()[0]
+        '2 of 2 layers are block-sparse, at a density of 0.50.'
     """
     block = as_block(block)
     count_at_density(density, block)  # refuse bad arguments even if no layer is chosen

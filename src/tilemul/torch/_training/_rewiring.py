@@ -38,16 +38,44 @@ _Record.__module__ = "tilemul.torch._rewiring"  # what pickles name
 
 
 class Rewiring:
-    """Moves the blocks of a model's `BlockSparseLinear` layers to where they are of more use.
+    """Prunes and grows the blocks of a model's `BlockSparseLinear` layers while it trains.
 
-    Call `step()` after each `optimizer.step()`. Every `every` steps, up to step `until`, each
-    layer drops the weakest `fraction` of its blocks and grows as many absent ones. In a
-    distributed run, give it the `DistributedDataParallel` wrapper, on every rank.
+    Call `step()` after each `optimizer.step()`. At each change, a layer drops its weakest blocks
+    and grows as many absent ones, as RigL does with single weights. New blocks and their optimizer
+    state start at zero.
 
-    grow: "scores" (the largest `block_scores` since the last change) or "random".
-    prune: "norm" or "gate".
-    target_density: also thin each layer, on a cubic schedule, to this density by step `until`.
-    decay: group lasso; each step takes learning rate * decay off every block's norm.
+    Args:
+        model: The model. In a distributed run, pass its `DistributedDataParallel` wrapper on every
+            rank, and all ranks make the same choice.
+        optimizer: The model's optimizer, of any kind but `LBFGS`. Only the layers that it trains
+            are rewired.
+        every: The number of steps between changes.
+        fraction: The share of each layer's blocks that a change moves.
+        until: The last step that may have a change. With None, changes never end.
+        grow: `"scores"` grows the blocks whose gradients promise most, by the sum of their
+            `block_scores` since the last change. `"random"` draws them at random.
+        prune: `"norm"` drops the blocks of least norm. `"gate"` drops those whose gates are
+            nearest to zero, and needs gated layers.
+        target_density: Also thins each layer to this density, on a cubic schedule that ends at
+            step `until`, or without that after ten changes.
+        decay: The strength of a group lasso. Each step takes the learning rate times `decay` off
+            the norm of every block.
+
+    Raises:
+        ValueError: If the optimizer trains no `BlockSparseLinear` of the model.
+        NotImplementedError: If a layer is sharded, as by FSDP.
+
+    Examples:
+        >>> layer = tt.BlockSparseLinear(64, 64, density=0.5, block=16)
+        >>> optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        >>> rewiring = tt.Rewiring(layer, optimizer, every=2, until=4, target_density=0.25)
+        >>> for _ in range(4):
+        ...     optimizer.zero_grad()
+        ...     layer(torch.ones(8, 64)).square().mean().backward()
+        ...     optimizer.step()
+        ...     rewiring.step()
+        >>> layer.layout.density
+        0.25
     """
 
     __module__ = "tilemul.torch"  # what pickles name
@@ -121,7 +149,18 @@ class Rewiring:
                 self._set_probe(record)
 
     def step(self) -> None:
-        """Count one optimizer step, apply the decay, and rewire if it is time."""
+        """Count one optimizer step, apply the decay, and move blocks if a change is due.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(64, 64, density=0.5, block=16)
+            >>> optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+            >>> rewiring, before = tt.Rewiring(layer, optimizer, every=1), layer.layout
+            >>> layer(torch.ones(8, 64)).sum().backward()
+            >>> optimizer.step()
+            >>> rewiring.step()
+            >>> layer.layout == before, layer.layout.density
+            (False, 0.5)
+        """
         rates = self._learning_rates()
         for name, record in self._records.items():
             if not isinstance(record.layer, BlockSparseLinear):
@@ -157,12 +196,39 @@ class Rewiring:
             layer._probe.grad.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """The schedule's position and the scores so far, for a checkpoint."""
+        """Return the number of steps and the scores gathered so far, for a checkpoint.
+
+        Returns:
+            A dict for `torch.save` and `load_state_dict`. Its `"format"` is 1.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(64, 64, density=0.5, block=16)
+            >>> rewiring = tt.Rewiring(layer, torch.optim.SGD(layer.parameters()))
+            >>> rewiring.step()
+            >>> rewiring.state_dict()["steps"]
+            1
+        """
         layers = {name: (r.first_count, r.scores) for name, r in self._records.items()}
         return {"format": _STATE_FORMAT, "steps": self._steps, "layers": layers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Resume from `state_dict()`. Load the model first."""
+        """Resume from a checkpoint. Load the model first, then the optimizer, and then this.
+
+        Args:
+            state: What `state_dict()` returned.
+
+        Raises:
+            ValueError: If the state is of another format, other layers or another block size.
+
+        Examples:
+            >>> layer = tt.BlockSparseLinear(64, 64, density=0.5, block=16)
+            >>> optimizer = torch.optim.SGD(layer.parameters())
+            >>> rewiring = tt.Rewiring(layer, optimizer)
+            >>> parts = layer, optimizer, rewiring
+            >>> torch.save([part.state_dict() for part in parts], "checkpoint.pt")
+            >>> for part, state in zip(parts, torch.load("checkpoint.pt")):
+            ...     _ = part.load_state_dict(state)
+        """
         if state.get("format") != _STATE_FORMAT:
             raise ValueError(f"the state has format {state.get('format')}, not {_STATE_FORMAT}")
         if list(state["layers"]) != list(self._records):
