@@ -34,7 +34,15 @@ _native.record_calls_with(_record)
 
 
 class Handle:
-    """What `accelerate` returns. As a context manager, it undoes itself at the end."""
+    """What `accelerate` returns. Used in a `with` statement, it calls `undo` when the block ends.
+
+    Examples:
+        >>> with tm.accelerate() as handle:
+        ...     handle
+        <tilemul.accelerate: in force>
+        >>> handle
+        <tilemul.accelerate: undone>
+    """
 
     def __init__(self) -> None:
         with ExitStack() as patches:
@@ -53,14 +61,39 @@ class Handle:
         _native.set_is_worker(False)  # whoever calls this wants all threads
 
     def undo(self) -> None:
-        """Put everything back, once no other handle is in force. A second call does nothing."""
+        """End this handle's acceleration, and stop adding to its report.
+
+        Handles may be undone in any order. NumPy and SciPy are restored when the last one is. A
+        second call does nothing.
+
+        Examples:
+            >>> handle = tm.accelerate()
+            >>> handle.undo()
+            >>> handle
+            <tilemul.accelerate: undone>
+        """
         with suppress(ValueError):
             _listeners.remove(self._profile)
         self._profile.close()
         self._patches.close()
 
     def report(self) -> str:
-        """The share of time in products, the heaviest shapes, and what was passed on and why."""
+        """Describe where the time in products went, from `accelerate` until now or until `undo`.
+
+        The report gives the share of the time that was spent in products, which library ran them
+        and why, and the heaviest shapes. It covers all threads of this process. For worker
+        processes too, use `tilemul run --report`.
+
+        Returns:
+            A text for people to read. Its wording may change between releases.
+
+        Examples:
+            >>> a = np.ones((2000, 4, 4))
+            >>> with tm.accelerate() as handle:
+            ...     squares = a @ a
+            >>> "tilemul  matmul 2000x4x4, 2000x4x4 float64" in handle.report()
+            True
+        """
         lines = self._profile.report(self._workers.summaries() if self._workers else [])
         unseen = None if self._workers else _OTHER_PROCESSES
         remarks = self._remark, *_scipy.remarks, *_filters.remarks.values()
@@ -77,16 +110,32 @@ class Handle:
 
 
 def accelerate() -> Handle:
-    """Run NumPy's and SciPy's products on tilemul, in any module and thread, where that is faster.
+    """Run NumPy's and SciPy's products on tilemul from now on, wherever that is faster.
 
-    That covers `@`, `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`, `vecdot`, `matvec` and
-    `vecmat`; the products of SciPy's CSR, CSC and BSR matrices; and the direct convolutions of
-    NumPy, `scipy.signal` and `scipy.ndimage`. Results keep their types, layouts and exceptions, but
-    not their low bits. It also shortens the wait of OpenBLAS's idle threads, and keeps up to 64 MiB
-    of freed results for reuse.
+    It takes effect in every module and thread, also for names that were imported earlier. It
+    covers:
 
-    Returns a handle, which is a context manager too: `undo()` puts everything back, and `report()`
-    tells where the time in products went.
+    - `@`, `ndarray.dot`, and NumPy's `matmul`, `dot`, `einsum`, `tensordot`, `inner`, `vdot`,
+      `vecdot`, `matvec` and `vecmat`;
+    - the products of SciPy's CSR, CSC and BSR matrices;
+    - the direct convolutions and correlations of NumPy, `scipy.signal` and `scipy.ndimage`.
+
+    Results keep their types and layouts, and bad arguments their exceptions. Sums are added in
+    another order, so their last bits can differ. A call that would not gain stays with NumPy or
+    SciPy.
+
+    It also shortens the time for which OpenBLAS's idle threads spin, and keeps up to 64 MiB of
+    freed results for reuse.
+
+    Returns:
+        A `Handle`, with `undo()` and `report()`. It is also a context manager.
+
+    Examples:
+        >>> poses = np.ones((2000, 4, 4))
+        >>> with tm.accelerate():
+        ...     twice = poses @ poses
+        >>> np.array_equal(twice, poses @ poses)
+        True
     """
     return Handle()
 

@@ -87,17 +87,48 @@ def filtered(a: Array, v: Array, mode: str, correlates: bool, conjugates: bool) 
 
 
 def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Array:
-    """`numpy.convolve`; with more axes, `scipy.signal.convolve`. The sums are direct.
+    """Convolve two arrays, as `numpy.convolve` does for one axis and `scipy.signal` for more.
 
-    mode: "full", "same" or "valid". With one axis "same" gives the longer length, as in NumPy;
-        with more, the shape of `a`, as in SciPy.
+    The sums are direct, without an FFT. The result has the type that `matmul` would give.
+
+    Args:
+        a: The signal or image.
+        v: The filter, with as many axes as `a`. It can slide along at most six of them.
+        mode: Which part of the result to return.
+
+            - `"full"`: every position at which the two overlap at all.
+            - `"valid"`: the positions at which one lies wholly inside the other.
+            - `"same"`: the middle of the full result. With one axis it is as long as the longer
+              operand, as in NumPy. With more it has the shape of `a`, as in SciPy.
+
+    Returns:
+        A new array.
+
+    Examples:
+        >>> tm.convolve([1, 2, 3], [1, 10]).tolist()
+        [1, 12, 23, 30]
+        >>> tm.convolve(np.ones((8, 8)), np.ones((3, 3)), "same").shape
+        (8, 8)
     """
     return filtered(*_operands("convolve", a, v, mode), mode, correlates=False, conjugates=False)
 
 
 def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Array:
-    """`numpy.correlate`; with more axes, `scipy.signal.correlate`. It conjugates `v`.
+    """Correlate two arrays, as `numpy.correlate` does for one axis and `scipy.signal` for more.
 
-    mode: as in `convolve`.
+    It is `convolve` with `v` reversed and conjugated.
+
+    Args:
+        a: The signal or image.
+        v: The template, with as many axes as `a`.
+        mode: `"valid"`, `"same"` or `"full"`, as in `convolve`. The default is NumPy's; that of
+            `scipy.signal.correlate` is `"full"`.
+
+    Returns:
+        A new array.
+
+    Examples:
+        >>> tm.correlate([1, 2, 3], [1, 10]).tolist()
+        [21, 32]
     """
     return filtered(*_operands("correlate", a, v, mode), mode, correlates=True, conjugates=True)

@@ -55,17 +55,68 @@ def einsum(
     conj: Sequence[bool] | None = None,
     memory_limit: int | str | None = None,
 ) -> Any:
-    """`numpy.einsum`, as `out = alpha * contraction + beta * out`.
+    """Evaluate an Einstein summation, as in `numpy.einsum`, with optional scaling and accumulation.
 
-    Labels are ASCII letters, any non-ASCII characters or, in the interleaved form, any
-    non-negative integers. `order="K"` is C order, or Fortran order if every operand has it.
-    Of two operands, either may be a `BlockSparse`, if one of its axes is summed.
+    It computes `out = alpha * contraction + beta * out`. Operands are read in place at any strides,
+    and are always contracted two at a time. The order is found once for each set of shapes.
 
-    out, dtype, casting: as in `matmul`.
-    optimize: True, False, a strategy of opt_einsum, a path, or an optimizer object.
-    conj: a bool for each operand; those with True are conjugated as they are read.
-    memory_limit: the most elements that an intermediate may have. By default they are kept to
-        2**24 as far as that costs little; `math.inf` lifts the cap.
+    All of NumPy's grammar works: an implicit output, `...`, spaces, scalars, repeated labels, and
+    the broadcasting of axes of size 1. A label is an ASCII letter, a digit or any non-ASCII
+    character; in the interleaved form it is any non-negative integer. An implicit output is sorted
+    by code point, or by value. If the output has no `...`, the axes that `...` stands for are
+    summed, as in `torch.einsum`.
+
+    With exactly two operands, either or both may be a `BlockSparse`. One of its labels must be
+    summed, and the other must occur only in it and in the output.
+
+    Args:
+        *operands: The subscripts and then the arrays, as in `einsum("ij,jk->ik", a, b)`. Or arrays
+            interleaved with lists of integers, as in `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+        out: An array to write the result to, as in `matmul`.
+        alpha: A factor on the contraction.
+        beta: A factor on what `out` holds. With 0, `out` is never read.
+        dtype: The type of the product. By default, the common type of the operands and `out`.
+        casting: NumPy's casting rule, for the operands into `dtype` and for `dtype` into `out`.
+        order: The memory layout of a new result: `"C"`, `"F"`, `"A"` or `"K"`. The last two give
+            Fortran order if every operand has it, and C order otherwise. If all operands have both
+            orders, as vectors do, `"K"` gives C order.
+        optimize: How the order of contraction is chosen.
+
+            - `True`: greedily. If that order needs over 30 million multiply-adds, opt_einsum's
+              `"auto"` is tried too, and the cheaper is taken.
+            - `False`: by opt_einsum's `"greedy"`. There is no single loop over all labels.
+            - A name such as `"greedy"`, `"optimal"` or `"dp"`: by that strategy of opt_einsum.
+            - A path such as `[(1, 2), (0, 1)]`, or one from `einsum_path`: that order.
+            - An optimizer object of opt_einsum or cotengra: the path that
+              `optimizer(inputs, output, sizes)` returns.
+        conj: One bool for each operand. Those marked `True` are conjugated as they are read.
+        memory_limit: The most elements that one intermediate result may have. To keep to it, the
+            contraction takes another order, runs in slices along some labels, or both.
+
+            - `None`: if an intermediate has over `2**24` elements, slices aim for `2**22`, as far
+              as that adds at most 3% to the estimated work. An intermediate of over `2**40`
+              elements is taken for a mistake, and fails to be allocated.
+            - A number: this limit is kept at any cost in time. One below 4096 is kept only as far
+              as about 64 slices reach.
+            - `"max_input"`: the limit is the size of the largest operand or of the result.
+            - `math.inf`: the contraction is never sliced.
+
+    Returns:
+        `out` if given, else a new array. A plain transpose or diagonal of one operand is a view.
+
+    Raises:
+        ValueError: If the subscripts do not fit the operands, or if `memory_limit` would take more
+            than `2**30` slices. Any bad argument raises before `out` is written.
+
+    Examples:
+        >>> a = np.array([[1, 2], [3, 4]])
+        >>> tm.einsum("ij,jk,kl->il", a, a, a).tolist()
+        [[37, 54], [81, 118]]
+        >>> tm.einsum(a, [0, 1], a, [1, 0], []).tolist()  # the trace of a @ a
+        29
+        >>> z = np.array([3 + 4j])
+        >>> complex(tm.einsum("i,i->", z, z, conj=[True, False]))
+        (25+0j)
     """
     # Two operands take up to five arguments, with their labels and those of the output.
     if len(operands) <= 5 and any(isinstance(x, BlockSparse) for x in operands):
@@ -93,9 +144,25 @@ def _geometry_for_a_report(operand: Any) -> Strided:
 def einsum_path(
     *operands: Any, optimize: Any = "greedy", memory_limit: int | str | None = None
 ) -> tuple[list[Any], str]:
-    """As `numpy.einsum_path`: a path that `optimize=` accepts, and a report on how it will run.
+    """Find the order in which to contract an einsum, as in `numpy.einsum_path`.
 
-    `optimize` and `memory_limit` are as in `einsum`; `optimize=True` gives a plain call's path.
+    Args:
+        *operands: The subscripts and the arrays, as in `einsum`. No data is read.
+        optimize: How to choose the order, as in `einsum`. Pass `True` for the order that `einsum`
+            takes by default, which can be much cheaper than that of `"greedy"`.
+        memory_limit: The most elements that one intermediate may have, as in `einsum`.
+
+    Returns:
+        path: A list that both `tilemul.einsum` and `numpy.einsum` accept as `optimize`.
+        report: A text with the steps, their cost, the largest intermediate, and any slices.
+
+    Examples:
+        >>> a, v = np.ones((100, 100)), np.ones(100)
+        >>> path, report = tm.einsum_path("ij,jk,k->i", a, a, v, optimize=True)
+        >>> path
+        ['einsum_path', (1, 2), (0, 1)]
+        >>> tm.einsum("ij,jk,k->i", a, a, v, optimize=path).shape
+        (100,)
     """
     subscripts, arrays = _subscripts.split_arguments(operands)
     geometries = [_geometry_for_a_report(array) for array in arrays]

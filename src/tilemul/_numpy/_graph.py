@@ -57,10 +57,23 @@ class _Values:
 
 
 class Graph:
-    """Records products now, to run them later, as often as wanted.
+    """A sequence of products that is recorded once and then replayed in one native call.
 
-    Arrays and sparse matrices are bound by reference. The results equal those of the same calls
-    made one by one.
+    Record steps with `matmul` and `einsum`, and compute them with `run`. Arrays and block-sparse
+    matrices are bound by reference, so each run reads what they hold at that time. The results
+    equal those of the same calls made one by one, bit for bit. Printing a graph shows its steps,
+    their dependencies and its peak memory.
+
+    A graph cannot hold products of bool, object or long double arrays.
+
+    Examples:
+        >>> x, w, y = np.ones((1, 2)), 2 * np.eye(2), np.empty((1, 2))
+        >>> graph = tm.Graph()
+        >>> hidden = graph.matmul(x, w)
+        >>> _ = graph.matmul(hidden, w, out=y)
+        >>> graph.run()
+        >>> y.tolist()
+        [[4.0, 4.0]]
     """
 
     def __init__(self) -> None:
@@ -81,7 +94,32 @@ class Graph:
         casting: str = "same_kind",
         order: str | None = "K",
     ) -> Any:
-        """Record `tilemul.matmul`. Returns `out`, or else a temporary for later steps to use."""
+        """Record the step `out = alpha * (a @ b) + beta * out`. Nothing is computed until `run`.
+
+        Args:
+            a: An array, a temporary of this graph, or a `BlockSparse`.
+            b: The right operand, of any of the same kinds. Only one of the two may be sparse.
+            out: An array or a temporary to write to. Only results that are written to an array can
+                be read after `run`.
+            alpha: A factor on the product.
+            beta: A factor on what `out` holds.
+            dtype: The type of the product, as in `tilemul.matmul`.
+            casting: NumPy's casting rule, as in `tilemul.matmul`.
+            order: The memory layout of a new temporary, as in `tilemul.matmul`.
+
+        Returns:
+            `out` if given, and otherwise a `Temporary` for later steps to use.
+
+        Examples:
+            >>> a, total = np.eye(2), np.zeros((2, 2))
+            >>> graph = tm.Graph()
+            >>> graph.matmul(a, a, out=total, beta=1) is total
+            True
+            >>> graph.run()
+            >>> graph.run()
+            >>> total.tolist()
+            [[2.0, 0.0], [0.0, 2.0]]
+        """
         out = only_out(out)
         if isinstance(a, BlockSparse) or isinstance(b, BlockSparse):
             return self._sparse_matmul(a, b, out, alpha, beta, (dtype, casting, order))
@@ -110,7 +148,33 @@ class Graph:
         conj: Sequence[bool] | None = None,
         memory_limit: int | str | None = None,
     ) -> Any:
-        """Record `tilemul.einsum`. Returns `out`, or else a temporary for later steps to use."""
+        """Record a call of `tilemul.einsum`. Nothing is computed until `run`.
+
+        Args:
+            *operands: The subscripts, and then arrays or temporaries of this graph. The interleaved
+                form works too. Record a product with a `BlockSparse` by `matmul` instead.
+            out: An array or a temporary to write to. Only results that are written to an array can
+                be read after `run`.
+            alpha: A factor on the contraction.
+            beta: A factor on what `out` holds.
+            dtype: The type of the product, as in `tilemul.einsum`.
+            casting: NumPy's casting rule, as in `tilemul.einsum`.
+            order: The memory layout of a new temporary, as in `tilemul.einsum`.
+            optimize: How to choose the order of contraction, as in `tilemul.einsum`.
+            conj: Which operands to conjugate, as in `tilemul.einsum`.
+            memory_limit: The most elements of one intermediate, as in `tilemul.einsum`.
+
+        Returns:
+            `out` if given, and otherwise a `Temporary` for later steps to use.
+
+        Examples:
+            >>> x, squares = np.array([[3.0, 4.0], [1.0, 0.0]]), np.empty(2)
+            >>> graph = tm.Graph()
+            >>> _ = graph.einsum("ij,ij->i", x, x, out=squares)
+            >>> graph.run()
+            >>> squares.tolist()
+            [25.0, 1.0]
+        """
         spec, arrays = spec_of(operands, dtype, casting, order, optimize, conj, memory_limit)
         bound = [self._bind(array) for array in arrays]
         einsum = CheckedEinsum(spec, None if out is None else self._bind_out(out), bound)
@@ -136,7 +200,27 @@ class Graph:
         return result if out is None else out
 
     def run(self) -> None:
-        """Run all steps; independent ones may run side by side."""
+        """Compute all recorded steps, on the present contents of their arrays.
+
+        A step waits for the earlier steps that write what it reads, or that use what it writes.
+        Overlapping views count as the same memory. Small independent steps run side by side, with
+        up to 256 uses of one array at a time, and a large step gets all the threads.
+
+        An assignment to the `values` of a recorded `BlockSparse` is seen too.
+
+        Raises:
+            ValueError: If such newly assigned values overlap the `out` of their step.
+            TypeError: If their type would change that of a temporary.
+
+        Examples:
+            >>> x, y = np.zeros(2), np.empty(2)
+            >>> graph = tm.Graph()
+            >>> _ = graph.matmul(3 * np.eye(2), x, out=y)
+            >>> x[...] = 1, 2  # write into x: binding the name to a new array would not be seen
+            >>> graph.run()
+            >>> y.tolist()
+            [3.0, 6.0]
+        """
         for array in self._subclassed.values():
             refuse_losses(array)
         for values in self._values.values():

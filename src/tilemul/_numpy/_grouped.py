@@ -43,14 +43,43 @@ def grouped_matmul(
     *,
     dtype: DTypeLike | None = None,
 ) -> Any:
-    """One matrix product for each group. `offsets[g]` is the row at which group g ends.
+    """Compute many matrix products of different sizes in one call.
 
-    a (rows, K) and b (groups, K, N) give (rows, N): each group of rows times its own matrix.
-    a (M, rows) and b (rows, N) give (groups, M, N): a sum over each group of rows.
-    Two lists of matrices of any shapes, without offsets, give the list of their products.
+    There are three forms, which the operands tell apart:
 
-    offsets: integers that never fall, and end at the number of rows; else a ValueError is raised.
-    out, dtype: as in `matmul`. For lists, `out` is a list.
+    - `a` of shape `(rows, K)` and `b` of `(groups, K, N)` give `(rows, N)`. Each group of rows of
+      `a` is multiplied by its own matrix, as in a mixture of experts.
+    - `a` of shape `(M, rows)` and `b` of `(rows, N)` give `(groups, M, N)`. Each matrix sums over
+      one group of rows, as the gradient of those experts' weights does. An empty group gives zeros.
+    - Two equally long lists of matrices, without `offsets`, give the list of their products. Each
+      pair has its own shapes and type.
+
+    Operands are read in place at any strides. They may have any type that `matmul` takes, except
+    bool, object and long double.
+
+    Args:
+        a: A matrix, or a list of matrices.
+        b: A stack with one matrix for each group, a matrix, or a list of matrices.
+        offsets: One integer for each group: the row before which it ends. Group `g` has the rows
+            `offsets[g - 1]:offsets[g]`, and the first starts at 0.
+        out: An array to write the result to, or for lists a list of them. It may overlap an
+            operand, at the cost of a temporary.
+        dtype: The type of the products, as in `matmul`.
+
+    Returns:
+        An array, or for lists a list of arrays. They are those of `out`, if given.
+
+    Raises:
+        ValueError: If the offsets are negative, decrease, or do not end at the number of rows.
+            Nothing has been written then.
+
+    Examples:
+        >>> x = np.ones((3, 2))
+        >>> weights = np.array([np.eye(2), 10 * np.eye(2)])
+        >>> tm.grouped_matmul(x, weights, [2, 3]).tolist()
+        [[1.0, 1.0], [1.0, 1.0], [10.0, 10.0]]
+        >>> [product.shape for product in tm.grouped_matmul([x, x.T], [x.T, x])]
+        [(3, 3), (2, 2)]
     """
     dtype = None if dtype is None else np.dtype(dtype)
     if offsets is None:

@@ -39,7 +39,20 @@ class _PlanSpec(NamedTuple):
 
 
 class Plan:
-    """Made by `tilemul.plan`. It holds no array, and any number of threads may call it."""
+    """A planned einsum, which `plan` and `tune` return.
+
+    Call it to compute the einsum. Print it to see the order of contraction, the scratch memory,
+    and each step's kernel, tile, packing and floating-point operations. A plan holds no array, and
+    any number of threads may call it at once. It cannot be pickled.
+
+    Examples:
+        >>> a = np.ones((4, 4))
+        >>> square = tm.plan("ij,jk->ik", a, a)
+        >>> str(square).splitlines()[0]
+        'plan for ij,jk->ik in float64'
+        >>> len(square.candidates) >= 1
+        True
+    """
 
     def __init__(self, planned: PlannedEinsum, alpha: complex, beta: complex) -> None:
         self._planned, self._alpha, self._beta = planned, alpha, beta
@@ -52,14 +65,39 @@ class Plan:
         alpha: complex | None = None,
         beta: complex | None = None,
     ) -> Any:
-        """Operands must have the planned shapes and dtypes; other strides are planned anew."""
+        """Compute the planned einsum.
+
+        Args:
+            *operands: The arrays, without subscripts. They must have the planned shapes and types.
+                Other strides are allowed, and are planned anew.
+            out: An array to write the result to, as in `matmul`.
+            alpha: A factor on the contraction. By default, the one given to `plan`.
+            beta: A factor on what `out` holds. By default, the one given to `plan`.
+
+        Returns:
+            The result, as from `einsum`.
+
+        Raises:
+            ValueError: If the number of operands or a shape differs from the planned one.
+            TypeError: If a type differs from the planned one.
+
+        Examples:
+            >>> a = np.array([[1.0, 2.0], [3.0, 4.0]])
+            >>> product = tm.plan("ij,jk->ik", a, a)
+            >>> product(a, np.eye(2), alpha=10).tolist()
+            [[10.0, 20.0], [30.0, 40.0]]
+        """
         alpha = self._alpha if alpha is None else alpha
         beta = self._beta if beta is None else beta
         return self._enter(out, alpha, beta, self._spec, *operands)
 
     @property
     def candidates(self) -> tuple[str, ...]:
-        """The planner's alternatives, its own choice first; `plan(candidate=i)` forces one."""
+        """Descriptions of the ways in which the planner could run this einsum.
+
+        The first is its own choice, and `plan(..., candidate=i)` forces another. Their number,
+        order and wording depend on the processor, and may change between releases.
+        """
         return self._planned.candidates
 
     def __repr__(self) -> str:
@@ -79,12 +117,34 @@ def plan(
     memory_limit: int | str | None = None,
     candidate: int | None = None,
 ) -> Plan:
-    """Plan `einsum` with these arguments, reading only the arrays' shapes, strides and dtypes.
+    """Plan an `einsum` without computing it, to inspect the plan or to call it later.
 
-    Call the plan with operands of those shapes and dtypes, and any `out`, `alpha` and `beta`. Print
-    it for its path, kernels and memory.
+    Only the shapes, strides and types of the arrays are read. `einsum` caches its own plans, so
+    repeated calls do not need this function in order to be fast.
 
-    candidate: forces one of the plan's `candidates`, whatever the tuner has stored.
+    Args:
+        *operands: The subscripts and the arrays, as in `einsum`, but no `BlockSparse`.
+        out: An array like the one that calls will write to. It is not kept, so pass `out` to each
+            call too.
+        alpha: The default `alpha` of the plan's calls.
+        beta: The default `beta` of the plan's calls.
+        dtype: The type of the product, as in `einsum`.
+        casting: NumPy's casting rule, as in `einsum`.
+        order: The memory layout of a new result, as in `einsum`.
+        optimize: How to choose the order of contraction, as in `einsum`.
+        conj: Which operands to conjugate, as in `einsum`.
+        memory_limit: The most elements that one intermediate may have, as in `einsum`.
+        candidate: An index into the plan's `candidates`. It forces that one, whatever `tune` has
+            stored.
+
+    Returns:
+        A `Plan`, which can be printed and called.
+
+    Examples:
+        >>> a, b = np.ones((8, 3, 4)), np.ones((4, 5))
+        >>> product = tm.plan("bij,jk->bik", a, b)
+        >>> product(a, b).shape
+        (8, 3, 5)
     """
     if out is not None and not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
@@ -98,13 +158,31 @@ def plan(
 
 
 def tune(*operands: Any, budget: float = 5.0, progress: bool = True, **options: Any) -> Plan:
-    """Time the candidates of `plan(*operands, **options)`, store the verdict, return the plan.
+    """Time the ways of running an einsum on this machine, and store the fastest in a file.
 
-    The arrays themselves are neither read nor written. Later calls of `matmul` and `einsum` on the
-    same problem use the verdict, in this process and in others.
+    Later dense products with the same shapes, strides and types use the stored choice, in this
+    process and in those that start later. `config()["tuning_file"]` names the file.
 
-    budget: roughly the most seconds to spend.
-    progress: whether to show a bar, on a terminal or in a notebook.
+    The timings run on new arrays like yours, so tuning needs about as much memory again, and
+    neither reads nor writes your data. For a slice of a much larger array, the gaps between its
+    rows are shortened. Each step of an einsum of several operands is tuned on its own.
+
+    Args:
+        *operands: The subscripts and the arrays, as in `plan`.
+        budget: Roughly the most seconds to spend. A call that has begun is finished. If the budget
+            allows fewer than about ten calls, the planner's own choice is stored, so give a slow
+            product a larger one.
+        progress: Whether to show a progress bar, on a terminal or in a notebook.
+        **options: Any keyword argument of `plan` except `candidate`.
+
+    Returns:
+        A `Plan` that runs the stored choice.
+
+    Examples:
+        >>> a, b = np.ones((24, 70)), np.ones((70, 30))
+        >>> tuned = tm.tune("ij,jk->ik", a, b, budget=0.05, progress=False)
+        >>> np.array_equal(tuned(a, b), a @ b)
+        True
     """
     _contest.check_request(budget, options.get("candidate"))
     made = plan(*operands, **options)

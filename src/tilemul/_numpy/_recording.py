@@ -33,7 +33,21 @@ class Buffer:
 
 
 class Temporary:
-    """A result that a graph owns. It can be an operand or the `out` of that graph's later steps."""
+    """The result of a step of a `Graph` that was given no `out`.
+
+    It can be an operand or the `out` of that graph's later steps, but its values cannot be read.
+    Its memory is held only during `run`, and is reused after the last step that reads it.
+
+    Attributes:
+        shape: Its shape.
+        dtype: Its type.
+
+    Examples:
+        >>> graph = tm.Graph()
+        >>> hidden = graph.matmul(np.ones((2, 3)), np.ones((3, 4)))
+        >>> hidden.shape, hidden.T.shape, hidden.ndim
+        ((2, 4), (4, 2), 2)
+    """
 
     # Internally it is any view of a buffer, and so stands for the user's arrays too.
     def __init__(self, graph: object, buffer: Buffer, geometry: Geometry, offset: int = 0) -> None:
@@ -42,10 +56,12 @@ class Temporary:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> Temporary:
+        """The transpose, as a view."""
         return self._view(Geometry(self.shape[::-1], self.strides[::-1], self.dtype))
 
     def _view(self, geometry: Geometry, offset: int = 0) -> Temporary:

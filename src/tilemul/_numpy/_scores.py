@@ -25,9 +25,29 @@ def block_scores(
     alpha: float = 1,
     beta: float = 0,
 ) -> NDArray[Any]:
-    """`alpha * (block norms of a) @ (block norms of b) + beta * out`: a score per block of `a @ b`.
+    """Estimate how large each block of `a @ b` can be, without computing the product.
 
-    `a` and `b` may be equally long lists, whose scores are summed. `alpha=0` skips the work.
+    The score of block `(i, j)` is the sum over `n` of the norm of `a[rows of block i, n]` times the
+    norm of `b[n, columns of block j]`. It is an upper bound on the same norm of that block of
+    `a @ b`, and costs one product that is smaller than `a @ b` by the area of a block. Use it to
+    choose the blocks that a sparse matrix should gain.
+
+    Args:
+        a: A matrix of shape `(M, K)`, or a list of matrices whose scores are summed.
+        b: A matrix of shape `(K, N)`, or a list as long as `a`.
+        block: The shape of a block. One number means a square.
+        norm: `"max"` for the largest magnitude, or `"l2"` for the Euclidean norm.
+        out: An array to write `alpha * scores + beta * out` to.
+        alpha: A factor on the scores. With 0, they are not computed.
+        beta: A factor on what `out` holds.
+
+    Returns:
+        A matrix with one score for each block, in float32, or float64 for double-precision input.
+
+    Examples:
+        >>> a, b = np.array([[1.0], [-2.0], [0.0], [3.0]]), np.array([[1.0, 1.0, 0.0, 10.0]])
+        >>> tm.block_scores(a, b, block=2).tolist()
+        [[2.0, 20.0], [3.0, 30.0]]
     """
     rows, columns = as_block(block)
     check_norm(norm)

@@ -52,18 +52,41 @@ def attention(
     key_mask: ArrayLike | None = None,
     scale: float | None = None,
 ) -> NDArray[Any]:
-    """`softmax(scale * q @ k.mT) @ v` over the keys that each query sees. No scores are stored.
+    """Compute scaled dot-product attention, `softmax(scale * q @ k.mT) @ v`, on NumPy arrays.
 
-    q is (batch, heads, Tq, D), k is (batch, kv_heads, Tk, D) and v is (batch, kv_heads, Tk, Dv).
-    Consecutive query heads share a KV head, and a batch or head axis of size 1 is broadcast.
-    Query i stands at position p = i + Tk - Tq, and sees key j if all of these allow it. One that
-    sees nothing gives zeros.
+    The matrix of scores is never stored, and the cost follows the number of keys that the queries
+    see. A query sees a key if `layout`, `causal`, `window` and `key_mask` all allow it. A query
+    that sees no key gives zeros.
 
-    layout: of shape (Tq, Tk), or a list with one for each head.
-    causal: j <= p.
-    window: abs(p - j) < window.
-    key_mask: bools of shape (batch, Tk), true for real keys.
-    scale: by default D ** -0.5.
+    Of `Tq` queries and `Tk` keys, query `i` stands at position `p = i + Tk - Tq`, so that the last
+    query stands at the last key. With fewer queries than keys, `causal` therefore differs from
+    PyTorch's `is_causal`, which puts the first query at the first key.
+
+    The arrays may be float32, float64, float16 or bfloat16, with any strides. A batch or head axis
+    of size 1 is broadcast without a copy.
+
+    Args:
+        q: The queries, of shape `(batch, heads, Tq, D)`.
+        k: The keys, of shape `(batch, kv_heads, Tk, D)`. If `kv_heads` is less than `heads`, it
+            must divide it, and consecutive heads of `q` share one head of `k` and `v`.
+        v: The values, of shape `(batch, kv_heads, Tk, Dv)`.
+        layout: A `Layout` of shape `(Tq, Tk)`, or a list with one for each head. Queries see only
+            the keys in its stored blocks.
+        causal: Whether a query sees only the keys `j <= p`.
+        window: If given, a query sees only the keys with `abs(p - j) < window`.
+        key_mask: Bools of shape `(batch, Tk)`, true for real keys and false for padding.
+        scale: The factor on the scores. The default is `D ** -0.5`.
+
+    Returns:
+        A new array of shape `(batch, heads, Tq, Dv)`.
+
+    Examples:
+        >>> q = k = np.zeros((1, 1, 3, 8))  # equal scores, so each query averages what it sees
+        >>> v = np.array([2.0, 4.0, 9.0]).reshape(1, 1, 3, 1)
+        >>> tm.attention(q, k, v, causal=True).round(6).ravel().tolist()
+        [2.0, 3.0, 5.0]
+        >>> tm.attention(q, k, v, causal=True, window=2).round(6).ravel().tolist()
+        [2.0, 3.0, 6.5]
     """
     q, k, v = plain_array(q), plain_array(k), plain_array(v)
     dtype = _attention.common_type(q.dtype, k.dtype, v.dtype)

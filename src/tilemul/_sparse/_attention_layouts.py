@@ -49,9 +49,28 @@ class _LayoutBuilder:
 def local_global(
     shape: PairLike, width: int, global_blocks: int = 1, *, block: PairLike = 32, seed: Any = None
 ) -> Layout:
-    """A query's own block and `width` on each side.
+    """Make a layout for attention with a sliding window and a few global positions.
 
-    The first `global_blocks` see, and are seen by, all. `shape` is (Tq, Tk), in elements.
+    Queries see keys on both sides. Pass `causal=True` to `attention` to hide the later ones.
+
+    Args:
+        shape: The numbers of queries and of keys, or one number for both. As in `attention`, the
+            last query stands at the last key.
+        width: The number of blocks that a query sees on each side of its own.
+        global_blocks: The number of blocks at the start whose keys all queries see, and whose
+            queries see all keys.
+        block: The shape of a block, in elements. One number means a square.
+        seed: Ignored, since the pattern is fixed.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> print(tm.layouts.local_global(128, width=0).mask.astype(int))
+        [[1 1 1 1]
+         [1 1 0 0]
+         [1 0 1 0]
+         [1 0 0 1]]
     """
     builder = _LayoutBuilder(shape, block, width)
     builder.add_global(global_blocks)
@@ -61,7 +80,28 @@ def local_global(
 def strided(
     shape: PairLike, width: int, stride: int, *, block: PairLike = 32, seed: Any = None
 ) -> Layout:
-    """A query's own block, `width` on each side, and those a multiple of `stride` away."""
+    """Make a layout for attention with a sliding window and evenly spaced blocks beyond it.
+
+    Queries see keys on both sides. Pass `causal=True` to `attention` to hide the later ones.
+
+    Args:
+        shape: The numbers of queries and of keys, or one number for both. As in `attention`, the
+            last query stands at the last key.
+        width: The number of blocks that a query sees on each side of its own.
+        stride: A query also sees every block that is a multiple of this many away from its own.
+        block: The shape of a block, in elements. One number means a square.
+        seed: Ignored, since the pattern is fixed.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> print(tm.layouts.strided(128, width=0, stride=2).mask.astype(int))
+        [[1 0 1 0]
+         [0 1 0 1]
+         [1 0 1 0]
+         [0 1 0 1]]
+    """
     builder = _LayoutBuilder(shape, block, width)
     stride = min(checked_count(stride, "stride", 1), sum(builder.shape) + 1)
     nearest = builder.first % stride
@@ -79,7 +119,26 @@ def bigbird(
     block: PairLike = 32,
     seed: Any = None,
 ) -> Layout:
-    """`local_global`, and for each block row `random_blocks` more, as in Zaheer et al. (2020)."""
+    """Make BigBird's layout for attention (Zaheer et al., 2020): `local_global` plus random blocks.
+
+    Args:
+        shape: The numbers of queries and of keys, or one number for both. As in `attention`, the
+            last query stands at the last key.
+        width: The number of blocks that a query sees on each side of its own.
+        global_blocks: The number of blocks at the start whose keys all queries see, and whose
+            queries see all keys.
+        random_blocks: The number of further blocks that are drawn for each block row.
+        block: The shape of a block, in elements. One number means a square.
+        seed: A seed, or anything else that `numpy.random.default_rng` takes.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> layout = tm.layouts.bigbird(1024, seed=0)
+        >>> int(layout.mask[10].sum())  # 3 local, 2 global and 3 random blocks
+        8
+    """
     builder = _LayoutBuilder(shape, block, width)
     builder.add_global(global_blocks)
     wanted, rng = checked_count(random_blocks, "random_blocks", 0), np.random.default_rng(seed)

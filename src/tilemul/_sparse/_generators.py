@@ -44,10 +44,21 @@ def _node_count(shape: PairLike, block: PairLike) -> int:
 
 
 def random(shape: PairLike, density: float, *, block: PairLike = 32, seed: Any = None) -> Layout:
-    """Blocks drawn uniformly, as many as come nearest to `density`.
+    """Make a layout whose blocks are drawn uniformly at random.
 
-    In every generator, `shape` and `block` count elements, and one number means a square. `seed` is
-    whatever `numpy.random.default_rng` takes; the fixed patterns ignore it.
+    Args:
+        shape: The shape of the matrix, in elements. One number means a square.
+        density: The share of the blocks to store, rounded to a whole number of blocks. Only a
+            density of 0 gives none.
+        block: The shape of a block, in elements. One number means a square.
+        seed: A seed, or anything else that `numpy.random.default_rng` takes.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> tm.layouts.random((256, 128), 0.25, seed=0)
+        Layout(shape=(256, 128), block=(32, 32), nblocks=8, density=0.25)
     """
     grid = _grid(shape, block)
     count = _blocks.count_at_density(density, grid)
@@ -56,7 +67,24 @@ def random(shape: PairLike, density: float, *, block: PairLike = 32, seed: Any =
 
 
 def banded(shape: PairLike, width: int, *, block: PairLike = 32, seed: Any = None) -> Layout:
-    """The diagonal of blocks, and `width` more diagonals on each side of it."""
+    """Make a layout with a band of blocks along the diagonal.
+
+    Args:
+        shape: The shape of the matrix, in elements. One number means a square.
+        width: The number of blocks on each side of the diagonal. With 0, only that is stored.
+        block: The shape of a block, in elements. One number means a square.
+        seed: Ignored, since the pattern is fixed.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> print(tm.layouts.banded(128, 1).mask.astype(int))
+        [[1 1 0 0]
+         [1 1 1 0]
+         [0 1 1 1]
+         [0 0 1 1]]
+    """
     grid = _grid(shape, block)
     width = min(checked_count(width, "width", 0), max(grid))
     rows = np.arange(min(grid[0], grid[1] + width))  # the later ones lie below the band
@@ -67,7 +95,22 @@ def banded(shape: PairLike, width: int, *, block: PairLike = 32, seed: Any = Non
 def block_diagonal(
     shape: PairLike, groups: int, *, block: PairLike = 32, seed: Any = None
 ) -> Layout:
-    """`groups` full rectangles of blocks along the diagonal, as equal in size as can be."""
+    """Make a layout with full rectangles of blocks along the diagonal.
+
+    Args:
+        shape: The shape of the matrix, in elements. One number means a square.
+        groups: The number of rectangles. They are as equal in size as the blocks allow.
+        block: The shape of a block, in elements. One number means a square.
+        seed: Ignored, since the pattern is fixed.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> print(tm.layouts.block_diagonal((64, 128), 2).mask.astype(int))
+        [[1 1 0 0]
+         [0 0 1 1]]
+    """
     height, width = _grid(shape, block)
     groups = checked_count(groups, "groups", 1, min(height, width))
     group = np.arange(height) * groups // height
@@ -76,10 +119,28 @@ def block_diagonal(
 
 
 def barabasi_albert(shape: PairLike, m: int, *, block: PairLike = 32, seed: Any = None) -> Layout:
-    """A scale-free graph, whose first block rows and columns are hubs, and the diagonal.
+    """Make a layout from a scale-free graph, in which the first block rows and columns are hubs.
 
-    It grows from a star of `m + 1` nodes. Each further node links to `m` older ones, drawn in
-    proportion to the links that they have.
+    The graph grows from a star of `m + 1` nodes. Each further node links to `m` older ones, drawn
+    in proportion to the links that they have.
+
+    The layout is the graph's symmetric adjacency matrix, with the diagonal, and has one node for
+    each block row. If the grid of blocks is not square, there is one node for each block of its
+    longer side, and neighbouring nodes are merged along the shorter.
+
+    Args:
+        shape: The shape of the matrix, in elements. One number means a square.
+        m: The number of links that each new node makes, from 1 to one less than there are nodes.
+        block: The shape of a block, in elements. One number means a square.
+        seed: A seed, or anything else that `numpy.random.default_rng` takes.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> layout = tm.layouts.barabasi_albert(512, 2, seed=0)
+        >>> layout.nblocks, np.array_equal(layout.mask, layout.mask.T)
+        (72, True)
     """
     nodes = _node_count(shape, block)
     m = checked_count(m, "m", 1, nodes - 1)
@@ -98,10 +159,23 @@ def barabasi_albert(shape: PairLike, m: int, *, block: PairLike = 32, seed: Any 
 def watts_strogatz(
     shape: PairLike, k: int, p: float, *, block: PairLike = 32, seed: Any = None
 ) -> Layout:
-    """A small-world graph, and the diagonal.
+    """Make a layout from a small-world graph: a ring of near neighbours, with some random links.
 
-    Nodes on a ring link to the `k // 2` nearest on each side; then each link moves its far end to
-    a random node with probability `p`.
+    The graph becomes a layout as in `barabasi_albert`.
+
+    Args:
+        shape: The shape of the matrix, in elements. One number means a square.
+        k: The number of neighbours that each node starts with: the `k // 2` nearest on each side.
+        p: The probability with which each link then moves its far end to a random node.
+        block: The shape of a block, in elements. One number means a square.
+        seed: A seed, or anything else that `numpy.random.default_rng` takes.
+
+    Returns:
+        A new `Layout`.
+
+    Examples:
+        >>> tm.layouts.watts_strogatz(512, 4, 0.1, seed=0)
+        Layout(shape=(512, 512), block=(32, 32), nblocks=80, density=0.312)
     """
     nodes = _node_count(shape, block)
     k = checked_count(k, "k", 0, nodes)

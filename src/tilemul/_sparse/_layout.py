@@ -79,11 +79,31 @@ def _pattern_of(positions: NDArray[Any], width: int) -> Pattern:
 
 
 class Layout:
-    """The stored blocks of a matrix, and their order. Immutable, hashable and comparable.
+    """The sparsity pattern of a block-sparse matrix: which blocks are stored, and in what order.
 
-    `mask` has one truth value per block. `shape` is the size of the matrix in elements, and is
-    needed only when the last block row or column is cut short. The order is row-major, except
-    in the layout of a layer that has been rewired.
+    Layouts are immutable and hashable, and can be pickled. Any number of matrices can share one.
+    Two layouts are equal if their shapes, blocks and order are. The order is row-major, except in
+    the layout of a PyTorch layer that has been rewired. `tilemul.layouts` generates usual patterns.
+
+    Args:
+        mask: A matrix with one truth value for each block, true where the block is stored.
+        block: The shape of a block, in elements. One number means a square.
+        shape: The shape of the matrix, in elements. It is needed only if the last row or column
+            of blocks is cut short.
+
+    Raises:
+        ValueError: If `mask` does not fit `shape` and `block`, or a size is past its limit. Along
+            each side, a matrix has at most `2**36` elements and `2**28` blocks, and a block at most
+            `2**28` elements.
+
+    Examples:
+        >>> layout = tm.Layout([[True, False, True], [False, True, False]], block=(16, 32))
+        >>> layout.shape, layout.block, layout.nblocks, layout.density
+        ((32, 96), (16, 32), 3, 0.5)
+        >>> layout.rows.tolist(), layout.cols.tolist()
+        ([0, 0, 1], [0, 2, 1])
+        >>> tm.Layout(layout.mask, layout.block, shape=(30, 70)).shape
+        (30, 70)
     """
 
     __module__ = "tilemul"  # what pickles name
@@ -115,9 +135,28 @@ class Layout:
         block: PairLike = (32, 32),
         shape: PairLike | None = None,
     ) -> Layout:
-        """The layout with blocks at (rows[i], cols[i]), sorted row-major. Builds no mask.
+        """Make a layout from the positions of its blocks.
 
-        The default shape is the smallest that holds them.
+        It builds no mask, so it suits very large matrices. The blocks are sorted into row-major
+        order, which the values of a `BlockSparse` must then follow.
+
+        Args:
+            rows: The block row of each stored block.
+            cols: The block column of each stored block.
+            block: The shape of a block, in elements. One number means a square.
+            shape: The shape of the matrix, in elements. By default, the smallest that holds the
+                blocks.
+
+        Returns:
+            A new `Layout`.
+
+        Raises:
+            ValueError: If a block is listed twice, or lies outside `shape`.
+
+        Examples:
+            >>> layout = tm.Layout.from_blocks([1, 0], [0, 2], block=4)
+            >>> layout.shape, layout.rows.tolist(), layout.cols.tolist()
+            ((8, 12), [0, 1], [2, 0])
         """
         return cls._from_list(rows, cols, block, shape, keeps_order=False)
 
@@ -206,24 +245,27 @@ class Layout:
 
     @property
     def rows(self) -> Indices:
-        """The block row of each stored block (read-only)."""
+        """The block row of each stored block, in the order of the values, as read-only int64.
+
+        It is built on first use, together with `cols`, and then kept.
+        """
         return np.frombuffer(self._coordinate_bytes[0], np.int64)
 
     @property
     def cols(self) -> Indices:
-        """The block column of each stored block (read-only)."""
+        """The block column of each stored block, in the order of the values, as read-only int64."""
         return np.frombuffer(self._coordinate_bytes[1], np.int64)
 
     @property
     def mask(self) -> NDArray[np.bool_]:
-        """One bool per block, built anew on each use."""
+        """A matrix of bools, true for each stored block. Each use builds a new array."""
         mask = np.zeros(self._grid, bool)
         mask[self._coordinates()] = True
         return mask
 
     @property
     def block(self) -> Pair:
-        """The shape of one block."""
+        """The shape of one block, in elements."""
         return self._block
 
     @property
@@ -238,11 +280,26 @@ class Layout:
 
     @property
     def density(self) -> float:
-        """The share of blocks that are stored."""
+        """The share of all blocks that are stored, from 0 to 1."""
         return self.nblocks / max(1, self._grid[0] * self._grid[1])
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the stored blocks on matplotlib axes (new ones by default), and return those."""
+        """Draw the stored blocks with matplotlib.
+
+        A notebook shows a picture of a layout or a `BlockSparse` by itself, without matplotlib.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+        Returns:
+            The axes.
+
+        Examples:
+            >>> from matplotlib.figure import Figure
+            >>> ax = tm.layouts.banded(128, 1).plot(Figure().add_subplot())
+            >>> ax.get_title()
+            '10 blocks of 32x32, 62.5% dense'
+        """
         height, width = self._block
         title = f"{self.nblocks} blocks of {height}x{width}, {self.density:.1%} dense"
         return _plotting.plot(self._picture(), self._shape, self._block, title, ax)

@@ -19,10 +19,38 @@ from tilemul._sparse._view import MatrixView
 
 
 class BlockSparse(MatrixView):
-    """A matrix that stores only the blocks of a layout.
+    """A matrix that stores only the blocks that its layout names. All other elements are zero.
 
-    `values[i]` is the block at (`layout.rows[i]`, `layout.cols[i]`). The array is shared with the
-    caller, so the next product sees whatever is written to it.
+    These operators work, and give the type that NumPy would:
+
+    - `w @ x` and `x @ w` give an array, as `numpy.matmul` does. `x` is a vector, a matrix or a
+      stack of matrices, with any strides.
+    - `w1 @ w2` gives a `BlockSparse`. The blocks of `w1` must be as wide as those of `w2` are high.
+    - `2 * w`, `w / 2` and `-w` give a new matrix on the same layout.
+    - `w1 + w2` and `w1 - w2` give a new matrix with the blocks of both. The two must have the same
+      shape and the same shape of block.
+
+    `tilemul.matmul`, `dot` and `einsum` take it too, and it can be pickled. The `fill` in its
+    `repr` is the share of its stored elements that are not zero.
+
+    Args:
+        layout: Which blocks are stored.
+        values: An array of shape `(layout.nblocks, *layout.block)`, in which `values[i]` is the
+            block at `(layout.rows[i], layout.cols[i])`. It is shared, not copied, so the next
+            product sees whatever is written to it. Its type is float32, float64, float16, bfloat16,
+            complex64, complex128 or any integer type. Where a block sticks out beyond
+            `layout.shape`, what it holds there is ignored, even NaN.
+
+    Examples:
+        >>> layout = tm.Layout([[True, False, True]], block=2)
+        >>> w = tm.BlockSparse(layout, np.ones((2, 2, 2)))
+        >>> w.shape, w.T.shape, w.H.shape, w.dtype.name, w.layout is layout
+        ((2, 6), (6, 2), (6, 2), 'float64', True)
+        >>> (w @ np.arange(6.0)).tolist()
+        [10.0, 10.0]
+        >>> w.values[1] = 5
+        >>> (np.ones(2) @ w).tolist()
+        [2.0, 2.0, 0.0, 0.0, 10.0, 10.0]
     """
 
     __module__ = "tilemul"  # what pickles name
@@ -33,7 +61,24 @@ class BlockSparse(MatrixView):
     def from_dense(
         cls, a: ArrayLike, block: PairLike = (32, 32), *, density: float | None = None
     ) -> BlockSparse:
-        """Copy the blocks of `a` that are not all zero, or the strongest up to `density`."""
+        """Copy blocks out of a dense matrix.
+
+        Args:
+            a: The matrix. Its shape need not be a multiple of `block`. Bools become float32.
+            block: The shape of a block. One number means a square.
+            density: The share of the blocks to keep, chosen by largest Frobenius norm. By default,
+                every block that is not all zero is kept.
+
+        Returns:
+            A new `BlockSparse`.
+
+        Examples:
+            >>> a = np.diag([1.0, 2.0, 3.0, 4.0])
+            >>> tm.BlockSparse.from_dense(a, block=2).layout.nblocks
+            2
+            >>> tm.BlockSparse.from_dense(a, block=2, density=0.25).diagonal().tolist()
+            [0.0, 0.0, 3.0, 4.0]
+        """
         a, block = plain_array(a), as_block(block)
         if a.ndim != 2:
             raise ValueError(f"the matrix must be two-dimensional, not of shape {a.shape}")
@@ -52,34 +97,100 @@ class BlockSparse(MatrixView):
     def from_scipy(
         cls, s: Any, block: PairLike | None = None, *, columns: int | None = None
     ) -> BlockSparse:
-        """Copy a SciPy sparse matrix of any format.
+        """Copy a SciPy sparse matrix, and by default choose the block that multiplies fastest.
 
-        The default block is the one that should multiply `columns` vectors at once the fastest.
-        Without that hint a BSR input keeps its block, and others are cut for one vector.
-        Zeros that fill a default block are no entries: they carry no infinity or NaN.
+        The choice is estimated from samples of the entries. It tries every square up to 32, and
+        larger ones up to 128 that divide the shape or are multiples of 32. Only if the matrix is
+        not square does it also try single rows and columns of 2, 3, 4, 8 and 16 elements, so that
+        `w @ w` and `w + w.T` always work. The choice depends on the instruction set and may change
+        between releases, so name the block of matrices that you will add or multiply together.
+
+        Args:
+            s: A two-dimensional sparse array or matrix, of any format. Duplicate entries are
+                summed, and bools become float32.
+            block: The shape of a block, where one number means a square. Such blocks are stored
+                whole, as by SciPy's `tobsr`, with a warning if that takes over 20 times the memory
+                of the entries. By default tilemul chooses, and the zeros with which it pads its
+                blocks do not count as entries: an infinity or NaN spreads as it does in SciPy.
+            columns: How many vectors a product will take at once, as a hint for the choice of
+                block. The default is one. With neither argument, a BSR matrix keeps its block.
+
+        Returns:
+            A new `BlockSparse`.
+
+        Examples:
+            >>> import scipy.sparse
+            >>> s = scipy.sparse.csr_array(np.diag([1.0, 2.0, 3.0, 4.0]))
+            >>> (tm.BlockSparse.from_scipy(s) @ np.ones(4)).tolist()
+            [1.0, 2.0, 3.0, 4.0]
+            >>> tm.BlockSparse.from_scipy(s, block=2).values.shape
+            (2, 2, 2)
         """
         return cls._of(*_scipy.from_scipy(s, block, as_columns(columns)))
 
     @classmethod
     def from_torch(cls, t: Any) -> BlockSparse:
-        """Copy a PyTorch tensor of layout `sparse_bsr`."""
+        """Copy a block-sparse PyTorch tensor, without its gradient.
+
+        Args:
+            t: A two-dimensional tensor of layout `torch.sparse_bsr`, on any device.
+
+        Returns:
+            A new `BlockSparse` with the tensor's blocks.
+
+        Examples:
+            >>> import torch
+            >>> tm.BlockSparse.from_torch(torch.eye(4).to_sparse_bsr((2, 2))).values.shape
+            (2, 2, 2)
+        """
         return cls(*_torch.from_torch(t))
 
     @classmethod
     def load(cls, path: Any, *, columns: int | None = None) -> BlockSparse:
-        """Read a file of `save` or `scipy.sparse.save_npz`, or a Matrix Market one, gzipped or not.
+        """Read a matrix from a file.
 
-        `columns` is the hint of `from_scipy`, which cuts the last two into blocks. Nothing is
-        unpickled, and a file that is damaged or of a newer format raises ValueError.
+        It reads the files of `save` and of `scipy.sparse.save_npz`, and Matrix Market files,
+        gzipped or not. The contents tell the format, not the name. Nothing is ever unpickled.
+
+        Args:
+            path: A path, or a file that is open for binary reading.
+            columns: The hint of `from_scipy`, which chooses the block for SciPy's files and for
+                Matrix Market ones.
+
+        Returns:
+            A new `BlockSparse`.
+
+        Raises:
+            ValueError: If the file is truncated, inconsistent, or of an unknown or newer format.
+
+        Examples:
+            >>> import scipy.sparse
+            >>> scipy.sparse.save_npz("identity.npz", scipy.sparse.csr_array(np.eye(2)))
+            >>> tm.BlockSparse.load("identity.npz").to_dense().tolist()
+            [[1.0, 0.0], [0.0, 1.0]]
         """
         from tilemul._sparse import _storage  # zipfile and gzip are slow to import
 
         return _storage.load(path, as_columns(columns), cls._of)
 
     def apply(self, x: ArrayLike, axis: int = -1, gate: ArrayLike | None = None) -> NDArray[Any]:
-        """Multiply along one axis of `x`: for a (C, K) matrix, size C there becomes size K.
+        """Multiply an array by this matrix along any one axis. For the last axis, that is `x @ w`.
 
-        `gate` has one factor per stored block; a zero skips the block.
+        Args:
+            x: An array whose size along `axis` is this matrix's number of rows.
+            axis: The axis of `x` to sum over.
+            gate: One real factor for each stored block, in the order of `values`. A block whose
+                factor is zero is skipped, and so costs nothing.
+
+        Returns:
+            An array like `x`, whose size along `axis` is this matrix's number of columns.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense(np.ones((2, 4)), block=2)
+            >>> w.apply(np.ones((5, 2, 7, 7)), axis=1).shape
+            (5, 4, 7, 7)
+            >>> w.apply(np.ones(2), gate=[0.5, 0.0]).tolist()
+            [1.0, 1.0, 0.0, 0.0]
         """
         spec, values = self._spmm(True, operator.index(axis)), self._shared[0]
         enter = self._stored._calls.arrays
@@ -102,19 +213,66 @@ class BlockSparse(MatrixView):
         return stored._calls.arrays(None, 1, 0, spec, self._shared[0], x)
 
     def matvec(self, x: ArrayLike) -> Any:
-        """`w @ x`, under the name that SciPy's solvers look for."""
+        """Compute `w @ x`. SciPy's iterative solvers look for a method of this name.
+
+        Args:
+            x: A vector, or anything else that `w @ x` takes.
+
+        Returns:
+            The product.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense([[1.0, 2.0], [0.0, 3.0]], block=1)
+            >>> w.matvec(np.ones(2)).tolist()
+            [3.0, 3.0]
+        """
         return self @ x
 
     def rmatvec(self, x: ArrayLike) -> Any:
-        """`w.H @ x`, under the name that SciPy's solvers look for."""
+        """Compute `w.H @ x`. SciPy's iterative solvers look for a method of this name.
+
+        Args:
+            x: A vector, or anything else that `w.H @ x` takes.
+
+        Returns:
+            The product of the conjugate transpose with `x`.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense([[1.0, 2.0], [0.0, 3.0]], block=1)
+            >>> w.rmatvec(np.ones(2)).tolist()
+            [1.0, 5.0]
+        """
         return self.H @ x
 
     def dot(self, x: ArrayLike | BlockSparse) -> Any:
-        """`tilemul.dot(w, x)`."""
+        """Compute `tilemul.dot(w, x)`, which follows the rules of `numpy.dot`.
+
+        Args:
+            x: An array, a number, or another `BlockSparse`.
+
+        Returns:
+            An array if `x` is one, and otherwise a `BlockSparse`.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense([[1.0, 2.0], [0.0, 3.0]], block=1)
+            >>> w.dot([10.0, 1.0]).tolist()
+            [12.0, 3.0]
+        """
         return dot(self, x, None)
 
     def as_linear_operator(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator` on these values, for many columns at once."""
+        """Wrap this matrix for SciPy's routines that multiply many columns at once.
+
+        Given the matrix itself, `lobpcg`, `svds` and the like multiply the columns one by one.
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` that shares this matrix's values.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense(np.diag([1.0, 2.0]), block=1)
+            >>> w.as_linear_operator().matmat(np.ones((2, 3))).tolist()
+            [[1.0, 1.0, 1.0], [2.0, 2.0, 2.0]]
+        """
         times, adjoint_times = self.matvec, self.rmatvec
         return _scipy.scipy_sparse(".linalg").LinearOperator(
             self.shape, times, adjoint_times, times, self.dtype, adjoint_times
@@ -142,17 +300,49 @@ class BlockSparse(MatrixView):
         return _arithmetic.combined(np.subtract, self, other)
 
     def astype(self, dtype: DTypeLike) -> BlockSparse:
-        """A copy with values of another type."""
+        """Copy the matrix with values of another type.
+
+        Args:
+            dtype: Any type that a `BlockSparse` can hold.
+
+        Returns:
+            A new `BlockSparse` on the same layout.
+
+        Examples:
+            >>> tm.BlockSparse.from_dense(np.eye(4), block=2).astype(np.float32).dtype.name
+            'float32'
+        """
         _blocks.check_dtype(np.dtype(dtype))
         return self._derived(self.layout, self._values_to_read().astype(dtype, order="C"))
 
     def diagonal(self) -> NDArray[Any]:
-        """The main diagonal, as a new array."""
+        """Copy the main diagonal.
+
+        Returns:
+            A new vector, with zeros where no block is stored.
+
+        Examples:
+            >>> tm.BlockSparse.from_dense(np.diag([1, 2, 0, 0]), block=2).diagonal().tolist()
+            [1, 2, 0, 0]
+        """
         found = _blocks.diagonal(self._stored, self._stored_values())
         return found.conj() if self._conjugated and found.dtype.kind == "c" else found
 
     def prune(self, density: float) -> BlockSparse:
-        """A copy with only the blocks of largest Frobenius norm, up to `density`."""
+        """Copy the matrix with only its blocks of largest Frobenius norm.
+
+        Args:
+            density: The share of all blocks, stored or not, to keep. No block is added if fewer
+                are stored. Only a density of 0 keeps none.
+
+        Returns:
+            A new `BlockSparse`, with its blocks in row-major order.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense([[1, -4], [3, 2]], block=1)
+            >>> w.prune(0.5).to_dense().tolist()
+            [[0, -4], [3, 0]]
+        """
         count = count_at_density(density, self.layout._grid)
         layout, values = self._row_major()
         kept = _norms.strongest(values, count)
@@ -160,24 +350,89 @@ class BlockSparse(MatrixView):
         return self._derived(pruned, values[kept])
 
     def with_layout(self, layout: Layout) -> BlockSparse:
-        """A copy on another layout: common blocks keep their values, and new ones are zero."""
+        """Copy the matrix to another layout.
+
+        Blocks that both layouts have keep their values. New blocks are zero.
+
+        Args:
+            layout: A layout with the same `shape` and `block` as this matrix's.
+
+        Returns:
+            A new `BlockSparse` on `layout`.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense([[1, 2], [0, 3]], block=1)
+            >>> lower = tm.Layout([[True, False], [True, True]], block=1)
+            >>> w.with_layout(lower).values.ravel().tolist()
+            [1, 0, 3]
+        """
         check_layout(layout)
         return self._derived(layout, _blocks.move(self.layout, self._resolved_values(), layout))
 
     def to_dense(self) -> NDArray[Any]:
-        """The matrix as a new C-order array."""
+        """Copy the matrix to a dense array.
+
+        Returns:
+            A new array in C order, with zeros where no block is stored.
+
+        Examples:
+            >>> layout = tm.Layout([[False, True]], block=(1, 2))
+            >>> tm.BlockSparse(layout, [[[7, 8]]]).to_dense().tolist()
+            [[0, 0, 7, 8]]
+        """
         return _blocks.to_dense(self.layout, self._resolved_values())
 
     def to_scipy(self) -> Any:
-        """A copy as a `scipy.sparse.bsr_array`; half precision becomes float32."""
+        """Copy the matrix to SciPy's BSR format.
+
+        SciPy has no half precision, so float16 and bfloat16 become float32. If the block does not
+        divide the shape, the copy has smaller blocks that do. A matrix that `from_scipy` has padded
+        with zeros gets blocks of one element.
+
+        Returns:
+            A `scipy.sparse.bsr_array`, with int32 indices where they fit.
+
+        Examples:
+            >>> s = tm.BlockSparse.from_dense(np.eye(4), block=2).to_scipy()
+            >>> s.format, s.data.shape
+            ('bsr', (2, 2, 2))
+        """
         return _scipy.to_scipy(*self._exported())
 
     def to_torch(self) -> Any:
-        """A copy as a PyTorch tensor of layout `sparse_bsr`."""
+        """Copy the matrix to a block-sparse PyTorch tensor.
+
+        It gets smaller blocks in the same cases as in `to_scipy`.
+
+        Returns:
+            A tensor of layout `torch.sparse_bsr`, on the CPU.
+
+        Examples:
+            >>> tm.BlockSparse.from_dense(np.eye(4), block=2).to_torch().layout
+            torch.sparse_bsr
+        """
         return _torch.to_torch(*self._exported())
 
     def save(self, path: Any) -> None:
-        """Write an .npz file at exactly this path, whole or not at all; or to a binary file."""
+        """Write the matrix to an .npz file that `load` reads.
+
+        It writes a complete draft first and then renames that into place, so a failure leaves an
+        older file whole. Where a rename would change more than the contents, it copies the draft
+        instead: to a pipe or a device, and to a file that has hard links, another owner or a
+        read-only folder. Only then can a reader see, or a crash leave, half a file.
+
+        Args:
+            path: A path, to which no suffix is added, or a file that is open for binary writing.
+
+        Raises:
+            OSError: If `open` could not write to the path either.
+
+        Examples:
+            >>> w = tm.BlockSparse.from_dense(np.eye(4), block=2)
+            >>> w.save("weight.npz")
+            >>> tm.BlockSparse.load("weight.npz").layout == w.layout
+            True
+        """
         from tilemul._sparse import _storage  # zipfile and gzip are slow to import
 
         _storage.save(path, *self._row_major(), self._resolved_zeros())

@@ -18,9 +18,23 @@ _ELEMENTS_AT_ONCE = 1 << 18
 
 
 def block_norms(x: ArrayLike, block: int, axis: int = -1, norm: str = "max") -> NDArray[Any]:
-    """The norm of each run of `block` elements along an axis: "max" (largest magnitude) or "l2".
+    """Compute the norm of each run of `block` consecutive elements along one axis.
 
-    The result is float32, or float64 for double-precision input.
+    Args:
+        x: An array of any shape.
+        block: The length of a run. The last run may be shorter.
+        axis: The axis that is cut into runs.
+        norm: `"max"` for the largest magnitude, or `"l2"` for the Euclidean norm.
+
+    Returns:
+        An array with one element for each run, in float32, or float64 for double-precision input.
+
+    Examples:
+        >>> x = np.array([3.0, -4.0, 0.0, 1.0, 2.0])
+        >>> tm.block_norms(x, 2).tolist()
+        [4.0, 1.0, 2.0]
+        >>> np.allclose(tm.block_norms(x, 2, norm="l2"), [5, 1, 2])
+        True
     """
     x, block = plain_array(x), checked_count(block, "block", 1)
     check_norm(norm)

@@ -41,11 +41,30 @@ def sampled_matmul(
     gate: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> BlockSparse:
-    """`alpha * gate * (a @ b) + beta * out`, at the blocks of `layout` only: a weight's gradient.
+    """Compute the product of two dense matrices at the blocks of a layout only (SDDMM).
 
-    `a` and `b` may be equally long lists, whose products are summed. `gate` has one factor for each
-    stored block; a zero skips the block. The result is a `BlockSparse`, as is any `out`, which
-    must have this layout. `dtype` is as in `matmul`.
+    The result is `alpha * gate * (a @ b) + beta * out` at those blocks. For `y = x @ w`, the
+    gradient of a block-sparse `w` is `sampled_matmul(x.T, dy, w.layout)`.
+
+    Args:
+        a: A matrix of shape `(M, K)`, or a list of matrices whose products are summed in one pass.
+        b: A matrix of shape `(K, N)`, or a list as long as `a`.
+        layout: The blocks to compute. Its shape is `(M, N)`.
+        out: A `BlockSparse` on this layout to write the result to.
+        alpha: A factor on the product.
+        beta: A factor on what `out` holds. With 0, `out` is never read.
+        gate: One real factor for each stored block, in the order of the result's `values`. The
+            product is not computed for a block whose factor is zero.
+        dtype: The type of the product, as in `matmul`.
+
+    Returns:
+        `out` if given, and otherwise a new `BlockSparse` on `layout`.
+
+    Examples:
+        >>> a = np.array([[1.0, 2.0], [3.0, 4.0]])
+        >>> diagonal = tm.Layout(np.eye(2), block=1)
+        >>> tm.sampled_matmul(a, a, diagonal).to_dense().tolist()
+        [[7.0, 0.0], [0.0, 22.0]]
     """
     check_layout(layout)
     if out is not None:

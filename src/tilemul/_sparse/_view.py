@@ -52,12 +52,18 @@ class MatrixView:
 
     @property
     def layout(self) -> Layout:
-        """Where this matrix has blocks. That of `w.T` is the transpose of that of `w`."""
+        """The `Layout` of this matrix. That of `w.T` is the transpose of that of `w`."""
         return self._stored._transpose[0] if self._transposed else self._stored
 
     @property
     def values(self) -> NDArray[Any]:
-        """The blocks. Those of `w.T` and `w.H` are `w.values` itself, also after an assignment."""
+        """The stored blocks, as an array of shape `(nblocks, block height, block width)`.
+
+        Write into it, or assign another array of that shape, which leaves the old one as it was.
+        Either change is seen by all views of the matrix, and by graphs.
+
+        `w.T.values` and `w.H.values` are `w.values` itself, in the order and orientation of `w`.
+        """
         return self._shared[0]
 
     @values.setter
@@ -77,7 +83,7 @@ class MatrixView:
 
     @property
     def T(self: Matrix) -> Matrix:
-        """The transpose, as a view."""
+        """The transpose, as a view. For a transposed copy, use `w.T.with_layout(w.T.layout)`."""
         return self._flipped(self._conjugated)
 
     @property

@@ -43,12 +43,27 @@ class Switch:
 
 
 def fast_complex(enabled: bool = True) -> Switch:
-    """Compute large complex products from three real ones in place of four, in all threads.
+    """Compute large complex products from three real products in place of four (the 3M method).
 
-    This is the 3M method. Its error is as small beside a result's magnitude, but an imaginary part
-    that is far smaller than the real part loses its digits. It is therefore off at first.
+    The call takes effect at once, for all threads. Used in a `with` statement, it puts the earlier
+    setting back when the block ends.
 
-    enabled: whether to turn it on or off. In a `with` statement, that holds until the block ends.
+    It is off by default. Relative to the magnitude of a result, its error is about as small as
+    usual, but an imaginary part that is far smaller than the real part loses its digits.
+
+    Args:
+        enabled: Whether to turn the method on or off.
+
+    Returns:
+        A context manager, which may be ignored.
+
+    Examples:
+        >>> z = np.full((64, 64), 1 + 2j)
+        >>> with tm.fast_complex():
+        ...     np.allclose(tm.matmul(z, z), z @ z)
+        True
+        >>> tm.config()["fast_complex"]
+        False
     """
     if enabled not in (True, False):
         raise TypeError(f"enabled must be True or False, not {enabled!r}")

@@ -14,14 +14,38 @@ MAX_THREADS = 1024
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads from now on. Results do not depend on it."""
+    """Set the most threads that a product may use, for the whole process.
+
+    The number of threads never changes the bits of a result.
+
+    Args:
+        n: A number from 1 to 1024. It includes the calling thread.
+
+    Examples:
+        >>> before = tm.get_num_threads()
+        >>> tm.set_num_threads(1)
+        >>> tm.get_num_threads()
+        1
+        >>> tm.set_num_threads(before)
+    """
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
     _native.set_num_threads(operator.index(n))
 
 
 def get_num_threads() -> int:
-    """The most threads that a product uses, the caller's included."""
+    """Get the most threads that a product may use.
+
+    It starts as `TILEMUL_NUM_THREADS` or else `OMP_NUM_THREADS`. Without either, it is the number
+    of CPUs that the process may run on, capped by its cgroup's CPU quota, rounded up.
+
+    Returns:
+        The number of threads, including the calling one.
+
+    Examples:
+        >>> tm.get_num_threads() >= 1
+        True
+    """
     return _native.get_num_threads()
 
 

@@ -118,10 +118,34 @@ def einsum(
     order: str | None = "K",
     split_every: int | dict[int, int] | None = None,
 ) -> Any:
-    """`tilemul.einsum` on Dask or NumPy arrays, as a lazy Dask array.
+    """Evaluate an Einstein summation on Dask arrays, with tilemul's kernels in each task.
 
-    `order` and `split_every` are those of `dask.array.einsum`, and change nothing: a Dask array has
-    no layout, and a task here never adds more than two partial sums.
+    The operands need not agree on their chunks.
+
+    Args:
+        *operands: The subscripts and the arrays, as in `tilemul.einsum`. Each array is a Dask
+            array with NumPy chunks of known sizes, or a NumPy array.
+        dtype: The type of the product. By default, the common type of the operands.
+        casting: NumPy's casting rule, for the operands into `dtype`.
+        optimize: How to choose the order of contraction, as in `tilemul.einsum`.
+        order: Accepted as in `dask.array.einsum`, and ignored: a Dask array has no memory layout.
+        split_every: Accepted as in `dask.array.einsum`, and ignored: no task here adds more than
+            two partial sums.
+
+    Returns:
+        A lazy Dask array.
+
+    Raises:
+        ValueError: If the sizes of an operand's chunks are unknown. Call its
+            `compute_chunk_sizes()` first.
+        TypeError: If an operand has a mask or a unit, or its chunks are not NumPy arrays.
+
+    Examples:
+        >>> import dask.array as da
+        >>> import tilemul.dask
+        >>> x = da.ones((100, 2), chunks=(25, 2))
+        >>> tilemul.dask.einsum("ni,nj->ij", x, x).compute().tolist()
+        [[100.0, 100.0], [100.0, 100.0]]
     """
     _options.checked_order(order)
     if split_every is not None and not isinstance(split_every, (numbers.Integral, dict)):
@@ -133,13 +157,46 @@ def einsum(
 
 
 def matmul(a: Any, b: Any, /, *, dtype: DTypeLike | None = None) -> Any:
-    """`tilemul.matmul` on Dask or NumPy arrays, as a lazy Dask array."""
+    """The matrix product `a @ b` of Dask arrays, with tilemul's kernels in each task.
+
+    Args:
+        a: A vector, a matrix or a stack of matrices, as a Dask array or a NumPy array.
+        b: The right operand, of any of the same kinds. Stacks broadcast against each other.
+        dtype: The type of the product. By default, the common type of the operands.
+
+    Returns:
+        A lazy Dask array.
+
+    Examples:
+        >>> import dask.array as da
+        >>> import tilemul.dask
+        >>> a = da.ones((2, 100), chunks=(2, 25))
+        >>> tilemul.dask.matmul(a, np.ones(100)).compute().tolist()
+        [100.0, 100.0]
+    """
     a, b = arrays = _as_dask((a, b))
     return _evaluate_labels(_labels.matmul(a.shape, b.shape), arrays, dtype)
 
 
 def tensordot(a: Any, b: Any, axes: int | Sequence[Any] = 2) -> Any:
-    """`tilemul.tensordot` on Dask or NumPy arrays, as a lazy Dask array."""
+    """Sum the products of two Dask arrays over the given axes, with tilemul's kernels in each task.
+
+    Args:
+        a: A Dask array or a NumPy array.
+        b: The second array, of either kind.
+        axes: A number `n`, to pair the last `n` axes of `a` with the first `n` of `b`. Or two
+            lists, of the axes of `a` and of those of `b` that they are paired with.
+
+    Returns:
+        A lazy Dask array with the remaining axes of `a`, followed by those of `b`.
+
+    Examples:
+        >>> import dask.array as da
+        >>> import tilemul.dask
+        >>> a, b = da.ones((3, 4, 5), chunks=2), da.ones((4, 5, 2), chunks=3)
+        >>> tilemul.dask.tensordot(a, b).compute().shape
+        (3, 2)
+    """
     a, b = arrays = _as_dask((a, b))
     labels = _labels.tensordot(a.shape, b.shape, None, axes)
     return _evaluate_labels(labels, arrays, None)
