@@ -1,13 +1,14 @@
 """The manual's figures are those of benchmarks/results.json."""
 
 import importlib
-import json
 import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
+
+import tilemul as tm
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))
@@ -17,10 +18,14 @@ from benchmarks import manual, runner  # noqa: E402
 REMEDY = "run `python -m benchmarks`"
 
 
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
 def test_the_manual_is_what_the_results_generate():
     results = manual.load()
     pages = manual.pages(results)
-    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], REMEDY
+    assert [path.name for path, text in pages.items() if read(path) != text] == [], REMEDY
     assert manual.stale_charts(results) == [], REMEDY
 
 
@@ -55,37 +60,38 @@ def copy(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_a_run_replaces_only_that_of_its_section_and_hardware(copy):
+def test_a_run_replaces_that_of_its_section(copy):
     before = manual.load()["sections"]
-    for speedup in 7.77, 8.88:
-        rows = [{"Program": "DMRG, quimb", "Speed-up": speedup}]
-        run = {"hardware": "Z80", "threads": 1, "date": "1976-07-01", "method": "", "rows": rows}
+    for hardware, speedup in ("6502", 7.77), ("Z80", 8.88):
+        rows = [
+            {"Program": name, "Speed-up": speedup, "Speed-up over the timeout": over_timeout}
+            for name, over_timeout in [("DMRG, quimb", 6.66), ("A new one", 5.55)]
+        ]
+        run = {"hardware": hardware, "date": "1976-07-01", "versions": {"tilemul": "9.9"}}
+        run |= {"method": "Once.", "rows": rows}
         manual.store("programs", run)
-    assert manual.load()["sections"] == before | {"programs": [run, *before["programs"]]}
+    assert manual.load()["sections"] == before | {"programs": run}
     assert manual.stale_charts(manual.load()) == ["whole"]
     manual.write()
     assert manual.stale_charts(manual.load()) == []
-    for page in "README.md", "docs/performance.md":
-        text = (copy / page).read_text()
-        assert "8.88x" in text and "7.77x" not in text
+    readme, performance = read(copy / "README.md"), read(copy / "docs/performance.md")
+    assert "7.77x" not in readme + performance
+    assert re.search(r"suit it.*8\.88x.*6\.66x.*\n.*Everyday.*8\.88x.*5\.55x", readme)
+    assert "| A new one | 8.88x | 5.55x |" in performance
+    assert "benchmarks programs`: tilemul 9.9 on Z80, 1976-07-01. Once." in performance
 
 
-def test_a_table_names_only_the_runs_that_it_shows_and_has_the_rows_of_each(copy):
-    for hardware, row in [
-        ("Z80", {"Case": "a", "Speed-up": 7.77}),
-        ("6502", {"Case": "b", "Seconds": 1}),
-        ("68000", {"Case": "c", "Seconds": 2, "Speed-up": 8.88}),
-    ]:
-        manual.store("dask", {"hardware": hardware, "date": "", "method": "", "rows": [row]})
-    text = manual.pages(manual.load())[copy / "docs/performance.md"]
-    assert "| c | 2 | 8.88x |  |\n| a |  |  | 7.77x |" in text
-    assert "(68000, ; Z80, )" in text
+def test_a_headline_without_rows_is_an_error():
+    results = manual.load()
+    results["sections"]["resnet"]["rows"] = []
+    with pytest.raises(ValueError, match="no row of resnet"):
+        manual.pages(results)
 
 
 @pytest.mark.slow
 def test_the_runner_measures_one_section(copy):
     runner.main(["threads"])
-    run = json.loads((copy / "benchmarks/results.json").read_text())["sections"]["threads"][0]
-    assert "carried_over" not in run and run["versions"]["numpy"]
+    run = manual.load()["sections"]["threads"]
+    assert run["versions"]["tilemul"] == tm.__version__ and run["versions"]["numpy"]
     assert all(0 < row["Speed-up"][0] <= row["Speed-up"][1] for row in run["rows"])
-    assert run["date"] in (copy / "docs/performance.md").read_text()
+    assert run["date"] in read(copy / "docs/performance.md")
