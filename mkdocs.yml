@@ -30,7 +30,7 @@ nav:
           - Smaller models: smaller-models.md
           - Products and sparse layers: pytorch.md
           - GPU: gpu.md
-      - Both:
+      - Arrays and tensors:
           - Convolution: convolution.md
           - Attention and groups: attention-and-groups.md
           - Tuning and threads: tuning-and-threads.md
@@ -82,11 +82,14 @@ plugins:
           options:
             allow_inspection: false  # reads the sources, so tilemul need not be built
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             inherited_members: true
-            line_length: 80
+            line_length: 96
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -15,7 +15,7 @@ from isolated import isolated
 REFERENCE = Path(__file__).parents[1] / "docs/reference"
 # Each public module, and the classes of what it returns, which users do not construct.
 MODULES = {
-    "tilemul": ["_accelerate._handle.Handle", "_numpy._plan.Plan"],
+    "tilemul": ["_accelerate._handle.Handle", "_numpy._plan.Plan", "_numpy._recording.Temporary"],
     "tilemul.layouts": [],
     "tilemul.dask": [],
     "tilemul.torch": ["_plans.Plan"],
