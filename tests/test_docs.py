@@ -90,10 +90,10 @@ def test_the_commands_exist():
 def test_one_table_has_every_environment_variable():
     sources = [x for top in ("src", "core", "binding") for x in (ROOT / top).rglob("*")]
     text = "".join(read(path) for path in sources if path.suffix in (".py", ".cpp"))
-    read = set(re.findall(r'"((?:TILEMUL|OMP|OPENBLAS|XDG)_[A-Z_]+)"', text))
+    names = set(re.findall(r'"((?:TILEMUL|OMP|OPENBLAS|XDG)_[A-Z_]+)"', text))
     table = read(ROOT / "docs/tuning-and-threads.md").split("## Environment variables")[1]
-    assert "TILEMUL_ISA" in read
-    assert [name for name in read if f"`{name}`" not in table] == []
+    assert "TILEMUL_ISA" in names
+    assert [name for name in names if f"`{name}`" not in table] == []
 
 
 def test_the_reference_has_every_command():
