@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 
 import tilemul as tm
 from benchmarks import programs as plain_programs
+from benchmarks import untuned_programs
 from benchmarks.harness import Rows, best_times, rng
 from tilemul._bench._race import race_program
 
@@ -15,8 +17,17 @@ WAYS = {"python": {}, "timeout": {"OPENBLAS_THREAD_TIMEOUT": "18"}, "tilemul": {
 
 def programs() -> Rows:
     """The best of four runs by turns, each a new process, without imports and set-up."""
-    for program in plain_programs.PROGRAMS:
-        times, failures = race_program([plain_programs.__file__, program.__name__], WAYS, 4)
+    return _race_programs(plain_programs)
+
+
+def untuned() -> Rows:
+    """The best of four runs by turns, each a new process, without imports and set-up."""
+    return _race_programs(untuned_programs)
+
+
+def _race_programs(module: ModuleType) -> Rows:
+    for program in module.PROGRAMS:
+        times, failures = race_program([module.__file__, program.__name__], WAYS, 4)
         if failures:
             raise RuntimeError(f"{program.__name__} failed: {failures}")
         yield {

@@ -33,13 +33,11 @@ EAGER = ("eager PyTorch", "Speed-up")
 EAGER_TIMES = ("eager PyTorch", "Eager, ms", "tilemul, ms")
 ONNX = ("ONNX Runtime", "Speed-up")
 PEERS = ("the fastest other library", "Speed-up")
-SUITED = "PySCF|quimb|scikit-fem|rotations"  # every other program counts as an everyday one
 # The README's table: the work, a section, a pattern for the names of its rows, and two baselines.
 HEADLINES = [
-    ("Programs that suit it: contractions, stacks of small matrices", "programs", SUITED,
+    ("Everyday programs that it was not tuned for", "untuned", "", PYTHON, TIMEOUT),
+    ("Programs that guided its tuning: PySCF, quimb, scikit-fem and others", "programs", "",
      PYTHON, TIMEOUT),
-    ("Everyday programs: solvers, decompositions, a Kalman filter", "programs",
-     f"^(?!.*({SUITED}))", PYTHON, TIMEOUT),
     ("Language models: prompts and decoding", "models", r"^\w+: (prompt|next)", EAGER, None),
     ('Language models with `weights="int8"`', "models", "int8", ("eager float32", "Speed-up"),
      None),

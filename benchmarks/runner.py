@@ -16,7 +16,7 @@ from tilemul._cli._info import installed_versions
 
 MODULES = {
     "suites": "products orders attention convolutions density tokens",
-    "applications": "programs examples elasticity",
+    "applications": "programs untuned examples elasticity",
     "models": "models smaller_models training_step rewiring",
     "inference": "onnx_runtime resnet generation",
     "quantization": "quantized_models quantized_layers",

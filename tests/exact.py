@@ -1,24 +1,22 @@
 """Arrays whose products are exact, in awkward places in memory, and a reference for them."""
 
-import ctypes
 import math
 import mmap
 import random
 
 import ml_dtypes
 import numpy as np
+from systems import forbid_page
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [*map(np.dtype, "fdFDe"), BFLOAT16]
-INTEGERS = [*map(np.dtype, "bBhHiIlL")]
+INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
 DTYPES = FLOATS + INTEGERS
 
 _POISON = 0xFF  # NaN in every floating-point type
 _STOCK = 1 << 20
 _SMALL = np.random.default_rng(0).integers(-2, 3, 2 * _STOCK, np.int8)
 _BYTES = np.random.default_rng(1).integers(0, 256, 2 * _STOCK, np.uint8)
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def guarded_bytes(count, at_end):
@@ -27,7 +25,7 @@ def guarded_bytes(count, at_end):
     inner = -(-count // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for offset in (0, page + inner):
-        assert _mprotect(memory.ctypes.data + offset, page, 0) == 0
+        forbid_page(memory.ctypes.data + offset)
     start = page + inner - count if at_end else page
     return memory[start : start + count]
 

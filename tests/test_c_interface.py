@@ -14,7 +14,8 @@ import tilemul as tm
 
 ROOT = Path(__file__).parents[1]
 HEADER = Path(tm.get_include(), "tilemul.h")
-LIBRARY = Path(tm.get_library_dir(), f"libtilemul.{'dylib' if sys.platform == 'darwin' else 'so'}")
+SUFFIX = {"darwin": "dylib", "win32": "dll"}.get(sys.platform, "so")
+LIBRARY = os.path.join(tm.get_library_dir(), f"libtilemul.{SUFFIX}")
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 

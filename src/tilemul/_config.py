@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from tilemul import _native
@@ -73,4 +74,5 @@ def get_library_dir() -> str:
         >>> any("tilemul" in name for name in os.listdir(tm.get_library_dir()))
         True
     """
-    return os.path.join(_FOLDER, "lib")
+    # Windows finds a DLL only beside the module that needs it.
+    return _FOLDER if sys.platform == "win32" else os.path.join(_FOLDER, "lib")

@@ -1,6 +1,5 @@
 """What `accelerate` keeps of freed arrays never shows, and never makes a program fail."""
 
-import resource
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from profiles import calls_by_decision
 import tilemul as tm
 from tilemul import _native
 
+resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and counts on glibc")
 
 MIB = 1 << 20

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+import threading
+import time
 
 import fuzz
 import numpy as np
@@ -11,6 +13,7 @@ from fuzz.accelerated import at_any_size
 from fuzz.programs import against_plain_numpy
 from isolated import isolated
 from profiles import calls_by_decision, calls_on_tilemul
+from systems import press_ctrl_c
 
 import tilemul as tm
 from tilemul._accelerate import _products
@@ -100,13 +103,13 @@ def interrupt_a_product(name):
         raise kind
 
     tm.set_num_threads(1)
-    signal.signal(signal.SIGALRM, handler)
+    signal.signal(signal.SIGINT, handler)
     a, out = np.ones((1500, 1500), np.int64), np.zeros((1500, 1500), np.int64)
     with tm.accelerate(), pytest.raises(kind):
         np.matmul(a[:99], a, out=out[:99])
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        threading.Timer(0.01, press_ctrl_c).start()
         np.matmul(a, a, out=out)
-        signal.pause()
+        time.sleep(60)
     assert (out == 1500).all()
 
 
@@ -122,9 +125,9 @@ def test_a_signal_in_the_midst_of_the_rules_is_raised(kind):
 
     def signal_within(frame, event, _):
         if event == "call" and frame.f_code is _products.NumpyCall.plan.__code__:
-            signal.raise_signal(signal.SIGUSR1)
+            signal.raise_signal(signal.SIGTERM)
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    before = signal.signal(signal.SIGTERM, handler)
     tm._native.forget_calls()
     try:
         sys.setprofile(signal_within)
@@ -132,4 +135,4 @@ def test_a_signal_in_the_midst_of_the_rules_is_raised(kind):
             A @ B
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)

@@ -1,12 +1,15 @@
 """`tilemul run`, beside `python` itself."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import zipapp
 
 import numpy as np
 import pytest
+from systems import windows_only
 
 STATE = """
 import os, sys
@@ -128,12 +131,60 @@ def test_a_program_without_numpy(python):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"), [([], "name a script"), (["--reports", "x.py"], "--reports")]
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["--reports", "x.py"], "--reports"),
+        (["-E", "x.py"], "shut it out"),
+        (["-W", "error", "-Xdev", "-uIc", "pass"], "shut it out"),
+    ],
 )
 def test_mistakes(python, arguments, message):
     status, _, errors = python("-m", "tilemul", "run", *arguments)
     assert status == 2
     assert message in errors
+
+
+def test_flags_of_the_program_are_not_taken_for_pythons(python):
+    assert python("-m", "tilemul", "run", "-WignoreI", "-X", "I", "-c", "pass", "-E")[0] == 0
+
+
+WAITING = """
+import sys, time, numpy
+try:
+    print("ready", flush=True)
+    time.sleep(60)
+except KeyboardInterrupt:
+    sys.exit(5)
+"""
+
+
+def test_killing_the_command_ends_the_program():
+    command = [sys.executable, "-m", "tilemul", "run", "-c", WAITING + "print('still there')"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.kill()
+        assert process.stdout.read() == ""
+
+
+def press_ctrl_c_in_a_console():
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)  # a parent may have it ignored
+    signal.signal(signal.SIGINT, lambda *_: None)
+    command = [sys.executable, "-m", "tilemul", "run", "-c", WAITING]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        os.kill(0, signal.CTRL_C_EVENT)
+    assert process.returncode == 5
+
+
+@windows_only
+def test_ctrl_c_is_the_programs_to_handle():
+    subprocess.run(
+        [sys.executable, "-c", "import test_run; test_run.press_ctrl_c_in_a_console()"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        creationflags=subprocess.CREATE_NO_WINDOW,  # a console of its own
+        check=True,
+    )
 
 
 def test_without_a_report_nothing_is_noted_until_the_program_asks(python):

@@ -1,9 +1,9 @@
 """`save` treats its path as `open` would, and never leaves a bad file in place of a good one."""
 
+import ctypes
 import io
 import os
 import pickle
-import resource
 import signal
 import stat
 import tempfile
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from isolated import isolated
+from systems import posix_only, windows_only
 
 import tilemul as tm
 
@@ -40,10 +41,12 @@ def save_without_privileges():
         assert holds(path, SMALL) and stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@posix_only
 def test_the_files_permissions_decide_and_not_its_folders():
     isolated(save_without_privileges)
 
 
+@posix_only
 def test_a_private_file_stays_private_if_its_attributes_cannot_be_copied(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise OSError("refused")
@@ -55,6 +58,7 @@ def test_a_private_file_stays_private_if_its_attributes_cannot_be_copied(tmp_pat
     assert holds(path, SMALL) and stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+@posix_only
 def test_a_pipe_is_written_to(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor(1) as reader:
@@ -63,6 +67,7 @@ def test_a_pipe_is_written_to(tmp_path):
     assert pipe.is_fifo() and holds(io.BytesIO(received.result()), LARGE)
 
 
+@posix_only
 def test_a_device_is_written_to():
     master, terminal = os.openpty()
     SMALL.save(name := os.ttyname(terminal))
@@ -70,7 +75,7 @@ def test_a_device_is_written_to():
     os.close(master), os.close(terminal)
 
 
-@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("link", [os.link, pytest.param(os.symlink, marks=posix_only)])
 def test_every_name_of_a_file_sees_what_is_saved(tmp_path, link):
     SMALL.save(tmp_path / "first")
     link(tmp_path / "first", tmp_path / "second")
@@ -79,7 +84,47 @@ def test_every_name_of_a_file_sees_what_is_saved(tmp_path, link):
         assert holds(tmp_path / "first", w) and holds(tmp_path / "second", w)
 
 
+def test_a_file_that_is_open_for_reading_is_replaced(tmp_path):
+    LARGE.save(path := tmp_path / "w.npz")
+    with open(path, "rb"):
+        SMALL.save(path)
+    assert holds(path, SMALL) and os.listdir(tmp_path) == ["w.npz"]
+
+
+def test_a_read_only_file_is_refused(tmp_path):
+    LARGE.save(path := tmp_path / "größe 矩阵.npz")
+    path.chmod(0o444)
+    if os.access(path, os.W_OK):
+        pytest.skip("this user may write to any file")
+    with pytest.raises(PermissionError):
+        SMALL.save(path)
+    assert holds(path, LARGE)
+
+
+@windows_only
+def test_a_file_keeps_its_access_list(tmp_path):
+    system, path = ctypes.windll.advapi32, str(tmp_path / "w.npz")
+
+    def access_list():
+        descriptor, size = ctypes.create_string_buffer(4096), ctypes.c_ulong()
+        assert system.GetFileSecurityW(path, 4, descriptor, 4096, ctypes.byref(size))
+        return descriptor.raw
+
+    LARGE.save(path)
+    usual, private = access_list(), ctypes.c_void_p()
+    only_for_its_owner = "D:P(A;;FA;;;SY)(A;;FA;;;BA)(A;;FA;;;S-1-3-4)"
+    system.ConvertStringSecurityDescriptorToSecurityDescriptorW(
+        only_for_its_owner, 1, ctypes.byref(private), None
+    )
+    assert system.SetFileSecurityW(path, 4, private)
+    before = access_list()
+    SMALL.save(path)
+    assert holds(path, SMALL) and access_list() == before != usual
+
+
 def save_past_a_size_limit(folder):
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     SMALL.save(path := Path(folder, "w.npz"))
@@ -91,6 +136,7 @@ def save_past_a_size_limit(folder):
         assert holds(path, SMALL) and len(os.listdir(folder)) == 1 + is_linked
 
 
+@posix_only
 def test_a_failed_write_keeps_the_old_file(tmp_path):
     isolated(save_past_a_size_limit, str(tmp_path))
 

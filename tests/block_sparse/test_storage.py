@@ -1,7 +1,6 @@
 import io
 import os
 import pickle
-import resource
 import sys
 import zipfile
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from isolated import isolated
 from sparse_cases import DTYPES, assert_same, random_matrix
+from systems import posix_only
 
 import tilemul as tm
 
@@ -171,6 +171,8 @@ def test_an_index_beyond_the_matrix_does_not_wrap(index):
 
 
 def load_huge_and_nearly_empty_matrices():
+    import resource
+
     import scipy.io  # noqa: F401 (its memory must not count)
 
     side, unit = 2**28, 1 if sys.platform == "darwin" else 1024
@@ -187,5 +189,6 @@ def load_huge_and_nearly_empty_matrices():
     assert (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * unit < 150e6
 
 
+@posix_only
 def test_a_tiny_file_takes_little_memory():
     isolated(load_huge_and_nearly_empty_matrices)

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import resource
 import sys
 import tracemalloc
 from pathlib import Path
@@ -26,6 +25,8 @@ def status(field):
 
 def allow(more):
     """Cap the address space at what is mapped now and `more` bytes; None lifts the cap."""
+    import resource
+
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     soft = hard if more is None else status("VmSize") + more
     resource.setrlimit(resource.RLIMIT_AS, (soft, hard))

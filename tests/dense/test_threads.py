@@ -15,6 +15,7 @@ import pytest
 import threadpoolctl
 from exact import assert_same, bits, small_integers
 from isolated import isolated, python
+from systems import posix_only, press_ctrl_c, windows_only
 
 import tilemul as tm
 from tilemul import _native
@@ -91,7 +92,7 @@ def interrupt_and_carry_on(how, threads):
     tm.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer is Python too, so it fires only if the product has released the GIL.
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.2, press_ctrl_c).start()
     with pytest.raises(KeyboardInterrupt):
         endless(how)
     assert (tm.matmul(np.ones((300, 300)), np.ones((300, 300))) == 300).all()
@@ -162,6 +163,7 @@ def fork_while_busy(how):
     stop.set()
 
 
+@posix_only
 @pytest.mark.parametrize("how", ["matmul", "several steps"])
 def test_fork(how):
     isolated(fork_while_busy, how)
@@ -258,6 +260,13 @@ def test_the_pool_has_the_cpus_that_the_process_was_given(how):
         isolated(
             multiply_after_openmp, given, **{how: "true" if how == "OMP_PROC_BIND" else "threads"}
         )
+
+
+@windows_only
+def test_the_count_follows_the_affinity_on_windows():
+    pin = "import ctypes as c; c.windll.kernel32.SetProcessAffinityMask(c.c_void_p(-1), 1)"
+    assert python(PRINT_COUNT) == str(os.cpu_count())
+    assert python(f"{pin}; {PRINT_COUNT}") == "1"
 
 
 V1 = "5:memory:/job\n4:cpu,cpuacct:/job"

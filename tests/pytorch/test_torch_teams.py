@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from isolated import isolated
+from systems import IS_WINDOWS, press_ctrl_c
 
 import tilemul.torch as tt
 
@@ -27,12 +28,13 @@ def expect_the_same_bits_everywhere():
         for result in *map(chain, (2, 7, 3)), *callers.map(chain, [3] * 12):
             assert result.tobytes() == alone.tobytes()
 
-    if (child := os.fork()) == 0:
-        os._exit(chain(3).tobytes() != alone.tobytes())
-    assert os.waitpid(child, 0)[1] == 0
+    if not IS_WINDOWS:
+        if (child := os.fork()) == 0:
+            os._exit(chain(3).tobytes() != alone.tobytes())
+        assert os.waitpid(child, 0)[1] == 0
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.3, press_ctrl_c).start()
     windows = torch.ones(1 << 18).as_strided((1 << 16, 1 << 16, 1 << 9, 100), (1, 1, 1, 1))
     with pytest.raises(KeyboardInterrupt):  # it would take days
         tt.einsum("abki,abkj,jl->il", windows, windows, operands[0])

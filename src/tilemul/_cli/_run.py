@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 
@@ -19,10 +20,25 @@ def _python_flags() -> list[str]:
     return [flag for flag in flags if flag != "-"]
 
 
+def _isolates(program: list[str]) -> bool:
+    """Whether Python's flags ahead of the program include -E, -I or -S."""
+    words = iter(program)
+    for word in words:
+        if not (flags := re.fullmatch(r"-(?=\w)([^cmWX]*)(.?)(.*)", word, re.S)):
+            break
+        if set(flags[1]) & set("EIS"):
+            return True
+        if flags[2] in ("c", "m"):
+            break
+        if flags[2] and not flags[3]:  # the next word is this flag's value
+            next(words, None)
+    return False
+
+
 def run(options: argparse.Namespace) -> int:
     if not options.program:
         raise UsageError("name a script, or -m and a module")
-    if sys.flags.ignore_environment or sys.flags.no_site:
+    if sys.flags.ignore_environment or sys.flags.no_site or _isolates(options.program):
         raise UsageError("Python's flags -E, -I and -S shut it out; call tilemul.accelerate()")
     environment = os.environ.copy()
     # Python finds sitecustomize.py there, which puts these variables back.

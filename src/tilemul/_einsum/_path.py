@@ -93,6 +93,9 @@ def _planned(
 
     def best(limit: int | None) -> tuple[Path, TreeBuilder]:
         found = build(chosen.how, limit)
+        # opt_einsum's greedy search looks only at sizes, and so may run A @ B @ v from the left.
+        if chosen.how == "greedy" and 2 < len(shapes) <= _FEW_OPERANDS and limit is None:
+            return min(found, build(True, None), key=lambda built: built[1].work)
         if chosen.how is True and len(shapes) > 2 and found[1].work > _WORTH_A_SEARCH:
             return min(found, build("auto", limit), key=lambda built: built[1].work)
         return found

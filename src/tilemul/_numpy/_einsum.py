@@ -148,8 +148,8 @@ def einsum_path(
 
     Args:
         *operands: The subscripts and the arrays, as in `einsum`. No data is read.
-        optimize: How to choose the order, as in `einsum`. Pass `True` for the order that `einsum`
-            takes by default, which can be much cheaper than that of `"greedy"`.
+        optimize: How to choose the order, as in `einsum`. `True` gives the order that `einsum`
+            takes by default.
         memory_limit: The most elements that one intermediate may have, as in `einsum`.
 
     Returns:
@@ -158,7 +158,7 @@ def einsum_path(
 
     Examples:
         >>> a, v = np.ones((100, 100)), np.ones(100)
-        >>> path, report = tm.einsum_path("ij,jk,k->i", a, a, v, optimize=True)
+        >>> path, report = tm.einsum_path("ij,jk,k->i", a, a, v)
         >>> path
         ['einsum_path', (1, 2), (0, 1)]
         >>> tm.einsum("ij,jk,k->i", a, a, v, optimize=path).shape
