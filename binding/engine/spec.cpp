@@ -68,6 +68,9 @@ void bind_specs(nb::module_& module) {
   module.def(
       "fast_constructor",
       [](nb::type_object named_tuple) {
+        if (!PyType_IsSubtype(as_type(named_tuple.ptr()), &PyTuple_Type) ||
+            !nb::hasattr(named_tuple, "_fields"))
+          throw nb::type_error("expected a NamedTuple class");
         static PyMethodDef definition{"__new__", as_function<PyCFunction>(construct),
                                       METH_FASTCALL | METH_KEYWORDS, nullptr};
         const nb::tuple self = nb::make_tuple(named_tuple.attr("__new__"),

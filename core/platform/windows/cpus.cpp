@@ -37,7 +37,8 @@ CpuList process_cpus() {
 }
 
 int cpu_quota() {
-  constexpr DWORD kCapped = JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP;
+  constexpr DWORD kCapped =
+      JOB_OBJECT_CPU_RATE_CONTROL_ENABLE | JOB_OBJECT_CPU_RATE_CONTROL_HARD_CAP;
   constexpr DWORD kWholeMachine = 10'000;
   JOBOBJECT_CPU_RATE_CONTROL_INFORMATION job{};
   QueryInformationJobObject(nullptr, JobObjectCpuRateControlInformation, &job, sizeof job, nullptr);
