@@ -186,7 +186,7 @@ def test_a_failing_worker_is_reported():
     with contextlib.closing(Worker(1)) as worker:
         with pytest.raises(WorkerError, match="ValueError"):
             worker.run(int, "one")
-        os.kill(worker.pid, signal.SIGKILL)
+        os.kill(worker.pid, signal.SIGTERM)
         with pytest.raises(WorkerError, match="its process ended"):
             worker.run(int, "1")
 

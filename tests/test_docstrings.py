@@ -7,12 +7,14 @@ import os
 import re
 import tempfile
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from isolated import isolated
 
 REFERENCE = Path(__file__).parents[1] / "docs/reference"
+OPTIONAL = "torch", "scipy", "matplotlib"  # an example that names one runs only if it is there
 # Each public module, and the classes of what it returns, which users do not construct.
 MODULES = {
     "tilemul": ["_accelerate._handle.Handle", "_numpy._plan.Plan", "_numpy._recording.Temporary"],
@@ -90,6 +92,8 @@ def run_examples(module, folder):
     names = {alias: importlib.import_module(name) for alias, name in aliases.items()}
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     for name, thing in ({"": load(module)} | public(module)).items():
+        if not all(find_spec(x) for x in OPTIONAL if x in docstring(thing).partition(">>>")[2]):
+            continue
         os.chdir(tempfile.mkdtemp(dir=folder))
         parse = doctest.DocTestParser().get_doctest
         runner.run(parse(docstring(thing), names, f"{module}.{name}", None, None))

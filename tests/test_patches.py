@@ -95,7 +95,7 @@ def accelerate_numpy():
         *(("numpy", name) for name in ("matmul", "einsum", "ndarray.dot", "add")),
         *(("scipy.signal._sigtools", "_convolve2d"), ("scipy.ndimage._nd_image", "correlate1d")),
         *((name, adapted[name]) for name in present),
-        ("os", "environ", "OPENBLAS_THREAD_TIMEOUT"),
+        *[("os", "environ", "OPENBLAS_THREAD_TIMEOUT")] * (sys.platform != "win32"),
     }
     assert any(key[0] == "scipy.sparse._compressed._cs_matrix" for key in altered)
     second.undo()

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "platform/memory.h"
+#include "threads/openmp.h"
 
 namespace tilemul {
 namespace {
@@ -41,8 +42,8 @@ bool is_true(const nb::object& function) {
 
 class TensorFrontEnd final : public FrontEnd {
  public:
-  TensorFrontEnd(nb::handle torch, nb::handle exchange, std::uintptr_t openmp_entry)
-      : openmp(reinterpret_cast<OpenMpParallel>(openmp_entry)),
+  TensorFrontEnd(nb::handle torch, nb::handle exchange, OpenMpParallel runtime)
+      : openmp(runtime),
         get_num_threads(torch.attr("get_num_threads")),
         is_grad_enabled(torch.attr("is_grad_enabled")),
         forward_ad_(torch.attr("autograd").attr("forward_ad").attr("__dict__")),
@@ -243,10 +244,11 @@ OnTorchThreads::OnTorchThreads() {
 void bind_tensors(nb::module_& module) {
   module.def(
       "introduce_torch",
-      [](nb::handle torch, nb::handle exchange, std::uintptr_t openmp_entry) {
-        the_front_end = new TensorFrontEnd(torch, exchange, openmp_entry);
+      [](nb::handle torch, nb::handle exchange, const nb::bytes& library) {
+        the_front_end = new TensorFrontEnd(torch, exchange, find_openmp(library.c_str()));
       },
-      "torch"_a, "exchange"_a.none(), "openmp_entry"_a);
+      "torch"_a, "exchange"_a.none(), "library"_a);
+  module.def("has_openmp", [] { return front_end().openmp != nullptr; });
   module.def(
       "sizes_of", sizes_of, "tensor"_a,
       "A number for its type, and then its shape and strides. The number is 0 unless it is a "

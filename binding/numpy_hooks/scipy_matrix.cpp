@@ -80,9 +80,12 @@ nb::object sum_type(PyArrayObject* a, PyArrayObject* b) {
   if (!has_kernels(PyArray_TYPE(a)) || !has_kernels(PyArray_TYPE(b))) return {};
   PyArray_Descr* const type = PyArray_PromoteTypes(PyArray_DESCR(a), PyArray_DESCR(b));
   nb::object owned = checked(reinterpret_cast<PyObject*>(type));
-  if (type->type_num == NPY_LONGLONG) return numpy_dtype(NPY_INT64);  // which may have another code
-  if (type->type_num == NPY_ULONGLONG) return numpy_dtype(NPY_UINT64);
-  return PyDataType_ELSIZE(type) >= 4 ? owned : nb::object();
+  if (PyDataType_ELSIZE(type) < 4) return {};
+  if (!PyTypeNum_ISINTEGER(type->type_num)) return owned;
+  // Of C's integer types of one size, SciPy takes the first. NPY_INT64 is that, but not NPY_INT32.
+  const bool is_wide = PyDataType_ELSIZE(type) == 8;
+  return numpy_dtype(PyTypeNum_ISSIGNED(type->type_num) ? (is_wide ? NPY_INT64 : NPY_INT)
+                                                        : (is_wide ? NPY_UINT64 : NPY_UINT));
 }
 
 }  // namespace tilemul

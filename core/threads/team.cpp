@@ -86,7 +86,8 @@ void Team::serve(int thread) {
     if (!spin_until(is_called) && !yield_until(thread, is_called)) {
       std::unique_lock lock(sleeper.mutex);
       sleeper.is_asleep.store(true);
-      if (!is_called()) sleeper.wakeup.wait(lock);
+      // With no time limit, this would need a libstdc++ that RHEL 9 and its kin lack.
+      if (!is_called()) sleeper.wakeup.wait_for(lock, std::chrono::hours(24));
       sleeper.is_asleep.store(false);
       lock.unlock();
       // Where another library's idle threads spin on every core, the system wakes this one on the

@@ -7,13 +7,13 @@ import pytest
 from isolated import python
 
 _RUN = """
-import numpy, pytest, tilemul
+import os, numpy, pytest, tilemul
 from profiles import calls_on_tilemul
 from fuzz.accelerated import at_any_size
 
 def run():
     pytest.main([*{arguments!r}, "--junitxml", {folder!r} + "/report.xml", "-q",
-                 "-c", {os.devnull!r}, "-p", "no:cacheprovider", "--rootdir", {folder!r},
+                 "-c", os.devnull, "-p", "no:cacheprovider", "--rootdir", {folder!r},
                  "--disable-warnings", "-m", "not slow and not xslow"])
 """
 # The way to run them with the engine forced on. Past its first 128 calls, the profile only samples,

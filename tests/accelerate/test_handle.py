@@ -17,6 +17,7 @@ import threadpoolctl
 from exact import assert_same, small_integers
 from isolated import isolated
 from profiles import calls_on_tilemul
+from systems import posix_only
 
 import tilemul as tm
 
@@ -119,7 +120,10 @@ def start_a_child(method):
         assert_same(A @ B, EXPECTED)
 
 
-@pytest.mark.parametrize(("method", "printout"), [("fork", "True True"), ("spawn", "False True")])
+@pytest.mark.parametrize(
+    ("method", "printout"),
+    [pytest.param("fork", "True True", marks=posix_only), ("spawn", "False True")],
+)
 def test_children(method, printout):
     assert isolated(start_a_child, method, OPENBLAS_NUM_THREADS="2") == printout
 

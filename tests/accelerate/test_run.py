@@ -73,7 +73,7 @@ def test_pythons_flags_and_the_users_own_start_up_stay(python, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     expected = python("-X", "utf8", "-OB", "-c", STATE, PYTHONPATH=path)
-    assert str(tmp_path / "sitecustomize.py") in expected[1]
+    assert repr(str(tmp_path / "sitecustomize.py")) in expected[1]
     assert python("-X", "utf8", "-OBm", "tilemul", "run", "-c", STATE, PYTHONPATH=path) == expected
 
 

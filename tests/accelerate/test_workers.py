@@ -1,5 +1,6 @@
 """The worker processes of a program under `tilemul run`."""
 
+import multiprocessing
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from systems import IS_WINDOWS, posix_only
 
 WORK = """
 import os, sys
@@ -57,7 +59,7 @@ def assert_reports_three_products(report):
     assert " 3  tilemul  matmul 300x300, 300x300 float64" in report
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_pools_workers_are_accelerated_and_reported(run, method):
     """Only the workers import NumPy, and the pool ends them by a signal."""
     main = f"""import multiprocessing
@@ -79,6 +81,7 @@ def test_fast_complex_reaches_the_program_and_its_workers(run, options):
     assert run(main, *options)[0] == f"{not options} {not options} False\n"
 
 
+@posix_only
 def test_a_forked_worker_reports_only_its_own_products(run):
     main = """import multiprocessing
     work(0)
@@ -121,7 +124,7 @@ def test_a_workers_own_workers_without_a_report(run):
     assert run(main) == ("True\n", "")
 
 
-@pytest.mark.parametrize("method", ["joblib", "forkserver"])
+@pytest.mark.parametrize("method", ["joblib", pytest.param("forkserver", marks=posix_only)])
 def test_a_worker_that_starts_with_numpy_imports_by_the_programs_path(run, tmp_path, method):
     """It keeps the program's own module, and is not misled by one in its working folder."""
     (tmp_path / "elsewhere").mkdir()
@@ -144,9 +147,10 @@ def test_a_worker_that_starts_with_numpy_imports_by_the_programs_path(run, tmp_p
 
 def test_other_pythons_are_unaffected(run, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    python = "Scripts/python.exe" if IS_WINDOWS else "bin/python"
     probe = "[x for x in __import__('sys').meta_path if 'Hooks' in str(x)]"
     main = f"""import multiprocessing, subprocess
-    other = {str(tmp_path / "other/bin/python")!r}
+    other = {str(tmp_path / "other" / python)!r}
     subprocess.run([other, "-c", {f"print({probe})"!r}], check=True)
     multiprocessing.set_executable(other)
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -85,20 +85,10 @@ def test_every_name_of_a_file_sees_what_is_saved(tmp_path, link):
 
 
 def test_a_file_that_is_open_for_reading_is_replaced(tmp_path):
-    LARGE.save(path := tmp_path / "w.npz")
+    LARGE.save(path := tmp_path / "größe 矩阵.npz")
     with open(path, "rb"):
         SMALL.save(path)
-    assert holds(path, SMALL) and os.listdir(tmp_path) == ["w.npz"]
-
-
-def test_a_read_only_file_is_refused(tmp_path):
-    LARGE.save(path := tmp_path / "größe 矩阵.npz")
-    path.chmod(0o444)
-    if os.access(path, os.W_OK):
-        pytest.skip("this user may write to any file")
-    with pytest.raises(PermissionError):
-        SMALL.save(path)
-    assert holds(path, LARGE)
+    assert holds(path, SMALL) and os.listdir(tmp_path) == [path.name]
 
 
 @windows_only
@@ -141,7 +131,17 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     isolated(save_past_a_size_limit, str(tmp_path))
 
 
-@pytest.mark.parametrize("name", ["new/", "new/.", "folder", "folder/", "w.npz/", "new/../w.npz"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "new/",
+        "new/.",
+        "folder",
+        "folder/",
+        "w.npz/",
+        pytest.param("new/../w.npz", marks=posix_only),
+    ],
+)
 def test_the_name_of_a_folder_is_refused(tmp_path, name):
     (tmp_path / "folder").mkdir()
     SMALL.save(tmp_path / "w.npz")

@@ -88,7 +88,7 @@ def test_a_failed_save_keeps_the_old_file(rng, tmp_path, monkeypatch):
 def test_missing_places_are_named(rng, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.npz"):
         tm.BlockSparse.load(tmp_path / "absent.npz")
-    with pytest.raises(FileNotFoundError, match=r"absent/w\.npz"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+w\.npz"):
         random_matrix(rng)[0].save(tmp_path / "absent" / "w.npz")
 
 

@@ -142,3 +142,9 @@ def test_as_a_backend_of_cotengra(strip, sliced):
     result = tree.contract(operands, backend="tilemul", strip_exponent=strip)
     result = result[0] * 10 ** result[1] if strip else result
     np.testing.assert_allclose(result, np.einsum(PLAQUETTE, *operands), atol=1e-9)
+
+
+@pytest.mark.parametrize("optimize", ["greedy", True])
+def test_two_matrices_are_not_multiplied_for_a_vector(optimize):
+    a, v = np.ones((300, 300)), np.ones(300)
+    assert tm.einsum_path("ij,jk,k->i", a, a, v, optimize=optimize)[0][1] == (1, 2)

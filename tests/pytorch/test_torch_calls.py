@@ -364,6 +364,10 @@ def test_products_run_on_pytorchs_threads():
     isolated(multiply_on_pytorchs_threads, OMP_WAIT_POLICY="passive")
 
 
+def test_pytorchs_openmp_runtime_is_found():
+    assert tm._native.has_openmp() == torch.backends.openmp.is_available()
+
+
 def test_both_front_ends_have_one_rule():
     x = torch.ones(2, 2)
     for front, operand in (tm, x.numpy().copy()), (tt, x):

@@ -58,11 +58,13 @@ def _numpys(a: Array, v: Array, mode: Any, conjugates: bool) -> Any:
     is_usual = a.ndim == v.ndim == 1 and (conjugates or a.size >= v.size)
     if not (is_usual and type(mode) is str and mode in MODES):
         return Decision.arguments
-    if _common_type(a, v, _SIGNAL_TYPES + "e") is None:
+    if (dtype := _common_type(a, v, _SIGNAL_TYPES + "e")) is None:
         return Decision.type
     if not _native.are_finite(v if v.size <= a.size else a):
         return Decision.range
-    return _finite_if_mixed(filtered(a, v, mode, correlates=True, conjugates=conjugates))
+    result = filtered(a, v, mode, correlates=True, conjugates=conjugates)
+    # Equal types may have different codes, as C's int and long do on Windows.
+    return _finite_if_mixed(result if result.dtype.char == dtype.char else result.astype(dtype))
 
 
 def _finite_if_mixed(result: Array) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import math
@@ -44,20 +43,11 @@ _CONVOLUTION_RESULTS = {
     "w": _native.ConvolutionResult.weight_gradient,
 }
 
-
-def _openmp_entry() -> int:
-    """The address of GOMP_parallel in the runtime that PyTorch loaded, or 0."""
-    if not torch.backends.openmp.is_available():
-        return 0
-    try:
-        # A search from PyTorch's own library finds its runtime, not another package's copy.
-        entry = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD).GOMP_parallel
-    except (OSError, AttributeError):
-        return 0
-    return ctypes.cast(entry, ctypes.c_void_p).value or 0
-
-
-_native.introduce_torch(torch, getattr(Tensor, "__dlpack_c_exchange_api__", None), _openmp_entry())
+_native.introduce_torch(
+    torch,
+    getattr(Tensor, "__dlpack_c_exchange_api__", None),
+    os.fsencode(torch._C.__file__ or ""),
+)
 
 
 @functools.cache

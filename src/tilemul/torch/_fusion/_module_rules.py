@@ -71,7 +71,10 @@ class _Context:
         refuse(f"it reads {name} of an autograd context")
 
 
-@stands_for(vars(torch.autograd.Function)["apply"].__func__)
+_APPLY = vars(torch.autograd.Function)["apply"]  # in C, in newer versions of PyTorch
+
+
+@stands_for(getattr(_APPLY, "__func__", _APPLY))
 def _apply_function(function: Any, *args: Any) -> Any:
     if query(torch.is_grad_enabled):
         refuse("it calls an autograd.Function with gradients on")

@@ -267,6 +267,8 @@ def _described(found: Any, instance: Traced | None, owner: type) -> Any:
         return wrap_constant(found.__func__)
     if kind is classmethod:
         return types.MethodType(wrap_constant(found.__func__), wrap_constant(owner))
+    if kind is types.ClassMethodDescriptorType and id(found) in tracer().rules:
+        return types.MethodType(wrap_constant(found), wrap_constant(owner))
     if not hasattr(kind, "__get__"):
         return wrap_constant(found)
     if isinstance(kind.__get__, types.FunctionType):
