@@ -1,9 +1,11 @@
-# Every target but `gpu` sets up what it needs in build/venv, given Python and a C++ compiler.
+# Every target but `gpu` sets up what it needs under build/, given Python and a C++ compiler.
+# `wheels` also needs micromamba and Wine.
 PYTHON ?= python3
 VENV ?= build/venv
 COUNT ?= 100000
 SEED ?= 0
 MARKS ?= not slow
+SYSTEMS ?= linux windows
 RESULTS ?= build/gpu-results
 
 # pip compiles no bytecode here, so Python must keep what it compiles: many tests start a process,
@@ -26,7 +28,7 @@ SOURCES := CMakeLists.txt pyproject.toml \
 C_FILES := $(shell find benchmarks binding core cuda examples tests tools \
                         -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-slow fuzz architectures scipy-suite lint gpu clean
+.PHONY: demo test test-slow fuzz architectures scipy-suite lint docs wheels gpu clean
 .NOTPARALLEL:
 
 # The demo needs only this processor's kernels, but keeps a complete build if there is one.
@@ -55,11 +57,23 @@ lint: $(VENV)/has-tools $(VENV)/has-tilemul
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
+# Material prints a notice on its own future otherwise. ruff, on the PATH, formats the signatures.
+docs: build/docs-venv/has-tools
+	PATH="$(abspath build/docs-venv)/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+
+wheels:
+	bash .ci/wheels $(SYSTEMS)
+
 gpu:
 	bash .ci/gpu "$(PYTHON)" "$(RESULTS)"
 
 clean:
 	rm -rf build dist
+
+build/docs-venv/has-tools: requirements-docs.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	@touch $@
 
 $(VENV)/has-pip:
 	$(PYTHON) -m venv $(VENV)

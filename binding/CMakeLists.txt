@@ -23,10 +23,11 @@ set_target_properties(_native PROPERTIES
                       INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/lib")
 install(TARGETS _native LIBRARY DESTINATION tilemul)
 
-# The generator imports the module. Where that cannot be done, another build's stub will do.
-if(TILEMUL_STUB)
-  install(FILES ${TILEMUL_STUB} DESTINATION tilemul)
-elseif(NOT CMAKE_CROSSCOMPILING AND NOT TILEMUL_SANITIZE)
+# The generator imports the module. Where that cannot be done, the installation goes without a stub.
+if(TILEMUL_TARGET_PYTHON)  # a command that runs the other system's Python
+  set(Python_EXECUTABLE ${TILEMUL_TARGET_PYTHON})
+endif()
+if((TILEMUL_TARGET_PYTHON OR NOT CMAKE_CROSSCOMPILING) AND NOT TILEMUL_SANITIZE)
   nanobind_add_stub(_native_stub INSTALL_TIME MODULE _native OUTPUT tilemul/_native.pyi
                     PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
                     PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt)

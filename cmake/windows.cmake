@@ -4,7 +4,7 @@ if(NOT CMAKE_HOST_WIN32)
   set(CMAKE_SYSTEM_PROCESSOR AMD64)
 endif()
 
-find_program(ZIG NAMES python-zig zig REQUIRED)
+find_program(ZIG NAMES python-zig zig NAMES_PER_DIR REQUIRED)
 list(APPEND CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG)
 set(CMAKE_C_COMPILER ${ZIG} cc -target x86_64-windows-gnu)
 set(CMAKE_CXX_COMPILER ${ZIG} c++ -target x86_64-windows-gnu)
