@@ -2,21 +2,31 @@
 
 #include <cstring>
 
+#include "engine/front_end.h"
+#include "engine/vectorcall.h"
+
 namespace tilemul {
 namespace {
 
 constexpr Py_ssize_t kMostComparedFields = 32;
 
-// Stands in for the `__new__` of a NamedTuple class, and leaves defaults and keywords to it. `self`
-// holds that function and the number of fields.
-PyObject* construct(PyObject* self, PyObject* const* args, Py_ssize_t count, PyObject* keywords) {
-  if (keywords || count != 1 + PyLong_AsLong(NB_TUPLE_GET_ITEM(self, 1)) || !PyType_Check(*args) ||
-      !PyType_FastSubclass(as_type(*args), Py_TPFLAGS_TUPLE_SUBCLASS))
-    return PyObject_Vectorcall(NB_TUPLE_GET_ITEM(self, 0), args, count, keywords);
+// Replaces the call of a NamedTuple class. Defaults and keywords are left to its `__new__`.
+PyObject* construct(PyObject* type, PyObject* const* args, std::size_t flagged_count,
+                    PyObject* keywords) {
+  static PyObject* const fields_name = PyUnicode_InternFromString("_fields");
+  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   try {
-    return make_spec(as_type(*args), args + 1, count - 1).release().ptr();
+    if (!keywords && PyObject_Length(checked(PyObject_GetAttr(type, fields_name)).ptr()) == count)
+      return make_spec(as_type(type), args, count).release().ptr();
+    const Py_ssize_t total = count + (keywords ? NB_TUPLE_GET_SIZE(keywords) : 0);
+    Buffer<PyObject*, 16> with_type(1 + total);
+    with_type[0] = type;
+    std::copy_n(args, total, &with_type[1]);
+    return PyObject_Vectorcall(nb::getattr(type, "__new__").ptr(), with_type.data(), 1 + count,
+                               keywords);
   } catch (nb::python_error& error) {
-    return error.restore(), nullptr;
+    error.restore();
+    return nullptr;
   }
 }
 
@@ -71,11 +81,7 @@ void bind_specs(nb::module_& module) {
         if (!PyType_IsSubtype(as_type(named_tuple.ptr()), &PyTuple_Type) ||
             !nb::hasattr(named_tuple, "_fields"))
           throw nb::type_error("expected a NamedTuple class");
-        static PyMethodDef definition{"__new__", as_function<PyCFunction>(construct),
-                                      METH_FASTCALL | METH_KEYWORDS, nullptr};
-        const nb::tuple self = nb::make_tuple(named_tuple.attr("__new__"),
-                                              nb::len(nb::getattr(named_tuple, "_fields")));
-        named_tuple.attr("__new__") = checked(PyCFunction_New(&definition, self.ptr()));
+        if (vectorcallfunc* const slot = vectorcall_slot(named_tuple)) *slot = construct;
         return named_tuple;
       },
       nb::sig("def fast_constructor(named_tuple: type[T], /) -> type[T]"));

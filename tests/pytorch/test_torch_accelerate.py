@@ -12,6 +12,7 @@ from exact import Draw
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
+from versions import scripted
 
 import tilemul.torch as tt
 
@@ -125,7 +126,7 @@ def test_compiling_scripting_tracing_and_transforms():
     train(eager)
     train(compiled)
     assert runs_on_tilemul(compiled)
-    for model in compiled, torch.jit.script(ours), torch.fx.symbolic_trace(ours), torch.vmap(ours):
+    for model in compiled, *scripted(ours), torch.fx.symbolic_trace(ours), torch.vmap(ours):
         assert_close(model(TOKENS), eager(TOKENS))
 
 

@@ -325,7 +325,7 @@ def test_a_freed_storage_is_refused():
 
 
 def multiply_without_dlpack():
-    _native.introduce_torch(torch, None, 0)
+    _native.introduce_torch(torch, None, b"none")
     for case in CASES.values():
         arguments = case.arguments()
         assert_close(case.ours(*arguments), case.theirs(*arguments))

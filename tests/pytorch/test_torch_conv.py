@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
+from versions import needs_torchscript, scripted
 
 import tilemul.torch as tt
 from tilemul import _native
@@ -223,6 +224,7 @@ def test_code_that_is_patched_later_runs(mode, fuse):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_a_trace_has_pytorchs_operators():
     assert "tilemul::" not in str(
         torch.jit.trace(twins(Bottleneck())[1], X.repeat(1, 2, 1, 1)).inlined_graph
@@ -243,7 +245,7 @@ def test_copies_scripts_and_pickles():
     plain, ours = twins(Bottleneck())
     torch.save(ours, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for twin in copy.deepcopy(ours), loaded, torch.jit.script(ours), torch.fx.symbolic_trace(ours):
+    for twin in copy.deepcopy(ours), loaded, *scripted(ours), torch.fx.symbolic_trace(ours):
         assert_alike((plain, twin), torch.randn(1, 8, 6, 6))
     assert is_fused(loaded)
 

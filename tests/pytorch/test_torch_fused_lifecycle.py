@@ -13,6 +13,7 @@ from fusing import WIDTH, Block, assert_alike, is_fused, twins
 from isolated import python
 from torch import nn
 from torch.testing import assert_close
+from versions import HAS_TORCHSCRIPT
 
 import tilemul.torch as tt
 from tilemul.torch._fusion import _blocks
@@ -144,7 +145,7 @@ def test_threads_share_a_model():
         lambda model, _: torch.compile(model, backend="eager", fullgraph=True),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        torch.jit.trace,
+        *([torch.jit.trace] if HAS_TORCHSCRIPT else []),
         lambda model, _: torch.vmap(model),
     ],
 )

@@ -11,6 +11,7 @@ from exact import Draw
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from versions import HAS_TORCHSCRIPT
 
 import tilemul.torch as tt
 from tilemul import _native
@@ -252,7 +253,9 @@ def test_transforms_tracers_and_autocast():
     assert_close(torch.vmap(layer, 1)(x.T), layer(x))
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(TOKENS), expected)
     assert_close(torch.export.export(model, (TOKENS,)).module()(TOKENS), expected)
-    for convert in torch.jit.script, lambda module: torch.jit.trace(module, x):
+    for convert in (
+        (torch.jit.script, lambda module: torch.jit.trace(module, x)) if HAS_TORCHSCRIPT else ()
+    ):
         with pytest.raises(RuntimeError, match="TorchScript cannot hold"):
             convert(layer)
     values, scales, _ = (layer.state_dict()[f"int8_{x}"] for x in ("values", "scales", "format"))

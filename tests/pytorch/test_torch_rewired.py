@@ -12,6 +12,7 @@ from exact import Draw
 from torch import nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
+from versions import needs_torchscript
 
 import tilemul as tm
 import tilemul.torch as tt
@@ -80,7 +81,9 @@ def test_it_is_initialised_as_an_ordered_one(rewired, init):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("way", ["export", "strict export", "trace"])
+@pytest.mark.parametrize(
+    "way", ["export", "strict export", pytest.param("trace", marks=needs_torchscript)]
+)
 def test_a_saved_program_keeps_the_index_among_its_buffers(rewired, way):
     x, file, other = torch.randn(5, 62), io.BytesIO(), new_layer()
     if way == "trace":

@@ -138,7 +138,7 @@ def record(
     return _apply(operator, alpha, run, *tensors)
 
 
-class TilemulProduct(torch.autograd.Function):
+class TilemulProduct(_library.OneLevelFunction):
     """Records one level of derivatives, as the formulas of PyTorch's own operators do."""
 
     @staticmethod
@@ -163,7 +163,7 @@ class TilemulProduct(torch.autograd.Function):
         return None, None, None, *ctx.operator.gradients(saved, grad)
 
 
-_apply = _library.bare_apply(TilemulProduct)
+_apply = TilemulProduct.apply
 
 
 class TilemulOperator(TilemulProduct):

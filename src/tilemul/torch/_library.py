@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -65,16 +65,18 @@ def assume_constant_result(function: Function) -> Function:
     return function
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the microseconds that it spends on supporting `torch.func`."""
-    base: Any = super(torch.autograd.Function, function)
-    return cast(Callable[..., Any], base.apply)
+class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An `autograd.Function` whose `apply` does not hand the call to `torch.func`, nor spend
+    microseconds on asking whether to."""
+
+    apply: ClassVar[Callable[..., Any]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
-def apply_at_one_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+def apply_at_one_level(function: type[OneLevelFunction], *arguments: Any) -> Any:
     """For an operator's autograd kernel, which `torch.func` calls once for each of its levels."""
     with enable_single_level_autograd_function():
-        return bare_apply(function)(*arguments)
+        return function.apply(*arguments)
 
 
 def register(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -42,16 +43,26 @@ def _check_shapes(q: View, k: View, v: View, has_groups: bool) -> None:
     need(heads == shared or shared == 1 or (has_groups and shared > 0 and heads % shared == 0))
 
 
+@functools.cache
+def _flash_kernel_shares_keys(among_batch: bool, among_heads: bool, has_groups: bool) -> bool:
+    """Versions of PyTorch differ in this, so it is tried."""
+    q = torch.zeros(2, 2, 2, 2, device="cpu").transpose(1, 2)
+    k = q[: 2 - among_batch, : 2 - among_heads]
+    result = _C._nn.scaled_dot_product_attention(q, k, k, enable_gqa=has_groups)
+    return bool(result.stride() == q.stride())
+
+
 def _takes_flash_kernel(q: View, k: View, v: View, mask: View | None, has_groups: bool) -> bool:
     """That kernel of PyTorch's lays its result out like the queries, and the other in C order."""
     return bool(
         q.rank == 4
-        and q.shape[0] == k.shape[0]
-        and (has_groups or q.shape[1] == k.shape[1])
         and q.shape[3] == v.shape[3]
         and all(x.strides[3] == 1 for x in (q, k, v))
         and (mask is None or mask.rank != 3)
         and _builtins.query(_C._get_flash_sdp_enabled)
+        and _flash_kernel_shares_keys(
+            bool(q.shape[0] != k.shape[0]), bool(q.shape[1] != k.shape[1]), bool(has_groups)
+        )
     )
 
 

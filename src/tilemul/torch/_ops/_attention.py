@@ -205,7 +205,7 @@ def _new_gradients(upstream: Tensor, result: Tensor, statistics: Tensor, *argume
     return tuple(x.new_empty(x.shape) for x in arguments[:3])
 
 
-class TilemulAttentionGradients(torch.autograd.Function):
+class TilemulAttentionGradients(_library.OneLevelFunction):
     """Recorded only to refuse: without it, second derivatives would silently be zero."""
 
     @staticmethod
