@@ -182,8 +182,10 @@ class Guards {
   }
 
   static nb::object failure() {
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
-    PyErr_Clear();
+    if (!PyErr_Occurred()) return nb::none();
+    // Python code that a guard has run, if only an audit hook, may have run a signal's handler.
+    const nb::python_error error;
+    if (!error.matches(PyExc_Exception) || error.traceback().is_valid()) throw error;
     return nb::none();
   }
 

@@ -12,7 +12,7 @@ from exact import Draw
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
-from versions import scripted
+from versions import KEEPS_CASTS_OF_INFERENCE_MODE, scripted
 
 import tilemul.torch as tt
 
@@ -149,6 +149,7 @@ def test_a_transposed_layer_is_cast_once_under_autocast_as_in_pytorch():
     assert_close(results(tt.accelerate(copy.deepcopy(plain))), results(plain))
 
 
+@pytest.mark.skipif(KEEPS_CASTS_OF_INFERENCE_MODE, reason="the plain twin itself fails")
 def test_random_sequences_beside_a_plain_twin():
     for seed in range(60):
         fuzz.check(fuzz.twins.layers, Draw(seed, 300))

@@ -1,6 +1,7 @@
 """`tt.sparsify` with calibration, against plain least squares."""
 
 import copy
+import inspect
 import warnings
 import weakref
 
@@ -216,10 +217,11 @@ def test_padding_has_no_effect_on_a_language_model(family, options):
     (ids, mask), (left, lefts_mask) = padded(texts, 12, 1), padded(texts, 15, 2, "left")
     square = mask.bool()[:, None, None] & torch.ones(12, 12, dtype=torch.bool).tril()
     expected = weights_of(model, [text[None] for text in texts])
+    mask_place = [*inspect.signature(model.forward).parameters].index("attention_mask")
     for batch in (
         {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask.bool(), -100)},
         hf.BatchEncoding({"input_ids": left, "attention_mask": lefts_mask}),
-        (ids, None, mask) if family == "GPT2" else (ids, mask),
+        (ids, *[None] * (mask_place - 1), mask),
         *[{"input_ids": ids, "attention_mask": square}] * (family != "OPT"),
     ):
         assert_close(weights_of(model, [batch]), expected, rtol=0, atol=1e-5)

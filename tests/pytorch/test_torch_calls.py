@@ -21,6 +21,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from versions import KEEPS_CASTS_OF_INFERENCE_MODE
 
 import tilemul as tm
 import tilemul.torch as tt
@@ -239,6 +240,9 @@ def test_autocast_casts_a_weight_that_trains_once(mode, trained):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("is_view", [True, False])
 def test_autocast_sees_a_write_through_data_where_pytorch_does(mode, trained, dtype, is_view):
+    if mode is torch.inference_mode and KEEPS_CASTS_OF_INFERENCE_MODE:
+        pytest.skip("this PyTorch misses the write, and we do not")
+
     def results(linear):
         weight, bias = torch.ones(2, 8, dtype=dtype), torch.ones(2, dtype=dtype)
         leaves = [(x[:] if is_view else x).requires_grad_(trained) for x in (weight, bias)]

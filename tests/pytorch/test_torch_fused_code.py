@@ -6,6 +6,7 @@ import functools
 import math
 import random
 import signal
+import sys
 import types
 import warnings
 
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 from fusing import WIDTH, Block, assert_alike, is_fused, replay_of, twins
+from isolated import isolated
+from systems import posix_only
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -367,6 +370,28 @@ def test_an_index_out_of_range_raises_as_in_pytorch():
         fused(torch.tensor([9]))
 
 
+def raise_from_a_handler_within_a_guard():
+    def handler(*_):
+        raise TimeoutError("from the handler")
+
+    def hook(event, arguments):
+        if signals and event == "object.__getattr__" and arguments[1] == "__code__":
+            signal.raise_signal(signals.pop())
+
+    (_, fused), x, signals = twins(Block()), torch.ones(2, 5, WIDTH), []
+    signal.signal(signal.SIGTERM, handler)
+    sys.addaudithook(hook)
+    with torch.no_grad():
+        fused(x), fused(x), signals.append(signal.SIGTERM)
+        with pytest.raises(TimeoutError):
+            fused(x)
+
+
+def test_a_signal_handlers_exception_passes_through_the_native_guards():
+    isolated(raise_from_a_handler_within_a_guard)
+
+
+@posix_only
 # Python discards an exception that is raised while the collector runs a weak reference's callback.
 @pytest.mark.usefixtures("without_collector")
 @torch.no_grad()

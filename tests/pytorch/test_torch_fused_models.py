@@ -80,7 +80,8 @@ def test_generate_gives_the_same_tokens_and_logits(name, tokens, subtests):
 
 def test_a_draft_is_checked_against_a_cache_that_is_cropped(tokens):
     pair, prompt = twins(decoder()), tokens[:1].repeat(1, 2)
-    results = [x.generate(prompt, max_new_tokens=12, prompt_lookup_num_tokens=3) for x in pair]
+    options = {"max_new_tokens": 12, "prompt_lookup_num_tokens": 3, "eos_token_id": 10**6}
+    results = [x.generate(prompt, **options) for x in pair]
     assert torch.equal(*results)
 
 

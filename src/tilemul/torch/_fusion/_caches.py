@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +24,7 @@ from tilemul.torch._fusion._views import Buffer, Extents, View, dense_strides
 
 _LEAST_SPARE, _SPARE_PARTS = 32, 4  # it grows by one part in so many, and by so many rows more
 
-# Older builds of PyTorch have this only with CUDA. Without it, a cache is copied as usual.
-_storage_users: Any = getattr(torch._C, "_storage_Use_Count", None)
+_storage_users = torch._C._storage_Use_Count
 
 
 def alias(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
@@ -78,8 +76,7 @@ def can_extend(old: TracedTensor, axis: int) -> bool:
     is_new = all(old is not each for each, _ in graph().extended)
     has_rows = 0 < axis < old.view.rank - 1 and all(size > 0 for size in old.view.shape)
     is_open = script().committed_level is None
-    is_allowed = graph().extends_caches and _storage_users is not None
-    return is_allowed and is_open and is_whole and is_new and has_rows
+    return graph().extends_caches and is_open and is_whole and is_new and has_rows
 
 
 def _tuple_source(sizes: Extents) -> str:

@@ -161,7 +161,8 @@ class _Trace:
         guards = NativeGuards(self.script)
         lines = [*guarded([guards.lines], "MISS"), *guarded(tentative[1:], "EAGER")]
         lines += [line for level in committed for line in level] + ending
-        return self.script.compile("module, args, kwargs", guards.opening(lines) + lines, **_NAMES)
+        lines = guarded([guards.opening(lines)], "MISS") + lines
+        return self.script.compile("module, args, kwargs", lines, **_NAMES)
 
 
 _NAMES = {

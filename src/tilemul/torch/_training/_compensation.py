@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilemul.torch._dense import matmul
 from tilemul.torch._ops._packing import QUANTIZATION_BLOCK
+from tilemul.torch._training._moments import cholesky
 from tilemul.torch._weights._int8 import in_blocks
 
 _LEAST, _MOST = -8, 7
@@ -58,7 +59,7 @@ def round_to_int4(matrix: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
     """The values and the scales, in plain order, of a matrix of (outputs, inputs) on the CPU."""
     largest = min(torch.finfo(matrix.dtype).max, torch.finfo(torch.float32).max)
     order = covariance.diagonal().argsort(stable=True)
-    factor = torch.linalg.cholesky(covariance[order][:, order]).flip(0, 1).float()
+    factor = cholesky(covariance[order][:, order]).flip(0, 1).float()
     order = order.flip(0)
     costs = factor.diagonal()[order.argsort()].square()
     parts = matrix.split(_ELEMENTS_AT_ONCE // matrix.shape[1] + 1)

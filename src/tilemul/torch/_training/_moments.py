@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,14 @@ def scale_of(tensor: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
     largest = tensor.abs().amax(axes, keepdim=bool(axes)).double()
     largest = largest.clamp(min=torch.finfo(torch.float64).tiny)
     return largest / (2 * largest.frexp().mantissa)
+
+
+def cholesky(covariance: Tensor) -> Tensor:
+    """The damping keeps it positive definite, but by too little for some LAPACKs' float32."""
+    factor, failures = torch.linalg.cholesky_ex(covariance)
+    if failures.any():
+        factor = torch.linalg.cholesky(covariance.double()).to(covariance.dtype)
+    return cast(Tensor, factor)
 
 
 class Moments:

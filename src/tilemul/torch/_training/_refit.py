@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from tilemul.torch._dense import einsum, matmul
-from tilemul.torch._training._moments import scale_of
+from tilemul.torch._training._moments import cholesky, scale_of
 
 _ROUNDS = 12
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -36,9 +36,7 @@ def _drop_blocks(weights: Tensor, inverse: Tensor, width: int, count: int) -> Te
     for start, end in itertools.pairwise(ends):
         blocks = weights.unflatten(2, (columns, width)).permute(0, 2, 3, 1)
         diagonal[is_gone] = torch.eye(width, dtype=weights.dtype)
-        whitened = torch.linalg.solve_triangular(
-            torch.linalg.cholesky(diagonal), blocks, upper=False
-        )
+        whitened = torch.linalg.solve_triangular(cholesky(diagonal), blocks, upper=False)
         costs = whitened.square_().sum((2, 3))
         going = costs.masked_fill_(is_gone, torch.inf).topk(end - start, largest=False).indices
         is_gone.scatter_(1, going, True)
@@ -46,7 +44,7 @@ def _drop_blocks(weights: Tensor, inverse: Tensor, width: int, count: int) -> Te
         at = (going[..., None] * width + lanes).flatten(1)
         known, new = factor[:, : start * width], factor[:, start * width : end * width]
         theirs = matmul(_columns(known, at).mT, known, inverse[at], alpha=-1, beta=1)
-        lower = torch.linalg.cholesky(_columns(theirs, at))
+        lower = cholesky(_columns(theirs, at))
         identity = torch.eye(at.shape[1], dtype=weights.dtype)
         solver = torch.linalg.solve_triangular(lower, identity, upper=False)
         matmul(solver, theirs, new)
@@ -71,7 +69,7 @@ def prune(
     (outputs, inputs), (height, width) = weight.shape, block
     # Padded to whole blocks, with inputs that stand alone and have no weights.
     padding = torch.eye(-inputs % width, dtype=weight.dtype)
-    inverse = torch.block_diag(torch.cholesky_inverse(torch.linalg.cholesky(covariance)), padding)
+    inverse = torch.block_diag(torch.cholesky_inverse(cholesky(covariance)), padding)
     weights = nn.functional.pad(weight, (0, len(padding), 0, -outputs % height))
     weights = weights.unflatten(0, (-1, height))
     scales = scale_of(weights, (1, 2))
