@@ -13,7 +13,7 @@ from tilemul._rules import _geometry, _options
 from tilemul._rules._geometry import Geometry
 from tilemul._rules._operands import refuse_sparse
 
-# On 2.8 and 2.9, what does not work raises. Before those, an exported layer can be silently wrong.
+# Most calls still work on 2.8. On 2.6, an exported sparse layer can be silently wrong.
 if torch.__version__ < "2.8":
     raise ImportError(f"tilemul.torch needs PyTorch 2.10 or later, not {torch.__version__}")
 
