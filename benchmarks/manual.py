@@ -20,7 +20,7 @@ FORMAT_VERSION = 2
 BLOCK = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.S)
 # Each image, and the sections that it draws.
 CHARTS = {
-    "whole": ["programs", "models"],
+    "whole": ["untuned", "models"],
     "peers": ["products"],
     "density": ["density"],
     "attention": ["tokens"],
@@ -157,7 +157,7 @@ def _panel(name: str, run: Run, ax: Any) -> None:
         getattr(_charts, f"draw_{name}")(ax, [row["chart"] for row in run["rows"]])
         return
     title, baseline = {
-        "programs": ("NumPy programs under  python -m tilemul run", "plain python"),
+        "untuned": ("Untuned programs under  tilemul run", "plain python"),
         "models": ("PyTorch models after  tt.accelerate(model)", "eager PyTorch"),
         "products": ("", "the fastest peer"),
     }[name]

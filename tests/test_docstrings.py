@@ -54,7 +54,7 @@ def is_property(thing):
 
 
 def public(module):
-    things = returned(module) | exported(module)
+    things = exported(module) | returned(module)
     for name, kind in things.copy().items():
         if inspect.isclass(kind):
             things |= {f"{name}.{key}": member for key, member in members(kind)}

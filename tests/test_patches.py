@@ -39,6 +39,12 @@ def fields_in_c(x):
     return ctypes.string_at(id(x), type(x).__basicsize__)[object.__basicsize__ :]
 
 
+def entry_in_method_table(descriptor):
+    """The addresses of its name and of its code. The fourth field of a descriptor points there."""
+    entry = memoryview(fields_in_c(descriptor)).cast("P")[3]
+    return (ctypes.c_void_p * 2).from_address(entry)[:]
+
+
 class Snapshot:
     def __init__(self):
         self.modules = {
@@ -52,8 +58,8 @@ class Snapshot:
         objects = {k: x for name, each in self.modules.items() for k, x in members(each, name)}
         objects |= {("sys", "meta_path", id(x)): x for x in sys.meta_path}
         callables = {name: x for name, x in vars(np).items() if type(x) in (np.ufunc, type(np.dot))}
-        callables["ndarray.dot"] = np.ndarray.dot
         values = {("numpy", name): fields_in_c(x) for name, x in callables.items()}
+        values["numpy", "ndarray.dot"] = entry_in_method_table(np.ndarray.dot)
         values |= {("os", "environ", name): x for name, x in os.environ.items()}
         return objects, values | {("sys", "path"): list(sys.path)}
 

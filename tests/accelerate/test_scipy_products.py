@@ -158,7 +158,7 @@ def test_what_is_left_to_scipy_is_reported():
         (lambda: laplacian(5) @ x[:25], "small"),
         (lambda: a.tocoo() @ x, "format"),
         (lambda: a.todia() @ x, "format"),
-        (lambda: a.astype(np.int8) @ x.astype(np.int8), "type"),
+        (lambda: a.astype(np.int8) @ np.ones((10_000, 64), np.int8), "type"),
         (lambda: sparse.csc_array((a.data, a.indices, a.indptr), (10**6, 10**4)) @ x, "no_gain"),
         (lambda: a.astype(int) @ x.astype(int), "no_gain"),
     ]:

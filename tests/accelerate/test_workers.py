@@ -153,6 +153,8 @@ def test_other_pythons_are_unaffected(run, tmp_path):
     other = {str(tmp_path / "other" / python)!r}
     subprocess.run([other, "-c", {f"print({probe})"!r}], check=True)
     multiprocessing.set_executable(other)
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(pool.apply(eval, [{probe!r}]))"""
-    assert run(main) == ("[]\n[]\n", "")
+    # No pool, as on Windows Python cannot pass its pipes through another venv's launcher.
+    code = {f"raise SystemExit(7 + len({probe}))"!r}
+    worker = multiprocessing.get_context("spawn").Process(target=exec, args=[code])
+    worker.start(), worker.join(), print(worker.exitcode)"""
+    assert run(main) == ("[]\n7\n", "")
