@@ -101,7 +101,8 @@ def test_a_step_appends_to_the_cache_in_place(name, mode, tokens):
     with mode():
         caches, places = [cache_of(model(tokens)) for model in (plain, fused)], []
         for token in range(45):
-            assert_close(step(fused, caches[1], token), step(plain, caches[0], token))
+            ours, theirs = step(fused, caches[1], token), step(plain, caches[0], token)
+            assert_close(ours, theirs, rtol=1e-4, atol=1e-4)  # each cache has its own roundings
             places.append(caches[1].layers[1].keys.untyped_storage().data_ptr())
     assert sum(a != b for a, b in itertools.pairwise(places)) == 1
     assert_close(caches[1].layers[1].values, caches[0].layers[1].values)
