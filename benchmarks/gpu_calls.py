@@ -25,6 +25,8 @@ def calls() -> dict[str, list[Call]]:
     int8 = tt.accelerate(torch.nn.Linear(256, 256, dtype=x.dtype), weights="int8")
     frozen = tt.BlockSparseLinear(256, 256, layout=layout, dtype=x.dtype).requires_grad_(False)
     int8.requires_grad_(False)
+    # In the order that a GPU stores. The CPU's packed one would be unpacked in each call.
+    int8.weight.stored_values, int8.weight.stored_scales = int8.weight.plain()
     trained, queries = x.clone().requires_grad_(), q.clone().requires_grad_()
     return {
         "`matmul`, `linear`, `einsum` of two": [

@@ -47,7 +47,8 @@ HEADLINES = [
      ("eager float32", *EAGER_TIMES[1:]), ("ONNX Runtime's int8", "Speed-up")),
     ("ResNet-50", "resnet", "", EAGER_TIMES, ONNX),
     ("One large dense product", "products", "`large|`huge", None, PEERS),
-    ("One layer of few rows, with its weights in the cache", "products", "`rows", None, PEERS),
+    ("One layer of few rows, with its weights in the cache", "orders", "", None,
+     (PEERS[0], "Speed-up of `x @ W.T`")),
     ("`tt.matmul` of 8x8 tensors", "tensors", "^`matmul`$",
      ("eager PyTorch", "PyTorch", "tilemul"), None),
 ]  # fmt: skip
