@@ -69,16 +69,16 @@ def test_a_run_replaces_that_of_its_section(copy):
         ]
         run = {"hardware": hardware, "date": "1976-07-01", "versions": {"tilemul": "9.9"}}
         run |= {"method": "Once.", "rows": rows}
-        manual.store("programs", run)
-    assert manual.load()["sections"] == before | {"programs": run}
+        manual.store("untuned", run)
+    assert manual.load()["sections"] == before | {"untuned": run}
     assert manual.stale_charts(manual.load()) == ["whole"]
     manual.write()
     assert manual.stale_charts(manual.load()) == []
     readme, performance = read(copy / "README.md"), read(copy / "docs/performance.md")
     assert "7.77x" not in readme + performance
-    assert re.search(r"suit it.*8\.88x.*6\.66x.*\n.*Everyday.*8\.88x.*5\.55x", readme)
+    assert re.search(r"not tuned for.*8\.88x.*5\.55-6\.66x", readme)
     assert "| A new one | 8.88x | 5.55x |" in performance
-    assert "benchmarks programs`: tilemul 9.9 on Z80, 1976-07-01. Once." in performance
+    assert "benchmarks untuned`: tilemul 9.9 on Z80, 1976-07-01. Once." in performance
 
 
 def test_a_headline_without_rows_is_an_error():
