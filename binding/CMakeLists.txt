@@ -9,6 +9,10 @@ endif()
 set(nanobind_DIR ${nanobind_ROOT})  # not the cached one: an isolated build's folder is gone
 find_package(nanobind CONFIG REQUIRED)
 
+if(WIN32)  # before 3.12, Python's headers define this only for MSVC, and else assume 32 bits
+  add_compile_definitions(MS_WIN64=)
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 if(TILEMUL_SANITIZE)
   set(keep_symbols NOSTRIP)  # for the stack traces in reports

@@ -12,6 +12,9 @@
 #include "threads/pool.h"
 #include "tilemul.h"
 
+// The digits of Python's integers depend on this, and nanobind reads them directly.
+static_assert(SIZEOF_VOID_P == sizeof(void*), "Python's headers describe another platform");
+
 namespace tilemul {
 
 // Each adds the classes and functions of one file.
