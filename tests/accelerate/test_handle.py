@@ -200,12 +200,14 @@ def print_whether_it_restarts():
     print(can_restart_openblas(), "Use `tilemul run`" in tm.accelerate().report())
 
 
+@posix_only
 @needs_openblas
 def test_the_report_says_if_openblas_keeps_its_timeout(monkeypatch):
     monkeypatch.delenv(TIMEOUT, raising=False)
     assert isolated(print_whether_it_restarts).split() in (["True", "False"], ["False", "True"])
 
 
+@posix_only
 @needs_openblas
 @pytest.mark.skipif(not can_restart_openblas(), reason="this OpenBLAS hides its functions")
 def test_openblas_gets_a_short_timeout_unless_the_user_has_set_one(monkeypatch):
