@@ -91,9 +91,9 @@ def test_weights_are_read_where_they_lie():
     ours(TOKENS)
     for model in eager, ours:
         model.output.weight.data.mul_(2)
-        model.hidden[0].weight = nn.Parameter(torch.ones(24, 40).T)
+        model.hidden[0].weight = nn.Parameter(torch.full((24, 40), 1 / 32).T)
         prune.l1_unstructured(model.hidden[2], "weight", 0.5)
-    assert_close(ours(TOKENS), eager(TOKENS), rtol=1e-4, atol=1e-4)  # the ones make large sums
+    assert_close(ours(TOKENS), eager(TOKENS))
     assert runs_on_tilemul(ours)
 
 
