@@ -46,7 +46,7 @@ HEADLINES = [
     ('Encoders with `weights="int8"`', "onnx_runtime", "int8",
      ("eager float32", *EAGER_TIMES[1:]), ("ONNX Runtime's int8", "Speed-up")),
     ("ResNet-50", "resnet", "", EAGER_TIMES, ONNX),
-    ("One large dense product", "products", "`large|`huge", None, PEERS),
+    ("Large dense products, on average", "products", "`large|`huge", None, PEERS),
     ("One layer of few rows, with its weights in the cache", "orders", "", None,
      (PEERS[0], "Speed-up of `x @ W.T`")),
     ("`tt.matmul` of 8x8 tensors", "tensors", "^`matmul`$",
